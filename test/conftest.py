@@ -1,0 +1,47 @@
+"""Fixtures for every test that runs the daemon."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness.daemon import Daemon  # noqa: E402
+
+
+@pytest.fixture
+def new_daemon() -> Iterator[Callable[..., Daemon]]:
+    """new_daemon(*flags) gives a daemon that has its folder but is not started yet.
+
+    At teardown each one must stop on SIGTERM with status 0 and no sanitizer report.
+    """
+    with ExitStack() as cleanup:
+
+        def create(*flags: str | Path) -> Daemon:
+            created = Daemon(*flags)
+            cleanup.callback(created.close)
+            # pytest shows this only when the test fails.
+            cleanup.callback(lambda: print(f"--- log of {created.dir}\n{created.log}"))
+            return created
+
+        yield create
+
+
+@pytest.fixture
+def start_daemon(new_daemon: Callable[..., Daemon]) -> Callable[..., Daemon]:
+    """start_daemon(*flags) gives a daemon that answers RPCs."""
+
+    def start(*flags: str | Path) -> Daemon:
+        started = new_daemon(*flags)
+        started.start()
+        return started
+
+    return start
+
+
+@pytest.fixture
+def daemon(start_daemon: Callable[..., Daemon]) -> Daemon:
+    """A running daemon with default flags."""
+    return start_daemon()

@@ -1,0 +1,1 @@
+"""What the tests drive the daemon with. Standard library only, so that it also runs in a guest."""

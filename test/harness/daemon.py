@@ -1,0 +1,159 @@
+"""A daemon under test: its process, its private folder, its log and its RPC socket.
+
+Every socket lives in the daemon's own temporary folder, so a test never meets another daemon.
+"""
+
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from harness.wait import TIMEOUT_S, wait_until
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / os.environ.get("PENSTOCK_BUILD", "build")
+BINARY = BUILD / "bin" / "penstock"
+
+SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|: runtime error: ")
+
+
+class RpcError(Exception):
+    """The daemon's error reply."""
+
+    def __init__(self, method: str, code: int, message: str) -> None:
+        super().__init__(f"{method}: {message} ({code})")
+        self.code = code
+        self.message = message
+
+
+class DaemonError(Exception):
+    """The daemon did not start, or did not end cleanly."""
+
+
+class Daemon:
+    """One daemon, through any number of restarts. It does not run until start()."""
+
+    def __init__(self, *flags: str | Path) -> None:
+        self.flags = flags
+        # Not pytest's tmp_path: a socket's path holds 107 bytes.
+        self.dir = Path(tempfile.mkdtemp(prefix="pst"))
+        self.rpc_socket = self.dir / "rpc.sock"
+        self.log_path = self.dir / "daemon.log"
+        self.log_path.touch()
+        self.process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def command(self) -> list[str]:
+        words = [BINARY, "--no-huge", "-S", self.dir, "-r", self.rpc_socket, *self.flags]
+        return [str(word) for word in words]
+
+    @property
+    def pid(self) -> int:
+        assert self.process, "the daemon is not running"
+        return self.process.pid
+
+    @property
+    def log(self) -> str:
+        """Standard output and error of every run so far."""
+        return self.log_path.read_text(errors="replace")
+
+    def socket_path(self, controller: str) -> Path:
+        return self.dir / controller
+
+    def spawn(self) -> None:
+        """Starts the process without waiting for it to answer."""
+        assert not self.process, "the daemon is already running"
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen(
+                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=self.dir
+            )
+
+    def start(self) -> None:
+        """Starts the process and waits until it has loaded its configuration."""
+        self.spawn()
+        wait_until(self._answers, "the daemon's first reply")
+
+    def _answers(self) -> bool:
+        assert self.process
+        if self.process.poll() is not None:
+            raise DaemonError(f"the daemon exited with status {self.wait()}:\n{self.log}")
+        try:
+            self.rpc("rpc_get_methods" if "--wait-for-rpc" in self.flags else "framework_wait_init")
+        except (FileNotFoundError, ConnectionError):
+            return False
+        return True
+
+    def rpc(self, method: str, /, **params: Any) -> Any:
+        """Returns the call's result. Each call has its own connection, so threads may share it."""
+        request: dict[str, Any] = {"jsonrpc": "2.0", "id": 1, "method": method}
+        if params:
+            request["params"] = params
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(TIMEOUT_S)
+            connection.connect(str(self.rpc_socket))
+            connection.sendall(json.dumps(request).encode())
+            reply = receive_json(connection)
+        if "error" in reply:
+            raise RpcError(method, reply["error"]["code"], reply["error"]["message"])
+        return reply["result"]
+
+    def wait(self) -> int:
+        """Waits for the process to end, and returns its status."""
+        assert self.process, "the daemon is not running"
+        process, self.process = self.process, None
+        try:
+            return process.wait(TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+            raise DaemonError(f"the daemon did not exit:\n{self.log}") from None
+
+    def stop(self, signal_number: int = signal.SIGTERM) -> None:
+        """Stops the daemon, which must exit with status 0."""
+        self._end(signal_number, 0)
+
+    def kill(self) -> None:
+        """Sends SIGKILL. A daemon that had already died by itself is an error."""
+        self._end(signal.SIGKILL, -signal.SIGKILL)
+
+    def _end(self, signal_number: int, expected_status: int) -> None:
+        assert self.process, "the daemon is not running"
+        self.process.send_signal(signal_number)
+        if (status := self.wait()) != expected_status:
+            raise DaemonError(f"the daemon exited with status {status}:\n{self.log}")
+
+    def restart(self, *flags: str | Path) -> None:
+        """Stops the daemon if it runs, and starts it again: with these flags, if any are given."""
+        if self.process:
+            self.stop()
+        self.flags = flags or self.flags
+        self.start()
+
+    def close(self) -> None:
+        """Stops the daemon if it runs, checks its log and removes its folder."""
+        try:
+            if self.process:
+                self.stop()
+            if SANITIZER_REPORT.search(self.log):
+                raise DaemonError(f"a sanitizer reported a fault:\n{self.log}")
+        finally:
+            shutil.rmtree(self.dir)
+
+
+def receive_json(connection: socket.socket) -> Any:
+    """Reads one JSON object or array."""
+    data = bytearray()
+    while chunk := connection.recv(1 << 20):
+        data += chunk
+        if data.rstrip().endswith((b"}", b"]")):
+            try:
+                return json.loads(data)
+            except ValueError:
+                continue
+    raise ConnectionResetError(f"the connection closed after {bytes(data[:200])!r}")
