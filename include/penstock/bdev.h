@@ -1,0 +1,236 @@
+/*
+ * Block devices, as their users see them. bdev_module.h has what a module needs to provide one.
+ *
+ * A fiber opens a bdev and gets a descriptor; a reactor then submits requests to its own channel.
+ * This layer checks each request, and splits, bounces or emulates what the device cannot take.
+ * A shortage makes requests wait and never fails them. All offsets and lengths are in bytes.
+ */
+#pragma once
+
+#include <jansson.h>
+#include <penstock/control.h>
+#include <penstock/iov.h>
+#include <uuid/uuid.h>
+
+#define BDEV_MAX_SEGMENTS 1280 /* in one request */
+#define BDEV_MAX_HEIGHT 8      /* bdevs stacked on each other */
+#define BDEV_MAX_BLOCK_SIZE (64 * KiB)
+
+enum bdev_op {
+	BDEV_READ,
+	BDEV_WRITE,
+	BDEV_FLUSH, /* makes every completed write durable; its offset and length are 0 */
+	BDEV_UNMAP, /* a hint: afterwards the range reads as zeros or as before */
+	BDEV_WRITE_ZEROES,
+	BDEV_OP_COUNT
+};
+
+enum bdev_io_flag {
+	BDEV_IO_FUA = 1 << 0,	    /* durable when it completes; for any op that changes data */
+	BDEV_IO_MAY_UNMAP = 1 << 1, /* write zeroes may free the space */
+	BDEV_IO_PAUSER = 1 << 2,    /* comes from the fiber that has paused this bdev, and passes */
+};
+
+/*
+ * One request, from the ring to the device. A stacked bdev changes `offset` and passes it on, so
+ * only `op`, `length`, the buffers and `done` are as submitted when it comes back.
+ */
+struct bdev_io {
+	/* Set by the submitter. */
+	uint8_t op;
+	uint8_t flags;
+	uint16_t iov_count;
+	uint32_t depth; /* not the submitter's: the entries of `path` in use */
+	uint64_t offset;
+	uint64_t length; /* for a read or a write, exactly that of `iov` */
+	const struct iovec *iov;
+	/*
+	 * Called once, on the submitting reactor, perhaps before bdev_submit() returns. `status` is
+	 * 0, -EINVAL (not whole blocks), -ERANGE (past the end), -EROFS, -ENOSPC (a thin store is
+	 * full), -ENODEV (the device has gone) or -EIO.
+	 */
+	void (*done)(struct bdev_io *io, int status);
+
+	/* The bdev layer's. */
+	uint64_t submitted_ticks;
+	struct bdev_channel *path[BDEV_MAX_HEIGHT];
+
+	/* For whoever holds the request at the moment. */
+	struct bdev_io *next;
+	uint64_t scratch[3];
+};
+
+struct bdev_op_stats {
+	uint64_t count, bytes; /* of requests that succeeded */
+	uint64_t ticks, min_ticks, max_ticks;
+};
+
+struct bdev_stats {
+	struct bdev_op_stats op[BDEV_OP_COUNT];
+	uint64_t errors;
+};
+
+/* What a device cannot take. Zero means no limit; sizes are multiples of the block size. */
+struct bdev_limits {
+	uint32_t alignment; /* of each buffer's address and length; a power of two, 4096 at most */
+	uint32_t max_segments;
+	uint64_t max_transfer; /* of a read or a write */
+	uint64_t max_unmap;
+	uint64_t max_write_zeroes;
+	uint64_t boundary; /* no read or write crosses a multiple of this */
+};
+
+struct bdev {
+	/* Set by the module before bdev_register_wait(), and constant after that. */
+	const struct bdev_ops *ops;
+	const char *product_name;
+	char *name;		      /* from malloc(); the bdev layer frees it */
+	uuid_t uuid;		      /* left null, it is chosen at random */
+	uint64_t size;		      /* changed by bdev_resize_wait() */
+	uint32_t block_size;	      /* a power of two, 512 or more */
+	uint32_t physical_block_size; /* 0: the block size */
+	uint32_t unmap_granularity;   /* the smallest unmap that frees space; 0: a physical block */
+	uint32_t native_ops;	      /* BIT(op) for each op that `submit` takes; see bdev_ops */
+	bool native_fua;	      /* `submit` honours BDEV_IO_FUA on a write */
+	bool read_only;		      /* changed by bdev_set_read_only_wait() */
+	int numa_node;		      /* or ENV_ANY_NODE */
+	unsigned height;	      /* 0, or one more than that of the bdevs it forwards to */
+	struct bdev_limits limits;
+
+	/* The bdev layer's, on the control thread. */
+	struct list link;
+	struct bdev_name *names; /* every name that finds it */
+	struct list descs;
+	struct bdev_desc *claim;
+	struct bdev_channel **channels; /* by reactor, while it is open */
+	struct bdev_stats past_stats;	/* of channels that are gone */
+	struct mutex lock; /* over `channels` and activation; held while it is paused */
+	unsigned holds, activations;
+	bool removing;
+	struct condition released;
+};
+
+/* Finding bdevs. The pointers are good until the next wait, or while they are held. */
+
+/* By name, alias or UUID. NULL where there is none, or it is being removed. */
+struct bdev *bdev_find(const char *name);
+
+/* The same, with an error (-ENODEV) for the operator. */
+struct bdev *bdev_get(const char *name, struct error *err);
+
+/* In the order of their registration; NULL gives the first. */
+struct bdev *bdev_next(const struct bdev *previous);
+
+/* NULL after the last. */
+const char *bdev_alias_at(const struct bdev *bdev, unsigned index);
+
+/* Waits for a bdev to appear, and returns as bdev_get() does. */
+struct bdev *bdev_get_wait(const char *name, uint64_t timeout_us, struct error *err);
+
+/* A hold keeps a bdev's memory, and its place for bdev_next(), across a wait. */
+void bdev_hold(struct bdev *bdev);
+void bdev_release(struct bdev *bdev);
+
+static inline bool bdev_supports(const struct bdev *bdev, enum bdev_op op)
+{
+	return bdev->native_ops & BIT(op);
+}
+
+/* Using one. */
+
+enum bdev_access {
+	BDEV_ACCESS_READ,
+	BDEV_ACCESS_WRITE,
+	BDEV_ACCESS_CLAIM,	/* write, and be the only writer */
+	BDEV_ACCESS_CLAIM_READ, /* read, and let nobody write; any number may share this */
+};
+
+enum bdev_event {
+	BDEV_EVENT_RESIZE,
+	BDEV_EVENT_REMOVE, /* stop submitting, let your requests finish, and close the descriptor */
+};
+
+struct bdev_desc;
+
+struct bdev_open_options {
+	enum bdev_access access; /* the caller sends no writes where it asked only to read */
+	const char *user;	 /* "controller vhost.0", for error messages; copied */
+	/*
+	 * Runs in a fiber that is not the opener's, and may close the descriptor. No call begins
+	 * after bdev_close_wait() has, but one that began may still be waiting: it must keep `arg`
+	 * alive itself. NULL suits a short-lived user: removal then waits for the close.
+	 */
+	void (*event_wait)(struct bdev_desc *desc, enum bdev_event event, void *arg);
+	void *arg;
+};
+
+/* *desc is set before any event can arrive. -EPERM means a conflict with a claim or a writer. */
+int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
+		   struct bdev_desc **desc, struct error *err);
+
+/* Every request that was submitted for this descriptor has completed. */
+void bdev_close_wait(struct bdev_desc *desc);
+
+struct bdev *bdev_of(const struct bdev_desc *desc);
+
+/*
+ * A writer brackets the time in which it may write with these. They give a device the chance to
+ * lock out other processes, so that two daemons can hold one image open and hand a guest over.
+ * Both do nothing where the descriptor is already in that state; closing deactivates.
+ */
+int bdev_activate_wait(struct bdev_desc *desc, struct error *err);
+void bdev_deactivate_wait(struct bdev_desc *desc);
+
+/* The calling reactor's channel. It lasts as long as the descriptor. */
+struct bdev_channel *bdev_channel(const struct bdev_desc *desc);
+
+/* On the channel's reactor. */
+void bdev_submit(struct bdev_channel *channel, struct bdev_io *io);
+
+/* One request from a fiber, which a reactor carries out. `buffer` may be NULL for ops with no data.
+ */
+int bdev_io_wait(struct bdev_desc *desc, enum bdev_op op, unsigned flags, void *buffer,
+		 uint64_t offset, uint64_t length);
+
+/*
+ * Holds back new requests, and returns when all earlier ones have completed. One fiber at a time
+ * has a bdev paused. It holds or has opened the bdev, and until it resumes it must not open, close,
+ * activate, resize or remove it.
+ */
+void bdev_pause_wait(struct bdev *bdev);
+void bdev_resume_wait(struct bdev *bdev);
+
+/* Drains the bdev, and resets the device if it knows how. */
+int bdev_reset_wait(struct bdev *bdev);
+
+/*
+ * Whether the block at `offset` has space behind it (1) or not (0), or an error. *length is cut to
+ * the run of which the same is true. A device that cannot tell is all mapped.
+ */
+int bdev_extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t *length);
+
+/* Counters, summed over the reactors. Neither waits for requests, or for a pause to end. */
+enum bdev_stats_reset {
+	BDEV_STATS_KEEP,
+	BDEV_STATS_RESET_ALL,
+	BDEV_STATS_RESET_EXTREMES,
+	BDEV_STATS_RESET_ERRORS
+};
+
+/* Reads them into `stats`, which may be NULL, and then resets them as asked. */
+void bdev_stats_wait(struct bdev *bdev, struct bdev_stats *stats, enum bdev_stats_reset reset);
+
+/* The layer as a whole. */
+
+/* Whether modules look for their metadata on each new bdev, unasked. True to begin with. */
+extern bool bdev_auto_examine;
+
+/* Has modules look at a bdev: now, or when one of that name appears. */
+int bdev_examine_wait(const char *name, struct error *err);
+void bdev_examinations_wait(void);
+
+/* Appends the calls that would make today's bdevs again; see rpc_config_add(). */
+void bdev_save_config(json_t *calls);
+
+/* Removes every bdev, the newest first, and shuts the modules down. */
+void bdev_shutdown_wait(void);

@@ -1,0 +1,153 @@
+/*
+ * Providing a block device. A module embeds `struct bdev` in its disk, and `struct bdev_channel` at
+ * the start of what it keeps for that disk on each reactor.
+ */
+#pragma once
+
+#include <penstock/bdev.h>
+
+/* Requests in the order of their arrival, linked by `next`. All zeros to begin with. */
+struct bdev_io_list {
+	struct bdev_io *first, *last;
+};
+
+static inline void bdev_io_list_append(struct bdev_io_list *list, struct bdev_io *io)
+{
+	io->next = NULL;
+	if (list->first)
+		list->last->next = io;
+	else
+		list->first = io;
+	list->last = io;
+}
+
+/* NULL when the list is empty. */
+static inline struct bdev_io *bdev_io_list_take(struct bdev_io_list *list)
+{
+	struct bdev_io *io = list->first;
+
+	if (io)
+		list->first = io->next;
+	return io;
+}
+
+/* The bdev layer's state for one bdev on one reactor. A module reads only `bdev`. */
+struct bdev_channel {
+	void (*submit)(struct bdev_channel *channel, struct bdev_io *io);
+	uint64_t size;
+	uint32_t block_mask;
+	uint8_t direct_ops[2]; /* by the FUA flag: BIT(op) where `submit` can have it as it is */
+	bool has_limits;
+	bool paused;
+	struct gate gate;
+	struct bdev *bdev;
+	struct bdev_pieces *pieces;
+	struct bdev_stats stats;
+	bool read_only;
+	struct bdev_io_list held; /* arrived during a pause */
+};
+
+struct bdev_ops {
+	size_t channel_size; /* of the module's structure, which starts zeroed; 0 if it has none */
+
+	/*
+	 * On a reactor. The request is whole blocks, within the disk and its limits, not empty, and
+	 * of a native op. Of the others, a flush or an unmap succeeds with no effect, and write
+	 * zeroes becomes writes; FUA, unless native, becomes a flush afterwards. The module ends it
+	 * with one of bdev_complete(), bdev_forward(), bdev_divide() and bdev_bounce(), now or
+	 * later. To act once for a batch, use defer().
+	 */
+	void (*submit)(struct bdev_channel *channel, struct bdev_io *io);
+
+	/* The rest, but for destroy_wait, may be NULL. */
+
+	/* Around the time in which anybody has the bdev open: first in a fiber, then on each
+	 * reactor. */
+	int (*open_wait)(struct bdev *bdev, struct error *err);
+	void (*channel_start)(struct bdev_channel *channel);
+	void (*channel_stop)(struct bdev_channel *channel);
+	void (*close_wait)(struct bdev *bdev);
+
+	/* Around the time in which any descriptor is active; see bdev_activate_wait(). */
+	int (*activate_wait)(struct bdev *bdev, struct error *err);
+	void (*deactivate_wait)(struct bdev *bdev);
+
+	int (*reset_wait)(struct bdev *bdev); /* the bdev is paused */
+	int (*extent_wait)(struct bdev *bdev, uint64_t offset, uint64_t *length);
+
+	/* Fills in "driver_specific" for bdev_get_bdevs. */
+	void (*describe)(const struct bdev *bdev, json_t *specific);
+
+	/* Appends the call that makes this bdev again. */
+	void (*save_config)(const struct bdev *bdev, json_t *calls);
+
+	/* Frees the disk. Nobody has it open or holds it any more. */
+	void (*destroy_wait)(struct bdev *bdev);
+};
+
+/* The data path. */
+
+void bdev_complete(struct bdev_io *io, int status);
+
+/* Passes a request on to a lower bdev, whose completion of it ends it. */
+void bdev_forward(struct bdev_channel *lower, struct bdev_io *io);
+
+/*
+ * Has a request come back to `submit` as pieces, none of which crosses a multiple of `boundary`.
+ * A piece may be divided once more, and may be bounced.
+ */
+void bdev_divide(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary);
+
+/*
+ * Has a read or a write come back to `submit` as pieces of one page-aligned buffer each, from
+ * bdev_bounce_area(). Such a piece must not be bounced or divided.
+ */
+void bdev_bounce(struct bdev_channel *channel, struct bdev_io *io);
+
+/* Where a channel's bounce buffers lie, for a device that must be told of memory beforehand. */
+struct iovec bdev_bounce_area(const struct bdev_channel *channel);
+
+/* Life cycle, in a fiber. */
+
+/*
+ * Checks the bdev's name and geometry, makes it known, and lets modules examine it. On failure
+ * nothing is kept or freed, `name` included. On success it may already have been removed again.
+ */
+int bdev_register_wait(struct bdev *bdev, struct error *err);
+
+/*
+ * Tells the bdev's users to let go, waits until they have, and destroys it. Where its removal has
+ * already begun, this returns at once.
+ */
+void bdev_unregister_wait(struct bdev *bdev);
+
+/* The usual delete method: unregisters the bdev of that name if it has these ops. */
+int bdev_delete_wait(const char *name, const struct bdev_ops *ops, struct error *err);
+
+/* The bdev of that name if it has these ops, or NULL and an error. */
+struct bdev *bdev_get_of_kind(const char *name, const struct bdev_ops *ops, struct error *err);
+
+int bdev_add_alias(struct bdev *bdev, const char *alias, struct error *err);
+void bdev_remove_alias(struct bdev *bdev, const char *alias);
+
+/* Sets the size and tells the users. Refuses (-EBUSY) to shrink a bdev that is open. */
+int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err);
+
+/* From its return on, writes fail with -EROFS. */
+void bdev_set_read_only_wait(struct bdev *bdev);
+
+/* Only a module that watches for other bdevs, or has state beyond its own bdevs, needs this. */
+struct bdev_module {
+	/* Every new bdev, held. For what the configuration declared before its base existed. */
+	void (*appeared_wait)(struct bdev *bdev);
+	/* A new bdev that nobody has claimed, held, where examining is on or was asked for. */
+	void (*examine_wait)(struct bdev *bdev);
+	/* Appends calls, which go before those of single bdevs. */
+	void (*save_config)(json_t *calls);
+	/* After every bdev has gone. */
+	void (*shutdown_wait)(void);
+	struct list link;
+};
+
+/* From a constructor. */
+void bdev_module_add(struct bdev_module *module);

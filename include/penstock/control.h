@@ -1,0 +1,107 @@
+/*
+ * The control thread, which owns all configuration and every socket, and the fibers that it runs.
+ *
+ * A fiber runs until it calls a function whose name ends in _wait, so between those it needs no
+ * lock. Across one, anything may have changed: hold a reference to what you use, and its lock.
+ * Everything here is for the control thread only, unless it says otherwise.
+ *
+ * The thread runs a reactor's loop, unpinned and with no pollers, so timers and watches work on it.
+ */
+#pragma once
+
+#include <penstock/reactor.h>
+
+/*
+ * Makes the calling thread the control thread, runs `main` as its first fiber, and returns what
+ * that returns. Fibers that are still waiting then are dropped.
+ */
+int control_run(int (*main)(void *arg), void *arg);
+
+/* Moves the control thread and its helpers off the reactors' cores, if it may use any other. */
+void control_avoid_reactors(void);
+
+/* From any thread: has the message delivered in a new fiber, so `deliver` may wait. */
+void control_post(struct message *message);
+
+/* The fiber starts once the caller has yielded. Fails only for lack of memory. */
+int fiber_spawn(void (*run)(void *arg), void *arg);
+
+/* Lets everything else that is ready run, descriptors and timers too. */
+void fiber_yield_wait(void);
+void fiber_sleep_wait(uint64_t us);
+
+#define WAIT_FOREVER UINT64_MAX
+
+/* Fibers that wait for something to change. All zeros to begin with. */
+struct condition {
+	struct list waiters;
+};
+
+/* Returns 0 or -ETIMEDOUT. Check again, in a loop, what you are waiting for. */
+int condition_wait(struct condition *condition, uint64_t timeout_us);
+void condition_broadcast(struct condition *condition);
+
+/* Held across waits, and granted in the order asked. All zeros to begin with. */
+struct mutex {
+	bool held;
+	struct list waiters;
+};
+
+void mutex_lock_wait(struct mutex *mutex);
+void mutex_unlock(struct mutex *mutex);
+
+/* One fiber waits for one thing that another thread finishes. All zeros to begin with. */
+struct completion {
+	struct message message;
+	struct condition condition;
+	bool done;
+};
+
+void completion_wait(struct completion *completion);
+void completion_signal(struct completion *completion); /* from any thread, once */
+
+/* Returns the poll(2) events that are ready, 0 at the timeout, or an error. One fiber a descriptor.
+ */
+int fd_wait(int fd, uint32_t events, uint64_t timeout_us);
+
+/* Runs `run` on a helper thread, where it may block. One that is stuck delays no other. */
+int blocking_call_wait(int (*run)(void *arg), void *arg);
+
+/* Runs `run` on a reactor, or on each in turn, between its pollers. */
+void reactor_call_wait(struct reactor *reactor, void (*run)(void *arg), void *arg);
+void reactors_call_wait(void (*run)(void *arg), void *arg);
+
+/*
+ * Returns when no request is inside a gate that belongs to `reactor`, and the code that saw the
+ * last one out has returned. The caller has stopped new ones from entering. One fiber a gate.
+ */
+void gate_drain_wait(struct reactor *reactor, struct gate *gate);
+
+/* A listening UNIX socket, which serves each connection in a fiber of its own. */
+struct listener;
+
+struct listener_options {
+	const char *path;
+	unsigned mode; /* the socket's permissions from the moment it exists; 0 follows the umask */
+	bool one_at_a_time; /* a second peer stays in the backlog until the first has been served */
+	/* `fd` is non-blocking, and is closed when this returns. */
+	void (*serve_wait)(int fd, void *arg);
+	void *arg;
+};
+
+/* Replaces a stale socket. Refuses a live one (-EADDRINUSE), and a file of another kind. */
+int listener_open(const struct listener_options *options, struct listener **listener,
+		  struct error *err);
+
+/* Removes the socket, shuts every connection down, and waits for their fibers to return. */
+void listener_close_wait(struct listener *listener);
+
+/*
+ * Exactly `length` bytes over a non-blocking UNIX socket, or an error: -ECONNRESET where the peer
+ * has gone. Descriptors that arrive are added to fds[*fd_count], up to `fd_max`; any more are
+ * closed and give -EMSGSIZE. The caller closes those that were added, after an error too.
+ */
+int socket_receive_wait(int fd, void *data, size_t length, int *fds, unsigned *fd_count,
+			unsigned fd_max, uint64_t timeout_us);
+int socket_send_wait(int fd, const void *data, size_t length, const int *fds, unsigned fd_count,
+		     uint64_t timeout_us);

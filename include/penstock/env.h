@@ -1,0 +1,46 @@
+/* The machine: cores, the clock and large memory. The only code that sees DPDK and libnuma. */
+#pragma once
+
+#include <penstock/util.h>
+#include <pthread.h>
+#include <sched.h>
+
+#define ENV_ANY_NODE (-1)
+
+struct env_options {
+	const char *name;
+	bool no_huge; /* leave huge pages alone even where some are free */
+};
+
+/* Starts DPDK's EAL. The calling thread keeps its affinity. */
+int env_init(const struct env_options *options, struct error *err);
+void env_fini(void);
+
+/* Parses a hexadecimal mask ("0x5", "5") or a list ("[0,2-3]"). An empty set is an error. */
+int env_parse_cores(const char *text, cpu_set_t *cores, struct error *err);
+
+/* The hexadecimal mask, without "0x". */
+#define ENV_MASK_SIZE (CPU_SETSIZE / 4 + 1)
+void env_format_cores(const cpu_set_t *cores, char mask[ENV_MASK_SIZE]);
+
+int env_core_node(unsigned core);
+
+/* Starts a thread that is pinned to `core`, known to the EAL, and has asynchronous signals blocked.
+ */
+int env_thread_start(pthread_t *thread, unsigned core, const char *name, void (*run)(void *),
+		     void *arg, struct error *err);
+
+/* The cycle counter, and its rate. */
+uint64_t env_ticks(void);
+uint64_t env_ticks_per_second(void);
+uint64_t env_ticks_from_us(uint64_t us);
+uint64_t env_ticks_to_ns(uint64_t ticks);
+
+/*
+ * Zeroed memory for data, preferably on `node`: reserved huge pages where enough are free and the
+ * size is worth one, and otherwise ordinary pages, which the kernel may merge. NULL on failure.
+ */
+void *env_map(size_t size, int node);
+void env_unmap(void *address, size_t size);
+
+uint32_t env_crc32c(uint32_t seed, const void *data, size_t length);

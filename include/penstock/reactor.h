@@ -1,0 +1,160 @@
+/*
+ * Reactors: the event loops that run the data path, one pinned to each core of the mask.
+ *
+ * A reactor calls its pollers in turn, and looks at its descriptors, timers and messages in
+ * between. With no poller it sleeps, so a poller must stop itself when it has nothing to wait for.
+ * Nothing that runs on a reactor may block or call malloc().
+ *
+ * The objects below are embedded in their users, are all zeros but for their callback to begin
+ * with, and belong to the calling thread's reactor while they are started. Stopping one that is
+ * not started does nothing. Only reactor_post() crosses threads.
+ */
+#pragma once
+
+#include <penstock/list.h>
+#include <sched.h>
+
+#define REACTOR_MAX 256
+
+struct reactor;
+
+struct poller {
+	unsigned (*poll)(struct poller *poller); /* returns how much work it found */
+	struct list link;
+};
+
+void poller_start(struct poller *poller);
+void poller_stop(struct poller *poller);
+
+/* Work that is done once for a whole batch, when the current poller or callback has returned. */
+struct deferred {
+	void (*run)(struct deferred *deferred);
+	struct list link;
+};
+
+struct timer {
+	void (*expired)(struct timer *timer);
+	uint64_t deadline_ticks;
+	struct list link;
+};
+
+/* Fires once. Starting a started timer moves it. */
+void timer_start(struct timer *timer, uint64_t deadline_ticks);
+void timer_stop(struct timer *timer);
+
+/* Calls `ready` when a descriptor is. A busy reactor notices within some 25 microseconds. */
+struct watch {
+	void (*ready)(struct watch *watch, uint32_t events);
+	int fd;
+	bool started;
+};
+
+/* `events` are epoll's. Stop a watch before closing its descriptor. */
+int watch_start(struct watch *watch, int fd, uint32_t events);
+void watch_stop(struct watch *watch);
+
+struct message {
+	void (*deliver)(struct message *message);
+	struct message *next;
+};
+
+/* From any thread. Never fails or blocks; one sender's messages arrive in order. */
+void reactor_post(struct reactor *reactor, struct message *message);
+
+/*
+ * Counts the requests inside something, so that it can be drained: the one primitive under
+ * snapshots, resizing, removal, memory changes and moving a queue. See gate_drain_wait().
+ */
+struct gate {
+	uint32_t inside;
+	struct message *drained; /* delivered on this reactor when the last request has left */
+};
+
+/* The part of the calling thread's reactor that the data path reads. */
+struct reactor_local {
+	struct reactor *reactor; /* NULL on a thread that runs none */
+	unsigned index;
+	uint64_t now_ticks;
+	struct list deferred;
+};
+
+extern __thread struct reactor_local reactor_local;
+
+static inline struct reactor *reactor_self(void)
+{
+	return reactor_local.reactor;
+}
+
+/* The calling reactor's place in reactor_at(). */
+static inline unsigned reactor_index(void)
+{
+	return reactor_local.index;
+}
+
+/* env_ticks() as it stood when this round of the loop began. */
+static inline uint64_t reactor_now(void)
+{
+	return reactor_local.now_ticks;
+}
+
+static inline void defer(struct deferred *deferred)
+{
+	if (!list_is_linked(&deferred->link))
+		list_append(&reactor_local.deferred, &deferred->link);
+}
+
+static inline void defer_cancel(struct deferred *deferred)
+{
+	list_remove(&deferred->link);
+}
+
+void gate_report_drained(struct gate *gate);
+
+static inline void gate_enter(struct gate *gate, uint32_t count)
+{
+	gate->inside += count;
+}
+
+static inline void gate_leave(struct gate *gate, uint32_t count)
+{
+	gate->inside -= count;
+	if (unlikely(gate->drained))
+		gate_report_drained(gate);
+}
+
+/* The set of pinned reactors. It does not change while they run. */
+
+struct reactor_options {
+	cpu_set_t cores;
+	bool poll_always; /* never park a queue, never sleep */
+	bool park_early;  /* spend a kick rather than poll a silent queue for long */
+};
+
+int reactors_start(const struct reactor_options *options, struct error *err);
+void reactors_stop(void);
+unsigned reactor_count(void);
+struct reactor *reactor_at(unsigned index);
+unsigned reactor_core(const struct reactor *reactor);
+
+/* How long a poller should go on polling after its last work, before it arms a wake-up and stops.
+ */
+uint64_t reactor_linger_ticks(void);
+
+struct reactor_stats {
+	uint64_t busy_ticks; /* in rounds that found work */
+	uint64_t idle_ticks; /* in rounds that found none, or asleep */
+	unsigned pollers, timers;
+	int tid;
+};
+
+/* The calling reactor's. */
+struct reactor_stats reactor_stats(void);
+
+/*
+ * A loop outside the set, for the control thread. reactor_create() binds it to the calling thread;
+ * reactor_run() returns after reactor_quit(), which is called from inside.
+ */
+struct reactor *reactor_create(struct error *err);
+void reactor_run(void);
+void reactor_quit(void);
+void reactor_destroy(void);

@@ -1,0 +1,156 @@
+/* Small helpers that every part uses: macros, errors, mappings and object pools. */
+#pragma once
+
+#include <assert.h>
+#include <errno.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+#define likely(x) __builtin_expect(!!(x), 1)
+#define unlikely(x) __builtin_expect(!!(x), 0)
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define COLD __attribute__((cold, noinline))
+#define PRINTF_LIKE(string, first) __attribute__((format(printf, string, first)))
+#define CONSTRUCTOR __attribute__((constructor))
+#define AUTO_FREE __attribute__((cleanup(free_pointee)))
+
+#define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+#define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+#undef MIN
+#undef MAX
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define BIT(n) (UINT64_C(1) << (n))
+
+/* Access to memory that another thread or process also uses. */
+#define load_once(x) __atomic_load_n(&(x), __ATOMIC_RELAXED)
+#define load_acquire(x) __atomic_load_n(&(x), __ATOMIC_ACQUIRE)
+#define store_once(x, value) __atomic_store_n(&(x), (value), __ATOMIC_RELAXED)
+#define store_release(x, value) __atomic_store_n(&(x), (value), __ATOMIC_RELEASE)
+
+#define KiB (UINT64_C(1) << 10)
+#define MiB (UINT64_C(1) << 20)
+#define GiB (UINT64_C(1) << 30)
+#define CACHE_LINE 64
+
+/* Orders every earlier store before every later load. */
+static inline void full_barrier(void)
+{
+#ifdef __x86_64__
+	__asm__ volatile("lock addl $0, -128(%%rsp)" ::: "memory", "cc");
+#else
+	__sync_synchronize();
+#endif
+}
+
+static inline void prefetch_for_read(const void *address)
+{
+	__builtin_prefetch(address);
+}
+
+static inline void prefetch_for_write(const void *address)
+{
+#ifdef __x86_64__
+	/* The builtin gives a read prefetch in a portable build. Old CPUs take this for a no-op. */
+	__asm__ volatile("prefetchw (%0)" : : "r"(address));
+#else
+	__builtin_prefetch(address, 1);
+#endif
+}
+
+static inline bool is_power_of_two(uint64_t n)
+{
+	return n && !(n & (n - 1));
+}
+
+static inline uint64_t round_down(uint64_t n, uint64_t step)
+{
+	return n / step * step;
+}
+
+static inline uint64_t div_round_up(uint64_t n, uint64_t step)
+{
+	return n / step + (n % step != 0);
+}
+
+static inline uint64_t round_up(uint64_t n, uint64_t step)
+{
+	return div_round_up(n, step) * step;
+}
+
+/* Whether [offset, offset + length) lies in [0, size), with no overflow. */
+static inline bool range_fits(uint64_t offset, uint64_t length, uint64_t size)
+{
+	return offset <= size && length <= size - offset;
+}
+
+static inline void free_pointee(void *pointer)
+{
+	free(*(void **)pointer);
+}
+
+/* Closes *fd unless it is negative, and sets it to -1. */
+void close_fd(int *fd);
+
+/* Why an operation failed, in words for the operator. */
+struct error {
+	int code;
+	char message[512];
+};
+
+/* Fills in `err`, which may be NULL, and returns `code`, a negative errno value. */
+int error_set(struct error *err, int code, const char *format, ...) PRINTF_LIKE(3, 4);
+
+/* Puts "<text>: " before the message, and returns the error's code. */
+int error_prefix(struct error *err, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/*
+ * For objects of a small, fixed size: zeroed, and the process aborts without them. Whatever input
+ * can make large goes through calloc() or lazy_map(), and is checked.
+ */
+void *zalloc(size_t size);
+void *zalloc_aligned(size_t size); /* on cache lines of its own; release with free() */
+char *string_copy(const char *text);
+char *string_printf(const char *format, ...) PRINTF_LIKE(1, 2);
+
+/*
+ * Zeroed, page-aligned address space that costs memory only where it is touched, a small page at a
+ * time. It lets the data path have room for its worst case with no pool to size. NULL on failure.
+ */
+void *lazy_map(size_t size);
+void lazy_unmap(void *address, size_t size);
+
+/* Objects of one size, for one thread. The last put is the next got, so few are ever touched. */
+struct pool {
+	void *free;   /* linked through each object's first word */
+	char *unused; /* objects from here to `end` have never been handed out */
+	char *end;
+	size_t object_size;
+};
+
+static inline void pool_init(struct pool *pool, void *memory, size_t object_size, size_t count)
+{
+	*pool = (struct pool){NULL, memory, (char *)memory + object_size * count, object_size};
+}
+
+/* NULL when all are in use. */
+static inline void *pool_get(struct pool *pool)
+{
+	void *object = pool->free;
+
+	if (object) {
+		pool->free = *(void **)object;
+	} else if (pool->unused < pool->end) {
+		object = pool->unused;
+		pool->unused += pool->object_size;
+	}
+	return object;
+}
+
+static inline void pool_put(struct pool *pool, void *object)
+{
+	*(void **)object = pool->free;
+	pool->free = object;
+}
