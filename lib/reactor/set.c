@@ -1,0 +1,104 @@
+/* The set of reactors: one pinned thread for each core of the mask. */
+#include "loop.h"
+
+#include <penstock/env.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+
+/*
+ * A kick costs the guest an exit and us a wake-up, some 10 microseconds in all. Lingering for 500
+ * keeps every guest that does 2,000 requests a second or more free of both.
+ */
+#define LINGER_US 500
+#define SHORT_LINGER_US 10
+
+#define TIMER_SLACK_NS 1000
+
+static struct reactor *reactors[REACTOR_MAX];
+static unsigned count;
+static uint64_t linger_ticks;
+
+unsigned reactor_count(void)
+{
+	return count;
+}
+
+struct reactor *reactor_at(unsigned index)
+{
+	assert(index < count);
+	return reactors[index];
+}
+
+unsigned reactor_core(const struct reactor *reactor)
+{
+	return reactor->core;
+}
+
+uint64_t reactor_linger_ticks(void)
+{
+	return linger_ticks;
+}
+
+static void run_thread(void *reactor)
+{
+	prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
+	loop_bind(reactor);
+	reactor_run();
+}
+
+static void quit(struct message *message)
+{
+	(void)message;
+	reactor_quit();
+}
+
+static int start_one(unsigned core, bool never_sleeps, struct error *err)
+{
+	struct reactor *reactor = loop_create(count, err);
+	char name[24];
+
+	if (!reactor)
+		return err ? err->code : -EMFILE;
+	reactor->core = core;
+	reactor->never_sleeps = never_sleeps;
+	reactor->stop.deliver = quit;
+	snprintf(name, sizeof(name), "reactor_%u", core);
+
+	int rc = env_thread_start(&reactor->thread, core, name, run_thread, reactor, err);
+
+	if (rc)
+		loop_destroy(reactor);
+	else
+		reactors[count++] = reactor;
+	return rc;
+}
+
+int reactors_start(const struct reactor_options *options, struct error *err)
+{
+	int rc = 0;
+
+	if (CPU_COUNT(&options->cores) > REACTOR_MAX)
+		return error_set(err, -E2BIG, "the core mask has %d cores, and %d is the most",
+				 CPU_COUNT(&options->cores), REACTOR_MAX);
+	if (options->poll_always)
+		linger_ticks = INT64_MAX;
+	else
+		linger_ticks = env_ticks_from_us(options->park_early ? SHORT_LINGER_US : LINGER_US);
+
+	for (unsigned core = 0; core < CPU_SETSIZE && !rc; core++)
+		if (CPU_ISSET(core, &options->cores))
+			rc = start_one(core, options->poll_always, err);
+	if (rc)
+		reactors_stop();
+	return rc;
+}
+
+void reactors_stop(void)
+{
+	for (unsigned i = 0; i < count; i++)
+		reactor_post(reactors[i], &reactors[i]->stop);
+	for (unsigned i = 0; i < count; i++)
+		pthread_join(reactors[i]->thread, NULL);
+	while (count)
+		loop_destroy(reactors[--count]);
+}
