@@ -1,0 +1,212 @@
+/*
+ * The management interface: JSON-RPC methods, the subsystems whose state they build, and the
+ * server. Everything here is for the control thread only.
+ *
+ * A method is declared once, beside its handler. Decoding, the messages for bad parameters and
+ * doc/rpc.md all come from the declaration:
+ *
+ *	struct create_args {
+ *		const char *name;
+ *		uint32_t block_size;
+ *	};
+ *
+ *	static int create_wait(const void *data, json_t **result, struct error *err)
+ *	{
+ *		const struct create_args *args = data;
+ *		...
+ *	}
+ *
+ *	RPC_METHOD(bdev_toy_create, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
+ *		   "Creates a toy bdev, and returns its name.",
+ *		   RPC_REQUIRED(name, "The new bdev's name"),
+ *		   RPC_OPTIONAL(block_size, "In bytes", RPC_DEFAULT(512), RPC_RANGE(512, 4096)),
+ *		   RPC_ONLY(md_size, 0), RPC_IGNORED(numa_id));
+ */
+#pragma once
+
+#include <jansson.h>
+#include <penstock/list.h>
+#include <sched.h>
+#include <uuid/uuid.h>
+
+/* JSON-RPC's error codes. A handler may return these as well as negative errno values. */
+enum {
+	RPC_PARSE_ERROR = -32700,
+	RPC_INVALID_REQUEST = -32600,
+	RPC_METHOD_NOT_FOUND = -32601,
+	RPC_INVALID_PARAMS = -32602,
+	RPC_INTERNAL_ERROR = -32603,
+	RPC_INVALID_STATE = -1,
+};
+
+/* Parameters */
+
+enum rpc_type {
+	RPC_TYPE_STRING, /* const char *, NULL if absent */
+	RPC_TYPE_BOOL,
+	RPC_TYPE_INT32,
+	RPC_TYPE_UINT32,
+	RPC_TYPE_UINT64,
+	RPC_TYPE_UUID, /* uuid_t, all zeros if absent */
+	RPC_TYPE_JSON, /* json_t *, borrowed, NULL if absent */
+};
+
+enum rpc_use { RPC_USE_OPTIONAL, RPC_USE_REQUIRED, RPC_USE_IGNORED, RPC_USE_UNSUPPORTED };
+
+#define RPC_MAX_CHOICES 12
+
+struct rpc_param {
+	const char *name, *help;
+	enum rpc_use use;
+	enum rpc_type type;
+	size_t offset;
+	size_t given_end; /* where the flag of RPC_GIVEN() ends; 0 without one */
+	bool has_default, has_range;
+	int64_t default_number, min, max;
+	const char *default_text;
+	const char *neutral; /* as JSON */
+	const char *choices[RPC_MAX_CHOICES + 1];
+};
+
+/*
+ * A parameter has the name and type of a field of the handler's arguments. One that is absent or
+ * null leaves the field zero. After the help may come any of the four options below.
+ */
+#define RPC_REQUIRED(field, ...) RPC_FIELD(field, RPC_USE_REQUIRED, __VA_ARGS__)
+#define RPC_OPTIONAL(field, ...) RPC_FIELD(field, RPC_USE_OPTIONAL, __VA_ARGS__)
+
+/* A number, a truth value or a string. */
+#define RPC_DEFAULT(value) \
+	.has_default = true, .default_number = _Generic((value), char *: 0, default: (value)), \
+	.default_text = _Generic((value), char *: (value), default: NULL)
+
+/* Both ends are allowed. */
+#define RPC_RANGE(low, high) .has_range = true, .min = (low), .max = (high)
+
+/* Strings, matched in any case. A string field gets our spelling, and an enum field the index. */
+#define RPC_CHOICES(...) .choices = {__VA_ARGS__}
+
+/* Names a bool field that says whether the caller gave the parameter. */
+#define RPC_GIVEN(flag) .given_end = offsetof(rpc_args, flag) + sizeof(bool)
+
+/* These need no field. One that only tunes SPDK: any value is accepted, with one notice. */
+#define RPC_IGNORED(key) RPC_PARAM(.name = #key, .use = RPC_USE_IGNORED)
+
+/* A feature that we lack: refused by name, except at its neutral value, which is a JSON literal. */
+#define RPC_ONLY(key, value) RPC_PARAM(.name = #key, .use = RPC_USE_UNSUPPORTED, .neutral = #value)
+#define RPC_UNSUPPORTED(key) RPC_PARAM(.name = #key, .use = RPC_USE_UNSUPPORTED)
+
+/* Methods */
+
+enum rpc_flags {
+	RPC_STARTUP = 1, /* allowed before framework_start_init */
+	RPC_RUNTIME = 2, /* allowed after it */
+	RPC_ANYTIME = RPC_STARTUP | RPC_RUNTIME,
+	RPC_CHANGES = 4, /* may change what the subsystems save */
+};
+
+/*
+ * Runs in a fiber, beside other calls. The strings and JSON in `args` live until it returns.
+ * Returns 0, having stored a new reference in *result or left it NULL to answer `true`; or the
+ * reply's error code, with its message in `err`.
+ */
+typedef int rpc_handler(const void *args, json_t **result, struct error *err);
+
+struct rpc_method {
+	const char *name, *help;
+	rpc_handler *run_wait; /* NULL where the method only tunes SPDK */
+	unsigned flags;
+	size_t args_size;
+	const struct rpc_param *params; /* ends with one that has no name */
+	const struct rpc_method *like;	/* has the flags, size and parameters in its place */
+	struct list link;
+};
+
+/* The parameters follow the help. For a method without any, `type` is RPC_NO_ARGS. */
+#define RPC_METHOD(method, handler, type, method_flags, text, ...)                     \
+	RPC_DEFINE(method, type, (__VA_ARGS__), .run_wait = (handler), .help = (text), \
+		   .flags = (method_flags))
+#define RPC_NO_ARGS char
+
+/* A second name for the parameters and flags of a method that is declared earlier in the file. */
+#define RPC_METHOD_LIKE(method, handler, original, text)                           \
+	RPC_DEFINE(method, RPC_NO_ARGS, (), .run_wait = (handler), .help = (text), \
+		   .like = &rpc_method_##original)
+
+/* A method that only tunes SPDK: it takes any parameters and answers `true`, with one notice. */
+#define RPC_IGNORED_METHOD(method, phases) RPC_DEFINE(method, RPC_NO_ARGS, (), .flags = (phases))
+
+/* Subsystems */
+
+#define RPC_MAX_DEPENDENCIES 4
+
+/* Each callback may be NULL. */
+struct rpc_subsystem {
+	const char *name;
+	/* It starts and is saved after these, and stops before them. Absent ones do not count. */
+	const char *depends_on[RPC_MAX_DEPENDENCIES + 1];
+	/* Called by framework_start_init, with the reactors running. */
+	int (*init_wait)(struct error *err);
+	/* Adds the calls that would rebuild its present state, with rpc_config_add(). */
+	void (*save_config)(json_t *calls);
+	/* Called if it was started, when no method is running any more. */
+	void (*shutdown_wait)(void);
+	struct list link;
+};
+
+/* RPC_SUBSYSTEM(vhost_blk, .depends_on = {"bdev"}, .save_config = save, .shutdown_wait = stop); */
+#define RPC_SUBSYSTEM(subsystem, ...)                               \
+	static struct rpc_subsystem rpc_subsystem_##subsystem;      \
+	static CONSTRUCTOR void rpc_add_subsystem_##subsystem(void) \
+	{                                                           \
+		rpc_subsystem_register(&rpc_subsystem_##subsystem); \
+	}                                                           \
+	static struct rpc_subsystem rpc_subsystem_##subsystem = {.name = #subsystem, __VA_ARGS__}
+
+/* Takes over the reference to `params`, which may be NULL. */
+void rpc_config_add(json_t *calls, const char *method, json_t *params);
+
+/* Values for replies. Each is a new reference, to suit json_pack()'s "o". */
+
+json_t *rpc_json_uuid(const uuid_t uuid);
+json_t *rpc_json_cores(const cpu_set_t *cores, const char *prefix); /* "0x" or "", then the mask */
+json_t *rpc_json_u64(uint64_t value);	 /* stops at INT64_MAX, the most that jansson holds */
+json_t *rpc_json_text(const char *text); /* bytes that are not UTF-8 become '?' */
+
+/* What the macros above are made of. */
+
+void rpc_method_register(struct rpc_method *method);
+void rpc_subsystem_register(struct rpc_subsystem *subsystem);
+
+/* clang-format off */
+#define RPC_TYPE_OF(field)                      \
+	_Generic(&((rpc_args *)0)->field,       \
+		 const char **: RPC_TYPE_STRING, \
+		 bool *: RPC_TYPE_BOOL,         \
+		 int32_t *: RPC_TYPE_INT32,     \
+		 uint32_t *: RPC_TYPE_UINT32,   \
+		 uint64_t *: RPC_TYPE_UINT64,   \
+		 uuid_t *: RPC_TYPE_UUID,       \
+		 json_t **: RPC_TYPE_JSON)
+
+#define RPC_PARAM(...) {__VA_ARGS__}
+/* clang-format on */
+
+#define RPC_FIELD(field, how, ...)                                          \
+	RPC_PARAM(.name = #field, .use = (how), .type = RPC_TYPE_OF(field), \
+		  .offset = offsetof(rpc_args, field), .help = __VA_ARGS__)
+
+#define RPC_LIST(...) __VA_ARGS__ __VA_OPT__(, )
+
+/* The table is inside the constructor so that its entries can see the type of the arguments. */
+#define RPC_DEFINE(method, type, list, ...)                                  \
+	static struct rpc_method rpc_method_##method;                        \
+	static CONSTRUCTOR void rpc_add_method_##method(void)                \
+	{                                                                    \
+		typedef type rpc_args;                                       \
+		static const struct rpc_param params[] = {RPC_LIST list{0}}; \
+		rpc_method_##method.params = params;                         \
+		rpc_method_##method.args_size = sizeof(rpc_args);            \
+		rpc_method_register(&rpc_method_##method);                   \
+	}                                                                    \
+	static struct rpc_method rpc_method_##method = {.name = #method, __VA_ARGS__}
