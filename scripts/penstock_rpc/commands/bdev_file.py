@@ -1,0 +1,26 @@
+"""File bdevs, which answer to both bdev_uring_* and bdev_aio_*."""
+
+from penstock_rpc.commands.bdev import NAME, UUID
+from penstock_rpc.table import Command, arg, as_text, flag
+
+
+def _commands(prefix: str) -> list[Command]:
+    return [
+        Command(
+            f"{prefix}_create",
+            "Create a bdev on a raw image or block device.",
+            arg("filename", "the path, as the daemon sees it"),
+            NAME,
+            arg("block_size", "the block size in bytes (default: detected)", int, optional=True),
+            UUID,
+            flag("-r --readonly", "open the file for reading only"),
+            flag("--fallocate", "punch holes for unmap and write zeroes"),
+            flag("--no-wait", "ignored", param="nowait"),
+            show=as_text,
+        ),
+        Command(f"{prefix}_rescan", "Follow a change in the file's size.", NAME, show=as_text),
+        Command(f"{prefix}_delete", "Delete a file bdev. The file stays.", NAME),
+    ]
+
+
+COMMANDS = _commands("bdev_uring") + _commands("bdev_aio")

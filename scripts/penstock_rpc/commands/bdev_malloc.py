@@ -1,0 +1,31 @@
+"""Malloc bdevs, which keep their data in memory."""
+
+from penstock_rpc.commands.bdev import BLOCK_SIZE, NAME, PHYSICAL_BLOCK_SIZE, PROTECTION, UUID
+from penstock_rpc.table import (
+    Command,
+    arg,
+    as_text,
+    flag,
+    opt,
+    positive_number,
+    total_size_to_blocks,
+)
+
+COMMANDS = [
+    Command(
+        "bdev_malloc_create",
+        "Create a bdev in memory.",
+        arg("total_size", "the size in MiB; it may have a fraction", positive_number),
+        BLOCK_SIZE,
+        opt("-b --name", "the bdev's name (default: Malloc and a number)"),
+        UUID,
+        PHYSICAL_BLOCK_SIZE,
+        opt("-o --optimal-io-boundary", "split requests at multiples of this many blocks", int),
+        opt("-n --numa-id", "the NUMA node of the memory; -1 for any", int),
+        *PROTECTION,
+        flag("-i --md-interleave", "not supported"),
+        convert=total_size_to_blocks,
+        show=as_text,
+    ),
+    Command("bdev_malloc_delete", "Delete a malloc bdev and its data.", NAME),
+]

@@ -1,0 +1,32 @@
+"""Null bdevs, which keep nothing."""
+
+from penstock_rpc.commands.bdev import BLOCK_SIZE, NAME, PHYSICAL_BLOCK_SIZE, PROTECTION, UUID
+from penstock_rpc.table import Command, arg, as_text, opt, total_size_to_blocks
+
+COMMANDS = [
+    Command(
+        "bdev_null_create",
+        "Create a bdev that discards what is written.",
+        NAME,
+        arg("total_size", "the size in MiB", int),
+        BLOCK_SIZE,
+        UUID,
+        PHYSICAL_BLOCK_SIZE,
+        opt("-a --preferred-write-alignment", "a hint, in blocks", int),
+        opt("-g --preferred-write-granularity", "a hint, in blocks", int),
+        opt("-s --optimal-write-size", "a hint, in blocks", int),
+        opt("-c --preferred-unmap-alignment", "a hint, in blocks", int),
+        opt("-r --preferred-unmap-granularity", "a hint, in blocks", int),
+        *PROTECTION,
+        convert=total_size_to_blocks,
+        show=as_text,
+    ),
+    Command(
+        "bdev_null_resize",
+        "Resize a null bdev.",
+        NAME,
+        arg("new_size", "the new size in MiB", int),
+        show=as_text,
+    ),
+    Command("bdev_null_delete", "Delete a null bdev.", NAME),
+]

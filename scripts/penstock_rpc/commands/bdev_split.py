@@ -1,0 +1,17 @@
+"""Split bdevs, which are equal parts of another."""
+
+from penstock_rpc.table import Command, arg, as_words, opt
+
+BASE = arg("base_bdev", "the bdev that is split")
+
+COMMANDS = [
+    Command(
+        "bdev_split_create",
+        "Split a bdev into equal parts.",
+        BASE,
+        arg("split_count", "the number of parts", int),
+        opt("-s --split-size-mb", "each part's size in MiB (default: an equal share)", int),
+        show=as_words,
+    ),
+    Command("bdev_split_delete", "Delete the parts of a split bdev.", BASE),
+]

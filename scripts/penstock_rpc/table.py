@@ -1,0 +1,208 @@
+"""The vocabulary in which commands/*.py declare their commands.
+
+    Command(
+        "bdev_split_create",
+        "Split a bdev into equal parts.",
+        arg("base_bdev", "the bdev to split"),
+        arg("split_count", "the number of parts", int),
+        opt("-s --split-size-mb", "the size of each part in MiB", int),
+        show=as_words,
+    )
+
+A command calls the method of its own name. Each argument becomes the parameter named after its last
+spelling, with underscores, unless `param` names another; "a.b" is member b of the object a. What
+the user leaves out is not sent, so defaults and validation live in the daemon alone.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import shlex
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .client import Client, Params
+
+MIB = 1 << 20
+
+Parse = Callable[[str], Any]
+
+
+class Argument:
+    """One argument of a command. `settings` go to argparse."""
+
+    def __init__(self, spellings: str, text: str, param: str | None, **settings: Any) -> None:
+        self.spellings = spellings.split()
+        self.word = self.spellings[-1].lstrip("-").replace("-", "_")
+        self.param = param or self.word
+        self.settings = {"help": text.replace("%", "%%"), **settings}
+
+    @property
+    def is_positional(self) -> bool:
+        return not self.spellings[0].startswith("-")
+
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
+        settings = dict(self.settings)
+        if "type" in settings and (self.is_positional or not settings.get("choices")):
+            metavar = (self.word if len(self.word) > 1 else self.param).upper()
+            settings["metavar"] = self.word if self.is_positional else metavar
+        if self.is_positional:
+            parser.add_argument(self.param, **settings)
+        else:
+            parser.add_argument(*self.spellings, dest=self.param, **settings)
+
+
+def arg(
+    name: str,
+    text: str,
+    parse: Parse = str,
+    *,
+    param: str | None = None,
+    optional: bool = False,
+    choices: Sequence[Any] | None = None,
+) -> Argument:
+    """A positional argument."""
+    if choices:
+        text += ": " + ", ".join(map(str, choices))
+    nargs = "?" if optional else None
+    return Argument(name, text, param, type=parse, choices=choices, nargs=nargs)
+
+
+def opt(
+    spellings: str,
+    text: str,
+    parse: Parse = str,
+    *,
+    param: str | None = None,
+    required: bool = False,
+    repeat: bool = False,
+    choices: Sequence[Any] | None = None,
+    default: Any = None,
+) -> Argument:
+    """An option with a value, as in "-b --name". With `repeat`, its uses make a list."""
+    return Argument(
+        spellings,
+        text,
+        param,
+        type=parse,
+        action="append" if repeat else "store",
+        required=required,
+        choices=choices,
+        default=default,
+    )
+
+
+def flag(spellings: str, text: str, *, param: str | None = None, value: Any = True) -> Argument:
+    """An option without a value: it sends `value`."""
+    return Argument(spellings, text, param, action="store_const", const=value)
+
+
+def toggle(
+    spellings: str, text: str, *, param: str | None = None, required: bool = False
+) -> Argument:
+    """A pair of options: --x sends true and --no-x sends false."""
+    action = argparse.BooleanOptionalAction
+    return Argument(spellings, text, param, action=action, required=required)
+
+
+# Ways to parse a value, beside int and str. A ValueError becomes a usage message.
+
+
+def positive_int(text: str) -> int:
+    if int(text) <= 0:
+        raise argparse.ArgumentTypeError(f"must be greater than 0, not {text}")
+    return int(text)
+
+
+def positive_number(text: str) -> float:
+    if not 0 < float(text) * MIB < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a finite number greater than 0, not {text}")
+    return float(text)
+
+
+def comma_list(text: str) -> list[str]:
+    return text.split(",")
+
+
+# Ways to show a result. A command without one prints nothing.
+
+
+def as_json(result: Any) -> str:
+    return json.dumps(result, indent=2)
+
+
+def as_text(result: Any) -> str:
+    """A name without its quotes, for $(...)."""
+    return result if isinstance(result, str) else as_json(result)
+
+
+def as_words(result: Any) -> str:
+    """A list of names on one line, quoted for a shell."""
+    return shlex.join(map(str, result))
+
+
+# Conversions from what the user typed to what the method takes.
+
+
+def total_size_to_blocks(params: Params) -> None:
+    """Replaces total_size, in MiB, with num_blocks."""
+    params["num_blocks"] = int(params.pop("total_size") * MIB // params["block_size"])
+
+
+class Command:
+    """One command: its words, the request that they make, and how its result is shown.
+
+    `convert` edits the parameters in place before they are sent; it raises ValueError for words
+    that make no sense together. `method` is for a command named otherwise than its method. `run`
+    replaces the one call, for a command that is no method: it gets the client and the parameters.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        text: str,
+        *arguments: Argument,
+        show: Callable[[Any], str] | None = None,
+        convert: Callable[[Params], None] | None = None,
+        method: str | None = None,
+        run: Callable[[Client, Params], None] | None = None,
+    ) -> None:
+        self.name = name
+        self.text = text
+        self.arguments = arguments
+        self.show = show
+        self.convert = convert
+        self.method = method or name
+        self.run = run
+
+    def parser(self) -> argparse.ArgumentParser:
+        parser = argparse.ArgumentParser(description=self.text)
+        parser.prog += f" [options] {self.name}"
+        for argument in self.arguments:
+            argument.add_to(parser)
+        return parser
+
+    def parse(self, words: Sequence[str]) -> Params:
+        """Returns the parameters that the words stand for. Wrong words exit with status 2."""
+        parser = self.parser()
+        given = vars(parser.parse_args(words))
+        params = _nest({name: value for name, value in given.items() if value is not None})
+        if self.convert:
+            try:
+                self.convert(params)
+            except ValueError as error:
+                parser.error(str(error))
+        return params
+
+
+def _nest(flat: Params) -> Params:
+    nested: Params = {}
+    for path, value in flat.items():
+        *parents, name = path.split(".")
+        target = nested
+        for parent in parents:
+            target = target.setdefault(parent, {})
+        target[name] = value
+    return nested
