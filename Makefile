@@ -19,7 +19,7 @@ MAKEFLAGS += --no-builtin-rules
 .PHONY: all tests tidy install clean
 all:
 
-fragments = $(wildcard $(foreach top,lib module app test,$(top)/$1 $(top)/*/$1 $(top)/*/*/$1))
+fragments = $(wildcard $(foreach top,lib module app scripts test,$(top)/$1 $(top)/*/$1 $(top)/*/*/$1))
 
 ifneq ($(MAKECMDGOALS),clean)
 ifeq ($(wildcard $(BUILD)/configured),)
@@ -38,6 +38,7 @@ CPPFLAGS := -D_GNU_SOURCE -Iinclude $(DEPENDENCY_CFLAGS)
 CFLAGS := -std=gnu11 -pthread -Wall -Wextra $(WERROR) $(CODE_FLAGS) -ffile-prefix-map=$(CURDIR)=.
 LDFLAGS := -Wl,--as-needed $(LINK_FLAGS)
 LDLIBS := $(DPDK_LIBS) $(DEPENDENCY_LIBS) -lm
+CLANG_TIDY := clang-tidy
 BINDIR := $(DESTDIR)$(PREFIX)/bin
 DATADIR := $(DESTDIR)$(PREFIX)/share
 
@@ -80,7 +81,7 @@ $(OBJ)/%.o: %.c $(BUILD)/config.mk Makefile
 
 # By way of the object, a file is checked again when one of its headers changes.
 $(SOURCES:%.c=$(OBJ)/%.tidy): $(OBJ)/%.tidy: %.c $(OBJ)/%.o .clang-tidy
-	$(call show,TIDY,$<) clang-tidy --quiet $< -- $(CPPFLAGS) -std=gnu11 -fno-caret-diagnostics && touch $@
+	$(call show,TIDY,$<) $(CLANG_TIDY) --quiet $< -- $(CPPFLAGS) -std=gnu11 -fno-caret-diagnostics && touch $@
 
 $(LIB_ARCHIVE): $(LIB_OBJECTS) $(SOURCE_LIST)
 	$(call show,AR,$@) rm -f $@ && $(AR) rcsT $@ $(LIB_OBJECTS)

@@ -1,0 +1,5 @@
+# the CUnit tests
+# shellcheck shell=bash
+
+build tests
+run_unit_tests

@@ -1,0 +1,9 @@
+# unit and e2e again, under AddressSanitizer and UndefinedBehaviorSanitizer
+# shellcheck shell=bash
+
+full_tier_only
+variant build-asan --enable-asan --enable-ubsan
+export UBSAN_OPTIONS=print_stacktrace=1
+build tests
+run_unit_tests
+run_pytest test/e2e
