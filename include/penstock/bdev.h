@@ -105,6 +105,8 @@ struct bdev {
 	struct bdev_channel **channels; /* by reactor, while it is open */
 	struct bdev_stats past_stats;	/* of channels that are gone */
 	struct mutex lock; /* over `channels` and activation; held while it is paused */
+	struct mutex
+		stats_lock; /* keeps `channels` still for a reader that cannot wait for `lock` */
 	unsigned holds, activations;
 	bool removing;
 	struct condition released;
@@ -121,7 +123,7 @@ struct bdev *bdev_get(const char *name, struct error *err);
 /* In the order of their registration; NULL gives the first. */
 struct bdev *bdev_next(const struct bdev *previous);
 
-/* NULL after the last. */
+/* NULL after the last. The UUID is among them, unless it is the name. */
 const char *bdev_alias_at(const struct bdev *bdev, unsigned index);
 
 /* Waits for a bdev to appear, and returns as bdev_get() does. */

@@ -94,7 +94,8 @@ void bdev_forward(struct bdev_channel *lower, struct bdev_io *io);
 
 /*
  * Has a request come back to `submit` as pieces, none of which crosses a multiple of `boundary`.
- * A piece may be divided once more, and may be bounced.
+ * A piece may be divided once more, and may be bounced. Not for a module that limits alignment or
+ * segments, since what it is given may have been bounced already.
  */
 void bdev_divide(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary);
 

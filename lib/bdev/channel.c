@@ -1,0 +1,219 @@
+/*
+ * A bdev's channels, one on each reactor while anybody has it open, and the changes that must reach
+ * them all. Having one everywhere is what lets any queue move to any reactor.
+ */
+#include "internal.h"
+
+#include <inttypes.h>
+
+static struct bdev_channel *own_channel(const struct bdev *bdev)
+{
+	return bdev->channels[reactor_index()];
+}
+
+struct bdev_channel *bdev_channel(const struct bdev_desc *desc)
+{
+	return own_channel(desc->bdev);
+}
+
+/* Works out what the hot path may hand to the module with no further look. */
+static void configure(void *arg)
+{
+	const struct bdev *bdev = arg;
+	const struct bdev_limits *limits = &bdev->limits;
+	struct bdev_channel *channel = own_channel(bdev);
+	unsigned ops = bdev->native_ops & (bdev->read_only ? BIT(BDEV_READ) : ~0U);
+	unsigned with_fua = BIT(BDEV_READ) | (bdev->native_fua ? BIT(BDEV_WRITE) : 0);
+
+	channel->size = bdev->size;
+	channel->block_mask = bdev->block_size - 1;
+	channel->read_only = bdev->read_only;
+	channel->has_limits = limits->alignment || limits->max_segments || limits->max_transfer ||
+			      limits->boundary;
+	if (limits->max_unmap)
+		ops &= ~BIT(BDEV_UNMAP);
+	if (limits->max_write_zeroes)
+		ops &= ~BIT(BDEV_WRITE_ZEROES);
+	if (channel->paused)
+		ops = 0;
+	channel->direct_ops[0] = ops;
+	channel->direct_ops[BDEV_IO_FUA] = bdev_supports(bdev, BDEV_FLUSH) ? ops & with_fua : ops;
+}
+
+static void on_each_channel_wait(struct bdev *bdev, void (*run)(void *bdev))
+{
+	if (bdev->channels)
+		reactors_call_wait(run, bdev);
+}
+
+static void start(void *arg)
+{
+	struct bdev *bdev = arg;
+
+	configure(bdev);
+	if (bdev->ops->channel_start)
+		bdev->ops->channel_start(own_channel(bdev));
+}
+
+static void stop(void *arg)
+{
+	struct bdev *bdev = arg;
+	struct bdev_channel *channel = own_channel(bdev);
+
+	assert(!channel->gate.inside && !channel->held.first);
+	pieces_stop(channel->pieces);
+	if (bdev->ops->channel_stop)
+		bdev->ops->channel_stop(channel);
+}
+
+static void free_channels(struct bdev_channel **channels)
+{
+	for (unsigned i = 0; i < reactor_count() && channels[i]; i++) {
+		pieces_destroy(channels[i]->pieces);
+		free(channels[i]);
+	}
+	free(channels);
+}
+
+static struct bdev_channel **allocate_channels(struct bdev *bdev)
+{
+	struct bdev_channel **channels = zalloc(reactor_count() * sizeof(struct bdev_channel *));
+
+	for (unsigned i = 0; i < reactor_count(); i++) {
+		struct bdev_channel *channel =
+			zalloc_aligned(MAX(bdev->ops->channel_size, sizeof(*channel)));
+
+		channels[i] = channel;
+		channel->bdev = bdev;
+		channel->submit = bdev->ops->submit;
+		stats_init(&channel->stats);
+		channel->pieces = pieces_create(channel);
+		if (!channel->pieces) {
+			free_channels(channels);
+			return NULL;
+		}
+	}
+	return channels;
+}
+
+int channels_create_wait(struct bdev *bdev, struct error *err)
+{
+	struct bdev_channel **channels = allocate_channels(bdev);
+
+	if (!channels)
+		return error_set(err, -ENOMEM, "no address space is left to open bdev %s",
+				 bdev->name);
+	bdev->channels = channels;
+
+	int rc = bdev->ops->open_wait ? bdev->ops->open_wait(bdev, err) : 0;
+
+	if (!rc) {
+		on_each_channel_wait(bdev, start);
+		return 0;
+	}
+	mutex_lock_wait(&bdev->stats_lock);
+	bdev->channels = NULL;
+	mutex_unlock(&bdev->stats_lock);
+	free_channels(channels);
+	return rc;
+}
+
+void channels_destroy_wait(struct bdev *bdev)
+{
+	on_each_channel_wait(bdev, stop);
+	if (bdev->ops->close_wait)
+		bdev->ops->close_wait(bdev);
+
+	mutex_lock_wait(&bdev->stats_lock);
+	for (unsigned i = 0; i < reactor_count(); i++)
+		stats_add(&bdev->past_stats, &bdev->channels[i]->stats);
+	free_channels(bdev->channels);
+	bdev->channels = NULL;
+	mutex_unlock(&bdev->stats_lock);
+}
+
+static void hold_requests(void *bdev)
+{
+	own_channel(bdev)->paused = true;
+	configure(bdev);
+}
+
+static void release_requests(void *bdev)
+{
+	struct bdev_channel *channel = own_channel(bdev);
+	struct bdev_io *io;
+
+	channel->paused = false;
+	configure(bdev);
+	while ((io = bdev_io_list_take(&channel->held)))
+		bdev_forward(channel, io);
+}
+
+void bdev_pause_wait(struct bdev *bdev)
+{
+	mutex_lock_wait(&bdev->lock);
+	on_each_channel_wait(bdev, hold_requests);
+	for (unsigned i = 0; bdev->channels && i < reactor_count(); i++)
+		gate_drain_wait(reactor_at(i), &bdev->channels[i]->gate);
+}
+
+void bdev_resume_wait(struct bdev *bdev)
+{
+	on_each_channel_wait(bdev, release_requests);
+	mutex_unlock(&bdev->lock);
+}
+
+int bdev_reset_wait(struct bdev *bdev)
+{
+	bdev_hold(bdev);
+	bdev_pause_wait(bdev);
+
+	int rc = bdev->ops->reset_wait ? bdev->ops->reset_wait(bdev) : 0;
+
+	bdev_resume_wait(bdev);
+	bdev_release(bdev);
+	return rc;
+}
+
+void bdev_set_read_only_wait(struct bdev *bdev)
+{
+	bdev_hold(bdev);
+	bdev_pause_wait(bdev);
+	bdev->read_only = true;
+	bdev_resume_wait(bdev);
+	bdev_release(bdev);
+}
+
+static int check_new_size(const struct bdev *bdev, uint64_t size, struct error *err)
+{
+	if (size % bdev->block_size)
+		return error_set(err, -EINVAL,
+				 "bdev %s: %" PRIu64
+				 " bytes is not a whole number of %u-byte blocks",
+				 bdev->name, size, bdev->block_size);
+	if (size < bdev->size && !list_is_empty(&bdev->descs))
+		return error_set(
+			err, -EBUSY, "bdev %s cannot shrink while %s uses it", bdev->name,
+			container_of(bdev->descs.next, struct bdev_desc, link)->options.user);
+	return 0;
+}
+
+/* Only a bdev that nobody uses can shrink, so no request is in the way and none needs draining. */
+int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err)
+{
+	bdev_hold(bdev);
+	mutex_lock_wait(&bdev->lock);
+
+	int rc = check_new_size(bdev, size, err);
+	bool changes = !rc && size != bdev->size;
+
+	if (changes) {
+		bdev->size = size;
+		on_each_channel_wait(bdev, configure);
+	}
+	mutex_unlock(&bdev->lock);
+	if (changes)
+		descs_notify_wait(bdev, BDEV_EVENT_RESIZE);
+	bdev_release(bdev);
+	return rc;
+}

@@ -1,0 +1,193 @@
+/* Descriptors: who has a bdev open, with what rights, and what a fiber can do through one. */
+#include "internal.h"
+
+static bool writes(enum bdev_access access)
+{
+	return access == BDEV_ACCESS_WRITE || access == BDEV_ACCESS_CLAIM;
+}
+
+static bool claims(enum bdev_access access)
+{
+	return access == BDEV_ACCESS_CLAIM || access == BDEV_ACCESS_CLAIM_READ;
+}
+
+static int check_access(const struct bdev *bdev, enum bdev_access access, struct error *err)
+{
+	const struct bdev_desc *other;
+
+	if (bdev->removing)
+		return error_set(err, -ENODEV, "bdev %s is being removed", bdev->name);
+	list_for_each(other, &bdev->descs, link) {
+		if (writes(access) && claims(other->options.access))
+			return error_set(err, -EPERM, "bdev %s is claimed by %s", bdev->name,
+					 other->options.user);
+		if (claims(access) && writes(other->options.access))
+			return error_set(err, -EPERM, "bdev %s is open for writing by %s",
+					 bdev->name, other->options.user);
+	}
+	return 0;
+}
+
+/* Brings the claim and the channels into line with the descriptors that there are now. */
+static void settle_wait(struct bdev *bdev)
+{
+	struct bdev_desc *desc;
+
+	bdev->claim = NULL;
+	list_for_each(desc, &bdev->descs, link)
+		if (claims(desc->options.access))
+			bdev->claim = desc;
+	if (bdev->channels && list_is_empty(&bdev->descs))
+		channels_destroy_wait(bdev);
+}
+
+int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
+		   struct bdev_desc **desc, struct error *err)
+{
+	bdev_hold(bdev);
+	mutex_lock_wait(&bdev->lock);
+
+	int rc = check_access(bdev, options->access, err);
+
+	if (!rc && !bdev->channels)
+		rc = channels_create_wait(bdev, err);
+	if (!rc) /* again, since a removal may have begun meanwhile */
+		rc = check_access(bdev, options->access, err);
+	if (!rc) {
+		*desc = zalloc(sizeof(**desc));
+		**desc = (struct bdev_desc){.bdev = bdev, .options = *options};
+		(*desc)->options.user = string_copy(options->user ? options->user : "another user");
+		list_append(&bdev->descs, &(*desc)->link);
+	}
+	settle_wait(bdev);
+	mutex_unlock(&bdev->lock);
+	if (rc)
+		bdev_release(bdev);
+	return rc;
+}
+
+void bdev_close_wait(struct bdev_desc *desc)
+{
+	struct bdev *bdev = desc->bdev;
+
+	desc->closing = true;
+	bdev_deactivate_wait(desc);
+	mutex_lock_wait(&bdev->lock);
+	list_remove(&desc->link);
+	settle_wait(bdev);
+	mutex_unlock(&bdev->lock);
+	bdev_release(bdev);
+	free((char *)desc->options.user);
+	free(desc);
+}
+
+struct bdev *bdev_of(const struct bdev_desc *desc)
+{
+	return desc->bdev;
+}
+
+static struct bdev_desc *take_pending(struct bdev *bdev, enum bdev_event event)
+{
+	struct bdev_desc *desc;
+
+	list_for_each(desc, &bdev->descs, link) {
+		if (desc->pending_events & BIT(event) && !desc->closing) {
+			desc->pending_events &= ~BIT(event);
+			return desc;
+		}
+	}
+	return NULL;
+}
+
+/* Any descriptor may close during a call, so the list is searched afresh after each. */
+void descs_notify_wait(struct bdev *bdev, enum bdev_event event)
+{
+	struct bdev_desc *desc;
+
+	list_for_each(desc, &bdev->descs, link)
+		if (desc->options.event_wait)
+			desc->pending_events |= BIT(event);
+	while ((desc = take_pending(bdev, event)))
+		desc->options.event_wait(desc, event, desc->options.arg);
+}
+
+int bdev_activate_wait(struct bdev_desc *desc, struct error *err)
+{
+	struct bdev *bdev = desc->bdev;
+	int rc = 0;
+
+	mutex_lock_wait(&bdev->lock);
+	if (!bdev->activations && bdev->ops->activate_wait)
+		rc = bdev->ops->activate_wait(bdev, err);
+	if (!rc && !desc->active) {
+		desc->active = true;
+		bdev->activations++;
+	}
+	mutex_unlock(&bdev->lock);
+	return rc;
+}
+
+void bdev_deactivate_wait(struct bdev_desc *desc)
+{
+	struct bdev *bdev = desc->bdev;
+
+	mutex_lock_wait(&bdev->lock);
+	if (desc->active && !--bdev->activations && bdev->ops->deactivate_wait)
+		bdev->ops->deactivate_wait(bdev);
+	desc->active = false;
+	mutex_unlock(&bdev->lock);
+}
+
+int bdev_extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t *length)
+{
+	struct bdev *bdev = desc->bdev;
+
+	if (offset >= bdev->size)
+		return -ERANGE;
+	*length = MIN(*length, bdev->size - offset);
+	return bdev->ops->extent_wait ? bdev->ops->extent_wait(bdev, offset, length) : 1;
+}
+
+struct fiber_io {
+	struct bdev_io io;
+	struct message start;
+	struct bdev_desc *desc;
+	struct completion finished;
+	int status;
+};
+
+static void fiber_io_start(struct message *start)
+{
+	struct fiber_io *call = container_of(start, struct fiber_io, start);
+
+	bdev_submit(bdev_channel(call->desc), &call->io);
+}
+
+static void fiber_io_done(struct bdev_io *io, int status)
+{
+	struct fiber_io *call = container_of(io, struct fiber_io, io);
+
+	call->status = status;
+	completion_signal(&call->finished);
+}
+
+int bdev_io_wait(struct bdev_desc *desc, enum bdev_op op, unsigned flags, void *buffer,
+		 uint64_t offset, uint64_t length)
+{
+	struct iovec iov = {buffer, length};
+	struct fiber_io call = {
+		.io = {.op = op,
+		       .flags = flags,
+		       .offset = offset,
+		       .length = length,
+		       .iov = &iov,
+		       .iov_count = has_data(op),
+		       .done = fiber_io_done},
+		.start.deliver = fiber_io_start,
+		.desc = desc,
+	};
+
+	reactor_post(reactor_at(0), &call.start);
+	completion_wait(&call.finished);
+	return call.status;
+}

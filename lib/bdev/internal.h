@@ -1,0 +1,68 @@
+/* What the files of the bdev layer share. */
+#pragma once
+
+#include <penstock/bdev_module.h>
+
+struct bdev_desc {
+	struct bdev *bdev;
+	struct list link;
+	struct bdev_open_options options;
+	unsigned pending_events; /* BIT(enum bdev_event) */
+	bool active, closing;
+};
+
+/* request.c: hands a valid request to the module, or to the first stage that it needs. */
+void request_route(struct bdev_channel *channel, struct bdev_io *io);
+
+/*
+ * pieces.c: requests that are carried out as other requests. A piece only ever goes on to a later
+ * stage, and each stage has pieces of its own, so waiting for one cannot deadlock.
+ */
+enum stage { STAGE_FUA, STAGE_SPLIT, STAGE_DIVIDE, STAGE_DIVIDE_AGAIN, STAGE_BOUNCE, STAGE_COUNT };
+
+struct bdev_pieces *pieces_create(struct bdev_channel *channel);
+void pieces_stop(struct bdev_pieces *pieces);
+void pieces_destroy(struct bdev_pieces *pieces);
+void pieces_begin(struct bdev_channel *channel, enum stage stage, struct bdev_io *io,
+		  uint64_t boundary);
+
+/* The longest request of this op that the device takes. */
+static inline uint64_t longest_request(const struct bdev *bdev, enum bdev_op op)
+{
+	uint64_t limit = op == BDEV_UNMAP	   ? bdev->limits.max_unmap
+			 : op == BDEV_WRITE_ZEROES ? bdev->limits.max_write_zeroes
+						   : bdev->limits.max_transfer;
+
+	return limit ? limit : UINT64_MAX;
+}
+
+static inline uint64_t distance_to_boundary(uint64_t offset, uint64_t boundary)
+{
+	return boundary ? boundary - offset % boundary : UINT64_MAX;
+}
+
+static inline bool has_data(enum bdev_op op)
+{
+	return op == BDEV_READ || op == BDEV_WRITE;
+}
+
+/* channel.c: the caller holds the bdev's lock. */
+int channels_create_wait(struct bdev *bdev, struct error *err);
+void channels_destroy_wait(struct bdev *bdev);
+
+/* stats.c */
+void stats_init(struct bdev_stats *stats);
+void stats_add(struct bdev_stats *sum, const struct bdev_stats *part);
+
+/* desc.c: the caller holds the bdev. */
+void descs_notify_wait(struct bdev *bdev, enum bdev_event event);
+
+/* names.c */
+int names_add_all(struct bdev *bdev, struct error *err);
+void names_remove_all(struct bdev *bdev);
+
+/* registry.c: removes every bdev, the newest first. */
+void registry_empty_wait(void);
+
+/* modules.c: the caller holds the bdev. */
+void modules_announce_wait(struct bdev *bdev);

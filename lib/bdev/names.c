@@ -1,0 +1,127 @@
+/* The one name space of bdevs' names, aliases and UUIDs, as a search tree. */
+#include "internal.h"
+
+#include <penstock/env.h>
+#include <search.h>
+#include <string.h>
+
+#define LONGEST_NAME 255
+
+struct bdev_name {
+	char *text;
+	struct bdev *bdev;
+	struct bdev_name *next; /* of the same bdev; its own name comes first */
+};
+
+static void *tree;
+static struct condition name_added;
+
+static int compare(const void *a, const void *b)
+{
+	return strcmp(((const struct bdev_name *)a)->text, ((const struct bdev_name *)b)->text);
+}
+
+static struct bdev *look_up(const char *text)
+{
+	struct bdev_name **found = tfind(&(struct bdev_name){.text = (char *)text}, &tree, compare);
+
+	return found ? (*found)->bdev : NULL;
+}
+
+struct bdev *bdev_find(const char *name)
+{
+	struct bdev *bdev = look_up(name);
+
+	return bdev && !bdev->removing ? bdev : NULL;
+}
+
+struct bdev *bdev_get(const char *name, struct error *err)
+{
+	struct bdev *bdev = bdev_find(name);
+
+	if (!bdev)
+		error_set(err, -ENODEV, "No such device: there is no bdev named '%s'", name);
+	return bdev;
+}
+
+struct bdev *bdev_get_wait(const char *name, uint64_t timeout_us, struct error *err)
+{
+	uint64_t start_ticks = env_ticks(), waited_us = 0;
+
+	while (!bdev_find(name) && waited_us < timeout_us) {
+		condition_wait(&name_added, timeout_us - waited_us);
+		waited_us = env_ticks_to_ns(env_ticks() - start_ticks) / 1000;
+	}
+	return bdev_get(name, err);
+}
+
+const char *bdev_alias_at(const struct bdev *bdev, unsigned index)
+{
+	const struct bdev_name *name = bdev->names->next;
+
+	while (name && index--)
+		name = name->next;
+	return name ? name->text : NULL;
+}
+
+int bdev_add_alias(struct bdev *bdev, const char *alias, struct error *err)
+{
+	const struct bdev *other = look_up(alias);
+
+	if (!*alias || strlen(alias) > LONGEST_NAME)
+		return error_set(err, -EINVAL, "a bdev's name must have 1 to %d bytes",
+				 LONGEST_NAME);
+	if (other)
+		return error_set(err, -EEXIST, "File exists: '%s' already names bdev %s%s", alias,
+				 other->name, other->removing ? ", which is being removed" : "");
+
+	struct bdev_name *name = zalloc(sizeof(*name)), **end = &bdev->names;
+
+	*name = (struct bdev_name){.text = string_copy(alias), .bdev = bdev};
+	if (!tsearch(name, &tree, compare))
+		abort(); /* as zalloc() does */
+	while (*end)
+		end = &(*end)->next;
+	*end = name;
+	condition_broadcast(&name_added);
+	return 0;
+}
+
+static void remove_name(struct bdev_name **place)
+{
+	struct bdev_name *name = *place;
+
+	*place = name->next;
+	tdelete(name, &tree, compare);
+	free(name->text);
+	free(name);
+}
+
+void bdev_remove_alias(struct bdev *bdev, const char *alias)
+{
+	for (struct bdev_name **place = &bdev->names->next; *place; place = &(*place)->next) {
+		if (!strcmp((*place)->text, alias)) {
+			remove_name(place);
+			return;
+		}
+	}
+}
+
+int names_add_all(struct bdev *bdev, struct error *err)
+{
+	char uuid[UUID_STR_LEN];
+	int rc = bdev_add_alias(bdev, bdev->name, err);
+
+	uuid_unparse_lower(bdev->uuid, uuid);
+	if (!rc && strcmp(uuid, bdev->name) != 0)
+		rc = bdev_add_alias(bdev, uuid, err);
+	if (rc)
+		names_remove_all(bdev);
+	return rc;
+}
+
+void names_remove_all(struct bdev *bdev)
+{
+	while (bdev->names)
+		remove_name(&bdev->names);
+}

@@ -1,0 +1,134 @@
+/* The list of bdevs, and the life of each from registration to removal. */
+#include "internal.h"
+
+#include <inttypes.h>
+
+static struct list bdevs = LIST_INIT(bdevs);
+static struct condition bdev_gone;
+static unsigned being_destroyed;
+
+struct bdev *bdev_next(const struct bdev *previous)
+{
+	for (struct list *node = previous ? previous->link.next : bdevs.next; node != &bdevs;
+	     node = node->next) {
+		struct bdev *bdev = container_of(node, struct bdev, link);
+
+		if (!bdev->removing)
+			return bdev;
+	}
+	return NULL;
+}
+
+void bdev_hold(struct bdev *bdev)
+{
+	bdev->holds++;
+}
+
+void bdev_release(struct bdev *bdev)
+{
+	assert(bdev->holds);
+	if (!--bdev->holds)
+		condition_broadcast(&bdev->released);
+}
+
+static int check_geometry(const struct bdev *bdev, struct error *err)
+{
+	uint32_t block = bdev->block_size, physical = bdev->physical_block_size;
+
+	if (!is_power_of_two(block) || block < 512 || block > BDEV_MAX_BLOCK_SIZE)
+		return error_set(
+			err, -EINVAL,
+			"bdev %s: the block size, %u, must be a power of two from 512 to %" PRIu64,
+			bdev->name, block, BDEV_MAX_BLOCK_SIZE);
+	if (!is_power_of_two(physical))
+		return error_set(err, -EINVAL,
+				 "bdev %s: the physical block size, %u, must be a power of two",
+				 bdev->name, physical);
+	if (bdev->size % block)
+		return error_set(err, -EINVAL,
+				 "bdev %s: %" PRIu64
+				 " bytes is not a whole number of %u-byte blocks",
+				 bdev->name, bdev->size, block);
+	if (bdev->height >= BDEV_MAX_HEIGHT)
+		return error_set(err, -ELOOP,
+				 "bdev %s: at most %d bdevs can be stacked on each other",
+				 bdev->name, BDEV_MAX_HEIGHT);
+	return 0;
+}
+
+int bdev_register_wait(struct bdev *bdev, struct error *err)
+{
+	bdev->physical_block_size = MAX(bdev->physical_block_size, bdev->block_size);
+	bdev->unmap_granularity = MAX(bdev->unmap_granularity, bdev->physical_block_size);
+	if (uuid_is_null(bdev->uuid))
+		uuid_generate_random(bdev->uuid);
+
+	int rc = check_geometry(bdev, err);
+
+	if (!rc)
+		rc = names_add_all(bdev, err);
+	if (rc)
+		return rc;
+	list_init(&bdev->descs);
+	stats_init(&bdev->past_stats);
+	list_append(&bdevs, &bdev->link);
+
+	bdev_hold(bdev);
+	modules_announce_wait(bdev);
+	bdev_release(bdev);
+	return 0;
+}
+
+void bdev_unregister_wait(struct bdev *bdev)
+{
+	char *name = bdev->name;
+
+	if (bdev->removing)
+		return;
+	bdev->removing = true;
+	descs_notify_wait(bdev, BDEV_EVENT_REMOVE);
+	while (bdev->holds)
+		condition_wait(&bdev->released, WAIT_FOREVER);
+
+	names_remove_all(bdev);
+	list_remove(&bdev->link);
+	being_destroyed++;
+	bdev->ops->destroy_wait(bdev);
+	being_destroyed--;
+	free(name);
+	condition_broadcast(&bdev_gone);
+}
+
+struct bdev *bdev_get_of_kind(const char *name, const struct bdev_ops *ops, struct error *err)
+{
+	struct bdev *bdev = bdev_get(name, err);
+
+	if (bdev && bdev->ops != ops) {
+		error_set(err, -ENODEV, "No such device: bdev %s is of another kind (%s)", name,
+			  bdev->product_name);
+		return NULL;
+	}
+	return bdev;
+}
+
+int bdev_delete_wait(const char *name, const struct bdev_ops *ops, struct error *err)
+{
+	struct bdev *bdev = bdev_get_of_kind(name, ops, err);
+
+	if (!bdev)
+		return -ENODEV;
+	bdev_unregister_wait(bdev);
+	return 0;
+}
+
+void registry_empty_wait(void)
+{
+	while (!list_is_empty(&bdevs) || being_destroyed) {
+		struct bdev *newest = container_of(bdevs.prev, struct bdev, link);
+
+		if (list_is_empty(&bdevs) || newest->removing)
+			condition_wait(&bdev_gone, WAIT_FOREVER);
+		else
+			bdev_unregister_wait(newest);
+	}
+}

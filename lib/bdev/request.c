@@ -1,0 +1,147 @@
+/*
+ * The path of a request through a channel: in, to the module, and out again. The common request is
+ * told from all others by one test, and the others are sorted out off the hot path.
+ */
+#include "internal.h"
+
+_Static_assert(sizeof(struct bdev_io) <= 144, "a request is meant to stay small");
+_Static_assert(BDEV_IO_FUA == 1, "the flag indexes direct_ops");
+
+static ALWAYS_INLINE void enter(struct bdev_channel *channel, struct bdev_io *io)
+{
+	assert(io->depth < BDEV_MAX_HEIGHT);
+	io->path[io->depth++] = channel;
+	gate_enter(&channel->gate, 1);
+}
+
+static ALWAYS_INLINE void leave(struct bdev_channel *channel, const struct bdev_io *io,
+				uint64_t ticks, int status)
+{
+	if (likely(!status)) {
+		struct bdev_op_stats *stats = &channel->stats.op[io->op];
+
+		stats->count++;
+		stats->bytes += io->length;
+		stats->ticks += ticks;
+		if (unlikely(ticks < stats->min_ticks))
+			stats->min_ticks = ticks;
+		if (unlikely(ticks > stats->max_ticks))
+			stats->max_ticks = ticks;
+	} else {
+		channel->stats.errors++;
+	}
+	gate_leave(&channel->gate, 1);
+}
+
+void bdev_complete(struct bdev_io *io, int status)
+{
+	uint64_t ticks = reactor_now() - io->submitted_ticks;
+
+	for (uint32_t depth = io->depth; depth--;)
+		leave(io->path[depth], io, ticks, status);
+	io->done(io, status);
+}
+
+static bool needs_flush_after(const struct bdev *bdev, const struct bdev_io *io)
+{
+	if (!(io->flags & BDEV_IO_FUA) || !bdev_supports(bdev, BDEV_FLUSH))
+		return false;
+	if (io->op == BDEV_WRITE)
+		return !bdev->native_fua;
+	return io->op == BDEV_UNMAP || io->op == BDEV_WRITE_ZEROES;
+}
+
+static bool needs_split(const struct bdev *bdev, const struct bdev_io *io)
+{
+	return !bdev_supports(bdev, io->op) || io->length > longest_request(bdev, io->op) ||
+	       (has_data(io->op) &&
+		io->length > distance_to_boundary(io->offset, bdev->limits.boundary));
+}
+
+static bool needs_bounce(const struct bdev_limits *limits, const struct bdev_io *io)
+{
+	uintptr_t bits = 0;
+
+	if (!has_data(io->op))
+		return false;
+	if (limits->max_segments && io->iov_count > limits->max_segments)
+		return true;
+	if (!limits->alignment)
+		return false;
+	for (unsigned i = 0; i < io->iov_count; i++)
+		bits |= (uintptr_t)io->iov[i].iov_base | io->iov[i].iov_len;
+	return bits & (limits->alignment - 1);
+}
+
+void request_route(struct bdev_channel *channel, struct bdev_io *io)
+{
+	const struct bdev *bdev = channel->bdev;
+
+	if (!bdev_supports(bdev, io->op) && (io->op == BDEV_FLUSH || io->op == BDEV_UNMAP))
+		bdev_complete(io, 0);
+	else if (needs_flush_after(bdev, io))
+		pieces_begin(channel, STAGE_FUA, io, 0);
+	else if (needs_split(bdev, io))
+		pieces_begin(channel, STAGE_SPLIT, io, 0);
+	else if (needs_bounce(&bdev->limits, io))
+		pieces_begin(channel, STAGE_BOUNCE, io, 0);
+	else
+		channel->submit(channel, io);
+}
+
+static int check(const struct bdev_channel *channel, const struct bdev_io *io)
+{
+	if ((io->offset | io->length) & channel->block_mask)
+		return -EINVAL;
+	if (!range_fits(io->offset, io->length, channel->size))
+		return -ERANGE;
+	if (channel->read_only && io->op != BDEV_READ && io->op != BDEV_FLUSH)
+		return -EROFS;
+	return 0;
+}
+
+static __attribute__((noinline)) void forward_with_care(struct bdev_channel *channel,
+							struct bdev_io *io)
+{
+	if (channel->paused && !(io->flags & BDEV_IO_PAUSER)) {
+		bdev_io_list_append(&channel->held, io);
+		return;
+	}
+	io->flags &= ~BDEV_IO_PAUSER;
+	enter(channel, io);
+
+	int status = check(channel, io);
+
+	if (status || (!io->length && io->op != BDEV_FLUSH))
+		bdev_complete(io, status);
+	else
+		request_route(channel, io);
+}
+
+static ALWAYS_INLINE void forward(struct bdev_channel *channel, struct bdev_io *io)
+{
+	/* An empty request fails the last test, since its length less one wraps. */
+	if (unlikely(!(channel->direct_ops[io->flags & BDEV_IO_FUA] >> io->op & 1) ||
+		     (io->offset | io->length) & channel->block_mask ||
+		     io->offset > channel->size || io->length - 1 >= channel->size - io->offset)) {
+		forward_with_care(channel, io);
+		return;
+	}
+	enter(channel, io);
+	if (channel->has_limits)
+		request_route(channel, io);
+	else
+		channel->submit(channel, io);
+}
+
+void bdev_forward(struct bdev_channel *lower, struct bdev_io *io)
+{
+	forward(lower, io);
+}
+
+void bdev_submit(struct bdev_channel *channel, struct bdev_io *io)
+{
+	io->depth = 0;
+	io->submitted_ticks = reactor_now();
+	forward(channel, io);
+}
