@@ -45,3 +45,9 @@ def start_daemon(new_daemon: Callable[..., Daemon]) -> Callable[..., Daemon]:
 def daemon(start_daemon: Callable[..., Daemon]) -> Daemon:
     """A running daemon with default flags."""
     return start_daemon()
+
+
+@pytest.fixture(params=[False, True], ids=["split_ring", "packed_ring"])
+def packed(request: pytest.FixtureRequest) -> bool:
+    """Runs the test once on each kind of ring."""
+    return bool(request.param)

@@ -189,7 +189,7 @@ class SplitRing(Ring):
 
 
 class PackedRing(Ring):
-    """Positions count descriptors from the start and never wrap; slots and laps derive from them."""
+    """Positions count descriptors from the start and never wrap. Slots derive from them."""
 
     EVENTS_ON = 0
     EVENTS_OFF = 1
