@@ -1,0 +1,94 @@
+/*
+ * A front end's memory: its regions, their addresses, and the log of what we have written there.
+ *
+ * The control thread changes a guest_memory only while every queue that uses it is paused and
+ * drained. So reactors read it with no lock, and a request needs no reference to its buffers.
+ */
+#pragma once
+
+#include <penstock/list.h>
+
+#define GUEST_MEMORY_MAX_REGIONS 512
+
+/* Part of a file that a peer has sent, mapped. */
+struct peer_mapping {
+	char *data; /* what was asked for */
+	uint64_t size;
+	char *pages; /* the whole pages around it */
+	size_t pages_size, page_size;
+	struct list link;
+};
+
+/* Checks that the file is long enough. The descriptor stays the caller's. */
+int peer_map(int fd, uint64_t offset, uint64_t size, struct peer_mapping **mapping,
+	     struct error *err);
+
+/* Sets *mapping, which may be NULL already, to NULL. */
+void peer_unmap_wait(struct peer_mapping **mapping);
+
+/* The mapping that holds this address of ours, or NULL. For the control thread. */
+struct peer_mapping *peer_mapping_at(const void *address);
+
+/* For those who let a device reach peers' memory, and must take that back. */
+struct peer_mapping_observer {
+	/* No request uses it any more, and peer_mapping_at() no longer finds it. */
+	void (*unmapping_wait)(struct peer_mapping *mapping);
+	struct list link;
+};
+
+void peer_mappings_observe(struct peer_mapping_observer *observer);
+
+struct guest_region {
+	uint64_t guest_address; /* physical, as in descriptors */
+	uint64_t size;
+	char *host;
+	uint64_t user_address; /* in the front end's own address space */
+	struct peer_mapping *mapping;
+};
+
+/* All zeros to begin with. */
+struct guest_memory {
+	struct guest_region *regions; /* by guest address, none overlapping */
+	unsigned count;
+	bool logging;
+	struct peer_mapping *log; /* a bit for each 4 KiB of guest addresses */
+};
+
+/* `region` gives the two addresses and the size. The descriptor stays the caller's. */
+int guest_memory_add(struct guest_memory *memory, struct guest_region region, int fd,
+		     uint64_t file_offset, struct error *err);
+
+/* Returns -ENOENT unless a region has just this address and size. */
+int guest_memory_remove_wait(struct guest_memory *memory, uint64_t guest_address, uint64_t size);
+
+/* Removes every region, and leaves the log. */
+void guest_memory_clear_wait(struct guest_memory *memory);
+
+const struct guest_region *guest_memory_find(const struct guest_memory *memory,
+					     uint64_t guest_address);
+
+/* These give NULL unless the whole range lies in one region. */
+void *guest_memory_from_user(const struct guest_memory *memory, uint64_t user_address,
+			     uint64_t length);
+
+static inline void *guest_region_translate(const struct guest_region *region,
+					   uint64_t guest_address, uint64_t length)
+{
+	uint64_t offset = guest_address - region->guest_address;
+
+	return range_fits(offset, length, region->size) ? region->host + offset : NULL;
+}
+
+/* Copies a range that may cross regions. Returns -EFAULT where part of it is in none. */
+int guest_memory_read(const struct guest_memory *memory, uint64_t guest_address, void *to,
+		      uint64_t length);
+
+void guest_memory_mark(const struct guest_memory *memory, const void *host, uint64_t length);
+
+/* To be called after every write to a guest's memory. The range lies in one region. */
+static inline void guest_memory_written(const struct guest_memory *memory, const void *host,
+					uint64_t length)
+{
+	if (unlikely(memory->logging))
+		guest_memory_mark(memory, host, length);
+}

@@ -1,0 +1,96 @@
+/* Mapping and unmapping the files that peers send. */
+#include <inttypes.h>
+#include <linux/magic.h>
+#include <penstock/control.h>
+#include <penstock/guest_memory.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+static struct list mappings = LIST_INIT(mappings);
+static struct list observers = LIST_INIT(observers);
+
+static size_t page_size_of(int fd)
+{
+	struct statfs fs;
+
+	return !fstatfs(fd, &fs) && fs.f_type == HUGETLBFS_MAGIC ? fs.f_bsize : getpagesize();
+}
+
+int peer_map(int fd, uint64_t offset, uint64_t size, struct peer_mapping **mapping,
+	     struct error *err)
+{
+	struct stat file;
+
+	if (fstat(fd, &file))
+		return error_set(err, -errno, "bad memory descriptor: %s", strerror(errno));
+	/* A device, such as one for persistent memory, does not tell its size. */
+	if (!size || !range_fits(offset, size, S_ISREG(file.st_mode) ? file.st_size : INT64_MAX))
+		return error_set(err, -EINVAL,
+				 "%" PRIu64 " bytes at offset %" PRIu64
+				 " are not in a memory file of %jd",
+				 size, offset, (intmax_t)file.st_size);
+
+	size_t page_size = page_size_of(fd);
+	uint64_t start = round_down(offset, page_size);
+	size_t pages_size = round_up(offset + size, page_size) - start;
+	char *pages = mmap(NULL, pages_size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd,
+			   (off_t)start);
+
+	if (pages == MAP_FAILED)
+		return error_set(err, -errno, "cannot map %" PRIu64 " bytes of shared memory: %s",
+				 size, strerror(errno));
+	madvise(pages, pages_size,
+		MADV_DONTDUMP); /* a guest's secrets stay out of our core dumps */
+
+	*mapping = zalloc(sizeof(**mapping));
+	**mapping = (struct peer_mapping){
+		.data = pages + (offset - start),
+		.size = size,
+		.pages = pages,
+		.pages_size = pages_size,
+		.page_size = page_size,
+	};
+	list_append(&mappings, &(*mapping)->link);
+	return 0;
+}
+
+static int unmap_pages(void *arg)
+{
+	const struct peer_mapping *mapping = arg;
+
+	return munmap(mapping->pages, mapping->pages_size);
+}
+
+void peer_unmap_wait(struct peer_mapping **place)
+{
+	struct peer_mapping *mapping = *place;
+	struct peer_mapping_observer *observer;
+
+	if (!mapping)
+		return;
+	*place = NULL;
+	list_remove(&mapping->link);
+	list_for_each(observer, &observers, link)
+		observer->unmapping_wait(mapping);
+	/* This takes seconds where it frees a large guest's memory. */
+	blocking_call_wait(unmap_pages, mapping);
+	free(mapping);
+}
+
+struct peer_mapping *peer_mapping_at(const void *address)
+{
+	struct peer_mapping *mapping;
+
+	list_for_each(mapping, &mappings, link)
+		if ((uintptr_t)address - (uintptr_t)mapping->pages < mapping->pages_size)
+			return mapping;
+	return NULL;
+}
+
+void peer_mappings_observe(struct peer_mapping_observer *observer)
+{
+	list_append(&observers, &observer->link);
+}

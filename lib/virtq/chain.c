@@ -1,0 +1,175 @@
+/* Turning a chain of descriptors, of any shape, into a request's list of buffers. */
+#include "internal.h"
+
+#include <penstock/iov.h>
+
+static const char outside_memory[] = "a descriptor points outside the guest's memory";
+static const char too_long[] = "a descriptor chain is too long, or loops";
+
+void chain_begin(struct virtq_request *request)
+{
+	request->iov = request->short_iov;
+	request->count = request->readable_count = 0;
+	request->readable_bytes = request->writable_bytes = 0;
+}
+
+static bool move_window(struct virtq *queue, uint64_t address)
+{
+	if (likely(address - queue->window.guest_address < queue->window.size))
+		return true;
+
+	const struct guest_region *region = guest_memory_find(queue->memory, address);
+
+	if (!region)
+		return set_fault(queue, outside_memory);
+	queue->window = *region;
+	return true;
+}
+
+static bool add_segment(struct virtq *queue, struct virtq_request *request, struct iovec segment)
+{
+	if (request->count == VIRTQ_MAX_SEGMENTS)
+		return set_fault(queue, too_long);
+	if (request->count == ARRAY_SIZE(request->short_iov)) {
+		request->iov = queue->long_iovs[request->slot];
+		for (unsigned i = 0; i < request->count; i++)
+			request->iov[i] = request->short_iov[i];
+	}
+	if (!request->count)
+		prefetch_for_write(segment.iov_base);
+	request->iov[request->count++] = segment;
+	return true;
+}
+
+/* Adds a segment for each region that the buffer lies in. */
+static bool add_buffer(struct virtq *queue, struct virtq_request *request,
+		       struct descriptor descriptor)
+{
+	bool writable = flags_of(descriptor, queue->packed) & VRING_DESC_F_WRITE;
+	uint64_t address = descriptor.address, length = length_of(descriptor);
+
+	if (!writable && length && request->writable_bytes)
+		return set_fault(queue, "a readable descriptor follows a writable one");
+	*(writable ? &request->writable_bytes : &request->readable_bytes) += length;
+	while (length) {
+		if (!move_window(queue, address))
+			return false;
+
+		uint64_t offset = address - queue->window.guest_address;
+		uint64_t part = MIN(length, queue->window.size - offset);
+
+		if (!add_segment(queue, request, (struct iovec){queue->window.host + offset, part}))
+			return false;
+		request->readable_count += !writable;
+		address += part;
+		length -= part;
+	}
+	return true;
+}
+
+struct table {
+	const void *host; /* NULL where an indirect table crosses regions */
+	uint64_t address;
+	uint32_t size;
+};
+
+static bool open_table(struct virtq *queue, struct descriptor pointer, struct table *table)
+{
+	uint32_t length = length_of(pointer);
+
+	if (!length || length % sizeof(pointer))
+		return set_fault(queue, "an indirect table is not a whole number of descriptors");
+	if (!move_window(queue, pointer.address))
+		return false;
+	*table = (struct table){guest_region_translate(&queue->window, pointer.address, length),
+				pointer.address, length / sizeof(pointer)};
+	return true;
+}
+
+static bool read_entry(struct virtq *queue, const struct table *table, uint32_t index,
+		       struct descriptor *entry)
+{
+	if (index >= table->size)
+		return set_fault(queue, "a descriptor's successor is out of range");
+	if (likely(table->host))
+		*entry = read_descriptor(table->host, index);
+	else if (guest_memory_read(queue->memory, table->address + index * sizeof(*entry), entry,
+				   sizeof(*entry)))
+		return set_fault(queue, outside_memory);
+	return true;
+}
+
+bool chain_add_split(struct virtq *queue, struct virtq_request *request, struct descriptor head)
+{
+	struct table table = {.host = queue->areas.descriptors, .size = queue->size};
+	struct descriptor descriptor = head;
+	bool indirect = false;
+
+	for (unsigned steps = 0; steps <= VIRTQ_MAX_SEGMENTS; steps++) {
+		uint16_t flags = flags_of(descriptor, false), next = split_next_of(descriptor);
+
+		if (flags & VRING_DESC_F_INDIRECT) {
+			if (indirect)
+				return set_fault(queue, "an indirect table points to another");
+			if (!open_table(queue, descriptor, &table))
+				return false;
+			indirect = true;
+			next = 0;
+		} else if (!add_buffer(queue, request, descriptor)) {
+			return false;
+		} else if (!(flags & VRING_DESC_F_NEXT)) {
+			return true;
+		}
+		if (!read_entry(queue, &table, next, &descriptor))
+			return false;
+	}
+	return set_fault(queue, too_long);
+}
+
+bool chain_add_packed(struct virtq *queue, struct virtq_request *request,
+		      struct descriptor descriptor)
+{
+	uint16_t flags = flags_of(descriptor, true);
+	struct table table;
+
+	if (!(flags & VRING_DESC_F_INDIRECT))
+		return add_buffer(queue, request, descriptor);
+	if (flags & VRING_DESC_F_NEXT)
+		return set_fault(queue, "an indirect descriptor has a successor");
+	if (!open_table(queue, descriptor, &table))
+		return false;
+	if (table.size > VIRTQ_MAX_SEGMENTS)
+		return set_fault(queue, too_long);
+	for (uint32_t i = 0; i < table.size; i++)
+		if (!read_entry(queue, &table, i, &descriptor) ||
+		    !add_buffer(queue, request, descriptor))
+			return false;
+	return true;
+}
+
+unsigned virtq_slice(struct virtq *queue, const struct virtq_request *request, uint64_t skip,
+		     uint64_t length, const struct iovec **slice)
+{
+	const struct iovec *iov = request->iov;
+	unsigned count = request->count;
+
+	for (; count && skip >= iov->iov_len; count--)
+		skip -= iov++->iov_len;
+
+	/* Usually the slice is whole segments, and needs no list of its own. */
+	uint64_t whole_bytes = 0;
+	unsigned whole = 0;
+
+	while (whole < count && whole_bytes < length)
+		whole_bytes += iov[whole++].iov_len;
+	if (!skip && whole_bytes == length) {
+		*slice = iov;
+		return whole;
+	}
+
+	/* The request's own list stays as it is, for the dirty log. */
+	struct iovec *room = queue->long_iovs[request->slot] + request->count;
+
+	*slice = room;
+	return iov_slice(iov, count, skip, length, room);
+}
