@@ -1,0 +1,139 @@
+/* The "bdev" subsystem, and the methods that list and examine bdevs of any kind. */
+#include "internal.h"
+
+#include <penstock/bdev_rpc.h>
+#include <penstock/env.h>
+
+static json_t *describe_io_types(const struct bdev *bdev)
+{
+	static const char *const never[] = {"nvme_admin",  "nvme_io",	    "nvme_io_md",
+					    "zcopy",	   "get_zone_info", "zone_management",
+					    "zone_append", "compare",	    "compare_and_write",
+					    "abort",	   "copy",	    "nvme_iov_md"};
+	bool writes = !bdev->read_only, seeks = bdev->ops->extent_wait;
+	json_t *types = json_pack("{s:b, s:b, s:b, s:b, s:b, s:b, s:b, s:b}", "read", true, "write",
+				  writes, "unmap", writes && bdev_supports(bdev, BDEV_UNMAP),
+				  "flush", bdev_supports(bdev, BDEV_FLUSH), "reset", true,
+				  "write_zeroes", writes, "seek_hole", seeks, "seek_data", seeks);
+
+	for (size_t i = 0; i < ARRAY_SIZE(never); i++)
+		json_object_set_new(types, never[i], json_false());
+	return types;
+}
+
+static json_t *describe(const struct bdev *bdev)
+{
+	json_t *aliases = json_array(), *specific = json_object();
+	const char *alias;
+
+	for (unsigned i = 0; (alias = bdev_alias_at(bdev, i)); i++)
+		json_array_append_new(aliases, json_string(alias));
+	if (bdev->ops->describe)
+		bdev->ops->describe(bdev, specific);
+
+	json_t *info = json_pack(
+		"{s:s, s:o, s:s, s:i, s:o, s:o}", "name", bdev->name, "aliases", aliases,
+		"product_name", bdev->product_name, "block_size", bdev->block_size, "num_blocks",
+		rpc_json_u64(bdev->size / bdev->block_size), "uuid", rpc_json_uuid(bdev->uuid));
+
+	if (bdev->numa_node != ENV_ANY_NODE)
+		json_object_set_new(info, "numa_id", json_integer(bdev->numa_node));
+	json_object_set_new(info, "assigned_rate_limits",
+			    json_pack("{s:i, s:i, s:i, s:i}", "rw_ios_per_sec", 0,
+				      "rw_mbytes_per_sec", 0, "r_mbytes_per_sec", 0,
+				      "w_mbytes_per_sec", 0));
+	json_object_set_new(info, "claimed", json_boolean(bdev->claim));
+	if (bdev->claim)
+		json_object_set_new(info, "claim_type",
+				    json_string(bdev->claim->options.access == BDEV_ACCESS_CLAIM
+							? "exclusive_write"
+							: "read_many_write_none"));
+	json_object_set_new(info, "zoned", json_false());
+	json_object_set_new(info, "supported_io_types", describe_io_types(bdev));
+	json_object_set_new(info, "driver_specific", specific);
+	return info;
+}
+
+struct get_args {
+	const char *name;
+	uint64_t timeout;
+};
+
+static int get_bdevs_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct get_args *args = data;
+	const struct bdev *bdev;
+
+	if (args->name) {
+		if (!(bdev = bdev_get_wait(args->name, args->timeout * 1000, err)))
+			return err->code;
+		*result = json_pack("[o]", describe(bdev));
+		return 0;
+	}
+	*result = json_array();
+	for (bdev = bdev_next(NULL); bdev; bdev = bdev_next(bdev))
+		json_array_append_new(*result, describe(bdev));
+	return 0;
+}
+
+RPC_METHOD(bdev_get_bdevs, get_bdevs_wait, struct get_args, RPC_RUNTIME, "Describes bdevs.",
+	   RPC_OPTIONAL(name, "The name, alias or UUID of one bdev; all of them by default"),
+	   RPC_OPTIONAL(timeout, "How many milliseconds to wait for that bdev to appear",
+			RPC_RANGE(0, UINT32_MAX)));
+
+struct options_args {
+	bool bdev_auto_examine, examine_given;
+};
+
+static int set_options(const void *data, json_t **result, struct error *err)
+{
+	const struct options_args *args = data;
+
+	(void)result;
+	(void)err;
+	if (args->examine_given)
+		bdev_auto_examine = args->bdev_auto_examine;
+	return 0;
+}
+
+RPC_METHOD(bdev_set_options, set_options, struct options_args, RPC_STARTUP | RPC_CHANGES,
+	   "Sets the options of the bdev layer.",
+	   RPC_OPTIONAL(bdev_auto_examine,
+			"Whether each new bdev is searched for metadata; true to begin with",
+			RPC_GIVEN(examine_given)),
+	   RPC_IGNORED(bdev_io_pool_size), RPC_IGNORED(bdev_io_cache_size),
+	   RPC_IGNORED(iobuf_small_cache_size), RPC_IGNORED(iobuf_large_cache_size));
+
+static int examine_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct bdev_name_args *args = data;
+
+	(void)result;
+	return bdev_examine_wait(args->name, err);
+}
+
+RPC_METHOD(bdev_examine, examine_wait, struct bdev_name_args, RPC_RUNTIME | RPC_CHANGES,
+	   "Searches a bdev for metadata, now or when it appears, where bdev_auto_examine is off.",
+	   RPC_REQUIRED(name, "The bdev"));
+
+static int examinations_wait(const void *data, json_t **result, struct error *err)
+{
+	(void)data;
+	(void)result;
+	(void)err;
+	bdev_examinations_wait();
+	return 0;
+}
+
+RPC_METHOD(bdev_wait_for_examine, examinations_wait, RPC_NO_ARGS, RPC_RUNTIME,
+	   "Answers when no bdev is being searched for metadata.");
+
+static void save_config(json_t *calls)
+{
+	rpc_config_add(calls, "bdev_set_options",
+		       json_pack("{s:b}", "bdev_auto_examine", bdev_auto_examine));
+	bdev_save_config(calls);
+	rpc_config_add(calls, "bdev_wait_for_examine", NULL);
+}
+
+RPC_SUBSYSTEM(bdev, .save_config = save_config, .shutdown_wait = bdev_shutdown_wait);

@@ -1,0 +1,277 @@
+/*
+ * The life of a file bdev, on the control thread.
+ *
+ * The write lock is an OFD lock on the descriptor that does the I/O. The kernel keeps such a lock
+ * until the last request on the descriptor has ended, so whoever gets it next knows that no write
+ * of a killed daemon is still to land.
+ */
+#include "file.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <penstock/env.h>
+#include <penstock/rpc.h>
+#include <string.h>
+
+#define LOCK_PATIENCE_S 5
+#define LOCK_RETRY_US 5000
+
+static int set_lock(const struct image *image, short type)
+{
+	struct flock whole_file = {.l_type = type, .l_whence = SEEK_SET};
+
+	return fcntl(image->fd, F_OFD_SETLK, &whole_file) < 0 ? -errno : 0;
+}
+
+static int take_over(void *arg)
+{
+	const struct image *image = arg;
+	int rc = set_lock(image, F_WRLCK);
+
+	/* Another host may have written since these pages were cached. */
+	if (rc == 0 && !image->direct)
+		posix_fadvise(image->fd, 0, 0, POSIX_FADV_DONTNEED);
+	return rc;
+}
+
+static int hand_over(void *arg)
+{
+	const struct image *image = arg;
+	int rc = image_sync(image);
+
+	set_lock(image, F_UNLCK);
+	return rc;
+}
+
+static int activate_wait(struct bdev *bdev, struct error *err)
+{
+	struct file_disk *disk = file_disk_of(bdev);
+	uint64_t deadline_ticks = env_ticks() + LOCK_PATIENCE_S * env_ticks_per_second();
+	int rc;
+
+	if (disk->opened_read_only)
+		return 0;
+	while ((rc = blocking_call_wait(take_over, &disk->image)) == -EAGAIN || rc == -EACCES) {
+		if (env_ticks() > deadline_ticks)
+			return error_set(
+				err, -EBUSY,
+				"bdev %s: %s is locked by another program or bdev, which did not let go within %d s; stop that one first",
+				bdev->name, disk->path, LOCK_PATIENCE_S);
+		fiber_sleep_wait(LOCK_RETRY_US);
+	}
+	if (rc < 0)
+		return error_set(
+			err, rc,
+			"bdev %s: cannot lock %s: %s; keep it on a file system that has locks",
+			bdev->name, disk->path, strerror(-rc));
+	return 0;
+}
+
+static void deactivate_wait(struct bdev *bdev)
+{
+	struct file_disk *disk = file_disk_of(bdev);
+	int rc = disk->opened_read_only ? 0 : blocking_call_wait(hand_over, &disk->image);
+
+	if (rc < 0)
+		file_sync_failed(disk, rc);
+}
+
+static int open_wait(struct bdev *bdev, struct error *err)
+{
+	(void)bdev;
+	(void)err;
+	file_queues_start_wait();
+	return 0;
+}
+
+/* A question about a range, or about the size, for a helper thread. */
+struct query {
+	const struct image *image;
+	uint64_t offset, length;
+};
+
+static int query_extent(void *arg)
+{
+	struct query *query = arg;
+
+	return image_extent(query->image, query->offset, &query->length);
+}
+
+static int query_size(void *arg)
+{
+	struct query *query = arg;
+
+	return image_size(query->image, &query->length);
+}
+
+static int extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
+{
+	struct query query = {&file_disk_of(bdev)->image, offset, *length};
+	int rc = blocking_call_wait(query_extent, &query);
+
+	*length = query.length;
+	return rc;
+}
+
+static int measure_wait(const struct file_disk *disk, uint64_t *size, struct error *err)
+{
+	struct query query = {.image = &disk->image};
+	uint32_t block_size = disk->image.block_size;
+	int rc = blocking_call_wait(query_size, &query);
+
+	if (rc < 0)
+		return error_set(err, rc, "cannot find the size of %s: %s", disk->path,
+				 strerror(-rc));
+	if (query.length == 0 || query.length % block_size)
+		return error_set(
+			err, -EINVAL,
+			"%s has %" PRIu64
+			" bytes, which is not one or more whole blocks of %u; extend it with truncate(1)",
+			disk->path, query.length, block_size);
+	*size = query.length;
+	return 0;
+}
+
+int file_rescan_wait(struct bdev *bdev, struct error *err)
+{
+	uint64_t size = 0;
+
+	bdev_hold(bdev);
+
+	int rc = measure_wait(file_disk_of(bdev), &size, err);
+
+	if (rc == 0 && size != bdev->size)
+		rc = bdev_resize_wait(bdev, size, err);
+	bdev_release(bdev);
+	return rc;
+}
+
+static void describe(const struct bdev *bdev, json_t *specific)
+{
+	const struct file_disk *disk = file_disk_of(bdev);
+	json_t *details =
+		json_pack("{s:s, s:b}", "filename", disk->path, "direct", disk->image.direct);
+
+	if (bdev->ops == &file_aio_ops)
+		json_object_update_new(details, json_pack("{s:b, s:b, s:b}", "block_size_override",
+							  disk->block_size_given, "readonly",
+							  disk->opened_read_only, "fallocate",
+							  disk->aio_fallocate));
+	json_object_set_new(specific, bdev->ops == &file_aio_ops ? "aio" : "uring", details);
+}
+
+static void save_config(const struct bdev *bdev, json_t *calls)
+{
+	const struct file_disk *disk = file_disk_of(bdev);
+	bool aio = bdev->ops == &file_aio_ops;
+	json_t *params = json_pack("{s:s, s:i, s:s, s:o}", "name", bdev->name, "block_size",
+				   bdev->block_size, "filename", disk->path, "uuid",
+				   rpc_json_uuid(bdev->uuid));
+
+	if (aio || disk->opened_read_only)
+		json_object_set_new(params, "readonly", json_boolean(disk->opened_read_only));
+	if (aio)
+		json_object_set_new(params, "fallocate", json_boolean(disk->aio_fallocate));
+	rpc_config_add(calls, aio ? "bdev_aio_create" : "bdev_uring_create", params);
+}
+
+static int close_image(void *arg)
+{
+	close_fd(&((struct image *)arg)->fd);
+	return 0;
+}
+
+static void destroy_wait(struct bdev *bdev)
+{
+	struct file_disk *disk = file_disk_of(bdev);
+
+	blocking_call_wait(close_image, &disk->image);
+	pthread_mutex_destroy(&disk->sync_lock);
+	free(disk->path);
+	free(disk);
+}
+
+#define FILE_OPS                                                                              \
+	{                                                                                     \
+		.channel_size = sizeof(struct file_channel), .submit = file_submit,           \
+		.open_wait = open_wait, .channel_start = file_channel_start,                  \
+		.activate_wait = activate_wait, .deactivate_wait = deactivate_wait,           \
+		.extent_wait = extent_wait, .describe = describe, .save_config = save_config, \
+		.destroy_wait = destroy_wait,                                                 \
+	}
+
+const struct bdev_ops file_uring_ops = FILE_OPS;
+const struct bdev_ops file_aio_ops = FILE_OPS;
+
+struct opening {
+	struct image *image;
+	const struct file_options *options;
+	struct error *err;
+};
+
+static int open_image(void *arg)
+{
+	const struct opening *opening = arg;
+	const struct file_options *options = opening->options;
+
+	return image_open(opening->image, options->filename, options->readonly, options->block_size,
+			  opening->err);
+}
+
+static void describe_image(struct bdev *bdev, const struct image *image)
+{
+	bdev->block_size = image->block_size;
+	bdev->physical_block_size = image->physical_block_size;
+	bdev->limits.alignment = image->alignment;
+	if (is_power_of_two(image->hole_alignment) && image->hole_alignment <= MiB)
+		bdev->unmap_granularity = MAX(image->hole_alignment, image->physical_block_size);
+	bdev->native_ops = BIT(BDEV_READ);
+	if (!bdev->read_only)
+		bdev->native_ops |= BIT(BDEV_WRITE) | BIT(BDEV_FLUSH) | BIT(BDEV_UNMAP) |
+				    BIT(BDEV_WRITE_ZEROES);
+	/* On cached pages, RWF_DSYNC could take the error that is due to the next flush. */
+	bdev->native_fua = image->direct;
+}
+
+int file_create_wait(const struct file_options *options, const struct bdev_ops *ops,
+		     struct error *err)
+{
+	struct file_disk *disk = zalloc(sizeof(*disk));
+	struct opening opening = {&disk->image, options, err};
+	struct bdev *bdev = &disk->bdev;
+
+	disk->image.fd = -1;
+	disk->path = string_copy(options->filename);
+	disk->opened_read_only = options->readonly;
+	disk->block_size_given = options->block_size != 0;
+	disk->aio_fallocate = options->fallocate;
+	pthread_mutex_init(&disk->sync_lock, NULL);
+	list_init(&disk->sync_turns);
+	bdev->ops = ops;
+	bdev->product_name = ops == &file_aio_ops ? "AIO disk" : "URING bdev";
+	bdev->name = string_copy(options->name);
+	bdev->read_only = options->readonly;
+	bdev->numa_node = ENV_ANY_NODE;
+	uuid_copy(bdev->uuid, options->uuid);
+
+	int rc = blocking_call_wait(open_image, &opening);
+
+	if (rc == 0)
+		rc = measure_wait(disk, &bdev->size, err);
+	if (rc == 0) {
+		describe_image(bdev, &disk->image);
+		rc = bdev_register_wait(bdev, err);
+	}
+	if (rc < 0) {
+		free(bdev->name);
+		destroy_wait(bdev);
+	}
+	return rc;
+}
+
+static struct bdev_module module = {.shutdown_wait = file_queues_stop_wait};
+
+static CONSTRUCTOR void add_module(void)
+{
+	bdev_module_add(&module);
+}

@@ -1,0 +1,151 @@
+/* Opening an image, and finding out what the kernel needs of I/O on it. Everything here blocks. */
+#include "file.h"
+
+#include <fcntl.h>
+#include <linux/fs.h>
+#include <linux/magic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#define DEFAULT_BLOCK_SIZE 512
+#define MAX_ALIGNMENT 4096 /* that the bdev layer can bounce to */
+
+/* The logical block size of the disk or partition that a file system is on, or 0. */
+static uint32_t sector_size_under(dev_t device)
+{
+	static const char *const folders[] = {"queue", "../queue"};
+	char text[16] = "";
+
+	for (size_t i = 0; i < ARRAY_SIZE(folders); i++) {
+		AUTO_FREE char *path = string_printf("/sys/dev/block/%u:%u/%s/logical_block_size",
+						     major(device), minor(device), folders[i]);
+		int fd = open(path, O_RDONLY | O_CLOEXEC);
+		bool found = fd >= 0 && read(fd, text, sizeof(text) - 1) > 0;
+
+		close_fd(&fd);
+		if (found)
+			break;
+	}
+	return strtoul(text, NULL, 10);
+}
+
+/* What O_DIRECT needs of offsets, lengths and addresses in a regular file; 0 if it cannot work. */
+static uint32_t direct_alignment(int fd, const struct stat *status, const struct statfs *system)
+{
+	if (system->f_type == TMPFS_MAGIC || system->f_type == NFS_SUPER_MAGIC)
+		return 1;
+#ifdef STATX_DIOALIGN
+	struct statx extended;
+
+	if (statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &extended) == 0 &&
+	    (extended.stx_mask & STATX_DIOALIGN))
+		return MAX(extended.stx_dio_offset_align, extended.stx_dio_mem_align);
+#else
+	(void)fd;
+#endif
+	/* A trial read would prove nothing, since a hole takes any alignment. */
+	return sector_size_under(status->st_dev) ?: MAX_ALIGNMENT;
+}
+
+/* Returns the alignment for O_DIRECT, as direct_alignment() does, or an error. */
+static int examine_file(struct image *image, const struct stat *status)
+{
+	struct statfs system;
+
+	if (fstatfs(image->fd, &system) < 0)
+		return -errno;
+	image->in_memory = system.f_type == TMPFS_MAGIC;
+	image->block_size = image->block_size ?: DEFAULT_BLOCK_SIZE;
+	image->physical_block_size = image->block_size;
+	image->hole_alignment = system.f_bsize;
+	return direct_alignment(image->fd, status, &system);
+}
+
+static int examine_device(struct image *image)
+{
+	unsigned logical, physical;
+
+	if (ioctl(image->fd, BLKSSZGET, &logical) < 0 ||
+	    ioctl(image->fd, BLKPBSZGET, &physical) < 0)
+		return -errno;
+	image->is_device = true;
+	image->block_size = image->block_size ?: logical;
+	image->physical_block_size = MAX(image->block_size, MIN(physical, BDEV_MAX_BLOCK_SIZE));
+	image->hole_alignment = logical;
+	return logical;
+}
+
+/* Replaces the O_NONBLOCK with which the file was opened. */
+static int choose_caching(struct image *image, uint32_t alignment)
+{
+	/*
+	 * tmpfs never waits for a device, but does not say so, and io_uring would hand every copy
+	 * to a worker thread. With both of these flags it copies as it submits.
+	 */
+	int direct_flags = O_DIRECT | (image->in_memory ? O_NONBLOCK : 0);
+
+	image->direct = alignment && alignment <= MIN(image->block_size, MAX_ALIGNMENT) &&
+			fcntl(image->fd, F_SETFL, direct_flags) == 0;
+	if (!image->direct)
+		return fcntl(image->fd, F_SETFL, 0) < 0 ? -errno : 0;
+	image->alignment = alignment > 1 ? alignment : 0;
+	return 0;
+}
+
+static bool can_be_image(const struct stat *status)
+{
+	return S_ISREG(status->st_mode) || S_ISBLK(status->st_mode);
+}
+
+static int configure(struct image *image)
+{
+	struct stat status;
+
+	if (fstat(image->fd, &status) < 0)
+		return -errno;
+	if (!can_be_image(&status))
+		return -EINVAL;
+
+	int alignment =
+		S_ISBLK(status.st_mode) ? examine_device(image) : examine_file(image, &status);
+
+	return alignment < 0 ? alignment : choose_caching(image, alignment);
+}
+
+int image_open(struct image *image, const char *path, bool read_only, uint32_t block_size,
+	       struct error *err)
+{
+	struct stat status;
+
+	*image = (struct image){.fd = -1, .block_size = block_size};
+	/* Merely opening a FIFO or a character device can hang, or set something off. */
+	if (stat(path, &status) == 0 && !can_be_image(&status))
+		return error_set(err, -EINVAL, "%s is neither a regular file nor a block device",
+				 path);
+
+	image->fd = open(path, (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+
+	int rc = image->fd < 0 ? -errno : configure(image);
+
+	if (rc == 0)
+		return 0;
+	close_fd(&image->fd);
+	return error_set(err, rc, "cannot open %s for %s: %s", path,
+			 read_only ? "reading" : "reading and writing", strerror(-rc));
+}
+
+int image_size(const struct image *image, uint64_t *size)
+{
+	/* This works for devices too, and makes NFS ask its server. Nothing uses the position. */
+	off_t end = lseek(image->fd, 0, SEEK_END);
+
+	if (end < 0)
+		return -errno;
+	*size = end;
+	return 0;
+}

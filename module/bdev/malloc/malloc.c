@@ -1,0 +1,234 @@
+/*
+ * The malloc bdev: a disk in memory.
+ *
+ * Small transfers are gathered into a batch, so that the next one's cache misses overlap with this
+ * one's copy. Zeroing and large transfers advance a step in each round of the reactor.
+ */
+#include <inttypes.h>
+#include <penstock/bdev_rpc.h>
+#include <penstock/env.h>
+#include <string.h>
+
+#define STEP_BYTES (256 * KiB)
+#define PREFETCH_BYTES 512
+
+struct malloc_disk {
+	struct bdev bdev;
+	char *data;
+};
+
+struct malloc_channel {
+	struct bdev_channel base;
+	char *data;
+	struct bdev_io_list batch;
+	struct deferred copy_batch;
+	struct bdev_io_list long_requests; /* scratch[0] has the bytes that are done */
+	struct poller stepper;
+};
+
+static struct malloc_disk *disk_of(const struct bdev *bdev)
+{
+	return container_of(bdev, struct malloc_disk, bdev);
+}
+
+static void prefetch_request(const char *data, const struct bdev_io *io)
+{
+	const char *disk = data + io->offset, *buffer = io->iov->iov_base;
+	const char *from = io->op == BDEV_READ ? disk : buffer;
+	const char *to = io->op == BDEV_READ ? buffer : disk;
+
+	for (size_t i = 0; i < MIN(io->iov->iov_len, PREFETCH_BYTES); i += CACHE_LINE) {
+		prefetch_for_read(from + i);
+		prefetch_for_write(to + i);
+	}
+}
+
+static void copy(char *data, const struct bdev_io *io, uint64_t skip, uint64_t length)
+{
+	if (io->op == BDEV_READ)
+		iov_scatter(io->iov, io->iov_count, skip, data + io->offset + skip, length);
+	else
+		iov_gather(io->iov, io->iov_count, skip, data + io->offset + skip, length);
+}
+
+static void copy_batch(struct deferred *deferred)
+{
+	struct malloc_channel *channel = container_of(deferred, struct malloc_channel, copy_batch);
+	struct bdev_io_list batch = channel->batch;
+
+	channel->batch = (struct bdev_io_list){0};
+	for (struct bdev_io *io; (io = bdev_io_list_take(&batch));) {
+		if (batch.first)
+			prefetch_request(channel->data, batch.first);
+		copy(channel->data, io, 0, io->length);
+		bdev_complete(io, 0);
+	}
+}
+
+static unsigned step(struct poller *poller)
+{
+	struct malloc_channel *channel = container_of(poller, struct malloc_channel, stepper);
+	struct bdev_io *io = bdev_io_list_take(&channel->long_requests);
+	uint64_t done = io->scratch[0], length = MIN(io->length - done, STEP_BYTES);
+
+	if (io->op == BDEV_READ || io->op == BDEV_WRITE)
+		copy(channel->data, io, done, length);
+	else
+		memset(channel->data + io->offset + done, 0, length);
+	io->scratch[0] = done + length;
+	if (io->scratch[0] < io->length) {
+		bdev_io_list_append(&channel->long_requests, io);
+		return 1;
+	}
+	if (!channel->long_requests.first)
+		poller_stop(poller);
+	bdev_complete(io, 0);
+	return 1;
+}
+
+static void malloc_submit(struct bdev_channel *base, struct bdev_io *io)
+{
+	struct malloc_channel *channel = container_of(base, struct malloc_channel, base);
+
+	if (likely((io->op == BDEV_READ || io->op == BDEV_WRITE) && io->length <= STEP_BYTES)) {
+		bdev_io_list_append(&channel->batch, io);
+		defer(&channel->copy_batch);
+	} else if (io->op == BDEV_FLUSH) {
+		bdev_complete(io, 0);
+	} else {
+		if (!channel->long_requests.first)
+			poller_start(&channel->stepper);
+		io->scratch[0] = 0;
+		bdev_io_list_append(&channel->long_requests, io);
+	}
+}
+
+static void channel_start(struct bdev_channel *base)
+{
+	struct malloc_channel *channel = container_of(base, struct malloc_channel, base);
+
+	channel->data = disk_of(base->bdev)->data;
+	channel->copy_batch.run = copy_batch;
+	channel->stepper.poll = step;
+}
+
+static void save_config(const struct bdev *bdev, json_t *calls)
+{
+	json_t *params = bdev_json_geometry(bdev);
+
+	json_object_set_new(params, "numa_id", json_integer(bdev->numa_node));
+	rpc_config_add(calls, "bdev_malloc_create", params);
+}
+
+/* Mapping and unmapping many gigabytes takes long enough for a helper thread. */
+static int map_data(void *arg)
+{
+	struct malloc_disk *disk = arg;
+
+	disk->data = env_map(disk->bdev.size, disk->bdev.numa_node);
+	return disk->data ? 0 : -ENOMEM;
+}
+
+static int unmap_data(void *arg)
+{
+	struct malloc_disk *disk = arg;
+
+	env_unmap(disk->data, disk->bdev.size);
+	return 0;
+}
+
+static void destroy_wait(struct bdev *bdev)
+{
+	struct malloc_disk *disk = disk_of(bdev);
+
+	if (disk->data)
+		blocking_call_wait(unmap_data, disk);
+	free(disk);
+}
+
+static const struct bdev_ops malloc_ops = {
+	.channel_size = sizeof(struct malloc_channel),
+	.submit = malloc_submit,
+	.channel_start = channel_start,
+	.save_config = save_config,
+	.destroy_wait = destroy_wait,
+};
+
+static char *unused_name(void)
+{
+	static unsigned next;
+
+	for (;;) {
+		char *name = string_printf("Malloc%u", next++);
+
+		if (!bdev_find(name))
+			return name;
+		free(name);
+	}
+}
+
+static int allocate_wait(struct malloc_disk *disk, struct error *err)
+{
+	if (blocking_call_wait(map_data, disk) < 0)
+		return error_set(err, -ENOMEM,
+				 "there is no memory for a disk of %" PRIu64
+				 " MiB; make it smaller, or use a file",
+				 div_round_up(disk->bdev.size, MiB));
+	return 0;
+}
+
+struct create_args {
+	const char *name;
+	uint64_t num_blocks;
+	uint32_t block_size, physical_block_size;
+	uuid_t uuid;
+	int32_t numa_id;
+};
+
+static int create_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct create_args *args = data;
+	struct malloc_disk *disk = zalloc(sizeof(*disk));
+	struct bdev *bdev = &disk->bdev;
+
+	bdev->ops = &malloc_ops;
+	bdev->product_name = "Malloc disk";
+	bdev->native_ops = BIT(BDEV_OP_COUNT) - 1;
+	bdev->native_fua = true;
+	bdev->numa_node = args->numa_id;
+	uuid_copy(bdev->uuid, args->uuid);
+
+	int rc = bdev_set_geometry(bdev, args->num_blocks, args->block_size,
+				   args->physical_block_size, err);
+
+	if (rc == 0)
+		rc = allocate_wait(disk, err);
+	if (rc == 0) {
+		bdev->name = args->name ? string_copy(args->name) : unused_name();
+
+		json_t *name = json_string(bdev->name);
+
+		if ((rc = bdev_register_wait(bdev, err)) == 0) {
+			*result = name;
+			return 0;
+		}
+		json_decref(name);
+	}
+	free(bdev->name);
+	destroy_wait(bdev);
+	return rc;
+}
+
+RPC_METHOD(bdev_malloc_create, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
+	   "Creates a bdev in memory, and returns its name.",
+	   RPC_OPTIONAL(name, "The new bdev's name; Malloc0, Malloc1 and so on by default"),
+	   RPC_REQUIRED(num_blocks, "Its size in blocks"),
+	   RPC_REQUIRED(block_size, "In bytes: a power of two, 512 or more"),
+	   RPC_OPTIONAL(physical_block_size, "In bytes; the block size by default"),
+	   RPC_OPTIONAL(uuid, "Random by default"),
+	   RPC_OPTIONAL(numa_id, "The NUMA node to prefer for its memory; -1 for any",
+			RPC_DEFAULT(ENV_ANY_NODE), RPC_RANGE(ENV_ANY_NODE, 1023)),
+	   BDEV_NO_METADATA_PARAMS, RPC_ONLY(md_interleave, false),
+	   RPC_IGNORED(optimal_io_boundary));
+
+BDEV_DELETE_METHOD(bdev_malloc_delete, malloc_ops, "Deletes a malloc bdev, and its data.");
