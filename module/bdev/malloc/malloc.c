@@ -10,7 +10,7 @@
 #include <string.h>
 
 #define STEP_BYTES (256 * KiB)
-#define PREFETCH_BYTES 512
+#define PREFETCH_BYTES 1024
 
 struct malloc_disk {
 	struct bdev bdev;

@@ -308,8 +308,8 @@ static void save_config(json_t *calls)
 
 static void shutdown_wait(void)
 {
-	while (!list_is_empty(&splits))
-		delete_split_wait(list_first(&splits, struct split, link));
+	for (struct split *split; (split = list_first(&splits, struct split, link));)
+		delete_split_wait(split);
 }
 
 static struct bdev_module module = {
