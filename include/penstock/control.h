@@ -93,7 +93,8 @@ struct listener_options {
 int listener_open(const struct listener_options *options, struct listener **listener,
 		  struct error *err);
 
-/* Removes the socket, shuts every connection down, and waits for their fibers to return. */
+/* Removes the socket, shuts every connection down, and waits for their fibers to return, so
+ * it is not for one of those to call. */
 void listener_close_wait(struct listener *listener);
 
 /*

@@ -30,17 +30,32 @@ int env_core_node(unsigned core);
 int env_thread_start(pthread_t *thread, unsigned core, const char *name, void (*run)(void *),
 		     void *arg, struct error *err);
 
-/* The cycle counter, and its rate. */
-uint64_t env_ticks(void);
+uint64_t env_ticks_from_eal(void);
+
+/* The EAL's cycle counter. DPDK's compiler flags would keep a function in lib/env from inlining. */
+static inline uint64_t env_ticks(void)
+{
+#ifdef __x86_64__
+	return __builtin_ia32_rdtsc();
+#else
+	return env_ticks_from_eal();
+#endif
+}
+
+/* These need env_init(). A result that is too large saturates. */
 uint64_t env_ticks_per_second(void);
 uint64_t env_ticks_from_us(uint64_t us);
 uint64_t env_ticks_to_ns(uint64_t ticks);
 
 /*
  * Zeroed memory for data, preferably on `node`: reserved huge pages where enough are free and the
- * size is worth one, and otherwise ordinary pages, which the kernel may merge. NULL on failure.
+ * size is worth one, and otherwise ordinary pages, which the kernel may merge.
+ *
+ * All of it is resident on return, which takes a while for gigabytes: use a helper thread. NULL
+ * where the machine, or our control group, does not have that much to spare.
  */
 void *env_map(size_t size, int node);
 void env_unmap(void *address, size_t size);
 
+/* The standard CRC-32C. `seed` is 0, or the result for the bytes that came before. */
 uint32_t env_crc32c(uint32_t seed, const void *data, size_t length);

@@ -3,6 +3,7 @@
 
 #include <assert.h>
 #include <errno.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -93,6 +94,12 @@ static inline void free_pointee(void *pointer)
 
 /* Closes *fd unless it is negative, and sets it to -1. */
 void close_fd(int *fd);
+
+/*
+ * Blocks every signal but those of a fault. Threads that are started before the mask is restored
+ * inherit that, which leaves SIGTERM and its like to the control thread.
+ */
+void block_async_signals(sigset_t *previous);
 
 /* Why an operation failed, in words for the operator. */
 struct error {

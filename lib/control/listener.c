@@ -1,0 +1,232 @@
+/*
+ * Listening UNIX sockets. A listener is only a watch until a peer comes.
+ *
+ * It removes no file but a socket that nobody listens on, and on closing only the one it made.
+ */
+#include "internal.h"
+
+#include <fcntl.h>
+#include <libgen.h>
+#include <penstock/log.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define ACCEPT_RETRY_US 50000
+#define FOLDER_LOCK_TRIES 20
+#define FOLDER_LOCK_RETRY_US 1000
+
+struct listener {
+	struct listener_options options;
+	struct sockaddr_un address;
+	struct stat file;
+	int fd; /* negative once it is closing */
+	struct watch watch;
+	struct timer retry;
+	struct log_limit log_limit;
+	struct list connections;
+	struct condition connection_ended;
+};
+
+struct connection {
+	struct listener *listener;
+	int fd;
+	struct list link;
+};
+
+/* A peer that we cannot take keeps the socket ready, so watching it would spin. */
+static void back_off(struct listener *listener, int rc)
+{
+	log_limited(&listener->log_limit, LOG_LEVEL_WARNING,
+		    "socket %s: cannot accept a connection: %s; %s", listener->address.sun_path,
+		    strerror(-rc), rc == -EMFILE ? "raise the limit (ulimit -n)" : "trying again");
+	watch_stop(&listener->watch);
+	timer_start(&listener->retry, deadline_after(ACCEPT_RETRY_US));
+}
+
+static void resume_accepting(struct timer *retry)
+{
+	struct listener *listener = container_of(retry, struct listener, retry);
+	int rc = watch_start(&listener->watch, listener->fd, EPOLLIN);
+
+	if (rc)
+		back_off(listener, rc);
+}
+
+static void connection_free(struct connection *connection)
+{
+	list_remove(&connection->link);
+	close(connection->fd);
+	free(connection);
+}
+
+static void serve_connection(void *arg)
+{
+	struct connection *connection = arg;
+	struct listener *listener = connection->listener;
+
+	listener->options.serve_wait(connection->fd, listener->options.arg);
+	connection_free(connection);
+	if (listener->fd < 0)
+		condition_broadcast(&listener->connection_ended);
+	else if (listener->options.one_at_a_time)
+		resume_accepting(&listener->retry);
+}
+
+static void accept_peer(struct watch *watch, uint32_t events)
+{
+	struct listener *listener = container_of(watch, struct listener, watch);
+	int fd = accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+	struct connection *connection;
+
+	(void)events;
+	if (fd < 0) {
+		if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED)
+			back_off(listener, -errno);
+		return;
+	}
+	connection = zalloc(sizeof(*connection));
+	*connection = (struct connection){.listener = listener, .fd = fd};
+	list_append(&listener->connections, &connection->link);
+	if (fiber_spawn(serve_connection, connection)) {
+		connection_free(connection);
+		back_off(listener, -ENOMEM);
+	} else if (listener->options.one_at_a_time) {
+		watch_stop(watch);
+	}
+}
+
+static int new_socket(void)
+{
+	return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+}
+
+static int remove_stale(const struct sockaddr_un *address, struct error *err)
+{
+	const char *path = address->sun_path;
+	struct stat file;
+	int fd, rc;
+
+	if (lstat(path, &file))
+		return 0;
+	if (!S_ISSOCK(file.st_mode))
+		return error_set(err, -EEXIST,
+				 "%s exists and is not a socket; remove it or choose another path",
+				 path);
+	fd = new_socket();
+	rc = fd < 0 || connect(fd, (const struct sockaddr *)address, sizeof(*address)) ? -errno : 0;
+	close_fd(&fd);
+	/* A full backlog, or a socket of another type, has an owner too. */
+	if (!rc || rc == -EAGAIN || rc == -EPROTOTYPE)
+		return error_set(err, -EADDRINUSE,
+				 "socket %s is in use; stop the process that listens on it, or "
+				 "choose another path",
+				 path);
+	if (rc != -ECONNREFUSED && rc != -ENOENT)
+		return error_set(err, rc, "cannot tell whether socket %s is in use: %s", path,
+				 strerror(-rc));
+	if (unlink(path) && errno != ENOENT)
+		return error_set(err, -errno, "cannot remove the stale socket %s: %m", path);
+	return 0;
+}
+
+/*
+ * Keeps two daemons that start together from each taking the other's new socket for a stale one.
+ * Anyone can lock a folder, for as long as they like, so we go on without rather than wait.
+ */
+static int lock_folder(const char *path)
+{
+	AUTO_FREE char *copy = string_copy(path);
+	int fd = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+
+	for (unsigned i = 0; fd >= 0 && i < FOLDER_LOCK_TRIES; i++) {
+		if (!flock(fd, LOCK_EX | LOCK_NB) || errno != EWOULDBLOCK)
+			break;
+		usleep(FOLDER_LOCK_RETRY_US);
+	}
+	return fd;
+}
+
+static int bind_and_listen(struct listener *listener, struct error *err)
+{
+	const char *path = listener->address.sun_path;
+	unsigned mode = listener->options.mode;
+	int rc;
+
+	listener->fd = new_socket();
+	/* bind() takes the file's mode from the socket, less the umask, which chmod() gives back.
+	 */
+	if (listener->fd < 0 || (mode && fchmod(listener->fd, mode)) ||
+	    bind(listener->fd, (struct sockaddr *)&listener->address, sizeof(listener->address)))
+		return error_set(err, -errno, "cannot create socket %s: %m%s", path,
+				 errno == ENOENT ? "; create its folder first" : "");
+	if (lstat(path, &listener->file) ||
+	    (mode && (listener->file.st_mode & ALLPERMS) != mode && chmod(path, mode)) ||
+	    listen(listener->fd, SOMAXCONN))
+		rc = -errno;
+	else
+		rc = watch_start(&listener->watch, listener->fd, EPOLLIN);
+	if (!rc)
+		return 0;
+	unlink(path);
+	return error_set(err, rc, "cannot listen on socket %s: %s", path, strerror(-rc));
+}
+
+int listener_open(const struct listener_options *options, struct listener **listener,
+		  struct error *err)
+{
+	size_t length = strlen(options->path),
+	       length_max = sizeof((*listener)->address.sun_path) - 1;
+	struct listener *made;
+	int folder, rc;
+
+	if (!length)
+		return error_set(err, -EINVAL, "the socket's path is empty");
+	if (length > length_max)
+		return error_set(
+			err, -ENAMETOOLONG,
+			"socket path %.300s is too long: %zu bytes, where the limit is %zu; "
+			"choose a shorter folder or name",
+			options->path, length, length_max);
+	made = zalloc(sizeof(*made));
+	*made = (struct listener){.options = *options,
+				  .address.sun_family = AF_UNIX,
+				  .fd = -1,
+				  .watch.ready = accept_peer,
+				  .retry.expired = resume_accepting};
+	made->options.path = memcpy(made->address.sun_path, options->path, length);
+	list_init(&made->connections);
+
+	folder = lock_folder(options->path);
+	rc = remove_stale(&made->address, err) ?: bind_and_listen(made, err);
+	close_fd(&folder);
+	if (rc) {
+		close_fd(&made->fd);
+		free(made);
+		return rc;
+	}
+	*listener = made;
+	return 0;
+}
+
+void listener_close_wait(struct listener *listener)
+{
+	struct connection *connection;
+	struct stat file;
+
+	if (!lstat(listener->address.sun_path, &file) && file.st_dev == listener->file.st_dev &&
+	    file.st_ino == listener->file.st_ino)
+		unlink(listener->address.sun_path);
+	watch_stop(&listener->watch);
+	timer_stop(&listener->retry);
+	close_fd(&listener->fd);
+	list_for_each_safe(connection, &listener->connections, link)
+		shutdown(connection->fd, SHUT_RDWR);
+	while (!list_is_empty(&listener->connections))
+		condition_wait(&listener->connection_ended, WAIT_FOREVER);
+	free(listener);
+}
