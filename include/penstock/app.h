@@ -1,0 +1,48 @@
+/*
+ * The life of a program that runs Penstock's block layer: the daemon, or a tool that loads a
+ * configuration file into its own process.
+ */
+#pragma once
+
+#include <penstock/reactor.h>
+
+#define PENSTOCK_VERSION "0.1.0"
+
+/* The release of SPDK whose flags, methods and replies we follow. */
+#define SPDK_INTERFACE_MAJOR 26
+#define SPDK_INTERFACE_MINOR 5
+
+/* All but the name may be left zero. */
+struct app_options {
+	const char *name;
+	struct reactor_options reactors; /* with no cores, the first that the process may use */
+	bool no_huge;
+	const char *config_path;
+	bool skip_config_errors;
+	const char *rpc_socket;
+	bool wait_for_rpc; /* stay in the start-up phase until framework_start_init */
+	const char *pid_path;
+	bool stop_on_signals; /* SIGINT and SIGTERM, which stay blocked afterwards */
+
+	/* Runs in a fiber once the configuration is loaded. The program stops when it returns. */
+	int (*main_wait)(void *arg, struct error *err);
+	void *arg;
+};
+
+/*
+ * Makes the calling thread the control thread, starts everything, runs until app_stop() or the end
+ * of `main_wait`, and stops everything. A stop during start-up is a success. Once in a process.
+ */
+int app_run(const struct app_options *options, struct error *err);
+
+/* The rest is for the control thread. */
+
+/* Asks for a clean stop. A `main_wait` must notice, and return. */
+void app_stop(void);
+bool app_is_stopping(void);
+
+/* Starts the subsystems and loads the rest of the configuration. A failure stops the program. */
+int app_start_init_wait(struct error *err);
+
+/* Waits until that has been done. Fails if the program stops first. */
+int app_ready_wait(struct error *err);

@@ -1,0 +1,211 @@
+/*
+ * Start-up and shutdown, in order.
+ *
+ * The configuration file is checked before anything is started, and the RPC socket is claimed
+ * before any of it is applied: a second daemon must give up before it touches the first one's
+ * disks.
+ */
+#include <penstock/app.h>
+
+#include <penstock/control.h>
+#include <penstock/env.h>
+#include <penstock/log.h>
+#include <penstock/rpc_runtime.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+static struct {
+	const struct app_options *options;
+	struct rpc_config *config;
+	struct rpc_server *server;
+	struct watch signals;
+	bool wrote_pid, ready, stopping;
+	struct condition changed;
+	struct error failure; /* the first reason to stop that was not a request to */
+} app = {.signals.fd = -1};
+
+void app_stop(void)
+{
+	app.stopping = true;
+	condition_broadcast(&app.changed);
+}
+
+bool app_is_stopping(void)
+{
+	return app.stopping;
+}
+
+static void fail(const struct error *err)
+{
+	if (!app.failure.code && !(app.stopping && err->code == -ECANCELED))
+		app.failure = *err;
+	app_stop();
+}
+
+static int apply_config_wait(struct error *err)
+{
+	return app.config ? rpc_config_apply_wait(app.config, &app.stopping, err) : 0;
+}
+
+int app_start_init_wait(struct error *err)
+{
+	if (rpc_subsystems_start_wait(err) || apply_config_wait(err)) {
+		fail(err);
+		return err->code;
+	}
+	app.ready = true;
+	condition_broadcast(&app.changed);
+	log_notice("%s %s is ready, with %u reactor%s", app.options->name, PENSTOCK_VERSION,
+		   reactor_count(), reactor_count() == 1 ? "" : "s");
+	return 0;
+}
+
+int app_ready_wait(struct error *err)
+{
+	while (!app.ready && !app.stopping)
+		condition_wait(&app.changed, WAIT_FOREVER);
+	return app.ready ? 0 : error_set(err, -ECANCELED, "the daemon stopped during start-up");
+}
+
+static void signal_arrived(struct watch *watch, uint32_t events)
+{
+	struct signalfd_siginfo info;
+
+	(void)events;
+	if (read(watch->fd, &info, sizeof(info)) != sizeof(info))
+		return;
+	log_notice("stopping on %s", info.ssi_signo == SIGINT ? "SIGINT" : "SIGTERM");
+	app_stop();
+}
+
+/* Before any other thread exists, so that each inherits the mask. */
+static int catch_signals(struct error *err)
+{
+	sigset_t set;
+
+	sigemptyset(&set);
+	sigaddset(&set, SIGINT);
+	sigaddset(&set, SIGTERM);
+	pthread_sigmask(SIG_BLOCK, &set, NULL);
+	app.signals.ready = signal_arrived;
+	app.signals.fd = signalfd(-1, &set, SFD_NONBLOCK | SFD_CLOEXEC);
+	return app.signals.fd < 0 ? error_set(err, -errno, "cannot catch signals: %m") : 0;
+}
+
+static int write_pid(const char *path, struct error *err)
+{
+	FILE *file = fopen(path, "we");
+
+	if (file) {
+		app.wrote_pid = true;
+		fprintf(file, "%d\n", getpid());
+	}
+	if (!file || fclose(file))
+		return error_set(err, -errno, "cannot write the process id to %s: %m", path);
+	return 0;
+}
+
+static int start_reactors(struct error *err)
+{
+	struct reactor_options options = app.options->reactors;
+	cpu_set_t allowed;
+
+	if (sched_getaffinity(0, sizeof(allowed), &allowed))
+		return error_set(err, -errno, "cannot tell which cores are available: %m");
+	for (unsigned core = 0; core < CPU_SETSIZE && !CPU_COUNT(&options.cores); core++)
+		if (CPU_ISSET(core, &allowed))
+			CPU_SET(core, &options.cores);
+	if (reactors_start(&options, err))
+		return err->code;
+	control_avoid_reactors();
+	return 0;
+}
+
+static int start_wait(struct error *err)
+{
+	const struct app_options *options = app.options;
+	int rc;
+
+	if (options->stop_on_signals && (rc = watch_start(&app.signals, app.signals.fd, EPOLLIN)))
+		return error_set(err, rc, "cannot catch signals: %s", strerror(-rc));
+	if (options->rpc_socket && rpc_server_open(options->rpc_socket, &app.server, err))
+		return error_prefix(err, "RPC socket (-r)");
+	if ((options->pid_path && write_pid(options->pid_path, err)) || start_reactors(err) ||
+	    apply_config_wait(err))
+		return err->code;
+
+	if (options->wait_for_rpc)
+		log_notice("waiting for framework_start_init on %s", options->rpc_socket);
+	else if (app_start_init_wait(err))
+		return err->code;
+	if (app.server)
+		rpc_server_serve(app.server);
+	return 0;
+}
+
+static int work_wait(struct error *err)
+{
+	if (app.options->main_wait)
+		return app_ready_wait(err) ? err->code
+					   : app.options->main_wait(app.options->arg, err);
+	while (!app.stopping)
+		condition_wait(&app.changed, WAIT_FOREVER);
+	return 0;
+}
+
+static void stop_wait(void)
+{
+	app_stop();
+	if (app.server)
+		rpc_server_close_wait(app.server);
+	rpc_subsystems_stop_wait();
+	reactors_stop();
+	watch_stop(&app.signals);
+	if (app.wrote_pid)
+		unlink(app.options->pid_path);
+}
+
+static int live_wait(void *arg)
+{
+	struct error *err = arg;
+
+	if (start_wait(err) || work_wait(err))
+		fail(err);
+	stop_wait();
+	return 0;
+}
+
+static int run(struct error *err)
+{
+	const struct app_options *options = app.options;
+	struct env_options env = {.name = options->name, .no_huge = options->no_huge};
+
+	if ((options->stop_on_signals && catch_signals(err)) || env_init(&env, err))
+		return err->code;
+
+	int rc = control_run(live_wait, err);
+
+	env_fini();
+	if (rc)
+		return error_set(err, rc, "cannot start the control thread: %s", strerror(-rc));
+	*err = app.failure;
+	return err->code;
+}
+
+int app_run(const struct app_options *options, struct error *err)
+{
+	app.options = options;
+	if (options->config_path &&
+	    rpc_config_read(options->config_path, options->skip_config_errors, &app.config, err))
+		return err->code;
+
+	int rc = run(err);
+
+	close_fd(&app.signals.fd);
+	rpc_config_free(app.config);
+	return rc;
+}

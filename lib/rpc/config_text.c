@@ -1,0 +1,156 @@
+/*
+ * From a configuration file's bytes to JSON. Byte-order marks, line endings and comments are dealt
+ * with here, in a way that leaves every other character at its line and column.
+ */
+#include "internal.h"
+
+#include <fcntl.h>
+#include <iconv.h>
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+struct text {
+	char *bytes;
+	size_t length;
+};
+
+/* The file may be a pipe, so its size is not known beforehand. */
+static int read_all(int fd, struct text *text, struct error *err)
+{
+	size_t room = 0;
+
+	while (text->length <= RPC_MAX_CONFIG_BYTES) {
+		if (text->length == room) {
+			room = MIN(2 * room + 64 * KiB, RPC_MAX_CONFIG_BYTES + 1);
+
+			char *grown = realloc(text->bytes, room);
+
+			if (!grown)
+				return error_set(err, -ENOMEM, "no memory to read it");
+			text->bytes = grown;
+		}
+
+		ssize_t length = read(fd, text->bytes + text->length, room - text->length);
+
+		if (length == 0)
+			return 0;
+		if (length > 0)
+			text->length += length;
+		else if (errno != EINTR)
+			return error_set(err, -errno, "cannot read it: %m");
+	}
+	return error_set(err, -EFBIG, "it is longer than %" PRIu64 " MiB",
+			 RPC_MAX_CONFIG_BYTES / MiB);
+}
+
+static bool has_at(const struct text *text, size_t offset, const char *word)
+{
+	return range_fits(offset, strlen(word), text->length) &&
+	       !memcmp(text->bytes + offset, word, strlen(word));
+}
+
+/* PowerShell's `>` writes UTF-16. */
+static int convert_from_utf16(struct text *text, struct error *err)
+{
+	iconv_t converter = iconv_open("UTF-8", "UTF-16");
+
+	if (converter == (iconv_t)-1)
+		return error_set(err, -EILSEQ, "it is in UTF-16; save it as UTF-8");
+
+	AUTO_FREE char *original = text->bytes;
+	size_t left = text->length, size = 2 * left, room = size;
+	char *from = original, *to = text->bytes = malloc(size);
+	bool converted = to && iconv(converter, &from, &left, &to, &room) != (size_t)-1;
+
+	iconv_close(converter);
+	text->length = size - room;
+	return converted ? 0 : error_set(err, -EILSEQ, "it is not valid UTF-16; save it as UTF-8");
+}
+
+/* Where the string that opens at `offset` ends. */
+static size_t string_end(const struct text *text, size_t offset)
+{
+	for (offset++; offset < text->length && text->bytes[offset] != '"'; offset++)
+		offset += text->bytes[offset] == '\\';
+	return MIN(offset + 1, text->length);
+}
+
+/* Where the comment that opens at `offset` ends, or 0 if none does or it is never closed. */
+static size_t comment_end(const struct text *text, size_t offset)
+{
+	const char *start = text->bytes + offset, *end;
+	size_t left = text->length - offset;
+
+	if (has_at(text, offset, "//")) {
+		end = memchr(start, '\n', left);
+		return end ? (size_t)(end - text->bytes) : text->length;
+	}
+	if (has_at(text, offset, "/*") && (end = memmem(start + 2, left - 2, "*/", 2)))
+		return end + 2 - text->bytes;
+	return 0;
+}
+
+static void replace_lone_returns(struct text *text)
+{
+	for (size_t i = 0; i < text->length; i++)
+		if (text->bytes[i] == '\r' && !has_at(text, i, "\r\n"))
+			text->bytes[i] = '\n';
+}
+
+/* Drops the byte-order mark, and leaves one space for each character of a comment. */
+static void blank_comments(struct text *text)
+{
+	size_t from = has_at(text, 0, "\xef\xbb\xbf") ? 3 : 0, to = 0;
+	char *bytes = text->bytes;
+
+	while (from < text->length) {
+		size_t end = comment_end(text, from);
+
+		if (end) {
+			for (; from < end; from++)
+				if ((bytes[from] & 0xc0) != 0x80)
+					bytes[to++] = bytes[from] == '\n' ? '\n' : ' ';
+			continue;
+		}
+		/* The parser will stop at a comment that is not closed. */
+		end = has_at(text, from, "/*") ? text->length
+		      : bytes[from] == '"'     ? string_end(text, from)
+					       : from + 1;
+		while (from < end)
+			bytes[to++] = bytes[from++];
+	}
+	text->length = to;
+}
+
+static int parse(struct text *text, json_t **document, struct error *err)
+{
+	json_error_t problem;
+
+	if ((has_at(text, 0, "\xff\xfe") || has_at(text, 0, "\xfe\xff")) &&
+	    convert_from_utf16(text, err))
+		return err->code;
+	replace_lone_returns(text);
+	blank_comments(text);
+	if (!text->length)
+		return error_set(err, -EINVAL, "it is empty; the least it can hold is {}");
+	*document = json_loadb(text->bytes, text->length, JSON_REJECT_DUPLICATES, &problem);
+	return *document ? 0 : rpc_parse_error(&problem, err);
+}
+
+int rpc_config_parse(const char *path, json_t **document, struct error *err)
+{
+	struct text text = {0};
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+	if (fd < 0)
+		return error_set(err, -errno, "cannot open it: %m");
+
+	int rc = read_all(fd, &text, err);
+
+	close(fd);
+	if (!rc)
+		rc = parse(&text, document, err);
+	free(text.bytes);
+	return rc;
+}

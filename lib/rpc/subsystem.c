@@ -1,0 +1,122 @@
+/*
+ * The subsystems: their order, their start and stop, and what they save.
+ *
+ * The order depends on names and dependencies alone, so it is the same however the program was
+ * linked.
+ */
+#include "internal.h"
+
+#include <string.h>
+
+static struct list subsystems = LIST_INIT(subsystems);
+static struct list *last_started = &subsystems;
+static unsigned phase = RPC_STARTUP;
+
+unsigned rpc_phase(void)
+{
+	return phase;
+}
+
+static struct rpc_subsystem *find(const char *name)
+{
+	struct rpc_subsystem *subsystem;
+
+	list_for_each(subsystem, &subsystems, link)
+		if (!strcmp(subsystem->name, name))
+			return subsystem;
+	return NULL;
+}
+
+void rpc_subsystem_register(struct rpc_subsystem *subsystem)
+{
+	assert(!find(subsystem->name));
+	list_append(&subsystems, &subsystem->link);
+}
+
+static bool has_dependency_in_list(const struct rpc_subsystem *subsystem)
+{
+	for (const char *const *name = subsystem->depends_on; *name; name++)
+		if (find(*name))
+			return true;
+	return false;
+}
+
+/* Repeatedly takes out the first by name of those whose dependencies are out already. */
+static void sort(void)
+{
+	struct list sorted = LIST_INIT(sorted);
+
+	while (!list_is_empty(&subsystems)) {
+		struct rpc_subsystem *subsystem, *next = NULL;
+
+		list_for_each(subsystem, &subsystems, link)
+			if (!has_dependency_in_list(subsystem) &&
+			    (!next || strcmp(subsystem->name, next->name) < 0))
+				next = subsystem;
+		assert(next && "subsystems depend on each other");
+		list_remove(&next->link);
+		list_append(&sorted, &next->link);
+	}
+	list_insert_after(&sorted, &subsystems);
+	list_remove(&sorted);
+}
+
+int rpc_subsystems_start_wait(struct error *err)
+{
+	struct rpc_subsystem *subsystem;
+
+	assert(phase == RPC_STARTUP);
+	phase = 0;
+	sort();
+	list_for_each(subsystem, &subsystems, link) {
+		if (subsystem->init_wait && subsystem->init_wait(err))
+			return error_prefix(err, "cannot start subsystem %s", subsystem->name);
+		last_started = &subsystem->link;
+	}
+	phase = RPC_RUNTIME;
+	return 0;
+}
+
+void rpc_subsystems_stop_wait(void)
+{
+	phase = 0;
+	for (; last_started != &subsystems; last_started = last_started->prev) {
+		struct rpc_subsystem *subsystem =
+			container_of(last_started, struct rpc_subsystem, link);
+
+		if (subsystem->shutdown_wait)
+			subsystem->shutdown_wait();
+	}
+}
+
+json_t *rpc_subsystems_describe(void)
+{
+	json_t *list = json_array();
+	const struct rpc_subsystem *subsystem;
+
+	list_for_each(subsystem, &subsystems, link) {
+		json_t *dependencies = json_array();
+
+		for (const char *const *name = subsystem->depends_on; *name; name++)
+			if (find(*name))
+				json_array_append_new(dependencies, json_string(*name));
+		json_array_append_new(list, json_pack("{ss so}", "subsystem", subsystem->name,
+						      "depends_on", dependencies));
+	}
+	return list;
+}
+
+json_t *rpc_subsystem_save(const char *name)
+{
+	const struct rpc_subsystem *subsystem = find(name);
+	json_t *calls = subsystem ? json_array() : NULL;
+
+	if (subsystem && subsystem->save_config)
+		subsystem->save_config(calls);
+	return calls;
+}
+
+void rpc_config_add(json_t *calls, const char *method, json_t *params)
+{
+	json_array_append_new(calls, json_pack("{ss so*}", "method", method, "params", params));
+}

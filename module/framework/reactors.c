@@ -1,0 +1,88 @@
+/*
+ * Methods that report on the reactors. SPDK runs lightweight threads on its reactors and we have
+ * none, so each reactor is shown with one thread, which has all of its time.
+ */
+#include <penstock/control.h>
+#include <penstock/env.h>
+#include <penstock/rpc.h>
+#include <unistd.h>
+
+static void read_stats(void *stats)
+{
+	*(struct reactor_stats *)stats = reactor_stats();
+}
+
+static json_t *identify_thread(unsigned index)
+{
+	unsigned core = reactor_core(reactor_at(index));
+	cpu_set_t cores;
+
+	CPU_ZERO(&cores);
+	CPU_SET(core, &cores);
+	return json_pack("{so si so}", "name", json_sprintf("reactor_%u", core), "id", index + 1,
+			 "cpumask", rpc_json_cores(&cores, ""));
+}
+
+static json_t *describe_time(const struct reactor_stats *stats)
+{
+	return json_pack("{so so sb}", "busy", rpc_json_u64(stats->busy_ticks), "idle",
+			 rpc_json_u64(stats->idle_ticks), "in_interrupt", stats->pollers == 0);
+}
+
+static json_t *describe_reactor(unsigned index, const struct reactor_stats *stats)
+{
+	json_t *thread = identify_thread(index);
+	json_t *reactor = json_pack("{si si s[o]}", "lcore", reactor_core(reactor_at(index)), "tid",
+				    stats->tid, "lw_threads", thread);
+
+	json_object_set_new(thread, "elapsed", rpc_json_u64(stats->busy_ticks + stats->idle_ticks));
+	json_object_update_new(reactor, describe_time(stats));
+	return reactor;
+}
+
+static json_t *describe_thread(unsigned index, const struct reactor_stats *stats)
+{
+	json_t *thread = identify_thread(index);
+
+	json_object_update_new(thread, describe_time(stats));
+	json_object_update_new(thread, json_pack("{si si si}", "active_pollers_count",
+						 stats->pollers, "timed_pollers_count",
+						 stats->timers, "paused_pollers_count", 0));
+	return thread;
+}
+
+static json_t *describe_each_wait(json_t *(*describe)(unsigned, const struct reactor_stats *))
+{
+	json_t *list = json_array();
+
+	for (unsigned i = 0; i < reactor_count(); i++) {
+		struct reactor_stats stats;
+
+		reactor_call_wait(reactor_at(i), read_stats, &stats);
+		json_array_append_new(list, describe(i, &stats));
+	}
+	return list;
+}
+
+static int get_reactors_wait(const void *data, json_t **result, struct error *err)
+{
+	(void)data, (void)err;
+	*result = json_pack("{so si so}", "tick_rate", rpc_json_u64(env_ticks_per_second()), "pid",
+			    getpid(), "reactors", describe_each_wait(describe_reactor));
+	return 0;
+}
+
+RPC_METHOD(framework_get_reactors, get_reactors_wait, RPC_NO_ARGS, RPC_RUNTIME,
+	   "Lists the reactors, with the ticks that each has spent busy and idle. `in_interrupt` "
+	   "is true of one that has nothing to poll.");
+
+static int get_thread_stats_wait(const void *data, json_t **result, struct error *err)
+{
+	(void)data, (void)err;
+	*result = json_pack("{so so}", "tick_rate", rpc_json_u64(env_ticks_per_second()), "threads",
+			    describe_each_wait(describe_thread));
+	return 0;
+}
+
+RPC_METHOD(thread_get_stats, get_thread_stats_wait, RPC_NO_ARGS, RPC_RUNTIME,
+	   "Lists one thread for each reactor, with its busy and idle ticks and its pollers.");
