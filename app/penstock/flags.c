@@ -101,11 +101,12 @@ void flags_print_help(void)
 
 	puts("Usage: penstock [FLAG]...\nServes disks to virtual machines.\n");
 	for (const struct flag *flag = table; flag < table + ARRAY_SIZE(table); flag++) {
-		AUTO_FREE char *usage =
-			string_printf("--%s %s", flag->name, flag->value ? flag->value : "");
+		AUTO_FREE char *usage = flag->value
+						? string_printf("--%s %s", flag->name, flag->value)
+						: string_printf("--%s", flag->name);
 
 		if (!flag->help && flag[-1].help)
-			puts("\nAccepted and ignored, since they only tune SPDK:");
+			puts("\nSPDK's flags that are accepted, and have no effect:");
 		if (flag->key < KEY_FIRST_LONG)
 			printf("  -%c, ", flag->key);
 		else
@@ -265,7 +266,7 @@ static void report_ignored(const struct parser *parser)
 			used += snprintf(names + used, sizeof(names) - used, " --%s",
 					 table[i].name);
 	if (used)
-		log_notice("ignoring what only tunes SPDK:%s", names);
+		log_notice("ignoring SPDK's flags that have no effect here:%s", names);
 }
 
 static int finish(const struct parser *parser, struct error *err)

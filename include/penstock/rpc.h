@@ -136,6 +136,14 @@ struct rpc_method {
 /* A method that only tunes SPDK: it takes any parameters and answers `true`, with one notice. */
 #define RPC_IGNORED_METHOD(method, phases) RPC_DEFINE(method, RPC_NO_ARGS, (), .flags = (phases))
 
+struct condition;
+
+/*
+ * condition_wait() for what may never happen, such as a device's arrival. A stop lets running calls
+ * finish, so this returns -ECANCELED once one has been asked for.
+ */
+int rpc_condition_wait(struct condition *condition, uint64_t timeout_us);
+
 /* Subsystems */
 
 #define RPC_MAX_DEPENDENCIES 4

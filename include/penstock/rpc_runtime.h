@@ -19,6 +19,9 @@ unsigned rpc_phase(void);
 /* `params` may be NULL. Where the call succeeds, *result is a new reference. */
 int rpc_call_wait(const char *name, json_t *params, json_t **result, struct error *err);
 
+/* Ends every rpc_condition_wait(), now and from now on. */
+void rpc_cancel_waits(void);
+
 /* The sorted names of the methods, or of those that the present phase allows. */
 json_t *rpc_method_names(bool only_current);
 

@@ -31,6 +31,7 @@ static struct {
 void app_stop(void)
 {
 	app.stopping = true;
+	rpc_cancel_waits();
 	condition_broadcast(&app.changed);
 }
 

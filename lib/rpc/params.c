@@ -159,8 +159,11 @@ static void store_default(const struct rpc_param *param, void *field)
 static int check_neutral(const struct rpc_param *param, const json_t *value, struct error *err)
 {
 	json_auto_t *neutral = rpc_param_neutral(param);
+	int64_t number;
 
-	if (json_equal(value, neutral))
+	if (json_equal(value, neutral) ||
+	    (json_is_integer(neutral) && get_integer(value, &number) &&
+	     number == json_integer_value(neutral)))
 		return 0;
 	return error_set(err, RPC_INVALID_PARAMS,
 			 "parameter '%s' asks for what Penstock does not support; leave it out%s%s",
