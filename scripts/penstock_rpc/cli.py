@@ -53,7 +53,7 @@ def _run(words: Sequence[str], *, serving: bool = False) -> int:
         options = parser.parse_args(words)
         if options.plugin:
             parser.error("--plugin: SPDK's plug-ins are not supported; add a table to commands/")
-        if serving and (options.server or not options.words):
+        if serving and (options.server or not (options.words or options.help)):
             parser.error("each line of --server's input needs a command")
         if options.help or (not options.words and not options.server and sys.stdin.isatty()):
             print(parser.format_help() + _command_list())

@@ -44,7 +44,7 @@ class RpcError(ClientError):
 class Client:
     """A connection to a UNIX socket, or to an IP address that relays one. The first call opens it.
 
-    `trace`, if given, sees every request and reply, after a word that says which it is.
+    `trace`, if given, sees every request, response and retry, after a word that says which it is.
     """
 
     def __init__(
@@ -150,6 +150,7 @@ class Client:
                         f"Error while connecting to {self._address}: {error.strerror or error}\n"
                         + advice
                     ) from None
+                self._trace("retry", str(error))
             retries_left -= 1
             time.sleep(RETRY_PAUSE_S)
 

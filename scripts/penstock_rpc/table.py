@@ -197,6 +197,17 @@ class Command:
         return params
 
 
+class IgnoredCommand(Command):
+    """A command for a method that the daemon ignores: it takes any words, and sends none."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, "Accepted and ignored.")
+
+    def parse(self, words: Sequence[str]) -> Params:
+        self.parser().parse_known_args(words)
+        return {}
+
+
 def _nest(flat: Params) -> Params:
     nested: Params = {}
     for path, value in flat.items():

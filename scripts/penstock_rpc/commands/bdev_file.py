@@ -1,10 +1,10 @@
 """File bdevs, which answer to both bdev_uring_* and bdev_aio_*."""
 
 from penstock_rpc.commands.bdev import NAME, UUID
-from penstock_rpc.table import Command, arg, as_text, flag
+from penstock_rpc.table import Argument, Command, arg, as_text, flag
 
 
-def _commands(prefix: str) -> list[Command]:
+def _commands(prefix: str, *options: Argument) -> list[Command]:
     return [
         Command(
             f"{prefix}_create",
@@ -14,8 +14,7 @@ def _commands(prefix: str) -> list[Command]:
             arg("block_size", "the block size in bytes (default: detected)", int, optional=True),
             UUID,
             flag("-r --readonly", "open the file for reading only"),
-            flag("--fallocate", "punch holes for unmap and write zeroes"),
-            flag("--no-wait", "ignored", param="nowait"),
+            *options,
             show=as_text,
         ),
         Command(f"{prefix}_rescan", "Follow a change in the file's size.", NAME, show=as_text),
@@ -23,4 +22,11 @@ def _commands(prefix: str) -> list[Command]:
     ]
 
 
-COMMANDS = _commands("bdev_uring") + _commands("bdev_aio")
+COMMANDS = [
+    *_commands("bdev_uring"),
+    *_commands(
+        "bdev_aio",
+        flag("--fallocate", "ignored: unmap and write zeroes always work"),
+        flag("--no-wait", "ignored", param="nowait"),
+    ),
+]

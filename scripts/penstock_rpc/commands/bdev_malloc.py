@@ -20,7 +20,7 @@ COMMANDS = [
         opt("-b --name", "the bdev's name (default: Malloc and a number)"),
         UUID,
         PHYSICAL_BLOCK_SIZE,
-        opt("-o --optimal-io-boundary", "split requests at multiples of this many blocks", int),
+        opt("-o --optimal-io-boundary", "ignored", int),
         opt("-n --numa-id", "the NUMA node of the memory; -1 for any", int),
         *PROTECTION,
         flag("-i --md-interleave", "not supported"),

@@ -1,6 +1,6 @@
 """What the daemon logs."""
 
-from penstock_rpc.table import Command, arg, as_json, toggle
+from penstock_rpc.table import Command, arg, as_json
 
 LEVELS = ("ERROR", "WARNING", "NOTICE", "INFO", "DEBUG")
 LEVEL = arg("level", "the least serious messages to keep", str.upper, choices=LEVELS)
@@ -14,9 +14,4 @@ COMMANDS = [
     Command("log_set_flag", "Turn on one component's debug messages.", FLAG),
     Command("log_clear_flag", "Turn off one component's debug messages.", FLAG),
     Command("log_get_flags", "List the components that have debug messages.", show=as_json),
-    Command(
-        "log_enable_timestamps",
-        "Turn the log's timestamps on or off.",
-        toggle("--timestamps", "begin each line with the time", param="enabled", required=True),
-    ),
 ]
