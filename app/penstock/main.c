@@ -3,6 +3,7 @@
 
 #include <penstock/log.h>
 #include <penstock/rpc_runtime.h>
+#include <penstock/vhost.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/resource.h>
@@ -35,6 +36,8 @@ static int serve(const struct flags *flags, struct error *err)
 	signal(SIGINT, leave);
 	signal(SIGTERM, leave);
 	raise_file_limit();
+	if (flags->socket_dir)
+		vhost_set_socket_dir(flags->socket_dir);
 	return app_run(&flags->app, err);
 }
 

@@ -68,6 +68,7 @@ struct bdev_op_stats {
 struct bdev_stats {
 	struct bdev_op_stats op[BDEV_OP_COUNT];
 	uint64_t errors;
+	uint64_t fua_count; /* requests that came with BDEV_IO_FUA */
 };
 
 /* What a device cannot take. Zero means no limit; sizes are multiples of the block size. */

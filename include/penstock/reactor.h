@@ -66,7 +66,7 @@ void reactor_post(struct reactor *reactor, struct message *message);
  * snapshots, resizing, removal, memory changes and moving a queue. See gate_drain_wait().
  */
 struct gate {
-	uint32_t inside;
+	uint32_t inside;	 /* other threads may look, with load_once() */
 	struct message *drained; /* delivered on this reactor when the last request has left */
 };
 
@@ -112,12 +112,12 @@ void gate_report_drained(struct gate *gate);
 
 static inline void gate_enter(struct gate *gate, uint32_t count)
 {
-	gate->inside += count;
+	store_once(gate->inside, gate->inside + count);
 }
 
 static inline void gate_leave(struct gate *gate, uint32_t count)
 {
-	gate->inside -= count;
+	store_once(gate->inside, gate->inside - count);
 	if (unlikely(gate->drained))
 		gate_report_drained(gate);
 }

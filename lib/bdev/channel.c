@@ -23,7 +23,6 @@ static void configure(void *arg)
 	const struct bdev_limits *limits = &bdev->limits;
 	struct bdev_channel *channel = own_channel(bdev);
 	unsigned ops = bdev->native_ops & (bdev->read_only ? BIT(BDEV_READ) : ~0U);
-	unsigned with_fua = BIT(BDEV_READ) | (bdev->native_fua ? BIT(BDEV_WRITE) : 0);
 
 	channel->size = bdev->size;
 	channel->block_mask = bdev->block_size - 1;
@@ -34,10 +33,7 @@ static void configure(void *arg)
 		ops &= ~BIT(BDEV_UNMAP);
 	if (limits->max_write_zeroes)
 		ops &= ~BIT(BDEV_WRITE_ZEROES);
-	if (channel->paused)
-		ops = 0;
-	channel->direct_ops[0] = ops;
-	channel->direct_ops[BDEV_IO_FUA] = bdev_supports(bdev, BDEV_FLUSH) ? ops & with_fua : ops;
+	channel->direct_ops = channel->paused ? 0 : ops;
 }
 
 static void on_each_channel_wait(struct bdev *bdev, void (*run)(void *bdev))

@@ -5,7 +5,6 @@
 #include "internal.h"
 
 _Static_assert(sizeof(struct bdev_io) <= 144, "a request is meant to stay small");
-_Static_assert(BDEV_IO_FUA == 1, "the flag indexes direct_ops");
 
 static ALWAYS_INLINE void enter(struct bdev_channel *channel, struct bdev_io *io)
 {
@@ -108,6 +107,7 @@ static __attribute__((noinline)) void forward_with_care(struct bdev_channel *cha
 		return;
 	}
 	io->flags &= ~BDEV_IO_PAUSER;
+	channel->stats.fua_count += !!(io->flags & BDEV_IO_FUA);
 	enter(channel, io);
 
 	int status = check(channel, io);
@@ -121,7 +121,7 @@ static __attribute__((noinline)) void forward_with_care(struct bdev_channel *cha
 static ALWAYS_INLINE void forward(struct bdev_channel *channel, struct bdev_io *io)
 {
 	/* An empty request fails the last test, since its length less one wraps. */
-	if (unlikely(!(channel->direct_ops[io->flags & BDEV_IO_FUA] >> io->op & 1) ||
+	if (unlikely(io->flags || !(channel->direct_ops >> io->op & 1) ||
 		     (io->offset | io->length) & channel->block_mask ||
 		     io->offset > channel->size || io->length - 1 >= channel->size - io->offset)) {
 		forward_with_care(channel, io);

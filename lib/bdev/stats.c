@@ -39,6 +39,7 @@ void stats_add(struct bdev_stats *sum, const struct bdev_stats *part)
 		to->max_ticks = MAX(to->max_ticks, from->max_ticks);
 	}
 	sum->errors += part->errors;
+	sum->fua_count += part->fua_count;
 }
 
 static void take(struct reading *reading, struct bdev_stats *stats)

@@ -1,0 +1,91 @@
+/*
+ * A guest's queue of requests, of whatever kind, as the thing that is placed on a reactor.
+ *
+ * A queue is polled, with the guest's kicks off, for as long as it is busy. After a silence it
+ * turns them on and parks, and then costs its reactor nothing until the next one.
+ *
+ * A paused queue is on no reactor and has no request out. Its state then belongs to the control
+ * thread, which is how anything about it changes, its reactor included.
+ */
+#pragma once
+
+#include <penstock/control.h>
+
+/* The queues of one controller. */
+struct queue_group {
+	const char *name;
+	cpu_set_t cores; /* where they may run */
+	struct list queues;
+	struct list link;
+};
+
+struct queue;
+
+/* These run on the queue's reactor. */
+struct queue_ops {
+	void (*attach)(struct queue *queue);
+	/* Takes one batch, and returns its size. Each request stays in the gate until it is
+	 * answered. */
+	unsigned (*poll)(struct queue *queue);
+	/* Asks for a kick. Returns true where work waits already. */
+	bool (*enable_kicks)(struct queue *queue);
+	void (*disable_kicks)(struct queue *queue);
+	/* The gate is empty. Settles what the guest is owed, and stops timers and deferred work. */
+	void (*detach)(struct queue *queue);
+};
+
+/* Written by the reactor with queue_count(), and read from anywhere with load_once(). */
+struct queue_stats {
+	uint64_t requests, kicks, interrupts;
+};
+
+#define queue_count(queue, counter, n) \
+	store_once((queue)->stats.counter, (queue)->stats.counter + (n))
+
+struct queue {
+	/* The reactor's. */
+	struct poller poller;
+	const struct queue_ops *ops;
+	uint64_t last_work_ticks;
+	struct gate gate;
+	struct queue_stats stats;
+	struct watch kick;
+	bool attached;
+
+	/* The owner's, while paused: an eventfd, which is never read; or -1 to be polled always. */
+	int kick_fd;
+
+	/* The control thread's. */
+	struct queue_group *group;
+	unsigned index;
+	struct reactor *reactor; /* where it runs or last ran; NULL before it first has */
+	unsigned pauses;
+	struct mutex lock; /* held while it pauses, resumes or takes a call */
+	struct list link;
+};
+
+/* `cpumask` may be NULL, for every reactor; otherwise each of its cores must have one. */
+int queue_group_init(struct queue_group *group, const char *name, const char *cpumask,
+		     struct error *err);
+void queue_group_destroy(struct queue_group *group);
+
+/* A queue begins paused, once, and is paused when it is destroyed. */
+void queue_init(struct queue *queue, struct queue_group *group, unsigned index,
+		const struct queue_ops *ops);
+void queue_destroy_wait(struct queue *queue);
+
+/* Stops the polling, and returns when every request has been answered. Pauses are counted. */
+void queue_pause_wait(struct queue *queue);
+void queue_resume_wait(struct queue *queue);
+
+/* Runs `run` on the queue's reactor without draining it, or here if the queue is paused. */
+void queue_call_wait(struct queue *queue, void (*run)(void *arg), void *arg);
+
+/* On its reactor: has a parked queue polled again. Does nothing to one that is not attached. */
+void queue_wake(struct queue *queue);
+
+/* On its reactor: whether another poll is sure to come. */
+static inline bool queue_is_polled(const struct queue *queue)
+{
+	return list_is_linked(&queue->poller.link);
+}

@@ -1,0 +1,176 @@
+/* One front end, from its connection to its end: receiving messages, and answering them. */
+#include "internal.h"
+
+#include <poll.h>
+#include <string.h>
+#include <sys/socket.h>
+
+/* For the rest of a message that has begun, and for room to answer. */
+#define PATIENCE_US (30 * 1000 * 1000)
+
+/* How often a device that could not start, its file locked by another, say, tries again. */
+#define RETRY_US (1000 * 1000)
+
+static int receive_part_wait(struct vhost_connection *connection, struct vhost_message *message,
+			     void *to, size_t length, struct error *err)
+{
+	int rc = socket_receive_wait(connection->fd, to, length, message->fds, &message->fd_count,
+				     VHOST_MAX_FDS, PATIENCE_US);
+
+	if (rc == -EMSGSIZE)
+		return error_set(err, rc, "a message came with too many descriptors");
+	return rc ? error_set(err, rc, "a message was cut short: %s", strerror(-rc)) : 0;
+}
+
+static int receive_wait(struct vhost_connection *connection, struct vhost_message *message,
+			struct error *err)
+{
+	struct vhost_header *header = &message->header;
+
+	if (receive_part_wait(connection, message, header, sizeof(*header), err))
+		return err->code;
+	if ((header->flags & VHOST_VERSION_MASK) != VHOST_VERSION)
+		return error_set(err, -EPROTO, "the peer does not speak version 1 of vhost-user");
+	if (header->size > sizeof(message->payload))
+		return error_set(err, -EPROTO, "message %u claims to have %u bytes",
+				 header->request, header->size);
+	return header->size ? receive_part_wait(connection, message, &message->payload,
+						header->size, err)
+			    : 0;
+}
+
+static int reply_wait(struct vhost_connection *connection, struct vhost_message *message,
+		      struct error *err)
+{
+	char bytes[sizeof(message->header) + sizeof(message->payload)];
+	struct vhost_header *header = &message->header;
+
+	header->flags = VHOST_VERSION | VHOST_IS_REPLY;
+	memcpy(bytes, header, sizeof(*header));
+	memcpy(bytes + sizeof(*header), &message->payload, header->size);
+
+	int rc = socket_send_wait(connection->fd, bytes, sizeof(*header) + header->size,
+				  &message->reply_fd, message->reply_fd >= 0, PATIENCE_US);
+
+	return rc ? error_set(err, rc, "cannot answer message %u: %s", header->request,
+			      strerror(-rc))
+		  : 0;
+}
+
+/* A failure that the front end cannot be told of ends the connection. */
+static int handle_and_reply_wait(struct vhost_connection *connection, struct vhost_message *message,
+				 struct error *err)
+{
+	int rc = message_handle_wait(connection, message, err);
+
+	if (message->header.flags & VHOST_NEED_REPLY &&
+	    connection->protocol_features & BIT(VHOST_PROTOCOL_REPLY_ACK) &&
+	    !message_expects_reply(message->header.request)) {
+		if (rc)
+			device_report(connection->device, err);
+		rc = reply_with_number(message, rc != 0);
+	}
+	if (!rc && message->has_reply)
+		rc = reply_wait(connection, message, err);
+
+	/* Until the front end has the base, only the records say where a packed ring stands. */
+	if (message->retiring && message->retiring->open) {
+		if (!rc)
+			virtq_retire_records(&message->retiring->virtq);
+		ring_close(message->retiring);
+	}
+	return rc;
+}
+
+static int serve_message_wait(struct vhost_connection *connection, struct error *err)
+{
+	struct vhost_message message;
+
+	memset(&message, 0, sizeof(message));
+	message.reply_fd = -1;
+
+	int rc = receive_wait(connection, &message, err);
+
+	if (!rc) {
+		vhost_device_lock_wait(connection->device);
+		rc = handle_and_reply_wait(connection, &message, err);
+		vhost_device_unlock(connection->device);
+	}
+	for (unsigned i = 0; i < message.fd_count; i++)
+		close_fd(&message.fds[i]);
+	close_fd(&message.reply_fd);
+	return rc;
+}
+
+bool connection_is_alive(const struct vhost_connection *connection)
+{
+	return poll(&(struct pollfd){connection->fd, POLLRDHUP, 0}, 1, 0) == 0;
+}
+
+/* Returns false where the front end has gone instead, or we are closing. */
+static bool next_message_wait(struct vhost_connection *connection)
+{
+	struct vhost_device *device = connection->device;
+	int events;
+
+	while (!(events = fd_wait(connection->fd, POLLIN | POLLRDHUP,
+				  connection->start_failed ? RETRY_US : WAIT_FOREVER))) {
+		vhost_device_lock_wait(device);
+		connection->start_failed = false;
+		vhost_device_resume_wait(device);
+		vhost_device_unlock(device);
+	}
+
+	char byte;
+
+	return events > 0 && !device->deleting &&
+	       recv(connection->fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT) > 0;
+}
+
+/* The in-flight records stay as they are, for a front end that comes back with them. */
+static void disconnect_wait(struct vhost_connection *connection)
+{
+	struct vhost_device *device = connection->device;
+
+	vhost_device_lock_wait(device);
+	vhost_device_pause_wait(device);
+	for (unsigned i = 0; i < VHOST_MAX_RINGS; i++)
+		if (connection->rings[i])
+			ring_destroy_wait(connection->rings[i]);
+	device->connection = NULL;
+	vhost_device_unlock(device);
+
+	close_fd(&connection->backend_fd);
+	peer_unmap_wait(&connection->inflight);
+	peer_unmap_wait(&connection->memory.log);
+	guest_memory_clear_wait(&connection->memory);
+	free(connection);
+}
+
+void connection_serve_wait(int fd, void *arg)
+{
+	static unsigned connections;
+	struct vhost_device *device = arg;
+	struct vhost_connection *connection = zalloc(sizeof(*connection));
+	struct error err;
+	int rc = 0;
+
+	/* A front end that reconnects keeps the configuration space that our predecessor gave it.
+	 */
+	*connection = (struct vhost_connection){.device = device,
+						.number = connections++,
+						.fd = fd,
+						.backend_fd = -1,
+						.config_stale = true};
+	device->connection = connection;
+	log_info("%s: a front end has connected", device->name);
+
+	while (!rc && next_message_wait(connection))
+		rc = serve_message_wait(connection, &err);
+	if (rc && !device->deleting) {
+		error_prefix(&err, "dropped the front end");
+		device_report(device, &err);
+	}
+	disconnect_wait(connection);
+	log_info("%s: the front end has gone", device->name);
+}

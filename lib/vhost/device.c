@@ -1,0 +1,190 @@
+/* The list of controllers, and the life of each from its name to its deletion. */
+#include "internal.h"
+
+#include <penstock/rpc.h>
+#include <string.h>
+
+#define DEFAULT_IOPS_THRESHOLD 60000
+
+static struct list devices = LIST_INIT(devices);
+static char *socket_dir; /* ends in a slash; NULL for the working directory */
+
+void vhost_set_socket_dir(const char *dir)
+{
+	free(socket_dir);
+	socket_dir =
+		*dir ? string_printf("%s%s", dir, dir[strlen(dir) - 1] == '/' ? "" : "/") : NULL;
+}
+
+struct vhost_device *device_next(const struct vhost_device *previous)
+{
+	struct list *node = previous ? previous->link.next : devices.next;
+
+	return node == &devices ? NULL : container_of(node, struct vhost_device, link);
+}
+
+static struct vhost_device *find(const char *name)
+{
+	struct vhost_device *device;
+
+	list_for_each(device, &devices, link)
+		if (!strcmp(device->name, name) || !strcmp(device->path, name))
+			return device;
+	return NULL;
+}
+
+struct vhost_device *vhost_device_get(const char *name, const struct vhost_device_ops *ops,
+				      struct error *err)
+{
+	struct vhost_device *device = find(name);
+
+	if (!device || device->deleting)
+		error_set(err, -ENODEV, "No such device: there is no controller named '%s'", name);
+	else if (ops && device->ops != ops)
+		error_set(err, -EINVAL, "controller %s is of another kind", name);
+	else
+		return device;
+	return NULL;
+}
+
+static bool climbs(const char *name)
+{
+	for (const char *part = name; part; part = strchr(part, '/')) {
+		part += *part == '/';
+		if (!strncmp(part, "..", 2) && (!part[2] || part[2] == '/'))
+			return true;
+	}
+	return false;
+}
+
+static int check_name(const char *name, struct error *err)
+{
+	if (!*name || *name == '/' || climbs(name))
+		return error_set(
+			err, -EINVAL,
+			"'%s' cannot name a controller: its socket must be inside the socket folder, which -S sets",
+			name);
+	if (find(name))
+		return error_set(err, -EEXIST,
+				 "File exists: there is a controller named '%s' already", name);
+	return 0;
+}
+
+void *vhost_device_create_wait(size_t size, const struct vhost_device_ops *ops, const char *name,
+			       const char *cpumask, struct error *err)
+{
+	/* The name may be given as the socket's whole path. */
+	if (socket_dir && !strncmp(name, socket_dir, strlen(socket_dir)))
+		name += strlen(socket_dir);
+	if (check_name(name, err))
+		return NULL;
+
+	struct vhost_device *device = zalloc(size);
+
+	device->name = string_copy(name);
+	if (queue_group_init(&device->group, device->name, cpumask, err)) {
+		free(device->name);
+		free(device);
+		return NULL;
+	}
+	device->ops = ops;
+	device->path = string_printf("%s%s", socket_dir ? socket_dir : "", name);
+	device->coalescing.iops_threshold = DEFAULT_IOPS_THRESHOLD;
+	list_append(&devices, &device->link);
+	vhost_device_lock_wait(device);
+	return device;
+}
+
+int vhost_device_listen(struct vhost_device *device, struct error *err)
+{
+	struct listener_options options = {
+		.path = device->path,
+		.one_at_a_time = true,
+		.serve_wait = connection_serve_wait,
+		.arg = device,
+	};
+
+	return listener_open(&options, &device->listener, err);
+}
+
+void vhost_device_lock_wait(struct vhost_device *device)
+{
+	device->holds++;
+	mutex_lock_wait(&device->lock);
+}
+
+void vhost_device_unlock(struct vhost_device *device)
+{
+	mutex_unlock(&device->lock);
+	if (!--device->holds)
+		condition_broadcast(&device->released);
+}
+
+void device_report(struct vhost_device *device, const struct error *err)
+{
+	log_limited(&device->log_limit, LOG_LEVEL_ERROR, "%s: %s", device->name, err->message);
+	free(device->last_error);
+	device->last_error = string_copy(err->message);
+}
+
+void vhost_device_delete_wait(struct vhost_device *device)
+{
+	if (device->deleting)
+		return;
+	device->deleting = true;
+
+	/*
+	 * After whoever is still setting it up. And the rings are drained before the socket closes,
+	 * since a front end takes that for a sign that we no longer touch them.
+	 */
+	vhost_device_lock_wait(device);
+	vhost_device_pause_wait(device);
+	vhost_device_unlock(device);
+	if (device->listener)
+		listener_close_wait(device->listener);
+
+	vhost_device_lock_wait(device);
+	device->ops->close_wait(device);
+	vhost_device_unlock(device);
+	while (device->holds)
+		condition_wait(&device->released, WAIT_FOREVER);
+
+	list_remove(&device->link);
+	queue_group_destroy(&device->group);
+	free(device->last_error);
+	free(device->path);
+	free(device->name);
+	free(device);
+}
+
+void vhost_save_config(const struct vhost_device_ops *ops, json_t *calls)
+{
+	const struct vhost_device *device;
+
+	list_for_each(device, &devices, link) {
+		const struct vhost_coalescing *coalescing = &device->coalescing;
+
+		if (device->ops != ops || device->deleting)
+			continue;
+		if (ops->save_config(device, calls) && coalescing->delay_base_us)
+			rpc_config_add(
+				calls, "vhost_controller_set_coalescing",
+				json_pack("{ss sI sI}", "ctrlr", device->name, "delay_base_us",
+					  (json_int_t)coalescing->delay_base_us, "iops_threshold",
+					  (json_int_t)coalescing->iops_threshold));
+	}
+}
+
+void vhost_shutdown_wait(const struct vhost_device_ops *ops)
+{
+	struct vhost_device *device = device_next(NULL);
+
+	while (device) {
+		if (device->ops == ops && !device->deleting) {
+			vhost_device_delete_wait(device);
+			device = device_next(NULL);
+		} else {
+			device = device_next(device);
+		}
+	}
+}

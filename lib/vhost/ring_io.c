@@ -1,0 +1,158 @@
+/* A ring on its reactor: fetching, publishing and interrupting, each once a batch. */
+#include "internal.h"
+
+#include <penstock/env.h>
+#include <sys/eventfd.h>
+
+#define RATE_WINDOW_US 10000
+
+static struct vhost_ring *ring_of(struct queue *queue)
+{
+	return container_of(queue, struct vhost_ring, queue);
+}
+
+/* A full counter means that the signal is pending already. */
+void ring_signal(int fd)
+{
+	if (fd >= 0)
+		eventfd_write(fd, 1);
+}
+
+/* Sets the earliest time of the next interrupt, from the rate over the last window. */
+static void space_interrupts(struct vhost_ring *ring)
+{
+	struct vhost_spacing *spacing = &ring->spacing;
+	uint64_t elapsed = reactor_now() - spacing->window_start_ticks;
+
+	if (elapsed >= env_ticks_from_us(RATE_WINDOW_US)) {
+		double requests =
+			(double)(ring->queue.stats.requests - spacing->window_start_requests);
+		double iops = requests * (double)env_ticks_per_second() / (double)elapsed;
+		double gap_us = spacing->settings.delay_base_us *
+				MAX(iops / spacing->settings.iops_threshold - 1, 0);
+
+		spacing->gap_ticks = env_ticks_from_us((uint64_t)MIN(gap_us, RATE_WINDOW_US));
+		spacing->window_start_ticks = reactor_now();
+		spacing->window_start_requests = ring->queue.stats.requests;
+	}
+	spacing->next_ticks = reactor_now() + spacing->gap_ticks;
+}
+
+static void interrupt_if_wanted(struct vhost_ring *ring, bool last)
+{
+	if (unlikely(reactor_now() < ring->spacing.next_ticks)) {
+		if (!list_is_linked(&ring->spacing.timer.link))
+			timer_start(&ring->spacing.timer, ring->spacing.next_ticks);
+		return;
+	}
+	if (!virtq_wants_interrupt(&ring->virtq, last))
+		return;
+	ring_signal(ring->call_fd);
+	queue_count(&ring->queue, interrupts, 1);
+	if (ring->spacing.settings.delay_base_us)
+		space_interrupts(ring);
+}
+
+static void gap_ended(struct timer *timer)
+{
+	interrupt_if_wanted(container_of(timer, struct vhost_ring, spacing.timer), true);
+}
+
+/* While the ring is polled, the barrier that makes a "no" final is left to its next empty poll. */
+static void publish(struct deferred *deferred)
+{
+	struct vhost_ring *ring = container_of(deferred, struct vhost_ring, publish);
+	uint32_t count = ring->virtq.unpublished;
+
+	virtq_publish(&ring->virtq);
+	interrupt_if_wanted(ring, !queue_is_polled(&ring->queue));
+	gate_leave(&ring->queue.gate, count);
+}
+
+static COLD void report_fault(struct vhost_ring *ring)
+{
+	store_once(ring->fault, ring->virtq.fault);
+	log_limited(&ring->log_limit, LOG_LEVEL_ERROR, "%s: queue %u has stopped: %s",
+		    ring->device->name, ring->queue.index, ring->virtq.fault);
+	ring_signal(ring->error_fd);
+}
+
+static unsigned serve_batch(struct vhost_ring *ring)
+{
+	struct virtq_request *requests[VIRTQ_BATCH];
+
+	if (unlikely(ring->virtq.unpublished))
+		publish(&ring->publish);
+
+	unsigned count = virtq_fetch(&ring->virtq, requests, MIN(ring->appetite, VIRTQ_BATCH));
+
+	if (count) {
+		gate_enter(&ring->queue.gate, count);
+		ring->serve(ring, requests, count);
+	}
+	return count;
+}
+
+static unsigned poll_ring(struct queue *queue)
+{
+	struct vhost_ring *ring = ring_of(queue);
+	unsigned count = serve_batch(ring);
+
+	if (count)
+		return count;
+	if (ring->virtq.unsignalled)
+		interrupt_if_wanted(ring, true);
+	if (unlikely(ring->virtq.fault) && !ring->fault)
+		report_fault(ring);
+	return 0;
+}
+
+static bool enable_kicks(struct queue *queue)
+{
+	return virtq_enable_kicks(&ring_of(queue)->virtq) && ring_of(queue)->appetite;
+}
+
+static void disable_kicks(struct queue *queue)
+{
+	virtq_disable_kicks(&ring_of(queue)->virtq);
+}
+
+static void attach(struct queue *queue)
+{
+	struct vhost_ring *ring = ring_of(queue);
+
+	ring->device->ops->attach(ring);
+	/* All at once: a stop could not tell the front end which of these were still to do. */
+	while (ring->virtq.replays_left && serve_batch(ring))
+		continue;
+}
+
+/* Whoever serves the ring next will expect kicks. */
+static void detach(struct queue *queue)
+{
+	struct vhost_ring *ring = ring_of(queue);
+
+	defer_cancel(&ring->publish);
+	timer_stop(&ring->spacing.timer);
+	ring->spacing.next_ticks = 0;
+	interrupt_if_wanted(ring, true);
+	ring->spacing.next_ticks = 0;
+	virtq_enable_kicks(&ring->virtq);
+}
+
+const struct queue_ops ring_queue_ops = {
+	.attach = attach,
+	.poll = poll_ring,
+	.enable_kicks = enable_kicks,
+	.disable_kicks = disable_kicks,
+	.detach = detach,
+};
+
+void ring_io_init(struct vhost_ring *ring)
+{
+	ring->appetite = VIRTQ_BATCH;
+	ring->serve = ring->device->ops->serve;
+	ring->publish.run = publish;
+	ring->spacing.timer.expired = gap_ended;
+	ring->call_fd = ring->error_fd = -1;
+}

@@ -1,0 +1,165 @@
+/* The methods that every kind of vhost controller has. Their error codes are SPDK's. */
+#include "internal.h"
+
+#include <penstock/rpc.h>
+
+static const char *ring_state(const struct vhost_ring *ring)
+{
+	if (load_once(ring->fault))
+		return "failed";
+	return ring->running ? "running" : ring->started ? "disabled" : "stopped";
+}
+
+static json_t *describe_ring(const struct vhost_ring *ring)
+{
+	json_t *queue = json_pack("{si ss ss* sI sb}", "index", ring->queue.index, "state",
+				  ring_state(ring), "error", load_once(ring->fault), "size",
+				  (json_int_t)ring->size, "packed", ring->virtq.packed);
+
+	if (ring->running && ring->queue.reactor)
+		json_object_set_new(queue, "lcore",
+				    json_integer(reactor_core(ring->queue.reactor)));
+	return queue;
+}
+
+static json_t *describe_rings(const struct vhost_device *device)
+{
+	json_t *queues = json_array();
+
+	for (unsigned i = 0; i < VHOST_MAX_RINGS; i++) {
+		const struct vhost_ring *ring = vhost_device_ring(device, i);
+
+		if (ring && ring->started)
+			json_array_append_new(queues, describe_ring(ring));
+	}
+	return queues;
+}
+
+static const char *device_state(const struct vhost_device *device)
+{
+	if (!device->connection)
+		return device->listener ? "listening" : "created";
+	for (unsigned i = 0; i < VHOST_MAX_RINGS; i++) {
+		const struct vhost_ring *ring = vhost_device_ring(device, i);
+
+		if (ring && load_once(ring->fault))
+			return "failed";
+	}
+	return device->connection->device_started ? "running" : "connected";
+}
+
+/* SPDK's name for a controller's connections, of which we have one at most. */
+static json_t *describe_sessions(const struct vhost_device *device)
+{
+	const struct vhost_connection *connection = device->connection;
+	json_int_t queues = 0, in_flight = 0;
+
+	if (!connection)
+		return json_array();
+	for (unsigned i = 0; i < VHOST_MAX_RINGS; i++) {
+		if (connection->rings[i] && connection->rings[i]->started) {
+			queues = i + 1;
+			in_flight += load_once(connection->rings[i]->queue.gate.inside);
+		}
+	}
+
+	AUTO_FREE char *name = string_printf("%ss%d", device->name, connection->fd);
+
+	return json_pack("[{si sI ss sb sI sI}]", "vid", connection->fd, "id",
+			 (json_int_t)connection->number, "name", name, "started",
+			 connection->device_started, "max_queues", queues, "inflight_task_cnt",
+			 in_flight);
+}
+
+static json_t *describe(const struct vhost_device *device)
+{
+	json_t *specific = json_object();
+
+	device->ops->describe(device, specific);
+	return json_pack("{ss so sI sI so so so ss so* so}", "ctrlr", device->name, "cpumask",
+			 rpc_json_cores(&device->group.cores, "0x"), "delay_base_us",
+			 (json_int_t)device->coalescing.delay_base_us, "iops_threshold",
+			 (json_int_t)device->coalescing.iops_threshold, "socket",
+			 rpc_json_text(device->path), "sessions", describe_sessions(device),
+			 "backend_specific", specific, "state", device_state(device), "last_error",
+			 device->last_error ? rpc_json_text(device->last_error) : NULL, "queues",
+			 describe_rings(device));
+}
+
+struct get_args {
+	const char *name;
+};
+
+static int get_controllers(const void *data, json_t **result, struct error *err)
+{
+	const struct get_args *args = data;
+	const struct vhost_device *only =
+		args->name ? vhost_device_get(args->name, NULL, err) : NULL;
+
+	if (args->name && !only)
+		return RPC_INTERNAL_ERROR;
+	*result = json_array();
+	for (struct vhost_device *device = device_next(NULL); device; device = device_next(device))
+		if (only ? device == only : !device->deleting)
+			json_array_append_new(*result, describe(device));
+	return 0;
+}
+
+RPC_METHOD(vhost_get_controllers, get_controllers, struct get_args, RPC_RUNTIME,
+	   "Lists vhost controllers, with the state of each and of its queues.",
+	   RPC_OPTIONAL(name, "Only this controller"));
+
+struct delete_args {
+	const char *ctrlr;
+};
+
+static int delete_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct delete_args *args = data;
+	struct vhost_device *device = vhost_device_get(args->ctrlr, NULL, err);
+
+	(void)result;
+	if (!device)
+		return RPC_INVALID_PARAMS;
+	if (device->connection && connection_is_alive(device->connection))
+		return error_set(
+			err, RPC_INVALID_PARAMS,
+			"Device or resource busy: a front end is connected to controller %s; detach it first",
+			device->name);
+	vhost_device_delete_wait(device);
+	return 0;
+}
+
+RPC_METHOD(vhost_delete_controller, delete_wait, struct delete_args, RPC_RUNTIME | RPC_CHANGES,
+	   "Deletes a vhost controller that has no front end, and its socket.",
+	   RPC_REQUIRED(ctrlr, "The controller's name"));
+
+struct coalescing_args {
+	const char *ctrlr;
+	uint32_t delay_base_us, iops_threshold;
+};
+
+static int set_coalescing_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct coalescing_args *args = data;
+	struct vhost_device *device = vhost_device_get(args->ctrlr, NULL, err);
+
+	(void)result;
+	if (!device)
+		return RPC_INVALID_PARAMS;
+	vhost_device_lock_wait(device);
+	vhost_device_pause_wait(device);
+	device->coalescing = (struct vhost_coalescing){args->delay_base_us, args->iops_threshold};
+	vhost_device_resume_wait(device);
+	vhost_device_unlock(device);
+	return 0;
+}
+
+RPC_METHOD(
+	vhost_controller_set_coalescing, set_coalescing_wait, struct coalescing_args,
+	RPC_RUNTIME | RPC_CHANGES,
+	"Spaces a busy queue's interrupts by delay_base_us * (IOPS / iops_threshold - 1), 10 ms at most.",
+	RPC_REQUIRED(ctrlr, "The controller's name"),
+	RPC_REQUIRED(delay_base_us, "In microseconds; 0 turns coalescing off"),
+	RPC_REQUIRED(iops_threshold, "The rate up to which no interrupt is delayed",
+		     RPC_RANGE(100, UINT32_MAX)));
