@@ -2,14 +2,23 @@
 #include "internal.h"
 
 #include <penstock/bdev_rpc.h>
-#include <penstock/env.h>
 
 static json_t *describe_io_types(const struct bdev *bdev)
 {
-	static const char *const never[] = {"nvme_admin",  "nvme_io",	    "nvme_io_md",
-					    "zcopy",	   "get_zone_info", "zone_management",
-					    "zone_append", "compare",	    "compare_and_write",
-					    "abort",	   "copy",	    "nvme_iov_md"};
+	static const char *const never[] = {"nvme_admin",
+					    "nvme_io",
+					    "nvme_io_md",
+					    "zcopy",
+					    "get_zone_info",
+					    "zone_management",
+					    "zone_append",
+					    "compare",
+					    "compare_and_write",
+					    "abort",
+					    "copy",
+					    "nvme_iov_md",
+					    "nvme_nssr",
+					    "write_uncorrectable"};
 	bool writes = !bdev->read_only, seeks = bdev->ops->extent_wait;
 	json_t *types = json_pack("{s:b, s:b, s:b, s:b, s:b, s:b, s:b, s:b}", "read", true, "write",
 				  writes, "unmap", writes && bdev_supports(bdev, BDEV_UNMAP),
@@ -19,6 +28,21 @@ static json_t *describe_io_types(const struct bdev *bdev)
 	for (size_t i = 0; i < ARRAY_SIZE(never); i++)
 		json_object_set_new(types, never[i], json_false());
 	return types;
+}
+
+/* In blocks; 0 stands for no preference. */
+static void put_preferences(json_t *info, const struct bdev *bdev)
+{
+	uint32_t write_blocks = bdev->physical_block_size / bdev->block_size;
+	uint32_t unmap_blocks = bdev->unmap_granularity / bdev->block_size;
+
+	write_blocks = write_blocks > 1 ? write_blocks : 0;
+	unmap_blocks = unmap_blocks > 1 ? unmap_blocks : 0;
+	json_object_update_new(
+		info, json_pack("{s:i, s:i, s:i, s:i, s:i}", "preferred_write_alignment",
+				write_blocks, "preferred_write_granularity", write_blocks,
+				"optimal_write_size", 0, "preferred_unmap_alignment", unmap_blocks,
+				"preferred_unmap_granularity", unmap_blocks));
 }
 
 static json_t *describe(const struct bdev *bdev)
@@ -36,8 +60,8 @@ static json_t *describe(const struct bdev *bdev)
 		"product_name", bdev->product_name, "block_size", bdev->block_size, "num_blocks",
 		rpc_json_u64(bdev->size / bdev->block_size), "uuid", rpc_json_uuid(bdev->uuid));
 
-	if (bdev->numa_node != ENV_ANY_NODE)
-		json_object_set_new(info, "numa_id", json_integer(bdev->numa_node));
+	put_preferences(info, bdev);
+	json_object_set_new(info, "numa_id", json_integer(bdev->numa_node));
 	json_object_set_new(info, "assigned_rate_limits",
 			    json_pack("{s:i, s:i, s:i, s:i}", "rw_ios_per_sec", 0,
 				      "rw_mbytes_per_sec", 0, "r_mbytes_per_sec", 0,
@@ -66,7 +90,7 @@ static int get_bdevs_wait(const void *data, json_t **result, struct error *err)
 
 	if (args->name) {
 		if (!(bdev = bdev_get_wait(args->name, args->timeout * 1000, err)))
-			return err->code;
+			return args->timeout ? -ETIMEDOUT : err->code;
 		*result = json_pack("[o]", describe(bdev));
 		return 0;
 	}

@@ -40,6 +40,7 @@ static json_t *put_stats(json_t *object, const struct bdev_stats *stats)
 	put_op(object, "unmap", "unmapped", &stats->op[BDEV_UNMAP]);
 	put_op(object, "write_zeroes", "zeroed", &stats->op[BDEV_WRITE_ZEROES]);
 	put_op(object, "flush", NULL, &stats->op[BDEV_FLUSH]);
+	put(object, "num_", "fua", "_ops", stats->fua_count);
 	/* There is no copy request, but scripts for SPDK read its counters. */
 	put_op(object, "copy", "copied", &(struct bdev_op_stats){0});
 	if (stats->errors)

@@ -153,10 +153,11 @@ static void describe(const struct bdev *bdev, json_t *specific)
 		json_pack("{s:s, s:b}", "filename", disk->path, "direct", disk->image.direct);
 
 	if (bdev->ops == &file_aio_ops)
-		json_object_update_new(details, json_pack("{s:b, s:b, s:b}", "block_size_override",
-							  disk->block_size_given, "readonly",
-							  disk->opened_read_only, "fallocate",
-							  disk->aio_fallocate));
+		json_object_update_new(details,
+				       json_pack("{s:b, s:b, s:b, s:b}", "block_size_override",
+						 disk->block_size_given, "readonly",
+						 disk->opened_read_only, "fallocate",
+						 disk->aio_fallocate, "nowait", false));
 	json_object_set_new(specific, bdev->ops == &file_aio_ops ? "aio" : "uring", details);
 }
 

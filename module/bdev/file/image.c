@@ -125,8 +125,8 @@ int image_open(struct image *image, const char *path, bool read_only, uint32_t b
 	*image = (struct image){.fd = -1, .block_size = block_size};
 	/* Merely opening a FIFO or a character device can hang, or set something off. */
 	if (stat(path, &status) == 0 && !can_be_image(&status))
-		return error_set(err, -EINVAL, "%s is neither a regular file nor a block device",
-				 path);
+		return error_set(err, S_ISDIR(status.st_mode) ? -EISDIR : -EINVAL,
+				 "%s is neither a regular file nor a block device", path);
 
 	image->fd = open(path, (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
 

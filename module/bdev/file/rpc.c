@@ -26,7 +26,8 @@ static int rescan_wait(const struct bdev_name_args *args, const struct bdev_ops 
 
 static int uring_create_wait(const void *args, json_t **result, struct error *err)
 {
-	return create_wait(args, &file_uring_ops, result, err);
+	/* SPDK has one code for every failure of this method. */
+	return create_wait(args, &file_uring_ops, result, err) < 0 ? RPC_INTERNAL_ERROR : 0;
 }
 
 static int aio_create_wait(const void *args, json_t **result, struct error *err)

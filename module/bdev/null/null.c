@@ -80,11 +80,17 @@ static int resize_wait(const void *data, json_t **result, struct error *err)
 	struct bdev *bdev = bdev_get_of_kind(args->name, &null_ops, err);
 
 	(void)result;
-	return bdev ? bdev_resize_wait(bdev, args->new_size * MiB, err) : err->code;
+	if (!bdev)
+		return bdev_find(args->name) ? -EINVAL : err->code;
+	if (args->new_size * MiB < bdev->size)
+		return error_set(err, -EINVAL,
+				 "bdev %s can only grow, and new_size is below its size",
+				 bdev->name);
+	return bdev_resize_wait(bdev, args->new_size * MiB, err);
 }
 
 RPC_METHOD(bdev_null_resize, resize_wait, struct resize_args, RPC_RUNTIME | RPC_CHANGES,
-	   "Resizes a null bdev. One that is in use can only grow.", RPC_REQUIRED(name, "The bdev"),
+	   "Makes a null bdev larger.", RPC_REQUIRED(name, "The bdev"),
 	   RPC_REQUIRED(new_size, "In MiB", RPC_RANGE(1, INT64_MAX / MiB)));
 
 BDEV_DELETE_METHOD(bdev_null_delete, null_ops, "Deletes a null bdev.");
