@@ -184,7 +184,7 @@ static int apply(struct parser *parser, int key, const char *value, struct error
 		app->pid_path = value;
 		break;
 	case 'L':
-		if (log_set_flag(value, true))
+		if (app_set_log_topic(value, true))
 			return error_set(err, -EINVAL, "there is no topic '%s'; --help lists them",
 					 value);
 		break;

@@ -35,6 +35,9 @@ struct app_options {
  */
 int app_run(const struct app_options *options, struct error *err);
 
+/* log_set_flag(), except that a topic which only SPDK has is ignored, with a notice. */
+int app_set_log_topic(const char *topic, bool enabled);
+
 /* The rest is for the control thread. */
 
 /* Asks for a clean stop. A `main_wait` must notice, and return. */

@@ -1,5 +1,6 @@
 /* Methods for the log. SPDK has one level for syslog and one for standard error; we have one log.
  */
+#include <penstock/app.h>
 #include <penstock/log.h>
 #include <penstock/rpc.h>
 
@@ -41,7 +42,7 @@ struct flag_args {
 
 static int switch_flag(const struct flag_args *args, bool enabled, struct error *err)
 {
-	if (log_set_flag(args->flag, enabled))
+	if (app_set_log_topic(args->flag, enabled))
 		return error_set(err, RPC_INVALID_PARAMS,
 				 "there is no log flag '%.64s'; log_get_flags lists them",
 				 args->flag);

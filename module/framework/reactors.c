@@ -5,6 +5,7 @@
 #include <penstock/control.h>
 #include <penstock/env.h>
 #include <penstock/rpc.h>
+#include <stdio.h>
 #include <unistd.h>
 
 static void read_stats(void *stats)
@@ -29,14 +30,32 @@ static json_t *describe_time(const struct reactor_stats *stats)
 			 rpc_json_u64(stats->idle_ticks), "in_interrupt", stats->pollers == 0);
 }
 
+/* What the kernel has counted on the core, for all processes, in its clock's ticks. */
+static json_t *describe_core(unsigned core)
+{
+	AUTO_FREE char *format = string_printf("cpu%u%%*[ ]%%lld %%*d %%lld %%*d %%*d %%lld", core);
+	FILE *file = fopen("/proc/stat", "re");
+	json_int_t user = 0, system = 0, irq = 0;
+	char line[256];
+
+	while (file && fgets(line, sizeof(line), file))
+		if (sscanf(line, format, &user, &system, &irq) == 3)
+			break;
+	if (file)
+		fclose(file);
+	return json_pack("{si si sI sI sI}", "lcore", core, "numa_id", env_core_node(core), "irq",
+			 irq, "sys", system, "usr", user);
+}
+
 static json_t *describe_reactor(unsigned index, const struct reactor_stats *stats)
 {
 	json_t *thread = identify_thread(index);
-	json_t *reactor = json_pack("{si si s[o]}", "lcore", reactor_core(reactor_at(index)), "tid",
-				    stats->tid, "lw_threads", thread);
+	json_t *reactor = describe_core(reactor_core(reactor_at(index)));
 
 	json_object_set_new(thread, "elapsed", rpc_json_u64(stats->busy_ticks + stats->idle_ticks));
 	json_object_update_new(reactor, describe_time(stats));
+	json_object_update_new(reactor,
+			       json_pack("{si s[o]}", "tid", stats->tid, "lw_threads", thread));
 	return reactor;
 }
 
@@ -74,7 +93,8 @@ static int get_reactors_wait(const void *data, json_t **result, struct error *er
 
 RPC_METHOD(framework_get_reactors, get_reactors_wait, RPC_NO_ARGS, RPC_RUNTIME,
 	   "Lists the reactors, with the ticks that each has spent busy and idle. `in_interrupt` "
-	   "is true of one that has nothing to poll.");
+	   "is true of one that has nothing to poll. `usr`, `sys` and `irq` are its core's times "
+	   "in /proc/stat.");
 
 static int get_thread_stats_wait(const void *data, json_t **result, struct error *err)
 {

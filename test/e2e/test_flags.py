@@ -81,6 +81,12 @@ def test_flags_that_tune_spdk_get_one_notice(start_daemon):
         assert name in notice
 
 
+def test_a_log_topic_that_only_spdk_has_is_accepted(start_daemon):
+    daemon = start_daemon("-L", "ftl_core")
+    assert daemon.rpc("log_set_flag", flag="vmd") is True
+    assert daemon.log.count("ignoring log topic") == 2
+
+
 def test_notices_can_be_silenced(start_daemon):
     assert start_daemon("-s", "512", "--silence-noticelog").log == ""
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -19,14 +20,22 @@ def test_subsystems_come_after_their_dependencies(daemon):
         daemon.rpc("framework_get_config", name="nope")
 
 
+def user_time(core):
+    lines = (line.split() for line in Path("/proc/stat").read_text().splitlines())
+    return next(int(words[1]) for words in lines if words[0] == f"cpu{core}")
+
+
 def test_reactors_and_threads(start_daemon):
     cores = sorted(os.sched_getaffinity(0))[:2]
+    user_time_before = user_time(cores[0])
     daemon = start_daemon("-m", str(cores))
     reply = daemon.rpc("framework_get_reactors")
     assert reply["pid"] == daemon.pid
     assert [reactor["lcore"] for reactor in reply["reactors"]] == cores
     for reactor in reply["reactors"]:
         assert os.sched_getaffinity(reactor["tid"]) == {reactor["lcore"]}
+        assert reactor["usr"] <= user_time(reactor["lcore"])
+    assert reply["reactors"][0]["usr"] >= user_time_before
 
     before, after = (daemon.rpc("thread_get_stats")["threads"] for _ in range(2))
     assert [int(thread["cpumask"], 16) for thread in before] == [1 << core for core in cores]
