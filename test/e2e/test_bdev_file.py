@@ -1,0 +1,260 @@
+"""The file bdev, on each interface to the kernel, and when the kernel fails it."""
+
+import errno
+import fcntl
+import os
+import random
+import struct
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from harness.blk import RANGE_MAY_UNMAP, Command, Status, attach_blk, pack_range
+from harness.daemon import Daemon
+from harness.disk import DiskError
+from harness.layout import Layout, pieces_of
+from harness.load import Load
+from harness.memory import KIB, MIB
+from harness.seccomp import Filter
+from harness.serving import BDEV, DISK_BYTES, create_bdev, image_path, serve_blk, serve_new
+from harness.wait import TIMEOUT_S, wait_until
+
+FORBIDDEN = {"uring": [], "aio": ["io_uring_setup"], "threads": ["io_uring_setup", "io_setup"]}
+
+
+class FilteredDaemon(Daemon):
+    def __init__(self, engine, intercept):
+        super().__init__()
+        self.filter = Filter(str(self.dir / "filter"), FORBIDDEN[engine], intercept)
+
+    @property
+    def command(self):
+        return self.filter.launcher + super().command
+
+    def next_call(self, name):
+        return self.filter.next_call(name, TIMEOUT_S)
+
+    def engine(self):
+        maps = Path(f"/proc/{self.pid}/maps").read_text()
+        return "uring" if "[io_uring]" in maps else "aio" if "[aio]" in maps else "threads"
+
+
+@pytest.fixture
+def filtered():
+    """filtered(engine, *calls) starts a daemon on that engine, whose `calls` the test answers."""
+    with ExitStack() as cleanup:
+
+        def start(engine, *intercept):
+            daemon = FilteredDaemon(engine, intercept)
+            cleanup.callback(daemon.close)
+            cleanup.callback(daemon.filter.close)
+            cleanup.callback(lambda: print(daemon.log))
+            daemon.start()
+            return daemon
+
+        yield start
+
+
+@pytest.fixture(params=["/var/tmp", "/dev/shm"], ids=["disk", "tmpfs"])
+def image(request):
+    with tempfile.NamedTemporaryFile(dir=request.param) as file:
+        file.truncate(DISK_BYTES)
+        yield Path(file.name)
+
+
+def serve_image(daemon, image, **params):
+    return serve_blk(
+        daemon, daemon.rpc("bdev_uring_create", name=BDEV, filename=str(image), **params)
+    )
+
+
+def try_lock(file):
+    try:
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
+    except BlockingIOError:
+        return False
+    return True
+
+
+def is_locked(path):
+    with path.open("r+b") as file:
+        return not try_lock(file)
+
+
+@pytest.mark.parametrize("engine", FORBIDDEN)
+def test_data_reaches_the_file(filtered, engine, image):
+    daemon = filtered(engine)
+    with attach_blk(serve_image(daemon, image)) as disk:
+        assert daemon.engine() == engine
+        load = Load(disk)
+        load.run(500)
+        data = random.randbytes(MIB)
+        disk.write(4 * MIB, data, layout=Layout(pieces_of(100_001), skew_bytes=3))
+        assert disk.read(4 * MIB, MIB) == data
+    content = image.read_bytes()
+    assert content[: load.size] == load.model
+    assert content[4 * MIB : 5 * MIB] == data
+
+
+@pytest.mark.parametrize("engine", FORBIDDEN)
+def test_more_requests_than_a_disk_may_queue(filtered, engine, image):
+    blocks = [random.randbytes(512) for _ in range(700)]
+    with attach_blk(serve_image(filtered(engine), image), queue_size=1024) as disk:
+        requests = [
+            disk.submit(
+                Command.WRITE,
+                sector,
+                data=block,
+                layout=Layout(indirect=True),
+                kick=block is blocks[-1],
+            )
+            for sector, block in enumerate(blocks)
+        ]
+        assert {disk.status(request) for request in requests} == {Status.OK}
+    assert image.read_bytes().startswith(b"".join(blocks))
+
+
+def test_unmap_frees_space_and_write_zeroes_keeps_it(daemon, image):
+    image.write_bytes(b"x" * 4 * MIB)
+    with attach_blk(serve_image(daemon, image)) as disk:
+        disk.write_zeroes(512, MIB)
+        assert image.stat().st_blocks * 512 >= 4 * MIB
+        disk.discard(2 * MIB, MIB)
+        disk.write_zeroes(3 * MIB, MIB, RANGE_MAY_UNMAP)
+        assert image.stat().st_blocks * 512 < 3 * MIB
+    assert image.read_bytes() == (b"x" * 512 + bytes(MIB)).ljust(2 * MIB, b"x") + bytes(2 * MIB)
+
+
+def test_a_file_system_without_fallocate(filtered, image):
+    daemon = filtered("uring", "fallocate")
+    image.write_bytes(b"x" * 3 * MIB)
+    with attach_blk(serve_image(daemon, image)) as disk:
+        request = disk.submit(Command.WRITE_ZEROES, data=pack_range(512, 2 * MIB + 512))
+        daemon.next_call("fallocate").answer(-errno.EOPNOTSUPP)
+        disk.result(request)
+    assert image.read_bytes() == (b"x" * 512 + bytes(2 * MIB + 512)).ljust(3 * MIB, b"x")
+
+
+@pytest.mark.parametrize("engine", FORBIDDEN)
+def test_reading_what_was_cut_off_fails(filtered, engine, image):
+    daemon = filtered(engine)
+    with attach_blk(serve_image(daemon, image)) as disk:
+        os.truncate(image, MIB)
+        for offset in (MIB - 4096, 2 * MIB):
+            with pytest.raises(DiskError):
+                disk.read(offset, 8192)
+        assert disk.read(0, 4096) == bytes(4096)
+    assert "the file has shrunk" in daemon.log
+
+
+def test_an_interrupted_or_short_write_goes_on_and_a_full_disk_fails_only_one(filtered, image):
+    daemon = filtered("threads", "pwritev2")
+    data = random.randbytes(12 * KIB)
+    with attach_blk(serve_image(daemon, image)) as disk:
+        request = disk.submit_write(0, data)
+        daemon.next_call("pwritev2").answer(-errno.ENOSPC)
+        assert disk.status(request) == Status.IOERR
+        request = disk.submit_write(0, data)
+        daemon.next_call("pwritev2").answer(-errno.EINTR)
+        daemon.next_call("pwritev2").answer(4096)
+        daemon.next_call("pwritev2").proceed()
+        disk.result(request)
+        assert disk.read(0, len(data)) == bytes(4096) + data[4096:]
+    assert "No space left" in daemon.log
+
+
+def test_a_failed_flush_is_not_forgotten(filtered):
+    daemon = filtered("aio", "fdatasync")
+    with attach_blk(serve_new(daemon, "aio")) as disk:
+        for result, status in [(0, Status.OK), (-errno.EIO, Status.IOERR), (0, Status.IOERR)]:
+            request = disk.submit_flush()
+            daemon.next_call("fdatasync").answer(result)
+            assert disk.status(request) == status
+        daemon.filter.close()
+    assert "writes may be lost" in daemon.log
+
+
+def test_a_flush_is_not_answered_by_a_sync_that_began_before_it(filtered):
+    daemon = filtered("aio", "fdatasync")
+    with attach_blk(serve_new(daemon, "aio")) as disk:
+        first = disk.submit_flush()
+        sync = daemon.next_call("fdatasync")
+        later = [disk.submit_flush() for _ in range(3)]
+        disk.read(0, 512)
+        sync.proceed()
+        disk.result(first)
+        sync = daemon.next_call("fdatasync")
+        assert not any(request.done for request in later)
+        sync.proceed()
+        for request in later:
+            disk.result(request)
+        daemon.filter.close()
+
+
+def test_a_stalled_file_holds_up_no_other(filtered):
+    daemon = filtered("threads", "preadv2")
+    other = serve_blk(daemon, create_bdev(daemon, "uring", "Other"), "other")
+    with attach_blk(serve_new(daemon, "uring")) as stalled, attach_blk(other) as disk:
+        requests = [stalled.submit_read(0, 512) for _ in range(30)]
+        calls = [daemon.next_call("preadv2")]
+        disk.write(0, b"x" * 512)
+        disk.flush()
+        assert not any(request.done for request in requests)
+        for _ in requests:
+            (calls.pop() if calls else daemon.next_call("preadv2")).proceed()
+        assert {stalled.result(request) for request in requests} == {bytes(512)}
+
+
+def test_the_lock_is_held_while_any_part_is_in_use(daemon):
+    create_bdev(daemon, "uring")
+    parts = daemon.rpc("bdev_split_create", base_bdev=BDEV, split_count=2)
+    first, second = (serve_blk(daemon, part, part) for part in parts)
+    assert not is_locked(image_path(daemon))
+    with attach_blk(first) as disk:
+        disk.write(0, bytes(512))
+        with attach_blk(second) as brief:
+            brief.write(0, bytes(512))
+        daemon.rpc("vhost_delete_controller", ctrlr=parts[1])
+        assert is_locked(image_path(daemon))
+    wait_until(lambda: not is_locked(image_path(daemon)), "the lock to go")
+
+
+def test_a_second_daemon_takes_over(start_daemon, image):
+    source, destination = (serve_image(start_daemon(), image) for _ in range(2))
+    with attach_blk(source) as disk:
+        disk.write(0, b"x" * 512)
+    with attach_blk(destination) as disk:
+        assert disk.read(0, 512) == b"x" * 512
+
+
+def test_a_locked_file_is_not_written(daemon, image):
+    socket = serve_image(daemon, image)
+    with image.open("r+b") as file, ExitStack() as stack:
+        assert try_lock(file)
+        with suppress(Exception):
+            stack.enter_context(attach_blk(socket)).submit_write(0, b"x" * 512)
+        wait_until(lambda: f"{image} is locked" in daemon.log, "the refusal")
+        assert file.read(512) == bytes(512)
+
+
+def test_a_read_only_file_takes_no_lock_and_no_write(daemon, image):
+    with attach_blk(serve_image(daemon, image, readonly=True)) as disk:
+        assert disk.read(0, 512) == bytes(512)
+        assert not is_locked(image)
+        with pytest.raises(DiskError):
+            disk.write(0, b"x" * 512)
+        disk.flush()
+
+
+def test_a_thousand_files_cost_a_descriptor_each(daemon):
+    def descriptors():
+        return len(os.listdir(f"/proc/{daemon.pid}/fd"))
+
+    before = descriptors()
+    for index in range(1000):
+        name = create_bdev(daemon, "uring", f"File{index}")
+        daemon.rpc("bdev_split_create", base_bdev=name, split_count=1)
+    assert descriptors() - before < 1020
+    assert len(os.listdir(f"/proc/{daemon.pid}/task")) < 20
