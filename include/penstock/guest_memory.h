@@ -23,8 +23,8 @@ struct peer_mapping {
 int peer_map(int fd, uint64_t offset, uint64_t size, struct peer_mapping **mapping,
 	     struct error *err);
 
-/* Sets *mapping, which may be NULL already, to NULL. */
-void peer_unmap_wait(struct peer_mapping **mapping);
+/* Sets *place, which may be NULL already, to NULL. */
+void peer_unmap_wait(struct peer_mapping **place);
 
 /* The mapping that holds this address of ours, or NULL. For the control thread. */
 struct peer_mapping *peer_mapping_at(const void *address);

@@ -105,10 +105,10 @@ void descs_notify_wait(struct bdev *bdev, enum bdev_event event)
 	struct bdev_desc *desc;
 
 	list_for_each(desc, &bdev->descs, link)
-		if (desc->options.event_wait)
-			desc->pending_events |= BIT(event);
+		desc->pending_events |= BIT(event);
 	while ((desc = take_pending(bdev, event)))
-		desc->options.event_wait(desc, event, desc->options.arg);
+		if (desc->options.event_wait)
+			desc->options.event_wait(desc, event, desc->options.arg);
 }
 
 int bdev_activate_wait(struct bdev_desc *desc, struct error *err)

@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <penstock/env.h>
+#include <penstock/rpc.h>
 #include <search.h>
 #include <string.h>
 
@@ -49,7 +50,8 @@ struct bdev *bdev_get_wait(const char *name, uint64_t timeout_us, struct error *
 	uint64_t start_ticks = env_ticks(), waited_us = 0;
 
 	while (!bdev_find(name) && waited_us < timeout_us) {
-		condition_wait(&name_added, timeout_us - waited_us);
+		if (rpc_condition_wait(&name_added, timeout_us - waited_us) == -ECANCELED)
+			break;
 		waited_us = env_ticks_to_ns(env_ticks() - start_ticks) / 1000;
 	}
 	return bdev_get(name, err);

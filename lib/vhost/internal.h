@@ -62,7 +62,7 @@ void device_report(struct vhost_device *device, const struct error *err);
 struct vhost_device *device_next(const struct vhost_device *previous);
 
 /* connection.c */
-void connection_serve_wait(int fd, void *device);
+void connection_serve_wait(int fd, void *arg); /* `arg` is the device */
 bool connection_is_alive(const struct vhost_connection *connection);
 
 /* dispatch.c: checks a message against its kind, and handles it. */

@@ -214,6 +214,14 @@ def test_a_waiting_call_does_not_hold_up_a_stop(start_daemon, connect):
     assert not daemon.rpc_socket.exists()
 
 
+def test_a_wait_for_a_bdev_does_not_hold_up_a_stop(daemon, connect):
+    wait = call(2, "bdev_get_bdevs", name="never", timeout=3_600_000)
+    connect(daemon).send([call(1, "log_set_level", level="INFO"), wait])
+    wait_until(lambda: daemon.rpc("log_get_level") == "INFO", "the batch's first call")
+    daemon.stop()
+    assert not daemon.rpc_socket.exists()
+
+
 def test_phases(start_daemon):
     daemon = start_daemon("--wait-for-rpc")
     everything = set(daemon.rpc("rpc_get_methods"))
