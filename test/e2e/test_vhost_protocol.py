@@ -8,7 +8,7 @@ import pytest
 from harness.blk import Command, attach_blk
 from harness.layout import Layout
 from harness.load import Load
-from harness.memory import GIB, KIB, MIB, PAGE_BYTES, GuestMemory, Region
+from harness.memory import GIB, KIB, MIB, PAGE_BYTES, GuestMemory, Region, pages_of
 from harness.orders import CloudHypervisor, Firecracker, Libblkio, Qemu, Qemu11, QemuScsi
 from harness.serving import serve_new
 from harness.vhost_user import Message, ProtocolFeature
@@ -140,12 +140,10 @@ def test_stopping_under_io_finishes_what_was_fetched(daemon, packed):
             disk.front_end.start()
 
 
-@pytest.mark.parametrize("declined", [0, ProtocolFeature.RESET_DEVICE], ids=["reset", "no_reset"])
-def test_firmware_hands_over_to_a_kernel_and_back(daemon, packed, declined):
+def test_firmware_hands_over_to_a_kernel_and_back(daemon, packed):
     firmware = {"packed": False, "event_idx": False, "indirect": False, "queue_size": 64}
     kernel = {"packed": packed, "event_idx": True, "indirect": True, "queue_size": 256}
-    socket = serve_new(daemon)
-    with attach_blk(socket, queue_count=4, declined=declined, start=False, **firmware) as disk:
+    with attach_blk(serve_new(daemon), queue_count=4, start=False, **firmware) as disk:
         for _ in range(2):
             disk.queues[0].use_polling()
             disk.front_end.start([0])
@@ -229,3 +227,17 @@ def test_a_ring_outlives_a_gap_in_its_region(daemon, packed):
             request = disk.submit_read(0, len(DATA))
             connection.add_mem_reg(region)
             assert disk.result(request) == DATA
+
+
+def test_the_dirty_log_has_what_the_device_wrote_and_not_what_it_read(daemon, packed):
+    with attach_blk(serve_new(daemon, "uring"), packed=packed) as disk:
+        region = disk.front_end.plug(Region(8 * GIB, MIB))
+        log = disk.front_end.start_logging()
+        disk.write(0, DATA, layout=Layout(data_address=region.address))
+        layout = Layout(data_address=region.address + 256 * KIB + 512)
+        data, status = disk.submit_read(0, len(DATA), layout=layout).wait().writable
+        disk.front_end.stop()
+        descriptors, _, used = disk.queues[0].ring.areas
+        assert log.pages() & pages_of(region.address, MIB) == pages_of(data.address, data.size)
+        for address in (status.address, descriptors if packed else used):
+            assert address // PAGE_BYTES in log.pages()

@@ -7,7 +7,7 @@ from harness.layout import INDIRECT
 from harness.load import Load
 from harness.memory import KIB
 from harness.orders import CloudHypervisor, Qemu
-from harness.serving import image_path, serve_new
+from harness.serving import DISK_BYTES, image_path, serve_new
 from harness.wait import wait_until
 
 WRITE_BYTES = 256 * KIB - 4 * KIB
@@ -81,3 +81,12 @@ def test_a_front_end_reconnects_to_the_same_daemon_under_io(daemon, packed):
         for _ in range(10):
             load.wait_for_progress(50)
             disk.front_end.reconnect()
+
+
+def test_a_disk_that_grew_while_the_daemon_was_down_is_announced(daemon):
+    with attach_blk(serve_new(daemon, "uring")) as disk:
+        daemon.restart()
+        serve_new(daemon, "uring", size=2 * DISK_BYTES)
+        disk.front_end.reconnect()
+        disk.wait_for_config_change()
+        assert disk.size_bytes == 2 * DISK_BYTES

@@ -206,3 +206,23 @@ def test_coalescing_loses_no_interrupt(daemon, packed, event_idx):
                 load.wait_for_progress(200)
         # The last completion has no later one to carry its interrupt.
         disk.flush()
+
+
+def test_coalescing_saves_interrupts(daemon):
+    with attach_blk(serve_new(daemon, "null"), event_idx=False) as disk:
+        queue = disk.queues[0]
+        # Interrupts are asked for, but the next request does not wait for them.
+        queue.use_polling()
+        queue.ring.enable_interrupts()
+
+        def interrupts_for_40_reads():
+            before = queue.interrupts
+            for _ in range(40):
+                disk.read(0, 512)
+            return queue.interrupts - before
+
+        # The last one may still be on its way.
+        assert interrupts_for_40_reads() >= 39
+        settings = {"ctrlr": CONTROLLER, "delay_base_us": 10000, "iops_threshold": 100}
+        daemon.rpc("vhost_controller_set_coalescing", **settings)
+        wait_until(lambda: interrupts_for_40_reads() < 30, "interrupts to be spaced")

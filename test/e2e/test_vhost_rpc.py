@@ -152,12 +152,13 @@ def test_names_cannot_leave_the_socket_folder(new_daemon):
     (folder / "inner").mkdir(parents=True)
     daemon.restart("-S", folder)
     create_bdev(daemon)
-    escapes = ("../out", "inner/../../out", str(daemon.dir / "out"), "inner/in", "..", ".")
+    escapes = ("../out", "inner/../../out", str(daemon.dir / "out"), "..", ".")
     for name in (*escapes, "", "x" * 108):
         refused_creation(daemon, ctrlr=name)
     refusal(daemon, "vhost_create_blk_controller", ctrlr="cut\0short", dev_name=BDEV)
-    serve_blk(daemon, BDEV, "..dots")
-    assert (folder / "..dots").is_socket()
+    for name in ("..dots", "inner/in", folder / "whole-path"):
+        serve_blk(daemon, BDEV, str(name))
+        assert (folder / name).is_socket()
 
 
 def test_a_stale_socket_is_replaced(daemon):

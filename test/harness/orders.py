@@ -54,7 +54,8 @@ class Qemu(FrontEnd):
             for index in range(self.options.queue_count):
                 self.connection.set_vring_fd(Message.SET_VRING_CALL, index, masked.fileno())
                 self.connection.set_vring_fd(Message.SET_VRING_ERR, index, masked.fileno())
-        if self.has(ProtocolFeature.CONFIG):
+        # On a reconnection it keeps the configuration that it has.
+        if not self.queues and self.has(ProtocolFeature.CONFIG):
             self.connection.get_config(0, 57)
 
     def send_memory(self) -> None:
