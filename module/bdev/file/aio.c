@@ -75,12 +75,21 @@ static bool aio_submit(struct file_queue *queue)
 	return true;
 }
 
+static bool may_block(const struct image *image, const struct bdev_io *io)
+{
+	if (io->op == BDEV_FLUSH)
+		return true;
+	if (image->in_memory)
+		return io->length > FILE_MAX_INLINE_BYTES;
+	/* In spite of RWF_NOWAIT, a write waits for a frozen file system to thaw. */
+	return !image->direct || (io->op == BDEV_WRITE && !image->is_device);
+}
+
 static bool aio_add(struct file_queue *queue, const struct image *image, struct bdev_io *io)
 {
 	struct aio_queue *aio = aio_of(queue);
 
-	if (io->op == BDEV_FLUSH ||
-	    (image->in_memory ? io->length > FILE_MAX_INLINE_BYTES : !image->direct))
+	if (may_block(image, io))
 		return false;
 	if (aio->staged == BATCH)
 		aio_submit(queue);

@@ -93,6 +93,8 @@ static int choose_caching(struct image *image, uint32_t alignment)
 			fcntl(image->fd, F_SETFL, direct_flags) == 0;
 	if (!image->direct)
 		return fcntl(image->fd, F_SETFL, 0) < 0 ? -errno : 0;
+	/* Only the file's owner may spare each read the update of its access time. */
+	fcntl(image->fd, F_SETFL, direct_flags | O_NOATIME);
 	image->alignment = alignment > 1 ? alignment : 0;
 	return 0;
 }
