@@ -6,7 +6,7 @@ import os
 import random
 import struct
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -233,8 +233,7 @@ def test_a_locked_file_is_not_written(daemon, image):
     socket = serve_image(daemon, image)
     with image.open("r+b") as file, ExitStack() as stack:
         assert try_lock(file)
-        with suppress(Exception):
-            stack.enter_context(attach_blk(socket)).submit_write(0, b"x" * 512)
+        stack.enter_context(attach_blk(socket)).submit_write(0, b"x" * 512)
         wait_until(lambda: f"{image} is locked" in daemon.log, "the refusal")
         assert file.read(512) == bytes(512)
 

@@ -1,0 +1,1 @@
+$(BUILD)/test/test_bdev_file: $(call objects,$(HERE))
