@@ -36,7 +36,7 @@ if [[ $guest == yes ]]; then
 	install_apt scripts/packages/guest.apt
 	ensure_apt_lists
 fi
-make --jobs "$(nproc)" BUILD="$build"
+make --silent --jobs "$(nproc)" BUILD="$build"
 
 folder=$(mktemp -d --tmpdir penstock.XXXXXX)
 daemon=
@@ -57,7 +57,10 @@ trap 'exit 143' TERM
 
 "$build/bin/penstock" -S "$folder" -r "$folder/rpc.sock" &
 daemon=$!
-rpc() { scripts/rpc.py -s "$folder/rpc.sock" "$@" > /dev/null; }
+rpc() {
+	local reply
+	reply=$(scripts/rpc.py -s "$folder/rpc.sock" "$@") || die "$reply"
+}
 rpc -r 50 framework_wait_init
 rpc bdev_uring_create "$image" disk0 512
 rpc vhost_create_blk_controller vhost.0 disk0
