@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from guest.checks import EXT4_MODULES, MIB, empty_image, ext4_round_trip, fio_verify
-from guest.rig import boot_firmware, system_qemu, write_boot_disk
+from guest.rig import boot_firmware, newer_qemu, system_qemu, write_boot_disk
 
 VIRTIO_F_RING_PACKED = 34
 SIZE_MIB = 32
@@ -157,6 +157,23 @@ def test_read_only_disk(guest, disks):
     assert guest.output(f"head -c {len(READ_ONLY_TEXT)} {disk.device}") == READ_ONLY_TEXT
     assert guest.run(f"dd if=/dev/zero of={disk.device} count=1 oflag=direct", check=False).status
     assert disk.read(0, len(READ_ONLY_TEXT)) == READ_ONLY_TEXT.encode()
+
+
+def test_an_ordinary_guest_causes_no_warning(guest, shared_daemon):
+    assert not re.findall(r"(?:warning|error): .*", shared_daemon.log)
+
+
+def test_newer_qemu(daemon, boot, tmp_path):
+    """It orders its messages differently, and wants more of them acknowledged."""
+    arguments = []
+    for ring in RINGS:
+        serve(daemon, ring, empty_image(tmp_path / ring, SIZE_MIB))
+        arguments += newer_qemu().vhost_user(
+            "blk", daemon.socket_path(ring), num_queues=2, packed=ring == "packed"
+        )
+    guest = boot(*arguments, modules=["virtio_blk"], qemu=newer_qemu())
+    for ring, device in zip(RINGS, ("/dev/vda", "/dev/vdb"), strict=True):
+        fio_verify(guest, device, tmp_path / ring)
 
 
 @pytest.mark.parametrize("ring", RINGS)

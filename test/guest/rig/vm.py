@@ -45,7 +45,7 @@ class Vm:
             "-object", f"memory-backend-memfd,id=mem,size={memory_mib}M,share=on",
             "-machine", "q35,memory-backend=mem,sata=off,smbus=off,i8042=off,smm=off",
             "-chardev", f"socket,id=monitor,fd={monitor_peer.fileno()}",
-            "-mon", "chardev=monitor,mode=control",
+            "-qmp", "chardev:monitor",
             "-chardev", f"socket,id=agent,fd={serial_peer.fileno()}",
             "-serial", f"file:{self.dir}/console", "-serial", "chardev:agent",
             *map(str, arguments),
