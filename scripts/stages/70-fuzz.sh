@@ -1,0 +1,24 @@
+# each libFuzzer target, briefly and from a fixed seed, under the sanitizers
+# shellcheck shell=bash disable=SC2154
+
+# Keeps the input of a finding in the build's folder. Give its path to the target to repeat it.
+run_fuzzer() {
+	local log=$scratch/$1.log options=(-seed=1 -max_total_time="${PENSTOCK_FUZZ_S:-5}")
+	[[ ! -f test/fuzz/$1.dict ]] || options+=(-dict="test/fuzz/$1.dict")
+	if ! "$PENSTOCK_BUILD/fuzz/$1" "${options[@]}" -timeout=120 -len_control=0 \
+		-artifact_prefix="$PENSTOCK_BUILD/fuzz/$1-" > "$log" 2>&1; then
+		tail -n 80 "$log"
+		return 1
+	fi
+	grep '^Done [0-9]* runs' "$log"
+}
+
+full_tier_only
+variant build-fuzz --enable-asan --enable-ubsan CC="$(command -v clang-14 || echo clang)" \
+	CFLAGS=-fsanitize=fuzzer-no-link
+export UBSAN_OPTIONS=print_stacktrace=1
+build fuzzers
+for source in test/fuzz/${PENSTOCK_FUZZ_TARGET:-*}.c; do
+	name=$(basename "$source" .c)
+	check "$name" run_fuzzer "$name"
+done
