@@ -104,6 +104,12 @@ int handle_set_log_base_wait(struct vhost_connection *connection, struct vhost_m
 	return reply_with_size(message, sizeof(log));
 }
 
+/* QEMU 10.0 states its default size, and then lets the guest choose any up to this. */
+static uint16_t room_in_a_ring(const struct vhost_inflight *area)
+{
+	return MAX(area->ring_size, 1024);
+}
+
 /* The same for both kinds of ring, since some front ends ask before they say which. */
 static int measure_inflight(const struct vhost_inflight *area, uint64_t *size, struct error *err)
 {
@@ -111,7 +117,7 @@ static int measure_inflight(const struct vhost_inflight *area, uint64_t *size, s
 	    area->ring_size > VIRTQ_MAX_SIZE)
 		return error_set(err, -EINVAL, "there cannot be %u rings of %u entries",
 				 area->ring_count, area->ring_size);
-	*size = area->ring_count * virtq_records_size(area->ring_size);
+	*size = area->ring_count * virtq_records_size(room_in_a_ring(area));
 	return 0;
 }
 
@@ -152,6 +158,6 @@ int handle_set_inflight_fd_wait(struct vhost_connection *connection, struct vhos
 	peer_unmap_wait(&connection->inflight);
 	connection->inflight = mapping;
 	connection->inflight_ring_count = area->ring_count;
-	connection->inflight_ring_size = area->ring_size;
+	connection->inflight_ring_size = room_in_a_ring(area);
 	return 0;
 }
