@@ -10,7 +10,7 @@
 #include <penstock/virtq.h>
 #include <string.h>
 
-#define MAX_SIZE 64
+#define MAX_SIZE 64U
 #define REGION_SIZE 2048
 #define REGIONS 3 /* two that touch, and one at the end of the address space */
 #define DESCRIPTOR_SIZE 16
