@@ -1,0 +1,78 @@
+/*
+ * Bdevs that the configuration stacks on a base, with nothing about them stored on it.
+ *
+ * A declaration lasts until it is withdrawn. Its bdevs exist whenever its base does, so it may come
+ * before the base and outlive it. While they exist, it claims the base.
+ */
+#pragma once
+
+#include <penstock/bdev_module.h>
+
+/* A module embeds this at the start of its own structure. */
+struct bdev_declaration {
+	const struct bdev_declaration_ops *ops;
+	char *base_name;
+	struct bdev_desc *base; /* NULL while there is none */
+
+	struct list link; /* until it is withdrawn */
+	struct mutex lock;
+	unsigned references;
+	struct condition bdev_gone;
+	struct list bdevs;
+	struct mutex activation_lock;
+	unsigned active_bdevs;
+};
+
+/* A module embeds this at the start of each of the declaration's disks. */
+struct declared_bdev {
+	struct bdev bdev;
+	struct bdev_declaration *declaration;
+	struct list link;
+};
+
+struct bdev_declaration_ops {
+	const char *user; /* of the base, as in bdev_open_options */
+
+	/* These run with the declaration locked. */
+	int (*build_wait)(struct bdev_declaration *declaration, struct error *err);
+	void (*base_resized_wait)(struct bdev_declaration *declaration); /* may be NULL */
+	void (*dismantling_wait)(struct bdev_declaration *declaration);	 /* may be NULL */
+
+	void (*save_config)(const struct bdev_declaration *declaration, json_t *calls);
+	void (*destroy)(struct bdev_declaration *declaration);
+};
+
+/* Builds the bdevs now, if the base exists. On failure the declaration is destroyed. */
+int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_declaration_ops *ops,
+		      const char *base_name, struct error *err);
+void bdev_withdraw_wait(struct bdev_declaration *declaration);
+
+/* Those of one kind, the oldest first; NULL gives the first. */
+struct bdev_declaration *bdev_declaration_next(const struct bdev_declaration_ops *ops,
+					       const struct bdev_declaration *previous);
+
+/* Whether `name` is the one that it gave for its base, or any other name of that bdev. */
+bool bdev_declaration_is_on(const struct bdev_declaration *declaration, const char *name);
+
+/* The lock keeps its memory and its base. It may have been withdrawn by the time it is granted. */
+void bdev_declaration_lock_wait(struct bdev_declaration *declaration);
+void bdev_declaration_unlock(struct bdev_declaration *declaration);
+
+/* For build_wait: `size` zeroed bytes, beginning with a bdev that is like the base and has no name.
+ */
+void *declared_bdev_create(struct bdev_declaration *declaration, size_t size,
+			   const struct bdev_ops *ops);
+
+/* A null UUID becomes one that follows from the base's and `seed`. On failure the disk is freed. */
+int declared_bdev_register_wait(struct declared_bdev *disk, const char *seed, struct error *err);
+
+static inline struct bdev_desc *declared_bdev_base(const struct bdev *bdev)
+{
+	return container_of(bdev, struct declared_bdev, bdev)->declaration->base;
+}
+
+/* For the disks' bdev_ops. */
+int declared_bdev_activate_wait(struct bdev *bdev, struct error *err);
+void declared_bdev_deactivate_wait(struct bdev *bdev);
+int declared_bdev_reset_wait(struct bdev *bdev);
+void declared_bdev_destroy_wait(struct bdev *bdev);

@@ -1,0 +1,242 @@
+/* The fault bdev on a reactor. Requests are delayed before they go to the base, not after. */
+#include "fault.h"
+
+#include <penstock/env.h>
+
+/* Requests that wait out the same latency, each with the time of its arrival in scratch[0]. */
+struct delay_line {
+	struct timer timer;
+	struct bdev_io_list waiting;
+	uint64_t latency_ticks;
+	struct bdev_channel *lower;
+};
+
+/*
+ * Corrupts one request at a time, through a copy of it. The buffers of a write are not ours to
+ * change, so the copy has a byte of our own in the place of one of theirs.
+ */
+struct corrupter {
+	struct bdev_io_list
+		waiting; /* each with the offset in scratch[0], the value in scratch[1] */
+	struct bdev_io *original;
+	struct bdev_io copy;
+	uint8_t byte;
+	struct deferred next;
+	struct iovec iov[BDEV_MAX_SEGMENTS];
+};
+
+struct fault_channel {
+	struct bdev_channel base;
+	struct fault *fault;
+	struct bdev_channel *lower;
+	struct error_rule rules[BDEV_OP_COUNT];
+	bool holds_back;
+	uint32_t transfers[2]; /* reads and writes */
+	struct bdev_io_list pending;
+	struct delay_line lines[LATENCY_COUNT];
+	struct corrupter corrupter;
+};
+
+static struct fault_channel *channel_of(struct bdev_channel *base)
+{
+	return container_of(base, struct fault_channel, base);
+}
+
+static void run_line(struct timer *timer)
+{
+	struct delay_line *line = container_of(timer, struct delay_line, timer);
+	struct bdev_io *io;
+
+	while ((io = line->waiting.first)) {
+		uint64_t due_ticks = io->scratch[0] + line->latency_ticks;
+
+		if (due_ticks > reactor_now()) {
+			timer_start(timer, due_ticks);
+			return;
+		}
+		bdev_forward(line->lower, bdev_io_list_take(&line->waiting));
+	}
+}
+
+static void delay(struct fault_channel *channel, struct bdev_io *io)
+{
+	bool one_in_a_hundred = ++channel->transfers[io->op] % 100 == 0;
+	enum latency latency = io->op == BDEV_READ ? LATENCY_AVG_READ : LATENCY_AVG_WRITE;
+	struct delay_line *line = &channel->lines[latency + one_in_a_hundred];
+
+	io->scratch[0] = reactor_now();
+	bdev_io_list_append(&line->waiting, io);
+	if (line->waiting.first == io)
+		run_line(&line->timer);
+}
+
+static void corrupted(struct bdev_io *copy, int status)
+{
+	struct corrupter *corrupter = container_of(copy, struct corrupter, copy);
+	struct bdev_io *io = corrupter->original;
+	uint8_t byte;
+
+	if (io->op == BDEV_READ && !status) {
+		iov_gather(io->iov, io->iov_count, io->scratch[0], &byte, 1);
+		byte ^= io->scratch[1];
+		iov_scatter(io->iov, io->iov_count, io->scratch[0], &byte, 1);
+	}
+	corrupter->original = NULL;
+	defer(&corrupter->next);
+	bdev_complete(io, status);
+}
+
+static void corrupt_next(struct deferred *next)
+{
+	struct fault_channel *channel = container_of(next, struct fault_channel, corrupter.next);
+	struct corrupter *corrupter = &channel->corrupter;
+	struct bdev_io *io = corrupter->original ? NULL : bdev_io_list_take(&corrupter->waiting);
+
+	if (!io)
+		return;
+	corrupter->original = io;
+	corrupter->copy = *io;
+	corrupter->copy.done = corrupted;
+	if (io->op == BDEV_WRITE) {
+		uint64_t at = io->scratch[0];
+		struct iovec *end = corrupter->iov;
+
+		iov_gather(io->iov, io->iov_count, at, &corrupter->byte, 1);
+		corrupter->byte ^= io->scratch[1];
+		end += iov_slice(io->iov, io->iov_count, 0, at, end);
+		*end++ = (struct iovec){&corrupter->byte, 1};
+		end += iov_slice(io->iov, io->iov_count, at + 1, io->length - at - 1, end);
+		corrupter->copy.iov = corrupter->iov;
+		corrupter->copy.iov_count = end - corrupter->iov;
+	}
+	bdev_submit(channel->lower, &corrupter->copy);
+}
+
+static bool is_transfer(const struct bdev_io *io)
+{
+	return io->op == BDEV_READ || io->op == BDEV_WRITE;
+}
+
+/* Whether the rule for its op applies to this request, which then uses up one of its errors. */
+static bool is_hit(struct fault_channel *channel, const struct bdev_io *io)
+{
+	const struct error_rule *rule = &channel->rules[io->op];
+	uint32_t *errors_left = &channel->fault->errors_left[io->op];
+	uint32_t left = load_once(*errors_left);
+
+	if (!left || channel->base.gate.inside <= rule->queue_depth)
+		return false;
+	if (rule->type == ERROR_CORRUPT &&
+	    (!is_transfer(io) || rule->corrupt_offset >= io->length ||
+	     io->iov_count + 2 > BDEV_MAX_SEGMENTS))
+		return false;
+	while (left && !__atomic_compare_exchange_n(errors_left, &left, left - 1, true,
+						    __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+		continue;
+	return left;
+}
+
+static void submit(struct bdev_channel *base, struct bdev_io *io)
+{
+	struct fault_channel *channel = channel_of(base);
+	const struct error_rule *rule = &channel->rules[io->op];
+	/* A shortage would only have made the request wait its turn, so that error changes nothing.
+	 */
+	enum error_type error = is_hit(channel, io) ? rule->type : ERROR_NOMEM;
+
+	if (error == ERROR_FAILURE || error == ERROR_NVME_FAILURE) {
+		bdev_complete(io, -EIO);
+	} else if (error == ERROR_PENDING && channel->holds_back) {
+		bdev_io_list_append(&channel->pending, io);
+	} else if (error == ERROR_CORRUPT) {
+		io->scratch[0] = rule->corrupt_offset;
+		io->scratch[1] = rule->corrupt_value;
+		bdev_io_list_append(&channel->corrupter.waiting, io);
+		defer(&channel->corrupter.next);
+	} else if (is_transfer(io)) {
+		delay(channel, io);
+	} else {
+		bdev_forward(channel->lower, io);
+	}
+}
+
+static void resume_pending(void *arg)
+{
+	struct fault_channel *channel = ((struct fault *)arg)->channels[reactor_index()];
+	struct bdev_io *io;
+
+	while (channel && (io = bdev_io_list_take(&channel->pending)))
+		bdev_forward(channel->lower, io);
+}
+
+/* A new latency holds for the requests that are already waiting, too. */
+static void apply(void *arg)
+{
+	struct fault *fault = arg;
+	struct fault_channel *channel = fault->channels[reactor_index()];
+
+	if (!channel)
+		return;
+	channel->holds_back = !load_once(fault->letting_go);
+	for (enum bdev_op op = 0; op < BDEV_OP_COUNT; op++)
+		channel->rules[op] = fault->settings.rules[op];
+	for (enum latency i = 0; i < LATENCY_COUNT; i++) {
+		uint64_t us = channel->holds_back ? load_once(fault->settings.latency_us[i]) : 0;
+
+		channel->lines[i].latency_ticks = env_ticks_from_us(us);
+		run_line(&channel->lines[i].timer);
+	}
+}
+
+void fault_apply_wait(struct fault *fault)
+{
+	reactors_call_wait(apply, fault);
+}
+
+void fault_resume_pending_wait(struct fault *fault)
+{
+	reactors_call_wait(resume_pending, fault);
+}
+
+static void channel_start(struct bdev_channel *base)
+{
+	struct fault_channel *channel = channel_of(base);
+
+	channel->fault =
+		fault_of(container_of(base->bdev, struct declared_bdev, bdev)->declaration);
+	channel->lower = bdev_channel(declared_bdev_base(base->bdev));
+	channel->corrupter.next.run = corrupt_next;
+	for (enum latency i = 0; i < LATENCY_COUNT; i++)
+		channel->lines[i] =
+			(struct delay_line){.timer.expired = run_line, .lower = channel->lower};
+	channel->fault->channels[reactor_index()] = channel;
+	apply(channel->fault);
+}
+
+static void channel_stop(struct bdev_channel *base)
+{
+	struct fault_channel *channel = channel_of(base);
+
+	defer_cancel(&channel->corrupter.next);
+	for (enum latency i = 0; i < LATENCY_COUNT; i++)
+		timer_stop(&channel->lines[i].timer);
+	channel->fault->channels[reactor_index()] = NULL;
+}
+
+static int extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
+{
+	return bdev_extent_wait(declared_bdev_base(bdev), offset, length);
+}
+
+const struct bdev_ops fault_ops = {
+	.channel_size = sizeof(struct fault_channel),
+	.submit = submit,
+	.channel_start = channel_start,
+	.channel_stop = channel_stop,
+	.activate_wait = declared_bdev_activate_wait,
+	.deactivate_wait = declared_bdev_deactivate_wait,
+	.reset_wait = declared_bdev_reset_wait,
+	.extent_wait = extent_wait,
+	.describe = fault_describe,
+	.destroy_wait = declared_bdev_destroy_wait,
+};

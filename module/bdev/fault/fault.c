@@ -1,0 +1,93 @@
+/* What the two kinds of fault bdev share on the control thread. */
+#include "fault.h"
+
+#include <penstock/log.h>
+#include <string.h>
+
+static const struct fault_kind *kind_of(const struct bdev_declaration *declaration)
+{
+	return container_of(declaration->ops, struct fault_kind, declaration);
+}
+
+int fault_build_wait(struct bdev_declaration *declaration, struct error *err)
+{
+	struct fault *fault = fault_of(declaration);
+	struct declared_bdev *disk = declared_bdev_create(declaration, sizeof(*disk), &fault_ops);
+
+	fault->letting_go = false;
+	disk->bdev.name = string_copy(fault->name);
+	disk->bdev.product_name = kind_of(declaration)->product_name;
+	uuid_copy(disk->bdev.uuid, fault->uuid);
+	/* A base with no cache would otherwise have its flushes answered above us, and never hit.
+	 */
+	disk->bdev.native_ops |= BIT(BDEV_FLUSH);
+	return declared_bdev_register_wait(disk, fault->name, err);
+}
+
+void fault_base_resized_wait(struct bdev_declaration *declaration)
+{
+	struct declared_bdev *disk = list_first(&declaration->bdevs, struct declared_bdev, link);
+	struct error err;
+
+	if (disk && bdev_resize_wait(&disk->bdev, bdev_of(declaration->base)->size, &err))
+		log_error("%s", err.message);
+}
+
+void fault_let_go_wait(struct bdev_declaration *declaration)
+{
+	struct fault *fault = fault_of(declaration);
+
+	store_once(fault->letting_go, true);
+	fault_apply_wait(fault);
+	fault_resume_pending_wait(fault);
+}
+
+void fault_destroy(struct bdev_declaration *declaration)
+{
+	free(fault_of(declaration)->name);
+	free(fault_of(declaration));
+}
+
+void fault_describe(const struct bdev *bdev, json_t *specific)
+{
+	const struct bdev_declaration *declaration =
+		container_of(bdev, struct declared_bdev, bdev)->declaration;
+
+	kind_of(declaration)->describe(fault_of(declaration), specific);
+}
+
+struct fault *fault_get(const struct fault_kind *kind, const char *name, struct error *err)
+{
+	const struct bdev *bdev = bdev_find(name);
+	struct bdev_declaration *declaration = NULL;
+
+	while ((declaration = bdev_declaration_next(&kind->declaration, declaration)))
+		if (!strcmp(fault_of(declaration)->name, bdev ? bdev->name : name))
+			return fault_of(declaration);
+	error_set(err, -ENODEV, "No such device: '%s' is not %s", name, kind->declaration.user);
+	return NULL;
+}
+
+int fault_create_wait(const struct fault_kind *kind, const char *name, const char *base_name,
+		      const uuid_t uuid, const struct fault_settings *settings, struct error *err)
+{
+	if (bdev_find(name) || fault_get(kind, name, NULL))
+		return error_set(err, -EEXIST, "File exists: the name '%s' is taken", name);
+
+	struct fault *fault = zalloc(sizeof(*fault));
+
+	fault->name = string_copy(name);
+	fault->settings = *settings;
+	uuid_copy(fault->uuid, uuid);
+	return bdev_declare_wait(&fault->declaration, &kind->declaration, base_name, err);
+}
+
+int fault_delete_wait(const struct fault_kind *kind, const char *name, struct error *err)
+{
+	struct fault *fault = fault_get(kind, name, err);
+
+	if (!fault)
+		return -ENODEV;
+	bdev_withdraw_wait(&fault->declaration);
+	return 0;
+}
