@@ -1,0 +1,157 @@
+/*
+ * An NVMe driver. It is passive: it starts no thread, takes no interrupt, calls nothing back and
+ * needs no reactor.
+ *
+ * Functions that take a controller block, within the admin timeout or the controller's own CAP.TO.
+ * They are for any thread, one at a time. Functions that take a queue never block or allocate, and
+ * are for the one thread that drives that queue.
+ *
+ *	nvme_open(), nvme_next_namespace(), nvme_map() for the buffers, nvme_queue_create(); then
+ *	nvme_queue_transfer() for a batch, nvme_queue_ring() once, and nvme_queue_reap() in a loop.
+ */
+#pragma once
+
+#include <penstock/dma.h>
+#include <penstock/nvme_spec.h>
+#include <penstock/nvme_transport.h>
+
+#define NVME_MAX_SEGMENTS 512 /* in one transfer */
+
+struct nvme_controller;
+struct nvme_queue;
+
+/* Controllers */
+
+struct nvme_options {
+	const char *trtype, *traddr;
+	unsigned queue_count;	   /* I/O queues to ask for */
+	uint64_t admin_timeout_us; /* 0: a minute */
+};
+
+/* Constant while the controller is open. */
+struct nvme_info {
+	const struct nvme_link *link;
+	struct nvme_identify_controller identify;
+	char serial[21], model[41], firmware[9]; /* trimmed, and printable */
+	uint32_t version;
+	uint32_t page_size;
+	uint32_t max_transfer;	   /* in bytes */
+	uint64_t max_write_zeroes; /* in bytes, beside NVME_RW_MAX_BLOCKS */
+	uint32_t max_deallocate_blocks;
+	unsigned queue_count; /* at least 1, and no more than were asked for */
+	bool shadow_doorbells;
+};
+
+/* Resets, enables and identifies the controller. */
+int nvme_open(const struct nvme_options *options, struct nvme_controller **controller,
+	      struct error *err);
+
+/* Shuts it down in order, which empties its cache, and frees its queues. Undo nvme_map() first. */
+void nvme_close(struct nvme_controller *controller);
+
+const struct nvme_info *nvme_info(const struct nvme_controller *controller);
+
+/* Lets the controller reach whole pages of private memory that has not been written yet. */
+int nvme_map(struct nvme_controller *controller, void *address, size_t size, uint64_t *iova,
+	     struct error *err);
+void nvme_unmap(struct nvme_controller *controller, uint64_t iova, size_t size);
+
+struct nvme_namespace {
+	uint32_t id;
+	uint8_t block_shift;
+	uint64_t block_count;
+	uint32_t physical_block_size, deallocate_granularity; /* in bytes */
+	uint32_t boundary_blocks; /* transfers had better not cross a multiple; or 0 */
+	bool write_protected, shared;
+	bool deallocates_to_ones; /* so it is no way to unmap */
+	bool zeroes_may_deallocate;
+	uint8_t uuid[16], nguid[16], eui64[8]; /* all zeros where it has none */
+};
+
+/*
+ * The active namespace that follows ns->id, which is 0 at first. Returns -ENOENT after the last.
+ * With -ENOTSUP, ns->id is one whose format we cannot use, and the caller may go on.
+ */
+int nvme_next_namespace(struct nvme_controller *controller, struct nvme_namespace *ns,
+			struct error *err);
+
+int nvme_read_health(struct nvme_controller *controller, struct nvme_health_log *log,
+		     struct error *err);
+
+enum nvme_news { NVME_NEWS_NAMESPACES = 1, NVME_NEWS_HEALTH = 2, NVME_NEWS_ERROR = 4 };
+
+/*
+ * To be called now and then. Returns the nvme_news that asynchronous events have brought, -ENODEV
+ * where the controller has gone, or -EIO where it needs a reset.
+ */
+int nvme_check(struct nvme_controller *controller, struct error *err);
+
+/* Asks for a command to be ended. If it is, it completes with NVME_ABORT_REQUESTED. */
+int nvme_abort(struct nvme_controller *controller, const struct nvme_queue *queue, uint16_t cid,
+	       struct error *err);
+
+/*
+ * Both need every queue to be left alone meanwhile. Whatever the outcome, the controller has then
+ * let go of all commands, and nvme_queue_reclaim() hands them back. After a reset that succeeds the
+ * queues work again; otherwise nothing does until one has.
+ */
+int nvme_reset(struct nvme_controller *controller, struct error *err);
+void nvme_halt(struct nvme_controller *controller);
+
+/* Queues */
+
+/* For `depth` commands at a time, or as many as the controller allows. It lasts until the close. */
+int nvme_queue_create(struct nvme_controller *controller, unsigned depth, struct nvme_queue **queue,
+		      struct error *err);
+
+unsigned nvme_queue_depth(const struct nvme_queue *queue);
+unsigned nvme_queue_outstanding(const struct nvme_queue *queue);
+
+/*
+ * These queue one command, or return -EAGAIN where the queue is full. `tag`, which is not NULL,
+ * comes back with the result. The range is not empty, and within the limits in nvme_info.
+ */
+
+/*
+ * NVME_IO_READ or NVME_IO_WRITE; `flags` may be NVME_RW_FUA. The segments are not empty, and add up
+ * to `blocks`. -EFAULT means that neither PRPs nor this controller's SGLs can describe them.
+ */
+int nvme_queue_transfer(struct nvme_queue *queue, uint8_t opcode, uint32_t nsid, uint64_t lba,
+			uint32_t blocks, uint32_t flags, const struct dma_segment *segments,
+			unsigned count, void *tag);
+int nvme_queue_flush(struct nvme_queue *queue, uint32_t nsid, void *tag);
+int nvme_queue_deallocate(struct nvme_queue *queue, uint32_t nsid, uint64_t lba, uint32_t blocks,
+			  void *tag);
+/* `flags` may be NVME_RW_DEALLOCATE. */
+int nvme_queue_write_zeroes(struct nvme_queue *queue, uint32_t nsid, uint64_t lba, uint32_t blocks,
+			    uint32_t flags, void *tag);
+
+/* Tells the controller of the commands queued since the last call, if there are any. */
+void nvme_queue_ring(struct nvme_queue *queue);
+
+struct nvme_result {
+	void *tag;
+	uint32_t value;	 /* the completion's first dword */
+	uint16_t status; /* 0, or an enum nvme_status and perhaps NVME_STATUS_DNR */
+};
+
+/* Returns how many commands have completed, up to `max`. */
+unsigned nvme_queue_reap(struct nvme_queue *queue, struct nvme_result *results, unsigned max);
+
+/*
+ * Deadlines, at no cost to a command: call this at a steady pace. Returns the most calls that an
+ * outstanding command has now seen, and that command's ID.
+ */
+unsigned nvme_queue_age(struct nvme_queue *queue, uint16_t *oldest_cid);
+
+/* After a reset or a halt, before anything else: each outstanding command's tag, and then NULL. */
+void *nvme_queue_reclaim(struct nvme_queue *queue);
+
+struct nvme_queue_stats {
+	uint64_t prp_transfers, sgl_transfers, doorbells;
+};
+
+struct nvme_queue_stats nvme_queue_stats(const struct nvme_queue *queue);
+
+/* "unrecovered read error", for messages. */
+const char *nvme_status_text(uint16_t status);

@@ -1,0 +1,68 @@
+/*
+ * What the NVMe driver needs of the way to a controller: its registers, and memory that it can
+ * reach. A transport is one file, which registers itself with NVME_TRANSPORT().
+ *
+ * Every operation may block, within a bound of its own. For one link they come from any thread, but
+ * one at a time, except for what is said of `doorbells`.
+ */
+#pragma once
+
+#include <penstock/list.h>
+
+/* The way to one controller. A transport embeds it in its own state, and fills it in at `open`. */
+struct nvme_link {
+	const struct nvme_transport *transport; /* set by the driver */
+	const char *address;			/* as the transport spells it */
+	int numa_node;				/* or ENV_ANY_NODE */
+	int removal_fd; /* becomes readable when the controller goes, or must be let go; or -1 */
+	/*
+	 * The registers from NVME_REG_DOORBELLS on, mapped. Where this is NULL, each queue's thread
+	 * rings by write32(), which must then be safe for that and wait for no reply.
+	 */
+	void *doorbells;
+	size_t doorbells_size;
+};
+
+struct nvme_transport {
+	const char *name; /* the `trtype`, which is matched in any case */
+	/* The controller is in dma.h's address space, so dma_translate() holds for it. */
+	bool shares_dma_space;
+
+	int (*open)(const char *address, struct nvme_link **link, struct error *err);
+	void (*close)(struct nvme_link *link); /* nothing is mapped any more */
+
+	/* A controller that has gone reads as all ones. 64-bit registers go by halves, low first.
+	 */
+	uint32_t (*read32)(struct nvme_link *link, uint32_t offset);
+	void (*write32)(struct nvme_link *link, uint32_t offset, uint32_t value);
+
+	/*
+	 * Lets the controller reach whole pages of private, anonymous memory, at a page-aligned
+	 * *iova. They hold only zeros so far, so a transport that needs a descriptor behind them
+	 * may put a file in their place with MAP_FIXED. The caller munmap()s them after `unmap`.
+	 */
+	int (*map)(struct nvme_link *link, void *address, size_t size, uint64_t *iova,
+		   struct error *err);
+	void (*unmap)(struct nvme_link *link, uint64_t iova, size_t size);
+
+	/* For a controller that ignores its registers: on return it touches no memory. */
+	void (*isolate)(struct nvme_link *link);
+	/* Resets it from outside, and ends its isolation. Mappings stay. */
+	int (*reset)(struct nvme_link *link);
+
+	struct list link;
+};
+
+void nvme_transport_register(struct nvme_transport *transport);
+
+/* NULL, and an error (-EINVAL) that lists those we have. */
+const struct nvme_transport *nvme_transport_find(const char *name, struct error *err);
+
+/* NVME_TRANSPORT(pcie, .name = "PCIe", .open = ...); */
+#define NVME_TRANSPORT(id, ...)                                \
+	static struct nvme_transport nvme_transport_##id;      \
+	static CONSTRUCTOR void nvme_add_transport_##id(void)  \
+	{                                                      \
+		nvme_transport_register(&nvme_transport_##id); \
+	}                                                      \
+	static struct nvme_transport nvme_transport_##id = {__VA_ARGS__}

@@ -1,0 +1,51 @@
+/*
+ * PCI devices, through the kernel's VFIO. All of a process's devices share one DMA address space;
+ * see dma.h.
+ *
+ * These functions are for any thread, and block: a fiber calls them by blocking_call_wait().
+ */
+#pragma once
+
+#include <penstock/util.h>
+
+#define PCI_ADDRESS_SIZE 20
+
+struct pci_device;
+
+/* Gives the kernel's spelling, "0000:5e:00.0". The domain may be left out, and dots may be used. */
+int pci_parse_address(const char *text, char address[PCI_ADDRESS_SIZE], struct error *err);
+
+/* The device must be bound to vfio-pci. It starts with DMA allowed, and its interrupt pin off. */
+int pci_open(const char *address, struct pci_device **device, struct error *err);
+
+/* Stops the device and unmaps its BARs. First undo the dma_map() calls that were made for it. */
+void pci_close(struct pci_device *device);
+
+struct pci_info {
+	char address[PCI_ADDRESS_SIZE];
+	uint16_t vendor_id, device_id;
+	uint32_t class_code; /* class, subclass and interface */
+	int numa_node;	     /* or ENV_ANY_NODE */
+	/* Becomes readable when the kernel wants the device back, and waits for pci_close(). */
+	int removal_fd;
+};
+
+const struct pci_info *pci_info(const struct pci_device *device);
+
+/* Offsets are in linux/pci_regs.h. */
+int pci_config_read(struct pci_device *device, unsigned offset, void *data, size_t length);
+int pci_config_write(struct pci_device *device, unsigned offset, const void *data, size_t length);
+
+/* The offset of the first capability with this ID that follows `previous` (0 at first), or 0. */
+unsigned pci_find_capability(struct pci_device *device, uint8_t id, unsigned previous);
+
+/* A memory BAR, mapped until pci_close(). Asking again gives the same mapping. */
+int pci_map_bar(struct pci_device *device, unsigned index, void **base, size_t *size,
+		struct error *err);
+
+/* On return the device reaches no memory, whatever its state, so its buffers may be reused. */
+void pci_stop_dma(struct pci_device *device);
+
+/* Resets the function, where it knows how, and allows DMA again. Nobody may touch a BAR meanwhile.
+ */
+int pci_reset(struct pci_device *device);

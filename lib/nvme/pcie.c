@@ -1,0 +1,109 @@
+/* The transport for a controller on this machine's PCI bus. */
+#include <penstock/dma.h>
+#include <penstock/nvme_spec.h>
+#include <penstock/nvme_transport.h>
+#include <penstock/pci.h>
+
+struct pcie_link {
+	struct nvme_link link;
+	struct pci_device *device;
+	volatile uint32_t *registers;
+};
+
+static struct pcie_link *pcie_of(struct nvme_link *link)
+{
+	return container_of(link, struct pcie_link, link);
+}
+
+static int map_registers(struct pci_device *device, void **bar, size_t *size, struct error *err)
+{
+	const struct pci_info *info = pci_info(device);
+
+	if (info->class_code != NVME_PCI_CLASS)
+		return error_set(err, -ENODEV,
+				 "PCI device %s is not an NVMe controller: its class is %06x",
+				 info->address, info->class_code);
+
+	int status = pci_map_bar(device, 0, bar, size, err);
+
+	if (!status && *size <= NVME_REG_DOORBELLS)
+		return error_set(err, -ENODEV, "PCI device %s has no room for doorbells in BAR 0",
+				 info->address);
+	return status;
+}
+
+static int pcie_open(const char *address, struct nvme_link **link, struct error *err)
+{
+	struct pci_device *device;
+	void *bar = NULL;
+	size_t size = 0;
+	int status = pci_open(address, &device, err);
+
+	if (status)
+		return status;
+	status = map_registers(device, &bar, &size, err);
+	if (status) {
+		pci_close(device);
+		return status;
+	}
+
+	const struct pci_info *info = pci_info(device);
+	struct pcie_link *pcie = zalloc(sizeof(*pcie));
+
+	pcie->device = device;
+	pcie->registers = bar;
+	pcie->link = (struct nvme_link){
+		.address = info->address,
+		.numa_node = info->numa_node,
+		.removal_fd = info->removal_fd,
+		.doorbells = (char *)bar + NVME_REG_DOORBELLS,
+		.doorbells_size = size - NVME_REG_DOORBELLS,
+	};
+	*link = &pcie->link;
+	return 0;
+}
+
+static void pcie_close(struct nvme_link *link)
+{
+	pci_close(pcie_of(link)->device);
+	free(pcie_of(link));
+}
+
+static uint32_t pcie_read32(struct nvme_link *link, uint32_t offset)
+{
+	return pcie_of(link)->registers[offset / sizeof(uint32_t)];
+}
+
+static void pcie_write32(struct nvme_link *link, uint32_t offset, uint32_t value)
+{
+	dma_write_barrier();
+	pcie_of(link)->registers[offset / sizeof(uint32_t)] = value;
+}
+
+static int pcie_map(struct nvme_link *link, void *address, size_t size, uint64_t *iova,
+		    struct error *err)
+{
+	(void)link;
+	return dma_map(address, size, iova, err);
+}
+
+static void pcie_unmap(struct nvme_link *link, uint64_t iova, size_t size)
+{
+	(void)link;
+	(void)size;
+	dma_unmap(iova);
+}
+
+static void pcie_isolate(struct nvme_link *link)
+{
+	pci_stop_dma(pcie_of(link)->device);
+}
+
+static int pcie_reset(struct nvme_link *link)
+{
+	return pci_reset(pcie_of(link)->device);
+}
+
+NVME_TRANSPORT(pcie, .name = "PCIe", .shares_dma_space = true, .open = pcie_open,
+	       .close = pcie_close, .read32 = pcie_read32, .write32 = pcie_write32, .map = pcie_map,
+	       .unmap = pcie_unmap, .isolate = pcie_isolate, .reset = pcie_reset);

@@ -1,0 +1,315 @@
+/*
+ * The one VFIO container, its groups, and the IOVAs that are in use in it.
+ *
+ * With one container a guest's memory is pinned and counted once, however many drives serve it, and
+ * the kernel gives a drive that comes later the mappings that exist already.
+ */
+#include "internal.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/vfio.h>
+#include <penstock/dma.h>
+#include <penstock/env.h>
+#include <penstock/list.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+/* Below this lie the interrupt window and firmware's reservations, which differ among groups. */
+#define FIRST_IOVA (4 * GiB)
+#define MAX_WINDOWS 64
+
+struct vfio_group {
+	struct list link;
+	unsigned number, users;
+	int fd;
+};
+
+struct extent {
+	struct list link;
+	uint64_t iova, size;
+};
+
+/* Not held while memory is pinned or unpinned, which can take many seconds. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static int container_fd = -1;
+static struct list groups = LIST_INIT(groups);
+static struct list extents = LIST_INIT(extents); /* by IOVA */
+static struct vfio_iova_range windows[MAX_WINDOWS];
+static unsigned window_count;
+
+/* Asks which IOVAs all the groups can use. Linux before 5.4 does not say; 39 bits always work. */
+static void read_windows(void)
+{
+	union {
+		struct vfio_iommu_type1_info info;
+		char bytes[4096];
+	} reply = {.info.argsz = sizeof(reply)};
+
+	windows[0] = (struct vfio_iova_range){0, BIT(39) - 1};
+	window_count = 1;
+	if (ioctl(container_fd, VFIO_IOMMU_GET_INFO, &reply) ||
+	    !(reply.info.flags & VFIO_IOMMU_INFO_CAPS))
+		return;
+
+	/* Capabilities need not be aligned, so they are copied out. */
+	struct vfio_iommu_type1_info_cap_iova_range cap;
+
+	for (size_t at = reply.info.cap_offset; at; at = cap.header.next) {
+		memcpy(&cap, reply.bytes + at, sizeof(cap));
+		if (cap.header.id != VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE)
+			continue;
+		window_count = MIN(cap.nr_iovas, MAX_WINDOWS);
+		memcpy(windows, reply.bytes + at + sizeof(cap), window_count * sizeof(windows[0]));
+	}
+}
+
+static int open_node(const char *path, struct error *err)
+{
+	int fd = open(path, O_RDWR | O_CLOEXEC);
+
+	if (fd >= 0)
+		return fd;
+	if (errno == EBUSY)
+		return error_set(err, -EBUSY,
+				 "its IOMMU group is in use by another process; stop that one "
+				 "(`fuser %s` names it)",
+				 path);
+	if (errno == EACCES || errno == EPERM)
+		return error_set(err, -EACCES,
+				 "this user may not open %s; run scripts/setup.sh with "
+				 "TARGET_USER set to the user",
+				 path);
+	return error_set(err, -errno,
+			 "cannot open %s: %s; run scripts/setup.sh, and in a container pass "
+			 "/dev/vfio through",
+			 path, strerror(errno));
+}
+
+static int join_container(int fd, unsigned number, struct error *err)
+{
+	struct vfio_group_status status = {.argsz = sizeof(status)};
+
+	if (ioctl(fd, VFIO_GROUP_GET_STATUS, &status) || !(status.flags & VFIO_GROUP_FLAGS_VIABLE))
+		return error_set(err, -EBUSY,
+				 "a kernel driver has another device of its IOMMU group; bind all "
+				 "of /sys/kernel/iommu_groups/%u/devices to vfio-pci, or move the "
+				 "device to another slot",
+				 number);
+	if (container_fd < 0) {
+		int opened = open_node("/dev/vfio/vfio", err);
+
+		if (opened < 0)
+			return opened;
+		container_fd = opened;
+	}
+	if (ioctl(fd, VFIO_GROUP_SET_CONTAINER, &container_fd))
+		return error_set(err, -errno,
+				 "IOMMU group %u cannot share an address space with the other "
+				 "devices: %s; attach it before any guest starts",
+				 number, strerror(errno));
+	if (list_is_empty(&groups) && ioctl(container_fd, VFIO_SET_IOMMU, VFIO_TYPE1v2_IOMMU))
+		return error_set(err, -errno, "cannot set up the IOMMU: %s; %s", strerror(errno),
+				 errno == EPERM ? "turn on interrupt remapping in the firmware"
+						: "load the module vfio_iommu_type1");
+	read_windows();
+	return 0;
+}
+
+static int get_group(unsigned number, struct vfio_group **found, struct error *err)
+{
+	struct vfio_group *group;
+
+	list_for_each(group, &groups, link)
+		if (group->number == number) {
+			group->users++;
+			*found = group;
+			return 0;
+		}
+
+	AUTO_FREE char *path = string_printf("/dev/vfio/%u", number);
+	int fd = open_node(path, err);
+	int status = fd < 0 ? fd : join_container(fd, number, err);
+
+	if (status) {
+		close_fd(&fd);
+		if (list_is_empty(&groups))
+			close_fd(&container_fd);
+		return status;
+	}
+	*found = zalloc(sizeof(**found));
+	**found = (struct vfio_group){.number = number, .users = 1, .fd = fd};
+	list_append(&groups, &(*found)->link);
+	return 0;
+}
+
+int vfio_group_get(unsigned number, struct vfio_group **group, struct error *err)
+{
+	pthread_mutex_lock(&lock);
+
+	int status = get_group(number, group, err);
+
+	pthread_mutex_unlock(&lock);
+	return status;
+}
+
+void vfio_group_put(struct vfio_group *group)
+{
+	pthread_mutex_lock(&lock);
+	if (!--group->users) {
+		list_remove(&group->link);
+		close(group->fd);
+		free(group);
+	}
+	if (list_is_empty(&groups)) {
+		assert(list_is_empty(&extents));
+		close_fd(&container_fd);
+	}
+	pthread_mutex_unlock(&lock);
+}
+
+int vfio_group_fd(const struct vfio_group *group)
+{
+	return group->fd;
+}
+
+/* The first IOVA from `iova` on that lets the IOMMU use the large pages that the memory may have.
+ */
+static uint64_t align_like(uint64_t iova, uintptr_t address, uint64_t size)
+{
+	uint64_t step = size >= GiB ? GiB : size >= 2 * MiB ? 2 * MiB : (uint64_t)getpagesize();
+
+	return iova + ((address - iova) & (step - 1));
+}
+
+/* First fit, with an unmapped page after each extent to catch a device that overruns. */
+static bool place_in(const struct vfio_iova_range *window, struct extent *extent, uintptr_t address)
+{
+	uint64_t size = extent->size, guard = getpagesize();
+	uint64_t iova = align_like(MAX(window->start, FIRST_IOVA), address, size);
+	struct extent *next;
+
+	list_for_each(next, &extents, link) {
+		if (iova + size + guard <= next->iova)
+			break;
+		iova = MAX(iova, align_like(next->iova + next->size + guard, address, size));
+	}
+	if (iova > window->end || size - 1 > window->end - iova)
+		return false;
+	extent->iova = iova;
+	list_insert_after(next->link.prev, &extent->link);
+	return true;
+}
+
+static struct extent *reserve(uintptr_t address, size_t size)
+{
+	struct extent *extent = zalloc(sizeof(*extent));
+	bool placed = false;
+
+	extent->size = size;
+	pthread_mutex_lock(&lock);
+	for (unsigned i = 0; i < window_count && !placed; i++)
+		placed = place_in(&windows[i], extent, address);
+	pthread_mutex_unlock(&lock);
+	if (placed)
+		return extent;
+	free(extent);
+	return NULL;
+}
+
+static void release(struct extent *extent)
+{
+	pthread_mutex_lock(&lock);
+	list_remove(&extent->link);
+	pthread_mutex_unlock(&lock);
+	free(extent);
+}
+
+static int explain_pinning(int code, size_t size, struct error *err)
+{
+	struct rlimit limit;
+
+	if (code == ENOMEM && !getrlimit(RLIMIT_MEMLOCK, &limit) && limit.rlim_cur != RLIM_INFINITY)
+		return error_set(err, -code,
+				 "cannot pin %zu KiB more for DMA with a memlock limit of %ju KiB; "
+				 "raise it (`ulimit -l unlimited`, or LimitMEMLOCK=infinity for a "
+				 "service)",
+				 size / 1024, (uintmax_t)limit.rlim_cur / 1024);
+	return error_set(err, -code, "cannot pin %zu KiB for DMA: %s%s", size / 1024,
+			 strerror(code),
+			 code == EFAULT	  ? "; use memory from hugetlbfs, tmpfs or a memfd"
+			 : code == ENOSPC ? "; raise vfio_iommu_type1's dma_entry_limit"
+					  : "");
+}
+
+int dma_map(void *address, size_t size, uint64_t *iova, struct error *err)
+{
+	struct extent *extent = reserve((uintptr_t)address, size);
+
+	if (!extent)
+		return error_set(err, -ENOSPC, "the IOMMU has no addresses left for %zu KiB more",
+				 size / 1024);
+
+	struct vfio_iommu_type1_dma_map map = {
+		.argsz = sizeof(map),
+		.flags = VFIO_DMA_MAP_FLAG_READ | VFIO_DMA_MAP_FLAG_WRITE,
+		.vaddr = (uintptr_t)address,
+		.iova = extent->iova,
+		.size = size,
+	};
+
+	if (ioctl(container_fd, VFIO_IOMMU_MAP_DMA, &map)) {
+		int code = errno;
+
+		release(extent);
+		return explain_pinning(code, size, err);
+	}
+	*iova = map.iova;
+	return 0;
+}
+
+void dma_unmap(uint64_t iova)
+{
+	struct extent *extent;
+
+	pthread_mutex_lock(&lock);
+	list_for_each(extent, &extents, link)
+		if (extent->iova == iova)
+			break;
+	pthread_mutex_unlock(&lock);
+	assert(&extent->link != &extents);
+
+	struct vfio_iommu_type1_dma_unmap unmap = {
+		.argsz = sizeof(unmap), .iova = iova, .size = extent->size};
+
+	ioctl(container_fd, VFIO_IOMMU_UNMAP_DMA, &unmap);
+	release(extent);
+}
+
+int dma_alloc(size_t size, int node, struct dma_buffer *buffer, struct error *err)
+{
+	struct dma_buffer made = {.size = round_up(size, getpagesize())};
+
+	made.data = env_map(made.size, node);
+	if (!made.data)
+		return error_set(err, -ENOMEM, "no memory for %zu bytes of DMA buffers", size);
+
+	int status = dma_map(made.data, made.size, &made.iova, err);
+
+	if (status)
+		env_unmap(made.data, made.size);
+	else
+		*buffer = made;
+	return status;
+}
+
+void dma_free(struct dma_buffer *buffer)
+{
+	if (!buffer->data)
+		return;
+	dma_unmap(buffer->iova);
+	env_unmap(buffer->data, buffer->size);
+	*buffer = (struct dma_buffer){0};
+}

@@ -1,0 +1,299 @@
+/* Finding a PCI device, saying why it cannot be used, and reaching its registers. */
+#include "internal.h"
+
+#include <ctype.h>
+#include <limits.h>
+#include <linux/pci_regs.h>
+#include <linux/vfio.h>
+#include <penstock/env.h>
+#include <penstock/list.h>
+#include <penstock/pci.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define SYSFS_DEVICES "/sys/bus/pci/devices"
+
+struct pci_device {
+	struct pci_info info;
+	struct list link;
+	struct vfio_group *group;
+	int fd;
+	uint64_t config_offset;
+	struct {
+		void *base;
+		size_t size;
+	} bars[PCI_STD_NUM_BARS];
+};
+
+/* VFIO would let us open a device twice. */
+static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct list devices = LIST_INIT(devices);
+
+int pci_parse_address(const char *text, char address[PCI_ADDRESS_SIZE], struct error *err)
+{
+	unsigned long domain = 0, bus = 0, slot = 0, function = 0;
+	unsigned parts = 0;
+	bool whole = false;
+
+	for (const char *at = text; !whole && isxdigit((unsigned char)*at); parts++) {
+		char *end;
+
+		domain = bus;
+		bus = slot;
+		slot = function;
+		function = strtoul(at, &end, 16);
+		whole = !*end;
+		at = *end == ':' || *end == '.' ? end + 1 : "";
+	}
+	if (!whole || parts < 3 || parts > 4 || domain > UINT32_MAX || bus > 0xff || slot > 0x1f ||
+	    function > 7)
+		return error_set(err, -EINVAL, "'%s' is not a PCI address such as 0000:5e:00.0",
+				 text);
+	snprintf(address, PCI_ADDRESS_SIZE, "%04lx:%02lx:%02lx.%lx", domain, bus, slot, function);
+	return 0;
+}
+
+/* The last part of where one of the device's links in sysfs leads, or NULL. */
+static char *read_link(const char *address, const char *name)
+{
+	AUTO_FREE char *path = string_printf(SYSFS_DEVICES "/%s/%s", address, name);
+	char target[PATH_MAX] = "";
+
+	return readlink(path, target, sizeof(target) - 1) < 0 ? NULL
+							      : string_copy(basename(target));
+}
+
+static long read_number(const char *address, const char *name, long otherwise)
+{
+	AUTO_FREE char *path = string_printf(SYSFS_DEVICES "/%s/%s", address, name);
+	FILE *file = fopen(path, "re");
+	char line[32];
+
+	if (!file)
+		return otherwise;
+	if (fgets(line, sizeof(line), file))
+		otherwise = strtol(line, NULL, 0);
+	fclose(file);
+	return otherwise;
+}
+
+/* Fills in what sysfs knows, and returns the number of the device's IOMMU group. */
+static int look_up(struct pci_info *info, struct error *err)
+{
+	const char *address = info->address;
+	AUTO_FREE char *group = read_link(address, "iommu_group");
+	AUTO_FREE char *driver = read_link(address, "driver");
+	long class_code = read_number(address, "class", -1);
+
+	if (class_code < 0)
+		return error_set(err, -ENODEV,
+				 "there is no such device; `scripts/setup.sh status` lists them");
+	if (!group)
+		return error_set(err, -ENOTSUP,
+				 "it is behind no IOMMU; turn on VT-d or AMD-Vi in the firmware, "
+				 "and boot with intel_iommu=on on an Intel machine");
+	if (!driver || strcmp(driver, "vfio-pci"))
+		return error_set(err, -EBUSY,
+				 "it is bound to %s, not to vfio-pci; run `PCI_ALLOWED=%s "
+				 "scripts/setup.sh`",
+				 driver ?: "no driver", address);
+	info->class_code = class_code;
+	info->vendor_id = read_number(address, "vendor", 0);
+	info->device_id = read_number(address, "device", 0);
+	info->numa_node = (int)read_number(address, "numa_node", ENV_ANY_NODE);
+	return (int)strtol(group, NULL, 10);
+}
+
+static int enlist(struct pci_device *device, struct error *err)
+{
+	const struct pci_device *other;
+	bool taken = false;
+
+	pthread_mutex_lock(&devices_lock);
+	list_for_each(other, &devices, link)
+		taken |= !strcmp(other->info.address, device->info.address);
+	if (!taken)
+		list_append(&devices, &device->link);
+	pthread_mutex_unlock(&devices_lock);
+	return taken ? error_set(err, -EALREADY, "it is attached already") : 0;
+}
+
+static int region_info(const struct pci_device *device, unsigned index,
+		       struct vfio_region_info *region)
+{
+	*region = (struct vfio_region_info){.argsz = sizeof(*region), .index = index};
+	return ioctl(device->fd, VFIO_DEVICE_GET_REGION_INFO, region) ? -errno : 0;
+}
+
+static int change_command(struct pci_device *device, uint16_t set, uint16_t clear)
+{
+	uint16_t command;
+	int status = pci_config_read(device, PCI_COMMAND, &command, sizeof(command));
+
+	if (status)
+		return status;
+	command = (command | set) & ~clear;
+	return pci_config_write(device, PCI_COMMAND, &command, sizeof(command));
+}
+
+static int allow_dma(struct pci_device *device)
+{
+	return change_command(
+		device, PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER | PCI_COMMAND_INTX_DISABLE, 0);
+}
+
+static int listen_for_removal(struct pci_device *device)
+{
+	int fd = device->info.removal_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	union {
+		struct vfio_irq_set set;
+		char bytes[sizeof(struct vfio_irq_set) + sizeof(fd)];
+	} request = {.set = {.argsz = sizeof(request),
+			     .flags = VFIO_IRQ_SET_DATA_EVENTFD | VFIO_IRQ_SET_ACTION_TRIGGER,
+			     .index = VFIO_PCI_REQ_IRQ_INDEX,
+			     .count = 1}};
+
+	memcpy(request.bytes + sizeof(request.set), &fd, sizeof(fd));
+	return fd < 0 || ioctl(device->fd, VFIO_DEVICE_SET_IRQS, &request) ? -errno : 0;
+}
+
+static int take(struct pci_device *device, struct error *err)
+{
+	struct vfio_region_info config;
+	int group = look_up(&device->info, err);
+	int status = group < 0 ? group : enlist(device, err);
+
+	if (!status)
+		status = vfio_group_get(group, &device->group, err);
+	if (status)
+		return status;
+
+	device->fd =
+		ioctl(vfio_group_fd(device->group), VFIO_GROUP_GET_DEVICE_FD, device->info.address);
+	status = device->fd < 0 ? -errno
+				: region_info(device, VFIO_PCI_CONFIG_REGION_INDEX, &config);
+	if (!status) {
+		device->config_offset = config.offset;
+		status = listen_for_removal(device) ?: allow_dma(device);
+	}
+	if (status)
+		error_set(err, status, "VFIO cannot open it: %s; see the kernel's log",
+			  strerror(-status));
+	return status;
+}
+
+int pci_open(const char *address, struct pci_device **opened, struct error *err)
+{
+	struct pci_device *device = zalloc(sizeof(*device));
+
+	device->fd = device->info.removal_fd = -1;
+
+	int status = pci_parse_address(address, device->info.address, err);
+
+	if (!status && (status = take(device, err)) && err)
+		error_prefix(err, "PCI device %s", device->info.address);
+	if (status)
+		pci_close(device);
+	else
+		*opened = device;
+	return status;
+}
+
+void pci_close(struct pci_device *device)
+{
+	for (unsigned i = 0; i < PCI_STD_NUM_BARS; i++)
+		if (device->bars[i].base)
+			munmap(device->bars[i].base, device->bars[i].size);
+	close_fd(&device->fd);
+	close_fd(&device->info.removal_fd);
+	if (device->group)
+		vfio_group_put(device->group);
+	pthread_mutex_lock(&devices_lock);
+	list_remove(&device->link);
+	pthread_mutex_unlock(&devices_lock);
+	free(device);
+}
+
+const struct pci_info *pci_info(const struct pci_device *device)
+{
+	return &device->info;
+}
+
+int pci_config_read(struct pci_device *device, unsigned offset, void *data, size_t length)
+{
+	ssize_t done = pread(device->fd, data, length, (off_t)(device->config_offset + offset));
+
+	return done == (ssize_t)length ? 0 : -EIO;
+}
+
+int pci_config_write(struct pci_device *device, unsigned offset, const void *data, size_t length)
+{
+	ssize_t done = pwrite(device->fd, data, length, (off_t)(device->config_offset + offset));
+
+	return done == (ssize_t)length ? 0 : -EIO;
+}
+
+unsigned pci_find_capability(struct pci_device *device, uint8_t id, unsigned previous)
+{
+	unsigned pointer = PCI_CAPABILITY_LIST;
+	bool passed = !previous;
+
+	/* Always from the head, and never back to `previous`, so that a loop in the list ends. */
+	for (uint64_t seen = 0;;) {
+		uint8_t at, found;
+
+		if (pci_config_read(device, pointer, &at, 1))
+			return 0;
+		at &= ~3;
+		if (at < PCI_STD_HEADER_SIZEOF || seen & BIT(at / 4) ||
+		    pci_config_read(device, at + PCI_CAP_LIST_ID, &found, 1))
+			return 0;
+		if (passed && found == id)
+			return at;
+		seen |= BIT(at / 4);
+		passed |= at == previous;
+		pointer = at + PCI_CAP_LIST_NEXT;
+	}
+}
+
+int pci_map_bar(struct pci_device *device, unsigned index, void **base, size_t *size,
+		struct error *err)
+{
+	struct vfio_region_info region;
+
+	if (index >= PCI_STD_NUM_BARS || region_info(device, index, &region) ||
+	    !(region.flags & VFIO_REGION_INFO_FLAG_MMAP))
+		return error_set(err, -ENOTSUP, "PCI device %s has no BAR %u that can be mapped",
+				 device->info.address, index);
+	if (!device->bars[index].base) {
+		void *mapped = mmap(NULL, region.size, PROT_READ | PROT_WRITE, MAP_SHARED,
+				    device->fd, (off_t)region.offset);
+
+		if (mapped == MAP_FAILED)
+			return error_set(err, -errno, "cannot map BAR %u of PCI device %s: %s",
+					 index, device->info.address, strerror(errno));
+		device->bars[index].base = mapped;
+		device->bars[index].size = region.size;
+	}
+	*base = device->bars[index].base;
+	*size = device->bars[index].size;
+	return 0;
+}
+
+void pci_stop_dma(struct pci_device *device)
+{
+	uint16_t command;
+
+	change_command(device, 0, PCI_COMMAND_MASTER);
+	/* The answer to a read cannot overtake the writes that the device had already sent. */
+	pci_config_read(device, PCI_COMMAND, &command, sizeof(command));
+}
+
+int pci_reset(struct pci_device *device)
+{
+	return ioctl(device->fd, VFIO_DEVICE_RESET) ? -errno : allow_dma(device);
+}
