@@ -32,12 +32,13 @@ class Kernel:
 
     def _stripped(self, module: Path) -> Path:
         """Without its signature and type information, whose checks cost the guest seconds."""
+        name = module.name.partition(".")[0] + ".ko"
 
         def strip(folder: Path) -> None:
-            (folder / module.name).write_bytes(_decompress(module.read_bytes()))
-            output_of("objcopy", "--remove-section=.BTF", folder / module.name)
+            (folder / name).write_bytes(_decompress(module.read_bytes()))
+            output_of("objcopy", "--remove-section=.BTF", folder / name)
 
-        return cached(f"{self._root.name}/stripped/{module.name}", strip) / module.name
+        return cached(f"{self._root.name}/stripped/{name}", strip) / name
 
 
 def _decompress(data: bytes) -> bytes:
