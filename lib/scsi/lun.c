@@ -1,0 +1,138 @@
+/* A LUN on the control thread: its life, task management, and what it shares with its siblings. */
+#include "internal.h"
+
+static struct list luns = LIST_INIT(luns);
+
+/* Every LUN on the same bdev, `lun` included. */
+#define for_each_sibling(sibling, lun)      \
+	list_for_each(sibling, &luns, link) \
+		if ((sibling)->bdev == (lun)->bdev)
+
+/* Ours, for version 5 UUIDs. Changing it would rename every guest's disks. */
+UUID_DEFINE(identity_namespace, 0x7b, 0x1e, 0x52, 0xc4, 0x0d, 0x96, 0x4f, 0x3a, 0x9c, 0x65, 0xe8,
+	    0x21, 0xb7, 0x40, 0xd3, 0x5f);
+
+static bool is_reserved_by_other(const struct scsi_lun *lun)
+{
+	const struct scsi_lun *sibling;
+
+	for_each_sibling(sibling, lun) if (sibling != lun && sibling->reserves) return true;
+	return false;
+}
+
+static void set_reservation(struct scsi_lun *lun, bool reserves)
+{
+	struct scsi_lun *sibling;
+
+	lun->reserves = reserves;
+	for_each_sibling(sibling, lun)
+		lun_set(sibling, RESERVED_BY_OTHER, is_reserved_by_other(sibling));
+}
+
+enum progress reserve(struct scsi_task *task)
+{
+	if (is_reserved_by_other(lun_of(task)))
+		task->status = SCSI_RESERVATION_CONFLICT;
+	else
+		set_reservation(lun_of(task), true);
+	return ENDED;
+}
+
+enum progress release(struct scsi_task *task)
+{
+	set_reservation(lun_of(task), false);
+	return ENDED;
+}
+
+struct scsi_lun *scsi_lun_create(struct bdev_desc *desc)
+{
+	struct scsi_lun *lun =
+		zalloc_aligned(sizeof(*lun) + reactor_count() * sizeof(lun->channels[0]));
+	struct bdev *bdev = bdev_of(desc);
+
+	lun->desc = desc;
+	lun->bdev = bdev;
+	lun->block_shift = __builtin_ctz(bdev->block_size);
+	/* Not from its UUID, which a bdev that is made again by a script does not keep. */
+	uuid_generate_sha1(lun->identity, identity_namespace, bdev->name, strlen(bdev->name));
+	list_init(&lun->backlog);
+	for (unsigned i = 0; i < reactor_count(); i++) {
+		lun->channels[i].lun = lun;
+		list_init(&lun->channels[i].held);
+	}
+	scsi_lun_resized(lun, false);
+	list_append(&luns, &lun->link);
+	set_reservation(lun, false);
+	return lun;
+}
+
+static void drain_wait(struct scsi_lun *lun)
+{
+	for (unsigned i = 0; i < reactor_count(); i++)
+		gate_drain_wait(reactor_at(i), &lun->channels[i].gate);
+}
+
+void scsi_lun_destroy_wait(struct scsi_lun *lun)
+{
+	mutex_lock_wait(&lun->lock);
+	drain_wait(lun);
+	mutex_unlock(&lun->lock);
+	set_reservation(lun, false);
+	list_remove(&lun->link);
+	free(lun);
+}
+
+void scsi_lun_resized(struct scsi_lun *lun, bool announce)
+{
+	store_once(lun->blocks, lun->bdev->size >> lun->block_shift);
+	if (announce)
+		lun_set(lun, ATTENTION_CAPACITY, true);
+}
+
+/*
+ * The write cache stays off where it was, though SAM-5 would have the default back: Linux does not
+ * look again after a reset, and would go on sending no flushes.
+ */
+static void reset_state(struct scsi_lun *lun, enum lun_state attention)
+{
+	lun_set(lun, MODE_WRITE_PROTECT | MODE_DESCRIPTOR_SENSE, false);
+	lun_set(lun, attention, true);
+	set_reservation(lun, false);
+}
+
+static int reset_wait(struct scsi_lun *lun)
+{
+	int rc = bdev_reset_wait(lun->bdev);
+	struct scsi_lun *sibling;
+
+	for_each_sibling(sibling, lun) reset_state(sibling, ATTENTION_LUN_RESET);
+	return rc;
+}
+
+static void submit_held(void *arg)
+{
+	struct scsi_lun *lun = arg;
+	struct scsi_task *task;
+
+	while ((task = list_first(&lun->channels[reactor_index()].held, struct scsi_task, link))) {
+		list_remove(&task->link);
+		scsi_submit(lun, task);
+	}
+}
+
+int scsi_lun_manage_wait(struct scsi_lun *lun, enum scsi_management function)
+{
+	int rc = 0;
+
+	mutex_lock_wait(&lun->lock);
+	lun_set(lun, PAUSED, true);
+	drain_wait(lun);
+	if (function == SCSI_RESET_LUN)
+		rc = reset_wait(lun);
+	else if (function == SCSI_RESET_NEXUS)
+		reset_state(lun, ATTENTION_NEXUS_LOSS);
+	lun_set(lun, PAUSED, false);
+	reactors_call_wait(submit_held, lun);
+	mutex_unlock(&lun->lock);
+	return rc;
+}

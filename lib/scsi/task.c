@@ -1,0 +1,115 @@
+/*
+ * A task's way in and out. It is inside its channel's gate from its start until the transport has
+ * been told of its end. A plain READ or WRITE goes straight to the bdev; whatever is unusual about
+ * one, an error included, leaves it to the table of commands.
+ */
+#include "internal.h"
+
+#define WRITE_BIT (SCSI_READ_10 ^ SCSI_WRITE_10)
+
+_Static_assert(BDEV_READ == false && BDEV_WRITE == true, "`data_out` is the operation");
+
+static ALWAYS_INLINE void finish(struct scsi_task *task)
+{
+	struct scsi_channel *channel = task->channel;
+
+	task->transport->done(task);
+	gate_leave(&channel->gate, 1);
+}
+
+void task_finish(struct scsi_task *task)
+{
+	finish(task);
+}
+
+void task_io_done(struct bdev_io *io, int status)
+{
+	struct scsi_task *task = container_of(io, struct scsi_task, io);
+
+	if (unlikely(status))
+		fail_io(task, io->op, status);
+	finish(task);
+}
+
+enum progress task_start_io(struct scsi_task *task, enum bdev_op op, unsigned flags,
+			    uint64_t offset, uint64_t length, void (*done)(struct bdev_io *, int))
+{
+	struct bdev_io *io = &task->io;
+
+	io->op = op;
+	io->flags = flags;
+	io->offset = offset;
+	io->length = length;
+	io->done = done;
+	bdev_submit(task->channel->bdev, io);
+	return UNDER_WAY;
+}
+
+enum progress task_flush(struct scsi_task *task)
+{
+	return task_start_io(task, BDEV_FLUSH, 0, 0, 0, task_io_done);
+}
+
+unsigned task_write_flags(const struct scsi_task *task, bool fua)
+{
+	return fua || lun_is(lun_of(task), MODE_WRITE_THROUGH) ? BDEV_IO_FUA : 0;
+}
+
+enum progress task_reply(struct scsi_task *task, const void *data, size_t length, uint32_t allowed)
+{
+	length = MIN(length, allowed);
+	task->moved_bytes = MIN(length, task_room(task, false));
+	iov_scatter(task->io.iov, task->io.iov_count, 0, data, task->moved_bytes);
+	return ENDED;
+}
+
+static __attribute__((noinline)) void submit_any(struct scsi_lun *lun, struct scsi_task *task)
+{
+	struct scsi_channel *channel = task->channel;
+
+	if (lun_is(lun, PAUSED)) {
+		list_append(&channel->held, &task->link);
+		return;
+	}
+	channel->bdev = bdev_channel(lun->desc);
+	task->moved_bytes = 0;
+	gate_enter(&channel->gate, 1);
+	if (command_start(task) == ENDED)
+		finish(task);
+}
+
+/* Nothing here branches on whether it is a read or a write, since guests mix them. */
+static ALWAYS_INLINE bool decode_plain(const struct scsi_task *task, struct block_range *range)
+{
+	const uint8_t *cdb = task->cdb;
+	uint8_t as_read = cdb[0] ^ task->data_out * WRITE_BIT;
+
+	if (likely(as_read == SCSI_READ_10)) {
+		range->lba = scsi_get32(cdb + 2);
+		range->count = scsi_get16(cdb + 7);
+		return !(cdb[1] | cdb[6] | cdb[9]);
+	}
+	range->lba = scsi_get64(cdb + 2);
+	range->count = scsi_get32(cdb + 10);
+	return as_read == SCSI_READ_16 && !(cdb[1] | cdb[14] | cdb[15]);
+}
+
+void scsi_submit(struct scsi_lun *lun, struct scsi_task *task)
+{
+	struct scsi_channel *channel = &lun->channels[reactor_index()];
+	uint32_t bytes = task->buffer_bytes;
+	struct block_range range;
+
+	task->channel = channel;
+	task->status = SCSI_GOOD;
+	if (unlikely(!decode_plain(task, &range) || lun_is(lun, ~MODE_DESCRIPTOR_SENSE) ||
+		     task->absent_lun || !channel->bdev ||
+		     range.count << lun->block_shift != bytes || bytes - 1 >= MAX_TRANSFER_BYTES ||
+		     !range_fits(range.lba, range.count, load_once(lun->blocks)))) {
+		submit_any(lun, task);
+		return;
+	}
+	task->moved_bytes = bytes;
+	gate_enter(&channel->gate, 1);
+	task_start_io(task, task->data_out, 0, range.lba << lun->block_shift, bytes, task_io_done);
+}
