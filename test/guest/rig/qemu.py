@@ -35,7 +35,9 @@ class Qemu:
         device = f"vhost-user-{kind}-pci,id={socket.name},chardev={socket.name}-socket"
         for name, value in properties.items():
             text = ("on" if value else "off") if isinstance(value, bool) else value
-            device += f",{name.replace('_', '-')}={text}"
+            # QEMU spells this one property of its SCSI device with an underscore.
+            as_it_is = (kind, name) == ("scsi", "num_queues")
+            device += f",{name if as_it_is else name.replace('_', '-')}={text}"
         return ["-chardev", chardev, "-device", device]
 
 
