@@ -65,6 +65,9 @@ struct virtq {
 	uint64_t batch;		    /* counts the publications */
 	uint64_t unsignalled;	    /* places published since an interrupt was last decided on */
 	struct guest_region window; /* the region that was used last */
+	struct virtq_trail {
+		const void *descriptor, *table, *header;
+	} trail; /* where the last request that came alone had these */
 	uint16_t *free_slots;
 	struct virtq_used *staged; /* packed: completions that await publication */
 

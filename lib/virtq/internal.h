@@ -108,11 +108,23 @@ static inline bool set_fault(struct virtq *queue, const char *fault)
 	return false;
 }
 
-/* Starts the cache miss on an indirect table. A wrong guess at the region does no harm. */
-static ALWAYS_INLINE void prefetch_table(const struct guest_region *window, struct descriptor head)
+/* Only for prefetching, where a wrong guess at the region does no harm. */
+static ALWAYS_INLINE const void *guess_table(const struct guest_region *window,
+					     struct descriptor head)
 {
-	prefetch_for_read(
-		(void *)((uintptr_t)window->host + (head.address - window->guest_address)));
+	return (void *)((uintptr_t)window->host + (head.address - window->guest_address));
+}
+
+/*
+ * A request that comes alone has no others to overlap its cache misses with. But drivers reuse what
+ * they freed last, so it probably lies where the last one did, and all its misses can start at
+ * once.
+ */
+static ALWAYS_INLINE void follow_trail(const struct virtq_trail *trail)
+{
+	prefetch_for_read(trail->descriptor);
+	prefetch_for_read(trail->table);
+	prefetch_for_write(trail->header);
 }
 
 static ALWAYS_INLINE bool in_window(const struct guest_region *window, struct descriptor descriptor,

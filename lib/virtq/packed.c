@@ -75,7 +75,7 @@ unsigned packed_fetch(struct virtq *queue, struct virtq_request **requests, unsi
 
 	max = MIN(max, free_count);
 	for (seen = 0; seen < max && read_available(queue, position, &heads[seen]); seen++) {
-		prefetch_table(&window, heads[seen]);
+		prefetch_for_read(guess_table(&window, heads[seen]));
 		position = packed_advance(position, 1, size);
 	}
 	if (!seen) {
@@ -86,6 +86,8 @@ unsigned packed_fetch(struct virtq *queue, struct virtq_request **requests, unsi
 
 	struct virtq_record *records = queue->records->slots;
 
+	if (seen == 1)
+		follow_trail(&queue->trail);
 	position = queue->next_avail;
 	for (unsigned i = 0, span; i < seen; i += span) {
 		uint16_t slot = queue->free_slots[free_count - 1];
@@ -106,6 +108,8 @@ unsigned packed_fetch(struct virtq *queue, struct virtq_request **requests, unsi
 		free_count -= span;
 		position = packed_advance(position, span, size);
 	}
+	if (taken == 1)
+		queue->trail.header = requests[0]->short_iov[0].iov_base;
 	queue->order += taken;
 	queue->free_count = free_count;
 	queue->next_avail = position;

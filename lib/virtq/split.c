@@ -68,6 +68,9 @@ unsigned split_fetch(struct virtq *queue, struct virtq_request **requests, unsig
 	struct descriptor heads[VIRTQ_BATCH];
 	uint16_t ids[VIRTQ_BATCH];
 
+	prefetch_for_write(&used_of(queue)->ring[(queue->next_used + count - 1) & mask]);
+	if (count == 1)
+		follow_trail(&queue->trail);
 	for (unsigned i = 0; i < count; i++) {
 		ids[i] = load_once(ring[(first + i) & mask]);
 		if (unlikely(ids[i] > mask)) {
@@ -77,7 +80,7 @@ unsigned split_fetch(struct virtq *queue, struct virtq_request **requests, unsig
 			break;
 		}
 		heads[i] = read_descriptor(descriptors, ids[i]);
-		prefetch_table(&window, heads[i]);
+		prefetch_for_read(guess_table(&window, heads[i]));
 	}
 
 	const uint16_t *free_slot = queue->free_slots + queue->free_count;
@@ -98,6 +101,10 @@ unsigned split_fetch(struct virtq *queue, struct virtq_request **requests, unsig
 		record_fetch(&records[slot], order + taken, 1);
 		requests[taken] = request;
 	}
+	if (taken == 1)
+		queue->trail = (struct virtq_trail){(const struct descriptor *)descriptors + ids[0],
+						    guess_table(&window, heads[0]),
+						    requests[0]->short_iov[0].iov_base};
 	queue->order += taken;
 	queue->free_count -= taken;
 	queue->next_avail += taken;
