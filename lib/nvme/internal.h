@@ -1,0 +1,135 @@
+/* What the parts of the NVMe driver share. */
+#pragma once
+
+#include <penstock/nvme.h>
+
+/* Each command owns this much for its PRP list, its SGL or its range, so none ever needs a chain.
+ */
+#define LIST_SIZE 4096
+#define MAX_PRP_ENTRIES (LIST_SIZE / sizeof(uint64_t))
+#define MAX_SGL_ENTRIES (LIST_SIZE / sizeof(struct nvme_sgl))
+
+/* Memory that the controller reaches. `data` begins on one of the controller's pages. */
+struct memory {
+	char *data;
+	uint64_t iova;
+	struct dma_buffer whole;
+};
+
+struct doorbell {
+	volatile uint32_t *mapped; /* NULL where it is rung through the transport */
+	uint32_t *shadow, *event;  /* NULL without shadow doorbells */
+	uint32_t offset;
+	uint16_t value;
+};
+
+/* All of it belongs to the thread that drives the queue, except while that leaves it alone. */
+struct nvme_queue {
+	struct nvme_command *commands;
+	struct nvme_completion *completions;
+	uint16_t sq_size, sq_tail;
+	uint16_t cq_size, cq_head;
+	uint16_t phase;
+	uint16_t unreported; /* completions that we have taken and not told the controller of */
+	uint16_t depth, free_count;
+	uint16_t *free_cids; /* a stack, so that few lists are ever in the cache */
+	void **tags;	     /* by command ID; NULL for one that is free */
+	uint8_t *ages;
+	uint32_t page_size;
+	struct doorbell sq_doorbell, cq_doorbell;
+	struct nvme_queue_stats stats;
+
+	char *lists;
+	uint64_t lists_iova;
+	uint16_t id;
+	uint8_t sgl_support;
+	struct nvme_controller *controller;
+	struct memory memory;
+	struct list link;
+};
+
+struct nvme_controller {
+	struct nvme_info info;
+	struct nvme_link *link;
+	uint64_t cap;
+	uint64_t admin_timeout_us;
+	unsigned queues_wanted, queues_made;
+	struct nvme_queue *admin;
+	struct list queues;
+	struct memory buffer;  /* for an admin command's data */
+	struct memory shadows; /* a page of doorbells and a page of event indexes */
+
+	/* Why it needs a reset, or NULL. Any queue's thread may set it. */
+	const char *fault;
+	bool isolated;
+
+	bool event_arrived;
+	uint32_t event;
+};
+
+/* queue.c */
+
+int memory_alloc(struct nvme_controller *controller, size_t size, struct memory *memory,
+		 struct error *err);
+void memory_free(struct nvme_controller *controller, struct memory *memory);
+
+int queue_alloc(struct nvme_controller *controller, uint16_t id, unsigned depth,
+		struct nvme_queue **queue, struct error *err);
+void queue_free(struct nvme_queue *queue);
+
+/* Empties the rings, for a controller that does not know them yet. Outstanding tags stay. */
+void queue_rewind(struct nvme_queue *queue);
+void queue_use_shadows(struct nvme_queue *queue);
+uint64_t queue_iova(const struct nvme_queue *queue, const void *ring);
+
+/* Queues any command; its ID is filled in. */
+int queue_command(struct nvme_queue *queue, const struct nvme_command *command, void *tag);
+
+/* registers.c */
+
+/* Paces a loop that polls. */
+struct patience {
+	uint64_t deadline_us, pause_us;
+	bool expired;
+};
+
+struct patience patience_for(uint64_t us);
+/* Sleeps a little. False once a look that began after the deadline has been in vain. */
+bool patience_lasts(struct patience *patience);
+
+static inline size_t doorbell_stride(const struct nvme_controller *controller)
+{
+	return 4 << NVME_GET(NVME_CAP_DSTRD, controller->cap);
+}
+
+int registers_read_capabilities(struct nvme_controller *controller, struct error *err);
+/* 0, -ENODEV for a controller that has gone, or -EIO for one that needs a reset. */
+int registers_check(struct nvme_controller *controller, struct error *err);
+int registers_disable(struct nvme_controller *controller, struct error *err);
+int registers_enable(struct nvme_controller *controller, struct error *err);
+int registers_shut_down(struct nvme_controller *controller, struct error *err);
+
+/* admin.c */
+
+/* Returns -EREMOTEIO where the controller refuses the command; `what` is for the message. */
+int admin_run(struct nvme_controller *controller, const char *what, struct nvme_command command,
+	      uint32_t *value, struct error *err);
+/* Leaves the page in controller->buffer. */
+int admin_identify(struct nvme_controller *controller, enum nvme_identify_cns cns, uint32_t nsid,
+		   struct error *err);
+int admin_set_feature(struct nvme_controller *controller, enum nvme_feature feature, uint32_t value,
+		      uint32_t *result, struct error *err);
+int admin_create_queue(struct nvme_queue *queue, struct error *err);
+int admin_delete_queue(struct nvme_queue *queue, struct error *err);
+int admin_start_events(struct nvme_controller *controller, struct error *err);
+
+/* For a command that not every controller has. */
+static inline int unless_refused(int status)
+{
+	return status == -EREMOTEIO ? 0 : status;
+}
+
+/* identify.c */
+
+/* The first time, fills in controller->info. Later, checks that it still holds. */
+int identify_controller(struct nvme_controller *controller, struct error *err);

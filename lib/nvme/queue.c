@@ -1,0 +1,411 @@
+/*
+ * A submission queue and its completion queue: the data path.
+ *
+ * No more commands are outstanding than the submission queue holds, so its head is never needed.
+ * The completion queue is larger where the controller allows, and the difference is how many
+ * completions we may take before we must ring its doorbell. So neither queue can overflow.
+ */
+#include "internal.h"
+
+#include <penstock/env.h>
+#include <string.h>
+#include <unistd.h>
+
+#define MAX_DEPTH 16383
+
+int memory_alloc(struct nvme_controller *controller, size_t size, struct memory *memory,
+		 struct error *err)
+{
+	size_t page_size = controller->info.page_size;
+	struct dma_buffer whole = {
+		.size = round_up(size + page_size - NVME_MIN_PAGE_SIZE, getpagesize())};
+
+	whole.data = env_map(whole.size, controller->link->numa_node);
+	if (!whole.data)
+		return error_set(err, -ENOMEM, "no memory for %zu KiB of queues", size / 1024);
+
+	int status = nvme_map(controller, whole.data, whole.size, &whole.iova, err);
+	size_t lead = -whole.iova & (page_size - 1);
+
+	if (status)
+		env_unmap(whole.data, whole.size);
+	else
+		*memory = (struct memory){(char *)whole.data + lead, whole.iova + lead, whole};
+	return status;
+}
+
+void memory_free(struct nvme_controller *controller, struct memory *memory)
+{
+	if (!memory->data)
+		return;
+	nvme_unmap(controller, memory->whole.iova, memory->whole.size);
+	env_unmap(memory->whole.data, memory->whole.size);
+	*memory = (struct memory){0};
+}
+
+uint64_t queue_iova(const struct nvme_queue *queue, const void *ring)
+{
+	return queue->memory.iova + ((const char *)ring - queue->memory.data);
+}
+
+int queue_alloc(struct nvme_controller *controller, uint16_t id, unsigned depth,
+		struct nvme_queue **made, struct error *err)
+{
+	/* MQES is for I/O queues alone. */
+	unsigned most = id ? NVME_GET(NVME_CAP_MQES, controller->cap) + 1 : 4096;
+	unsigned sq_size = MIN(MIN(depth, MAX_DEPTH) + 1, most), cq_size = MIN(2 * sq_size, most);
+	uint32_t page_size = controller->info.page_size;
+	size_t sq_bytes = round_up(sq_size * sizeof(struct nvme_command), page_size);
+	size_t cq_bytes = round_up(cq_size * sizeof(struct nvme_completion), page_size);
+	struct memory memory = {0};
+
+	depth = sq_size - 1;
+
+	int status = memory_alloc(controller, sq_bytes + cq_bytes + (id ? depth * LIST_SIZE : 0),
+				  &memory, err);
+
+	if (status)
+		return status;
+
+	struct nvme_queue *queue = *made = zalloc_aligned(sizeof(*queue));
+
+	*queue = (struct nvme_queue){
+		.commands = (struct nvme_command *)memory.data,
+		.completions = (struct nvme_completion *)(memory.data + sq_bytes),
+		.lists = memory.data + sq_bytes + cq_bytes,
+		.lists_iova = memory.iova + sq_bytes + cq_bytes,
+		.sq_size = sq_size,
+		.cq_size = cq_size,
+		.depth = depth,
+		.free_cids = zalloc_aligned(depth * sizeof(queue->free_cids[0])),
+		.tags = zalloc_aligned(depth * sizeof(queue->tags[0])),
+		.ages = zalloc_aligned(depth),
+		.page_size = page_size,
+		.id = id,
+		.sgl_support = NVME_GET(NVME_SGLS_SUPPORT, controller->info.identify.sgls),
+		.controller = controller,
+		.memory = memory,
+	};
+	while (depth)
+		queue->free_cids[queue->free_count++] = --depth;
+	return 0;
+}
+
+void queue_free(struct nvme_queue *queue)
+{
+	memory_free(queue->controller, &queue->memory);
+	free(queue->free_cids);
+	free(queue->tags);
+	free(queue->ages);
+	free(queue);
+}
+
+static struct doorbell doorbell_at(const struct nvme_link *link, size_t offset)
+{
+	return (struct doorbell){
+		.mapped = link->doorbells ? (uint32_t *)((char *)link->doorbells + offset) : NULL,
+		.offset = offset,
+	};
+}
+
+void queue_rewind(struct nvme_queue *queue)
+{
+	const struct nvme_link *link = queue->controller->link;
+	size_t stride = doorbell_stride(queue->controller);
+
+	memset(queue->completions, 0, queue->cq_size * sizeof(queue->completions[0]));
+	queue->sq_tail = queue->cq_head = queue->unreported = 0;
+	queue->phase = 1;
+	queue->sq_doorbell = doorbell_at(link, nvme_sq_doorbell_offset(queue->id, stride));
+	queue->cq_doorbell = doorbell_at(link, nvme_cq_doorbell_offset(queue->id, stride));
+}
+
+static void use_shadow(const struct nvme_controller *controller, struct doorbell *doorbell)
+{
+	char *shadow = controller->shadows.data + doorbell->offset;
+
+	doorbell->shadow = (uint32_t *)shadow;
+	doorbell->event = (uint32_t *)(shadow + controller->info.page_size);
+	store_once(*doorbell->shadow, doorbell->value);
+}
+
+void queue_use_shadows(struct nvme_queue *queue)
+{
+	use_shadow(queue->controller, &queue->sq_doorbell);
+	use_shadow(queue->controller, &queue->cq_doorbell);
+}
+
+static ALWAYS_INLINE void ring(struct nvme_queue *queue, struct doorbell *doorbell, uint16_t value)
+{
+	uint16_t old = doorbell->value;
+
+	doorbell->value = value;
+	dma_write_barrier();
+	if (doorbell->shadow) {
+		store_once(*doorbell->shadow, value);
+		full_barrier();
+		/* Controllers differ on whether they watch the admin queue's, so it gets both. */
+		if ((uint16_t)(value - load_once(*doorbell->event) - 1) >=
+			    (uint16_t)(value - old) &&
+		    queue->id)
+			return;
+	}
+	queue->stats.doorbells++;
+	if (likely(doorbell->mapped)) {
+		*doorbell->mapped = value;
+	} else {
+		struct nvme_link *link = queue->controller->link;
+
+		link->transport->write32(link, NVME_REG_DOORBELLS + doorbell->offset, value);
+	}
+}
+
+void nvme_queue_ring(struct nvme_queue *queue)
+{
+	if (queue->sq_tail != queue->sq_doorbell.value)
+		ring(queue, &queue->sq_doorbell, queue->sq_tail);
+}
+
+/* A command is built in place, with the ID that it will have, and then committed. */
+
+static uint16_t next_cid(const struct nvme_queue *queue)
+{
+	return queue->free_cids[queue->free_count - 1];
+}
+
+static void *next_list(const struct nvme_queue *queue, uint64_t *iova)
+{
+	size_t offset = (size_t)next_cid(queue) * LIST_SIZE;
+
+	*iova = queue->lists_iova + offset;
+	return queue->lists + offset;
+}
+
+static ALWAYS_INLINE void commit(struct nvme_queue *queue, void *tag)
+{
+	uint16_t cid = queue->free_cids[--queue->free_count];
+
+	queue->commands[queue->sq_tail].cid = cid;
+	queue->tags[cid] = tag;
+	queue->ages[cid] = 0;
+	if (++queue->sq_tail == queue->sq_size)
+		queue->sq_tail = 0;
+}
+
+int queue_command(struct nvme_queue *queue, const struct nvme_command *command, void *tag)
+{
+	if (!queue->free_count)
+		return -EAGAIN;
+	queue->commands[queue->sq_tail] = *command;
+	commit(queue, tag);
+	return 0;
+}
+
+/* PRPs name whole pages: only the first may begin late, by whole dwords, and the last end early. */
+static bool describe_by_prps(const struct nvme_queue *queue, struct nvme_command *command,
+			     const struct dma_segment *segments, unsigned count)
+{
+	uint64_t page_size = queue->page_size, mask = page_size - 1, list_iova;
+	uint64_t *list = next_list(queue, &list_iova);
+	unsigned used = 0;
+
+	if (segments[0].iova & 3)
+		return false;
+	for (unsigned i = 0; i < count; i++) {
+		uint64_t start = segments[i].iova, end = start + segments[i].length;
+
+		if ((i && start & mask) || (i + 1 < count && end & mask))
+			return false;
+		for (uint64_t page = i ? start : (start | mask) + 1; page < end;
+		     page += page_size) {
+			if (used == MAX_PRP_ENTRIES)
+				return false;
+			list[used++] = page;
+		}
+	}
+	command->prp1 = segments[0].iova;
+	command->prp2 = used > 1 ? list_iova : used ? list[0] : 0;
+	return true;
+}
+
+static bool describe_by_sgl(const struct nvme_queue *queue, struct nvme_command *command,
+			    const struct dma_segment *segments, unsigned count)
+{
+	uint64_t list_iova, bits = 0;
+	struct nvme_sgl *list = next_list(queue, &list_iova);
+
+	if (queue->sgl_support == NVME_SGLS_NONE || count > MAX_SGL_ENTRIES)
+		return false;
+	for (unsigned i = 0; i < count; i++) {
+		list[i] = (struct nvme_sgl){.address = segments[i].iova,
+					    .length = segments[i].length,
+					    .type = NVME_SGL_DATA};
+		bits |= segments[i].iova | segments[i].length;
+	}
+	if (bits & 3 && queue->sgl_support != NVME_SGLS_ANY_ALIGNMENT)
+		return false;
+	command->flags = NVME_FLAGS_SGL;
+	command->sgl = count == 1 ? list[0]
+				  : (struct nvme_sgl){.address = list_iova,
+						      .length = count * sizeof(*list),
+						      .type = NVME_SGL_LAST_SEGMENT};
+	return true;
+}
+
+/* PRPs come first: every drive has them, and they are what drives are most tested with. */
+static __attribute__((noinline)) int commit_scattered(struct nvme_queue *queue,
+						      const struct dma_segment *segments,
+						      unsigned count, void *tag)
+{
+	struct nvme_command *command = &queue->commands[queue->sq_tail];
+
+	if (describe_by_prps(queue, command, segments, count))
+		queue->stats.prp_transfers++;
+	else if (describe_by_sgl(queue, command, segments, count))
+		queue->stats.sgl_transfers++;
+	else
+		return -EFAULT;
+	commit(queue, tag);
+	return 0;
+}
+
+int nvme_queue_transfer(struct nvme_queue *queue, uint8_t opcode, uint32_t nsid, uint64_t lba,
+			uint32_t blocks, uint32_t flags, const struct dma_segment *segments,
+			unsigned count, void *tag)
+{
+	uint64_t iova = segments[0].iova;
+
+	if (unlikely(!queue->free_count))
+		return -EAGAIN;
+	queue->commands[queue->sq_tail] = (struct nvme_command){.opcode = opcode,
+								.nsid = nsid,
+								.prp1 = iova,
+								.slba = lba,
+								.cdw12 = (blocks - 1) | flags};
+	if (count > 1 || iova & 3 ||
+	    (iova & (queue->page_size - 1)) + segments[0].length > queue->page_size)
+		return commit_scattered(queue, segments, count, tag);
+	queue->stats.prp_transfers++;
+	commit(queue, tag);
+	return 0;
+}
+
+int nvme_queue_flush(struct nvme_queue *queue, uint32_t nsid, void *tag)
+{
+	return queue_command(queue, &(struct nvme_command){.opcode = NVME_IO_FLUSH, .nsid = nsid},
+			     tag);
+}
+
+int nvme_queue_deallocate(struct nvme_queue *queue, uint32_t nsid, uint64_t lba, uint32_t blocks,
+			  void *tag)
+{
+	struct nvme_command command = {
+		.opcode = NVME_IO_DATASET, .nsid = nsid, .cdw11 = NVME_DATASET_DEALLOCATE};
+
+	if (!queue->free_count)
+		return -EAGAIN;
+
+	struct nvme_dataset_range *range = next_list(queue, &command.prp1);
+
+	/* Some drives read a whole list, whatever the count says. */
+	memset(range, 0, LIST_SIZE);
+	*range = (struct nvme_dataset_range){.blocks = blocks, .slba = lba};
+	return queue_command(queue, &command, tag);
+}
+
+int nvme_queue_write_zeroes(struct nvme_queue *queue, uint32_t nsid, uint64_t lba, uint32_t blocks,
+			    uint32_t flags, void *tag)
+{
+	struct nvme_command command = {.opcode = NVME_IO_WRITE_ZEROES,
+				       .nsid = nsid,
+				       .slba = lba,
+				       .cdw12 = (blocks - 1) | flags};
+
+	return queue_command(queue, &command, tag);
+}
+
+static void *release(struct nvme_queue *queue, uint16_t cid)
+{
+	void *tag = queue->tags[cid];
+
+	queue->tags[cid] = NULL;
+	queue->free_cids[queue->free_count++] = cid;
+	return tag;
+}
+
+unsigned nvme_queue_reap(struct nvme_queue *queue, struct nvme_result *results, unsigned max)
+{
+	unsigned count = 0;
+
+	for (; count < max; count++) {
+		struct nvme_completion *entry = &queue->completions[queue->cq_head];
+		uint16_t status = load_once(entry->status);
+
+		if ((status & 1) != queue->phase)
+			break;
+		dma_read_barrier();
+
+		uint16_t cid = load_once(entry->cid);
+
+		/* The queue stops here, since nothing that follows can be believed. */
+		if (unlikely(cid >= queue->depth || !queue->tags[cid])) {
+			store_once(queue->controller->fault,
+				   "it completed a command that it was not given");
+			break;
+		}
+		status >>= 1;
+		results[count] = (struct nvme_result){
+			release(queue, cid), entry->result,
+			status & NVME_STATUS_CODE ? status & (NVME_STATUS_CODE | NVME_STATUS_DNR)
+						  : 0};
+		if (++queue->cq_head == queue->cq_size) {
+			queue->cq_head = 0;
+			queue->phase ^= 1;
+		}
+	}
+	queue->unreported += count;
+	if (queue->unreported > queue->cq_size - queue->sq_size) {
+		queue->unreported = 0;
+		ring(queue, &queue->cq_doorbell, queue->cq_head);
+	}
+	return count;
+}
+
+unsigned nvme_queue_age(struct nvme_queue *queue, uint16_t *oldest_cid)
+{
+	unsigned oldest = 0;
+
+	for (unsigned cid = 0; cid < queue->depth; cid++) {
+		if (!queue->tags[cid])
+			continue;
+		queue->ages[cid] += queue->ages[cid] < UINT8_MAX;
+		if (queue->ages[cid] > oldest) {
+			oldest = queue->ages[cid];
+			*oldest_cid = cid;
+		}
+	}
+	return oldest;
+}
+
+void *nvme_queue_reclaim(struct nvme_queue *queue)
+{
+	for (unsigned cid = 0; cid < queue->depth; cid++)
+		if (queue->tags[cid])
+			return release(queue, cid);
+	return NULL;
+}
+
+unsigned nvme_queue_depth(const struct nvme_queue *queue)
+{
+	return queue->depth;
+}
+
+unsigned nvme_queue_outstanding(const struct nvme_queue *queue)
+{
+	return queue->depth - queue->free_count;
+}
+
+struct nvme_queue_stats nvme_queue_stats(const struct nvme_queue *queue)
+{
+	return queue->stats;
+}
