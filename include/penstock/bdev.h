@@ -106,8 +106,10 @@ struct bdev {
 	struct bdev_channel **channels; /* by reactor, while it is open */
 	struct bdev_stats past_stats;	/* of channels that are gone */
 	struct mutex lock; /* over `channels` and activation; held while it is paused */
-	struct mutex
-		stats_lock; /* keeps `channels` still for a reader that cannot wait for `lock` */
+	/* Keeps `channels` still for counters and settings, which cannot wait for `lock`. */
+	struct mutex channels_lock;
+	struct bdev_qos *qos;
+	struct bdev_histogram *histogram;
 	unsigned holds, activations;
 	bool removing;
 	struct condition released;
@@ -196,7 +198,8 @@ int bdev_io_wait(struct bdev_desc *desc, enum bdev_op op, unsigned flags, void *
 		 uint64_t offset, uint64_t length);
 
 /*
- * Holds back new requests, and returns when all earlier ones have completed. One fiber at a time
+ * Holds back new requests, and returns when all earlier ones have completed, whatever rate limit
+ * they were waiting for. One fiber at a time
  * has a bdev paused. It holds or has opened the bdev, and until it resumes it must not open, close,
  * activate, resize or remove it.
  */

@@ -37,12 +37,15 @@ struct bdev_channel {
 	uint64_t size;
 	uint32_t block_mask;
 	uint8_t direct_ops; /* BIT(op) where `submit` can have a request with no flags as it is */
+	uint8_t limited_ops; /* BIT(op) where a rate limit applies */
 	bool has_limits;
 	bool paused;
 	struct gate gate;
 	struct bdev *bdev;
-	struct bdev_pieces *pieces;
+	struct bdev_histogram *histogram;
+	struct qos_lane *lanes;
 	struct bdev_stats stats;
+	struct bdev_pieces *pieces;
 	bool read_only;
 	struct bdev_io_list held; /* arrived during a pause */
 };

@@ -9,7 +9,7 @@
  */
 #pragma once
 
-#include <penstock/control.h>
+#include <penstock/throttle.h>
 
 /* The queues of one controller. */
 struct queue_group {
@@ -49,6 +49,7 @@ struct queue {
 	uint64_t last_work_ticks;
 	struct gate gate;
 	struct queue_stats stats;
+	struct throttle_source source;
 	struct watch kick;
 	bool attached;
 

@@ -2,7 +2,9 @@
  * A bdev's channels, one on each reactor while anybody has it open, and the changes that must reach
  * them all. Having one everywhere is what lets any queue move to any reactor.
  */
+#include "histogram.h"
 #include "internal.h"
+#include "qos.h"
 
 #include <inttypes.h>
 
@@ -16,24 +18,32 @@ struct bdev_channel *bdev_channel(const struct bdev_desc *desc)
 	return own_channel(desc->bdev);
 }
 
-/* Works out what the hot path may hand to the module with no further look. */
+void channel_choose_direct_ops(struct bdev_channel *channel)
+{
+	const struct bdev *bdev = channel->bdev;
+	unsigned ops = bdev->native_ops & ~channel->limited_ops;
+
+	if (channel->read_only)
+		ops &= BIT(BDEV_READ);
+	if (bdev->limits.max_unmap)
+		ops &= ~BIT(BDEV_UNMAP);
+	if (bdev->limits.max_write_zeroes)
+		ops &= ~BIT(BDEV_WRITE_ZEROES);
+	channel->direct_ops = channel->paused ? 0 : ops;
+}
+
 static void configure(void *arg)
 {
 	const struct bdev *bdev = arg;
 	const struct bdev_limits *limits = &bdev->limits;
 	struct bdev_channel *channel = own_channel(bdev);
-	unsigned ops = bdev->native_ops & (bdev->read_only ? BIT(BDEV_READ) : ~0U);
 
 	channel->size = bdev->size;
 	channel->block_mask = bdev->block_size - 1;
 	channel->read_only = bdev->read_only;
 	channel->has_limits = limits->alignment || limits->max_segments || limits->max_transfer ||
 			      limits->boundary;
-	if (limits->max_unmap)
-		ops &= ~BIT(BDEV_UNMAP);
-	if (limits->max_write_zeroes)
-		ops &= ~BIT(BDEV_WRITE_ZEROES);
-	channel->direct_ops = channel->paused ? 0 : ops;
+	channel_choose_direct_ops(channel);
 }
 
 static void on_each_channel_wait(struct bdev *bdev, void (*run)(void *bdev))
@@ -66,6 +76,7 @@ static void free_channels(struct bdev_channel **channels)
 {
 	for (unsigned i = 0; i < reactor_count() && channels[i]; i++) {
 		pieces_destroy(channels[i]->pieces);
+		free(channels[i]->lanes);
 		free(channels[i]);
 	}
 	free(channels);
@@ -83,6 +94,7 @@ static struct bdev_channel **allocate_channels(struct bdev *bdev)
 		channel->bdev = bdev;
 		channel->submit = bdev->ops->submit;
 		stats_init(&channel->stats);
+		channel->lanes = zalloc_aligned(QOS_LANE_COUNT * sizeof(*channel->lanes));
 		channel->pieces = pieces_create(channel);
 		if (!channel->pieces) {
 			free_channels(channels);
@@ -99,17 +111,21 @@ int channels_create_wait(struct bdev *bdev, struct error *err)
 	if (!channels)
 		return error_set(err, -ENOMEM, "no address space is left to open bdev %s",
 				 bdev->name);
+	mutex_lock_wait(&bdev->channels_lock);
 	bdev->channels = channels;
+	mutex_unlock(&bdev->channels_lock);
 
 	int rc = bdev->ops->open_wait ? bdev->ops->open_wait(bdev, err) : 0;
 
 	if (!rc) {
 		on_each_channel_wait(bdev, start);
+		qos_start_wait(bdev);
+		histogram_start_wait(bdev);
 		return 0;
 	}
-	mutex_lock_wait(&bdev->stats_lock);
+	mutex_lock_wait(&bdev->channels_lock);
 	bdev->channels = NULL;
-	mutex_unlock(&bdev->stats_lock);
+	mutex_unlock(&bdev->channels_lock);
 	free_channels(channels);
 	return rc;
 }
@@ -120,12 +136,12 @@ void channels_destroy_wait(struct bdev *bdev)
 	if (bdev->ops->close_wait)
 		bdev->ops->close_wait(bdev);
 
-	mutex_lock_wait(&bdev->stats_lock);
+	mutex_lock_wait(&bdev->channels_lock);
 	for (unsigned i = 0; i < reactor_count(); i++)
 		stats_add(&bdev->past_stats, &bdev->channels[i]->stats);
 	free_channels(bdev->channels);
 	bdev->channels = NULL;
-	mutex_unlock(&bdev->stats_lock);
+	mutex_unlock(&bdev->channels_lock);
 }
 
 static void hold_requests(void *bdev)
@@ -150,7 +166,7 @@ void bdev_pause_wait(struct bdev *bdev)
 	mutex_lock_wait(&bdev->lock);
 	on_each_channel_wait(bdev, hold_requests);
 	for (unsigned i = 0; bdev->channels && i < reactor_count(); i++)
-		gate_drain_wait(reactor_at(i), &bdev->channels[i]->gate);
+		throttle_drain_wait(reactor_at(i), &bdev->channels[i]->gate, WAIT_FOREVER);
 }
 
 void bdev_resume_wait(struct bdev *bdev)

@@ -46,6 +46,9 @@ static inline bool has_data(enum bdev_op op)
 	return op == BDEV_READ || op == BDEV_WRITE;
 }
 
+/* channel.c: works out what the hot path may hand to the module with no further look. */
+void channel_choose_direct_ops(struct bdev_channel *channel);
+
 /* channel.c: the caller holds the bdev's lock. */
 int channels_create_wait(struct bdev *bdev, struct error *err);
 void channels_destroy_wait(struct bdev *bdev);

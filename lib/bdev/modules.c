@@ -1,5 +1,6 @@
 /* What concerns every module: examining new bdevs, saving the configuration, shutting down. */
 #include "internal.h"
+#include "qos.h"
 
 #include <penstock/rpc.h>
 
@@ -96,6 +97,8 @@ void bdev_shutdown_wait(void)
 	list_for_each(module, &modules, link)
 		if (module->shutdown_wait)
 			module->shutdown_wait();
+	while (qos_group_next(NULL))
+		qos_group_delete(qos_group_next(NULL));
 	json_decref(names_to_examine);
 	names_to_examine = NULL;
 }

@@ -1,5 +1,7 @@
 /* The list of bdevs, and the life of each from registration to removal. */
+#include "histogram.h"
 #include "internal.h"
+#include "qos.h"
 
 #include <inttypes.h>
 
@@ -86,12 +88,15 @@ void bdev_unregister_wait(struct bdev *bdev)
 	if (bdev->removing)
 		return;
 	bdev->removing = true;
+	qos_lift_wait(bdev);
 	descs_notify_wait(bdev, BDEV_EVENT_REMOVE);
 	while (bdev->holds)
 		condition_wait(&bdev->released, WAIT_FOREVER);
 
 	names_remove_all(bdev);
 	list_remove(&bdev->link);
+	free(bdev->qos);
+	histogram_destroy(bdev->histogram);
 	being_destroyed++;
 	bdev->ops->destroy_wait(bdev);
 	being_destroyed--;

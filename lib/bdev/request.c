@@ -2,7 +2,9 @@
  * The path of a request through a channel: in, to the module, and out again. The common request is
  * told from all others by one test, and the others are sorted out off the hot path.
  */
+#include "histogram.h"
 #include "internal.h"
+#include "qos.h"
 
 _Static_assert(sizeof(struct bdev_io) <= 144, "a request is meant to stay small");
 
@@ -32,12 +34,33 @@ static ALWAYS_INLINE void leave(struct bdev_channel *channel, const struct bdev_
 	gate_leave(&channel->gate, 1);
 }
 
+/* Apart from bdev_complete(), which would otherwise save registers for a call that is rare. */
+static __attribute__((noinline)) void complete_with_care(struct bdev_io *io, uint32_t depth,
+							 int status)
+{
+	while (depth--) {
+		struct bdev_channel *channel = io->path[depth];
+
+		if (channel->histogram)
+			histogram_count(channel->histogram, io);
+		leave(channel, io, reactor_now() - io->submitted_ticks, status);
+	}
+	io->done(io, status);
+}
+
 void bdev_complete(struct bdev_io *io, int status)
 {
 	uint64_t ticks = reactor_now() - io->submitted_ticks;
 
-	for (uint32_t depth = io->depth; depth--;)
-		leave(io->path[depth], io, ticks, status);
+	for (uint32_t depth = io->depth; depth; depth--) {
+		struct bdev_channel *channel = io->path[depth - 1];
+
+		if (unlikely(channel->histogram || channel->gate.drained)) {
+			complete_with_care(io, depth, status);
+			return;
+		}
+		leave(channel, io, ticks, status);
+	}
 	io->done(io, status);
 }
 
@@ -114,6 +137,8 @@ static __attribute__((noinline)) void forward_with_care(struct bdev_channel *cha
 
 	if (status || (!io->length && io->op != BDEV_FLUSH))
 		bdev_complete(io, status);
+	else if (channel->limited_ops & BIT(io->op))
+		qos_submit(channel, io);
 	else
 		request_route(channel, io);
 }

@@ -1,5 +1,7 @@
 /* The "bdev" subsystem, and the methods that list and examine bdevs of any kind. */
+#include "histogram.h"
 #include "internal.h"
+#include "qos.h"
 
 #include <penstock/bdev_rpc.h>
 
@@ -48,6 +50,7 @@ static void put_preferences(json_t *info, const struct bdev *bdev)
 static json_t *describe(const struct bdev *bdev)
 {
 	json_t *aliases = json_array(), *specific = json_object();
+	struct qos_limits limits = qos_limits_of(bdev);
 	const char *alias;
 
 	for (unsigned i = 0; (alias = bdev_alias_at(bdev, i)); i++)
@@ -62,10 +65,9 @@ static json_t *describe(const struct bdev *bdev)
 
 	put_preferences(info, bdev);
 	json_object_set_new(info, "numa_id", json_integer(bdev->numa_node));
-	json_object_set_new(info, "assigned_rate_limits",
-			    json_pack("{s:i, s:i, s:i, s:i}", "rw_ios_per_sec", 0,
-				      "rw_mbytes_per_sec", 0, "r_mbytes_per_sec", 0,
-				      "w_mbytes_per_sec", 0));
+	json_object_set_new(info, "assigned_rate_limits", qos_json_limits(&limits));
+	if (qos_group_of(bdev))
+		json_object_set_new(info, "qos_group", json_string(qos_group_of(bdev)->name));
 	json_object_set_new(info, "claimed", json_boolean(bdev->claim));
 	if (bdev->claim)
 		json_object_set_new(info, "claim_type",
@@ -157,6 +159,8 @@ static void save_config(json_t *calls)
 	rpc_config_add(calls, "bdev_set_options",
 		       json_pack("{s:b}", "bdev_auto_examine", bdev_auto_examine));
 	bdev_save_config(calls);
+	qos_save_config(calls);
+	histogram_save_config(calls);
 	rpc_config_add(calls, "bdev_wait_for_examine", NULL);
 }
 

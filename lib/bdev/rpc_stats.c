@@ -116,13 +116,13 @@ static json_t *channel_stats_wait(struct bdev *bdev)
 	struct channel_reading reading = {.bdev = bdev};
 	json_t *channels = json_array();
 
-	mutex_lock_wait(&bdev->stats_lock);
+	mutex_lock_wait(&bdev->channels_lock);
 	for (unsigned i = 0; bdev->channels && i < reactor_count(); i++) {
 		reactor_call_wait(reactor_at(i), read_channel, &reading);
 		json_array_append_new(channels, put_stats(json_pack("{s:i}", "thread_id", i + 1),
 							  &reading.stats));
 	}
-	mutex_unlock(&bdev->stats_lock);
+	mutex_unlock(&bdev->channels_lock);
 	return channels;
 }
 

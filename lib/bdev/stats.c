@@ -61,11 +61,11 @@ void bdev_stats_wait(struct bdev *bdev, struct bdev_stats *stats, enum bdev_stat
 
 	stats_init(&reading.sum);
 	bdev_hold(bdev);
-	mutex_lock_wait(&bdev->stats_lock);
+	mutex_lock_wait(&bdev->channels_lock);
 	take(&reading, &bdev->past_stats);
 	if (bdev->channels)
 		reactors_call_wait(take_from_channel, &reading);
-	mutex_unlock(&bdev->stats_lock);
+	mutex_unlock(&bdev->channels_lock);
 	bdev_release(bdev);
 
 	for (enum bdev_op op = 0; op < BDEV_OP_COUNT; op++)

@@ -19,8 +19,12 @@ static void park(struct queue *queue)
 static unsigned poll_queue(struct poller *poller)
 {
 	struct queue *queue = container_of(poller, struct queue, poller);
+
+	throttle_source = &queue->source;
+
 	unsigned count = queue->ops->poll(queue);
 
+	throttle_source = NULL;
 	if (count) {
 		queue->last_work_ticks = reactor_now();
 		queue_count(queue, requests, count);
@@ -86,7 +90,7 @@ void queue_pause_wait(struct queue *queue)
 	mutex_lock_wait(&queue->lock);
 	if (!queue->pauses++) {
 		reactor_call_wait(queue->reactor, stop_polling, queue);
-		gate_drain_wait(queue->reactor, &queue->gate);
+		throttle_drain_wait(queue->reactor, &queue->gate, WAIT_FOREVER);
 		reactor_call_wait(queue->reactor, detach, queue);
 	}
 	mutex_unlock(&queue->lock);
@@ -120,6 +124,7 @@ void queue_init(struct queue *queue, struct queue_group *group, unsigned index,
 	*queue = (struct queue){
 		.poller.poll = poll_queue,
 		.ops = ops,
+		.source.gate = &queue->gate,
 		.kick.ready = kicked,
 		.kick_fd = -1,
 		.group = group,

@@ -1,0 +1,125 @@
+/* Counting latencies, and turning that on and off. */
+#include "histogram.h"
+
+#include <penstock/env.h>
+
+static unsigned range_of(uint64_t ticks, unsigned granularity)
+{
+	unsigned bits = ticks ? 64 - __builtin_clzll(ticks) : 0;
+
+	return bits > granularity ? bits - granularity : 0;
+}
+
+size_t histogram_bucket_of(const struct bdev_histogram *histogram, uint64_t ticks)
+{
+	unsigned granularity = histogram->options.granularity;
+	uint64_t steps = ticks >> histogram->min_range;
+	size_t range = range_of(steps, granularity);
+	size_t within = steps >> (range ? range - 1 : 0) & (BIT(granularity) - 1);
+
+	return MIN(range << granularity | within, histogram->bucket_count - 1);
+}
+
+/* The reactor's own clock stands still during a round, in which a fast request may come and go. */
+void histogram_count(struct bdev_histogram *histogram, const struct bdev_io *io)
+{
+	if (!(histogram->options.ops & BIT(io->op)))
+		return;
+
+	uint64_t now = env_ticks();
+	size_t bucket = histogram_bucket_of(histogram, now - MIN(io->submitted_ticks, now));
+	uint64_t *count = &histogram->counts[reactor_index() * histogram->stride + bucket];
+
+	store_once(*count, *count + 1);
+}
+
+uint64_t histogram_sum(const struct bdev_histogram *histogram, size_t bucket)
+{
+	uint64_t sum = 0;
+
+	for (unsigned i = 0; i < reactor_count(); i++)
+		sum += load_once(histogram->counts[i * histogram->stride + bucket]);
+	return sum;
+}
+
+static unsigned range_of_nsec(uint64_t nsec, unsigned granularity)
+{
+	return range_of((uint64_t)((double)nsec * (double)env_ticks_per_second() / 1e9),
+			granularity);
+}
+
+static size_t counts_size(const struct bdev_histogram *histogram)
+{
+	return reactor_count() * histogram->stride * sizeof(uint64_t);
+}
+
+static struct bdev_histogram *create(const struct histogram_options *options)
+{
+	struct bdev_histogram *histogram = zalloc(sizeof(*histogram));
+
+	histogram->options = *options;
+	histogram->min_range = range_of_nsec(options->min_nsec, options->granularity);
+	histogram->max_range = range_of_nsec(options->max_nsec, options->granularity);
+	histogram->bucket_count = (size_t)(histogram->max_range - histogram->min_range + 1)
+				  << options->granularity;
+	histogram->stride = round_up(histogram->bucket_count, CACHE_LINE / sizeof(uint64_t));
+	histogram->counts = lazy_map(counts_size(histogram));
+	if (histogram->counts)
+		return histogram;
+	free(histogram);
+	return NULL;
+}
+
+void histogram_destroy(struct bdev_histogram *histogram)
+{
+	if (histogram)
+		lazy_unmap(histogram->counts, counts_size(histogram));
+	free(histogram);
+}
+
+static void update_channel(void *arg)
+{
+	const struct bdev *bdev = arg;
+
+	bdev->channels[reactor_index()]->histogram = bdev->histogram;
+}
+
+void histogram_start_wait(struct bdev *bdev)
+{
+	mutex_lock_wait(&bdev->channels_lock);
+	if (bdev->histogram)
+		reactors_call_wait(update_channel, bdev);
+	mutex_unlock(&bdev->channels_lock);
+}
+
+static bool has_options(const struct bdev_histogram *histogram,
+			const struct histogram_options *options)
+{
+	return histogram && options && histogram->options.ops == options->ops &&
+	       histogram->options.granularity == options->granularity &&
+	       histogram->options.min_nsec == options->min_nsec &&
+	       histogram->options.max_nsec == options->max_nsec;
+}
+
+int histogram_set_wait(struct bdev *bdev, const struct histogram_options *options,
+		       struct error *err)
+{
+	if (has_options(bdev->histogram, options))
+		return 0;
+
+	struct bdev_histogram *new = options ? create(options) : NULL;
+
+	if (options && !new)
+		return error_set(err, -ENOMEM, "no address space is left for bdev %s's histogram",
+				 bdev->name);
+	mutex_lock_wait(&bdev->channels_lock);
+
+	struct bdev_histogram *old = bdev->histogram;
+
+	bdev->histogram = new;
+	if (bdev->channels)
+		reactors_call_wait(update_channel, bdev);
+	mutex_unlock(&bdev->channels_lock);
+	histogram_destroy(old);
+	return 0;
+}

@@ -1,0 +1,169 @@
+/*
+ * The rate limits of bdevs and of groups, on the control thread. A change is noted at once, and
+ * then taken to the channels. That waits for no request, and for no pause to end.
+ */
+#include "qos.h"
+
+#include "internal.h"
+
+#include <penstock/env.h>
+#include <string.h>
+
+/* How much of a rate a reactor reserves at once. A group's members take turns, so they take less. */
+#define OWN_SLICE_US 1000
+#define GROUP_SLICE_US 250
+
+/* Even with no burst credit, a guest that was late by this much may catch up. */
+#define SLACK_US 10000
+
+static struct list groups = LIST_INIT(groups);
+
+static struct qos_buckets *share(struct qos_buckets *buckets)
+{
+	if (buckets)
+		buckets->references++;
+	return buckets;
+}
+
+static void drop(struct qos_buckets *buckets)
+{
+	if (buckets && !--buckets->references)
+		free(buckets);
+}
+
+/* A rate that stays keeps its credit or debt. One that changes has neither, and a new one is full. */
+static void replace(struct qos_buckets **place, const struct qos_limits *limits, uint64_t slice_us)
+{
+	struct qos_buckets *old = *place;
+
+	if (old && memcmp(&old->limits, limits, sizeof(*limits)) == 0)
+		return;
+
+	struct qos_buckets *new = share(zalloc_aligned(sizeof(*new)));
+
+	new->limits = *limits;
+	for (enum qos_kind kind = 0; kind < QOS_KIND_COUNT; kind++) {
+		uint64_t rate = limits->per_sec[kind];
+		uint64_t old_rate = old ? old->limits.per_sec[kind] : 0;
+
+		if (!rate)
+			continue;
+		throttle_bucket_init(&new->of[kind], kind == QOS_RW_IOS ? rate : rate * MiB,
+				     slice_us, MAX(limits->burst_ms * 1000, SLACK_US));
+		if (old_rate)
+			new->of[kind].next_ticks =
+				rate == old_rate ? load_once(old->of[kind].next_ticks) : env_ticks();
+	}
+	*place = new;
+	drop(old);
+}
+
+static void update_channel(void *arg)
+{
+	const struct bdev *bdev = arg;
+
+	qos_channel_update(bdev->channels[reactor_index()], bdev->qos->in_use);
+}
+
+static void update_channels_wait(struct bdev *bdev, bool are_new)
+{
+	struct bdev_qos *qos = bdev->qos;
+	struct qos_buckets *old[QOS_LEVEL_COUNT];
+
+	mutex_lock_wait(&bdev->channels_lock);
+	memcpy(old, qos->in_use, sizeof(old));
+	qos->in_use[QOS_OWN] = share(qos->own);
+	qos->in_use[QOS_GROUP] = share(qos->group ? qos->group->buckets : NULL);
+	if (bdev->channels && (are_new || memcmp(old, qos->in_use, sizeof(old)) != 0))
+		reactors_call_wait(update_channel, bdev);
+	drop(old[QOS_OWN]);
+	drop(old[QOS_GROUP]);
+	mutex_unlock(&bdev->channels_lock);
+}
+
+struct qos_limits qos_limits_of(const struct bdev *bdev)
+{
+	return bdev->qos && bdev->qos->own ? bdev->qos->own->limits : (struct qos_limits){0};
+}
+
+static void join(struct bdev_qos *qos, struct qos_group *group)
+{
+	if (qos->group)
+		qos->group->members--;
+	qos->group = group;
+	if (group)
+		group->members++;
+}
+
+void qos_set_wait(struct bdev *bdev, const struct qos_limits *limits, struct qos_group *group)
+{
+	assert(!bdev->removing);
+	if (!bdev->qos)
+		bdev->qos = zalloc(sizeof(*bdev->qos));
+	replace(&bdev->qos->own, limits, OWN_SLICE_US);
+	join(bdev->qos, group);
+	update_channels_wait(bdev, false);
+}
+
+void qos_start_wait(struct bdev *bdev)
+{
+	if (bdev->qos)
+		update_channels_wait(bdev, true);
+}
+
+void qos_lift_wait(struct bdev *bdev)
+{
+	if (!bdev->qos)
+		return;
+	drop(bdev->qos->own);
+	bdev->qos->own = NULL;
+	join(bdev->qos, NULL);
+	update_channels_wait(bdev, false);
+}
+
+struct qos_group *qos_group_next(const struct qos_group *previous)
+{
+	struct list *node = previous ? previous->link.next : groups.next;
+
+	return node == &groups ? NULL : container_of(node, struct qos_group, link);
+}
+
+struct qos_group *qos_group_find(const char *name)
+{
+	struct qos_group *group;
+
+	list_for_each(group, &groups, link)
+		if (strcmp(group->name, name) == 0)
+			return group;
+	return NULL;
+}
+
+void qos_group_set_wait(const char *name, const struct qos_limits *limits)
+{
+	struct qos_group *group = qos_group_find(name);
+
+	if (!group) {
+		group = zalloc(sizeof(*group));
+		group->name = string_copy(name);
+		list_append(&groups, &group->link);
+	}
+	replace(&group->buckets, limits, GROUP_SLICE_US);
+
+	/* The group may go during a wait, so its members are told by name. */
+	for (struct bdev *bdev = bdev_next(NULL); bdev; bdev = bdev_next(bdev)) {
+		if (!qos_group_of(bdev) || strcmp(qos_group_of(bdev)->name, name) != 0)
+			continue;
+		bdev_hold(bdev);
+		update_channels_wait(bdev, false);
+		bdev_release(bdev);
+	}
+}
+
+void qos_group_delete(struct qos_group *group)
+{
+	assert(!group->members);
+	list_remove(&group->link);
+	drop(group->buckets);
+	free(group->name);
+	free(group);
+}

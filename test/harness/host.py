@@ -1,0 +1,51 @@
+"""For tests of a whole host: its cores, the daemon's use of it, and a restart as it was."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from harness.daemon import Daemon
+
+# Two, unless the machine has only one.
+CORES = sorted(os.sched_getaffinity(0))[:2]
+
+
+def mask(cores: Iterable[int]) -> str:
+    return hex(sum(1 << core for core in cores))
+
+
+def restart_from_saved(daemon: Daemon) -> None:
+    names = [each["subsystem"] for each in daemon.rpc("framework_get_subsystems")]
+    subsystems = [
+        {"subsystem": name, "config": daemon.rpc("framework_get_config", name=name)}
+        for name in names
+    ]
+    path = daemon.dir / "saved.json"
+    path.write_text(json.dumps({"subsystems": subsystems}))
+    daemon.restart(*daemon.flags, "-c", path)
+
+
+def sum_over_threads(daemon: Daemon, field: int) -> int:
+    tasks = Path(f"/proc/{daemon.pid}/task").iterdir()
+    total = 0
+    for task in tasks:
+        try:
+            total += int((task / "schedstat").read_text().split()[field])
+        except (FileNotFoundError, ProcessLookupError):
+            continue  # a helper thread has ended
+    return total
+
+
+def cpu_seconds(daemon: Daemon) -> float:
+    return sum_over_threads(daemon, 0) / 1e9
+
+
+def times_scheduled(daemon: Daemon) -> int:
+    return sum_over_threads(daemon, 2)
+
+
+def own_memory_bytes(daemon: Daemon) -> int:
+    """Private pages and page tables. The guests' memory is theirs."""
+    lines = Path(f"/proc/{daemon.pid}/status").read_text().splitlines()
+    return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("RssAnon", "VmPTE")))
