@@ -1,7 +1,7 @@
 /* What the files of the vhost-user library share. */
 #pragma once
 
-#include "protocol.h"
+#include <penstock/vhost_wire.h>
 
 /* Plain data and descriptors: all that a front end has told us. */
 struct vhost_connection {
