@@ -21,15 +21,16 @@ struct scsi_task;
 struct scsi_transport {
 	/* Once, on the submitting reactor, perhaps before scsi_submit() returns. */
 	void (*done)(struct scsi_task *task);
-	/* Makes `io.iov` and `io.iov_count` describe only the first `bytes` of the buffer. */
+	/* Makes `io.iov` and `iov_count` describe only the first `bytes` of the buffer. */
 	void (*shorten)(struct scsi_task *task, uint32_t bytes);
 };
 
 struct scsi_task {
-	/* Set by the transport, as are `io.iov` and `io.iov_count`, which describe the buffer. */
+	/* Set by the transport, as is `io.iov`, which describes the buffer. */
 	const struct scsi_transport *transport;
 	uint8_t cdb[SCSI_CDB_SIZE];
 	uint32_t buffer_bytes;
+	uint16_t iov_count;
 	bool data_out;	 /* the buffer comes from the initiator */
 	bool absent_lun; /* it is addressed to another LUN of the target, where there is none */
 

@@ -71,12 +71,12 @@ static size_t put_block_limits(const struct scsi_lun *lun, uint8_t *page)
 	scsi_put32(page + 8, MAX_TRANSFER_BYTES >> shift);
 	scsi_put32(page + 12, MIN(bdev->limits.boundary, MAX_TRANSFER_BYTES) >> shift);
 	if (lun_is_thin(lun)) {
-		scsi_put32(page + 20, MAX_RANGE_BYTES >> shift);
+		scsi_put32(page + 20, MAX_UNMAP_BYTES >> shift);
 		scsi_put32(page + 24, MAX_UNMAP_DESCRIPTORS);
 		scsi_put32(page + 28, bdev->unmap_granularity >> shift);
 		page[32] = 0x80; /* UGAVALID, with an alignment of 0 */
 	}
-	scsi_put64(page + 36, MAX_RANGE_BYTES >> shift);
+	scsi_put64(page + 36, MAX_WRITE_SAME_BYTES >> shift);
 	return 64;
 }
 

@@ -5,7 +5,8 @@
 
 /* Limits, which the Block Limits page advertises. */
 #define MAX_TRANSFER_BYTES GiB
-#define MAX_RANGE_BYTES (2 * GiB) /* of an UNMAP or a WRITE SAME */
+#define MAX_WRITE_SAME_BYTES (2 * GiB)
+#define MAX_UNMAP_BYTES (512 * MiB) /* libiscsi takes more than 2^20 blocks for a mistake */
 #define MAX_UNMAP_DESCRIPTORS 256
 #define CHUNK_BYTES (256 * KiB) /* what a command on the control thread handles at once */
 
@@ -123,7 +124,7 @@ static inline uint32_t task_room(const struct scsi_task *task, bool data_out)
 
 static inline void task_gather(const struct scsi_task *task, size_t skip, void *to, size_t length)
 {
-	iov_gather(task->io.iov, task->io.iov_count, skip, to, length);
+	iov_gather(task->io.iov, task->iov_count, skip, to, length);
 }
 
 /* sense.c: each of these sets the task's outcome. */

@@ -38,6 +38,7 @@ enum progress task_start_io(struct scsi_task *task, enum bdev_op op, unsigned fl
 
 	io->op = op;
 	io->flags = flags;
+	io->iov_count = op <= BDEV_WRITE ? task->iov_count : 0;
 	io->offset = offset;
 	io->length = length;
 	io->done = done;
@@ -59,7 +60,7 @@ enum progress task_reply(struct scsi_task *task, const void *data, size_t length
 {
 	length = MIN(length, allowed);
 	task->moved_bytes = MIN(length, task_room(task, false));
-	iov_scatter(task->io.iov, task->io.iov_count, 0, data, task->moved_bytes);
+	iov_scatter(task->io.iov, task->iov_count, 0, data, task->moved_bytes);
 	return ENDED;
 }
 

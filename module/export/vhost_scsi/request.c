@@ -52,9 +52,9 @@ static void describe_buffer(struct scsi_task *task, uint32_t bytes)
 {
 	struct scsi_request *request = request_of(task);
 
-	task->io.iov_count = virtq_slice(&request->ring->virtq, &request->request,
-					 HEADER_SIZE + (task->data_out ? 0 : RESPONSE_SIZE), bytes,
-					 &task->io.iov);
+	task->iov_count = virtq_slice(&request->ring->virtq, &request->request,
+				      HEADER_SIZE + (task->data_out ? 0 : RESPONSE_SIZE), bytes,
+				      &task->io.iov);
 }
 
 static const struct scsi_transport transport = {.done = task_done, .shorten = describe_buffer};
@@ -137,7 +137,7 @@ static ALWAYS_INLINE bool serve_plain(const struct scsi_controller *controller,
 	request->task.data_out = readable - 1;
 	request->task.buffer_bytes = data->iov_len;
 	request->task.io.iov = data;
-	request->task.io.iov_count = 1;
+	request->task.iov_count = 1;
 	submit(controller, request, header->iov_base);
 	return true;
 }
