@@ -12,13 +12,13 @@
 static size_t put_standard(uint8_t *reply)
 {
 	enum { SAM_5 = 0x00a0, SPC_4 = 0x0460, SBC_3 = 0x04c0 };
-	static const char names[28] __attribute__((nonstring)) = VENDOR PRODUCT REVISION;
+	static const char names[] = VENDOR PRODUCT REVISION;
 
 	reply[2] = 6;	 /* SPC-4 */
 	reply[3] = 0x12; /* HISUP, and the only response format */
 	reply[4] = STANDARD_SIZE - 5;
 	reply[7] = 0x02; /* CMDQUE */
-	memcpy(reply + 8, names, sizeof(names));
+	memcpy(reply + 8, names, sizeof(names) - 1);
 	scsi_put16(reply + 58, SAM_5);
 	scsi_put16(reply + 60, SPC_4);
 	scsi_put16(reply + 62, SBC_3);
