@@ -1,0 +1,168 @@
+"""The RBD bdev against a real Ceph cluster, under a Linux guest and under the test front end."""
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from guest.checks import MIB, fio_verify
+from guest.rig import system_qemu
+from harness.blk import attach_blk
+from harness.ceph import POOL, Ceph
+from harness.daemon import RpcError
+from harness.load import Load
+from harness.serving import serve_blk, serve_new
+
+DATA = bytes(range(256)) * 16
+
+
+@pytest.fixture(scope="module")
+def ceph():
+    with closing(Ceph()) as cluster:
+        cluster.start()
+        yield cluster
+
+
+def options(ceph, **others):
+    return {"mon_host": ceph.mon_host, "key": ceph.key, **others}
+
+
+def create(daemon, image, **params):
+    return daemon.rpc("bdev_rbd_create", pool_name=POOL, rbd_name=image, block_size=512, **params)
+
+
+def register(daemon, ceph, **params):
+    files = {"config_file": str(ceph.config_file), "key_file": str(ceph.keyring)}
+    return daemon.rpc("bdev_rbd_register_cluster", name="Cluster", **files, **params)
+
+
+def test_a_guest_verifies_its_data_and_sees_resizes(ceph, daemon, boot):
+    bdev = create(daemon, ceph.create_image("guest", 16), config=options(ceph))
+    device = system_qemu().vhost_user("blk", serve_blk(daemon, bdev), num_queues=2)
+    guest = boot(*device, modules=["virtio_blk"])
+    fio_verify(guest, "/dev/vda", None)
+
+    in_guest = guest.output("dd if=/dev/vda bs=1M iflag=direct status=none | md5sum")
+    assert in_guest.split()[0] == hashlib.md5(ceph.export("guest")).hexdigest()
+
+    daemon.rpc("bdev_rbd_resize", name=bdev, new_size=24)
+    guest.wait_until(f"[ $(blockdev --getsize64 /dev/vda) = {24 * MIB} ]")
+    ceph.rbd("resize", "--no-progress", "guest", "--size", "32")
+    guest.wait_until(f"[ $(blockdev --getsize64 /dev/vda) = {32 * MIB} ]")
+    with pytest.raises(RpcError, match="can only grow"):
+        daemon.rpc("bdev_rbd_resize", name=bdev, new_size=8)
+
+
+def test_a_paused_osd_holds_up_only_its_own_requests(ceph, daemon):
+    image, other = ceph.create_image("paused", 8), ceph.create_image("other", 8)
+    bdev = create(daemon, image, cluster_name=register(daemon, ceph))
+    with (
+        attach_blk(serve_blk(daemon, bdev, "ceph")) as disk,
+        attach_blk(serve_new(daemon)) as neighbour,
+        ThreadPoolExecutor() as threads,
+    ):
+        with ceph.paused_osd():
+            write = disk.submit_write(0, DATA)
+            opening = threads.submit(create, daemon, other, cluster_name="Cluster")
+            Load(neighbour).run(1000)
+            assert len(daemon.rpc("bdev_get_iostat")["bdevs"]) == 2
+            assert not write.done
+            assert not opening.done()
+        disk.result(write)
+        assert opening.result() == "Ceph1"
+    assert ceph.export(image)[: len(DATA)] == DATA
+
+
+def test_odd_requests_zeroing_and_discard(ceph, daemon):
+    image = ceph.create_image("odd", 8)
+    with attach_blk(serve_blk(daemon, create(daemon, image, config=options(ceph)))) as disk:
+        load = Load(disk, offset=3 * MIB, size=2 * MIB)
+        load.run(300)
+        disk.write_zeroes(3 * MIB + 512, 1024)
+        load.model[512:1536] = bytes(1024)
+        assert ceph.export(image)[3 * MIB : 5 * MIB] == load.model
+        disk.discard(0, 8 * MIB)
+        assert ceph.used_bytes(image) == 0
+
+
+def test_a_completed_write_outlives_the_daemon_whatever_the_options(ceph, daemon):
+    image = ceph.create_image("cache", 8)
+    write_back = options(
+        ceph,
+        rbd_cache="true",
+        rbd_cache_policy="writeback",
+        rbd_cache_writethrough_until_flush="false",
+    )
+    with attach_blk(serve_blk(daemon, create(daemon, image, config=write_back))) as disk:
+        disk.write(0, DATA)
+        daemon.kill()
+    assert ceph.export(image)[: len(DATA)] == DATA
+
+    daemon.start()
+    image = ceph.create_image("overridden", 8)
+    ceph.run("rbd", "config", "image", "set", f"{POOL}/{image}", "rbd_cache_policy", "writeback")
+    with pytest.raises(RpcError, match="has a write-back cache"):
+        create(daemon, image, config=write_back)
+
+
+def test_one_daemon_hands_an_image_to_another(ceph, start_daemon):
+    image = ceph.create_image("shared", 8)
+    daemons = [start_daemon(), start_daemon()]
+    cached = options(ceph, rbd_cache="true")
+    sockets = [serve_blk(each, create(each, image, config=cached)) for each in daemons]
+    before = bytes(len(DATA))
+    for turn in range(4):
+        with attach_blk(sockets[turn % 2]) as disk:
+            assert disk.read(0, len(DATA)) == before
+            before = bytes([turn + 1]) * len(DATA)
+            disk.write(0, before)
+
+
+def test_clusters_are_shared_saved_and_kept_off_the_reactors(ceph, start_daemon):
+    reactor_core, *spare_cores = sorted(os.sched_getaffinity(0))
+    daemon = start_daemon("-m", f"[{reactor_core}]")
+    register(daemon, ceph, config_param={"key": ceph.key})
+    create(daemon, ceph.create_image("saved", 8), cluster_name="Cluster", name="A")
+    create(daemon, "saved", config=options(ceph), name="B", read_only=True)
+    with pytest.raises(RpcError, match="delete its bdevs first"):
+        daemon.rpc("bdev_rbd_unregister_cluster", name="Cluster")
+
+    tasks = Path(f"/proc/{daemon.pid}/task").glob("*/comm")
+    workers = [int(t.parent.name) for t in tasks if t.read_text().startswith(("msgr", "rbd"))]
+    assert workers
+    assert all(os.sched_getaffinity(tid) == set(spare_cores or [reactor_core]) for tid in workers)
+
+    def shown():
+        return daemon.rpc("bdev_get_bdevs"), daemon.rpc("bdev_rbd_get_clusters_info")
+
+    before = shown()
+    assert ceph.key not in json.dumps(before)
+    saved = [{"subsystem": "bdev", "config": daemon.rpc("framework_get_config", name="bdev")}]
+    (daemon.dir / "saved.json").write_text(json.dumps({"subsystems": saved}))
+    daemon.restart("-c", daemon.dir / "saved.json")
+    assert shown() == before
+
+    daemon.rpc("bdev_rbd_delete", name="A")
+    daemon.rpc("bdev_rbd_unregister_cluster", name="Cluster")
+    assert daemon.rpc("bdev_rbd_get_clusters_info") == []
+
+
+def test_mistakes_are_named_and_keys_are_not(ceph, start_daemon):
+    daemon = start_daemon("-L", "all")
+    broken_key = ceph.key[:-6] + "!"
+    mistakes = [
+        ("cannot open RBD image disks/none: No such file", options(ceph)),
+        ("cannot connect to Ceph as client.admin", options(ceph, key=broken_key)),
+        ("Ceph has no option 'kye'", options(ceph, kye=ceph.key)),
+        ("option 'key' must be a string", options(ceph, key=[ceph.key])),
+    ]
+    for message, config in mistakes:
+        with pytest.raises(RpcError, match=message) as refusal:
+            create(daemon, "none", config=config)
+        assert ceph.key[:20] not in refusal.value.message
+    assert ceph.key[:20] not in daemon.log
+    assert daemon.rpc("bdev_get_bdevs") == []
