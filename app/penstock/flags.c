@@ -4,6 +4,7 @@
 #include <getopt.h>
 #include <penstock/env.h>
 #include <penstock/log.h>
+#include <penstock/pci.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -45,6 +46,9 @@ static const struct flag {
 	{KEY_INTERRUPT_MODE, "interrupt-mode", NULL, "stop polling a silent queue sooner"},
 	{KEY_POLL_ALWAYS, "poll-always", NULL, "never stop polling, and never sleep"},
 	{KEY_NO_HUGE, "no-huge", NULL, "use no huge pages, even where some are free"},
+	{'u', "no-pci", NULL, "Refuse to attach any PCI device"},
+	{'A', "pci-allowed", "ADDRESS", "Attach only the PCI devices named so; may be repeated"},
+	{'B', "pci-blocked", "ADDRESS", "Refuse to attach this PCI device; may be repeated"},
 	{'f', "pid-file", "FILE", "keep the process id here while running"},
 	{'L', "logflag", "TOPIC", "log this topic's debug messages; may be repeated"},
 	{KEY_SILENCE, "silence-noticelog", NULL, "log only warnings and errors"},
@@ -62,10 +66,6 @@ static const struct flag {
 	{'i', "shm-id", "ID", NULL},
 	{'d', "limit-coredump", NULL, NULL},
 	{'e', "tpoint-group", "GROUP", NULL},
-	/* These keep SPDK away from PCI devices, and we open none. */
-	{'u', "no-pci", NULL, NULL},
-	{'A', "pci-allowed", "ADDRESS", NULL},
-	{'B', "pci-blocked", "ADDRESS", NULL},
 	{KEY_TUNING, "base-virtaddr", "ADDRESS", NULL},
 	{KEY_TUNING, "disable-cpumask-locks", NULL, NULL},
 	{KEY_TUNING, "enforce-numa", NULL, NULL},
@@ -180,6 +180,12 @@ static int apply(struct parser *parser, int key, const char *value, struct error
 	case KEY_NO_HUGE:
 		app->no_huge = true;
 		break;
+	case 'u':
+		pci_forbid_all();
+		break;
+	case 'A':
+	case 'B':
+		return pci_add_rule(value, key == 'A', err);
 	case 'f':
 		app->pid_path = value;
 		break;

@@ -15,6 +15,10 @@ struct pci_device;
 /* Gives the kernel's spelling, "0000:5e:00.0". The domain may be left out, and dots may be used. */
 int pci_parse_address(const char *text, char address[PCI_ADDRESS_SIZE], struct error *err);
 
+/* Before any is opened. Once one device is allowed, only those are; blocking one comes first. */
+int pci_add_rule(const char *address, bool allows, struct error *err);
+void pci_forbid_all(void);
+
 /* The device must be bound to vfio-pci. It starts with DMA allowed, and its interrupt pin off. */
 int pci_open(const char *address, struct pci_device **device, struct error *err);
 

@@ -33,6 +33,16 @@ struct pci_device {
 static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list devices = LIST_INIT(devices);
 
+struct rule {
+	struct list link;
+	char address[PCI_ADDRESS_SIZE];
+	bool allows;
+};
+
+/* Constant once devices are opened. */
+static struct list rules = LIST_INIT(rules);
+static bool allowed_by_default = true, all_forbidden;
+
 int pci_parse_address(const char *text, char address[PCI_ADDRESS_SIZE], struct error *err)
 {
 	unsigned long domain = 0, bus = 0, slot = 0, function = 0;
@@ -55,6 +65,35 @@ int pci_parse_address(const char *text, char address[PCI_ADDRESS_SIZE], struct e
 				 text);
 	snprintf(address, PCI_ADDRESS_SIZE, "%04lx:%02lx:%02lx.%lx", domain, bus, slot, function);
 	return 0;
+}
+
+int pci_add_rule(const char *address, bool allows, struct error *err)
+{
+	struct rule rule = {.allows = allows}, *kept;
+
+	if (pci_parse_address(address, rule.address, err))
+		return -EINVAL;
+	kept = zalloc(sizeof(*kept));
+	*kept = rule;
+	list_append(&rules, &kept->link);
+	allowed_by_default &= !allows;
+	return 0;
+}
+
+void pci_forbid_all(void)
+{
+	all_forbidden = true;
+}
+
+static bool is_allowed(const char *address)
+{
+	const struct rule *rule;
+	bool allowed = allowed_by_default, blocked = all_forbidden;
+
+	list_for_each(rule, &rules, link)
+		if (!strcmp(rule->address, address))
+			*(rule->allows ? &allowed : &blocked) = true;
+	return allowed && !blocked;
 }
 
 /* The last part of where one of the device's links in sysfs leads, or NULL. */
@@ -89,6 +128,9 @@ static int look_up(struct pci_info *info, struct error *err)
 	AUTO_FREE char *driver = read_link(address, "driver");
 	long class_code = read_number(address, "class", -1);
 
+	if (!is_allowed(address))
+		return error_set(err, -EPERM,
+				 "--no-pci, --pci-allowed or --pci-blocked keeps us from it");
 	if (class_code < 0)
 		return error_set(err, -ENODEV,
 				 "there is no such device; `scripts/setup.sh status` lists them");

@@ -77,7 +77,7 @@ def test_cores(start_daemon, flags, cores):
 def test_flags_that_tune_spdk_get_one_notice(start_daemon):
     daemon = start_daemon("-s", "1G", "-ugR", "-i", "0", "--iova-mode=va", "--huge-dir", "/nope")
     (notice,) = (line for line in daemon.log.splitlines() if "ignoring" in line)
-    for name in ["--mem-size", "--no-pci", "--shm-id", "--iova-mode", "--huge-dir"]:
+    for name in ["--mem-size", "--shm-id", "--iova-mode", "--huge-dir"]:
         assert name in notice
 
 

@@ -1,6 +1,6 @@
 """NVMe controllers, whose namespaces become bdevs."""
 
-from penstock_rpc.table import Command, comma_list, flag, opt, toggle
+from penstock_rpc.table import Command, arg, as_json, as_words, comma_list, flag, opt, toggle
 
 RECONNECTION = [
     opt("-l --ctrlr-loss-timeout-sec", "ignored", int),
@@ -24,7 +24,69 @@ MULTIPATH = [
     opt("--min-io", "ignored", int, param="multipath_opts.min_io"),
 ]
 
+NAME = arg("name", "the controller")
+
 COMMANDS = [
+    Command(
+        "bdev_nvme_attach_controller",
+        "Take over an NVMe controller, and make a bdev of each namespace.",
+        opt("-b --name", "the controller's name; Nvme0 gives Nvme0n1", required=True),
+        opt("-t --trtype", "the transport, such as PCIe", required=True),
+        opt("-a --traddr", "its address, such as 0000:5e:00.0", required=True),
+        opt("--num-io-queues", "the most queue pairs to use", int),
+        flag("--bounce-only", "copy all data, and pin no guest's memory"),
+        opt("-f --adrfam", "ignored"),
+        opt("-s --trsvcid", "ignored"),
+        opt("-p --priority", "ignored"),
+        opt("-n --subnqn", "ignored"),
+        opt("-q --hostnqn", "ignored"),
+        opt("-i --hostaddr", "ignored"),
+        opt("-c --hostsvcid", "ignored"),
+        flag("-e --hdgst", "ignored"),
+        flag("-d --ddgst", "ignored"),
+        opt("--fabrics-timeout", "ignored", int, param="fabrics_connect_timeout_us"),
+        opt("-x --multipath", "ignored", choices=["disable", "failover", "multipath"]),
+        opt("-m --max-bdevs", "ignored", int),
+        *RECONNECTION,
+        *MULTIPATH,
+        flag("-r --prchk-reftag", "not supported"),
+        flag("-g --prchk-guard", "not supported"),
+        flag("-U --allow-unrecognized-csi", "not supported"),
+        opt("-k --psk", "not supported"),
+        opt("--dhchap-key", "not supported"),
+        opt("--dhchap-ctrlr-key", "not supported"),
+        show=as_words,
+    ),
+    Command(
+        "bdev_nvme_detach_controller",
+        "Remove a controller's bdevs, and shut it down.",
+        NAME,
+        opt("-t --trtype", "only if it has this transport"),
+        opt("-a --traddr", "only if it has this address"),
+        opt("-f --adrfam", "ignored"),
+        opt("-s --trsvcid", "ignored"),
+        opt("-n --subnqn", "ignored"),
+        opt("-i --hostaddr", "ignored"),
+        opt("-c --hostsvcid", "ignored"),
+    ),
+    Command(
+        "bdev_nvme_get_controllers",
+        "Describe NVMe controllers.",
+        opt("-n --name", "only this one"),
+        show=as_json,
+    ),
+    Command(
+        "bdev_nvme_reset_controller",
+        "Reset a controller, even one that has failed.",
+        NAME,
+        opt("-c --cntlid", "only if it has this ID", int),
+    ),
+    Command(
+        "bdev_nvme_get_controller_health_info",
+        "Show a controller's health log.",
+        opt("-c --name", "the controller", required=True),
+        show=as_json,
+    ),
     Command(
         "bdev_nvme_set_options",
         "Set options for the NVMe controllers that are attached from now on.",

@@ -1,0 +1,263 @@
+/* The list of drives, and the life of each from attaching to detaching. */
+#include "drive.h"
+
+#include <penstock/rpc.h>
+#include <string.h>
+
+/* Enough to keep any drive busy. Further requests wait their turn in the lane. */
+#define QUEUE_DEPTH 255
+#define SPAWN_RETRY_US 100000
+
+struct list drives = LIST_INIT(drives);
+static struct condition drive_gone;
+
+void drive_hold(struct drive *drive)
+{
+	drive->holds++;
+}
+
+void drive_release(struct drive *drive)
+{
+	if (!--drive->holds)
+		condition_broadcast(&drive->changed);
+}
+
+static struct drive *find(const char *name)
+{
+	struct drive *drive;
+
+	list_for_each(drive, &drives, link)
+		if (!strcmp(drive->settings.name, name))
+			return drive;
+	return NULL;
+}
+
+struct drive *drive_get(const char *name, struct error *err)
+{
+	struct drive *drive = find(name);
+
+	if (drive && drive->attached && !drive->leaving)
+		return drive;
+	error_set(err, -ENODEV,
+		  "No such device: no NVMe controller is named %s; bdev_nvme_get_controllers lists "
+		  "them",
+		  name);
+	return NULL;
+}
+
+struct call {
+	struct drive *drive;
+	drive_job *job;
+	void *arg;
+	struct error *err;
+};
+
+static int run_job(void *arg)
+{
+	const struct call *call = arg;
+
+	return call->job(call->drive->controller, call->arg, call->err);
+}
+
+int drive_call_locked_wait(struct drive *drive, drive_job *job, void *arg, struct error *err)
+{
+	return blocking_call_wait(run_job, &(struct call){drive, job, arg, err});
+}
+
+int drive_call_wait(struct drive *drive, drive_job *job, void *arg, struct error *err)
+{
+	mutex_lock_wait(&drive->lock);
+
+	int status = drive_call_locked_wait(drive, job, arg, err);
+
+	mutex_unlock(&drive->lock);
+	return status;
+}
+
+int drive_read_health(struct nvme_controller *controller, void *log, struct error *err)
+{
+	return nvme_read_health(controller, log, err);
+}
+
+static int open_controller(struct nvme_controller *none, void *arg, struct error *err)
+{
+	struct drive *drive = arg;
+	const struct drive_settings *settings = &drive->settings;
+	struct nvme_options options = {
+		.trtype = settings->trtype,
+		.traddr = settings->traddr,
+		.queue_count = MIN(settings->num_io_queues ?: UINT32_MAX, reactor_count()),
+		.admin_timeout_us = drive->options.timeout_admin_us,
+	};
+	int status = nvme_open(&options, &drive->controller, err);
+
+	(void)none;
+	if (status)
+		return status;
+	drive->info = nvme_info(drive->controller);
+	drive->direct = drive->info->link->transport->shares_dma_space && !settings->bounce_only;
+	while (drive->lane_count < drive->info->queue_count) {
+		struct nvme_queue *queue;
+
+		status = nvme_queue_create(drive->controller, QUEUE_DEPTH, &queue, err);
+		if (status)
+			return status;
+		drive->lanes[drive->lane_count] = lane_create(drive, queue, drive->lane_count);
+		drive->lane_count++;
+	}
+	return 0;
+}
+
+static int close_controller(struct nvme_controller *controller, void *arg, struct error *err)
+{
+	(void)arg;
+	(void)err;
+	if (controller)
+		nvme_close(controller);
+	return 0;
+}
+
+static void destroy_wait(void *arg)
+{
+	struct drive *drive = arg;
+
+	disks_remove_wait(drive);
+	keeper_dismiss(drive);
+	while (drive->holds)
+		condition_wait(&drive->changed, WAIT_FOREVER);
+	lanes_stop_wait(drive);
+	drive_call_wait(drive, close_controller, NULL, NULL);
+
+	list_remove(&drive->link);
+	for (unsigned i = 0; i < drive->lane_count; i++)
+		free(drive->lanes[i]);
+	free(drive->lanes);
+	free((char *)drive->settings.name);
+	free((char *)drive->settings.traddr);
+	free(drive);
+	condition_broadcast(&drive_gone);
+}
+
+void drive_detach_soon(struct drive *drive)
+{
+	if (drive->leaving)
+		return;
+	drive->leaving = true;
+	while (fiber_spawn(destroy_wait, drive))
+		fiber_sleep_wait(SPAWN_RETRY_US);
+}
+
+void drive_detach_wait(struct drive *drive)
+{
+	AUTO_FREE char *name = string_copy(drive->settings.name);
+
+	drive_detach_soon(drive);
+	while ((drive = find(name)) && drive->leaving)
+		condition_wait(&drive_gone, WAIT_FOREVER);
+}
+
+static struct drive *create(const struct drive_settings *settings,
+			    const struct nvme_transport *transport)
+{
+	struct drive *drive = zalloc(sizeof(*drive));
+
+	drive->settings = *settings;
+	drive->settings.name = string_copy(settings->name);
+	drive->settings.trtype = transport->name;
+	drive->settings.traddr = string_copy(settings->traddr);
+	drive->options = drive_options_in_force();
+	drive->lanes = zalloc(reactor_count() * sizeof(struct lane *));
+	list_init(&drive->disks);
+	list_append(&drives, &drive->link);
+	return drive;
+}
+
+int drive_attach_wait(const struct drive_settings *settings, struct drive **attached,
+		      struct error *err)
+{
+	const struct nvme_transport *transport = nvme_transport_find(settings->trtype, err);
+
+	if (!transport)
+		return -EINVAL;
+	if (find(settings->name))
+		return error_set(err, -EALREADY,
+				 "an NVMe controller is named %s already, and multipath is not "
+				 "supported; choose another name",
+				 settings->name);
+
+	struct drive *drive = create(settings, transport);
+
+	drive_hold(drive);
+
+	int status =
+		drive_call_wait(drive, open_controller, drive, err) ?: keeper_start(drive, err);
+
+	if (!status)
+		status = disks_scan_wait(drive, true, err);
+	if (!status && drive->leaving)
+		status = error_set(err, -ENODEV, "it has been removed");
+	if (status) {
+		drive_release(drive);
+		drive_detach_wait(drive);
+		return error_prefix(err, "cannot attach %s", settings->name);
+	}
+	if (drive->lane_count < reactor_count())
+		log_notice("NVMe controller %s has queues for %u of %u reactors; the others pass "
+			   "their requests to those",
+			   settings->name, drive->lane_count, reactor_count());
+	drive->attached = true;
+	*attached = drive;
+	return 0;
+}
+
+json_t *drive_json_trid(const struct drive *drive)
+{
+	return json_pack("{ss ss}", "trtype", drive->settings.trtype, "traddr",
+			 drive->info->link->address);
+}
+
+static void save_config(json_t *calls)
+{
+	const struct drive *drive;
+
+	drive_options_save(calls);
+	list_for_each(drive, &drives, link) {
+		if (!drive->attached || drive->leaving)
+			continue;
+
+		const struct drive_settings *settings = &drive->settings;
+		json_t *params = json_pack("{ss}", "name", settings->name);
+
+		json_object_update_new(params, drive_json_trid(drive));
+		if (settings->num_io_queues)
+			json_object_set_new(params, "num_io_queues",
+					    json_integer(settings->num_io_queues));
+		if (settings->bounce_only)
+			json_object_set_new(params, "bounce_only", json_true());
+		rpc_config_add(calls, "bdev_nvme_attach_controller", params);
+	}
+}
+
+/* All at once, since each may take seconds to empty its cache. */
+static void shutdown_wait(void)
+{
+	struct drive *drive;
+
+	while (!list_is_empty(&drives)) {
+		list_for_each(drive, &drives, link)
+			if (!drive->leaving)
+				break;
+		if (&drive->link != &drives)
+			drive_detach_soon(drive);
+		else
+			condition_wait(&drive_gone, WAIT_FOREVER);
+	}
+}
+
+static CONSTRUCTOR void add_module(void)
+{
+	static struct bdev_module module = {.save_config = save_config,
+					    .shutdown_wait = shutdown_wait};
+
+	bdev_module_add(&module);
+}

@@ -1,0 +1,145 @@
+/*
+ * NVMe bdevs. A drive is one controller, and a disk is one of its namespaces. A lane is one of its
+ * queue pairs, driven by the reactor of the same index, and shared by all of its disks.
+ */
+#pragma once
+
+#include "options.h"
+
+#include <penstock/bdev_module.h>
+#include <penstock/log.h>
+#include <penstock/nvme.h>
+
+struct lane_stats {
+	struct nvme_queue_stats queue;
+	uint64_t bounced, retried;
+};
+
+struct lane {
+	/* Its reactor's. */
+	struct nvme_queue *queue;
+	bool stopped; /* the queue is to be left alone */
+	bool polling; /* the control thread may look, with load_once() */
+	int failure;  /* while stopped: what every request gets, or 0 to keep them waiting */
+	struct bdev_io_list waiting;
+	struct deferred ring;
+	struct poller poller;
+	uint64_t bounced, retried;
+	struct log_limit log_limit;
+
+	/* Constant. */
+	const struct drive *drive;
+	struct reactor *reactor;
+};
+
+enum drive_state { DRIVE_ENABLED, DRIVE_RESETTING, DRIVE_FAILED };
+
+struct drive_settings {
+	const char *name, *trtype, *traddr;
+	uint32_t num_io_queues; /* 0: one for each reactor */
+	bool bounce_only;
+};
+
+struct drive {
+	/* Constant once it is attached. */
+	struct drive_settings settings;
+	struct drive_options options;
+	struct nvme_controller *controller;
+	const struct nvme_info *info;
+	struct lane **lanes;
+	unsigned lane_count;
+	bool direct; /* it may reach requests' own buffers */
+
+	/* The control thread's. */
+	struct list link;
+	struct list disks;
+	enum drive_state state;
+	bool attached, leaving;
+	unsigned holds;
+	struct condition changed;
+	/* Over calls into the driver. Nobody waits for a request while holding it. */
+	struct mutex lock;
+	/* Over adding and removing disks, which does wait for requests. */
+	struct mutex disks_lock;
+
+	/* The keeper's. */
+	struct watch removal;
+	bool removed, dismissed;
+	unsigned strikes;
+	uint64_t last_strike_ticks, next_ageing_ticks;
+	uint64_t aborts, resets;
+	struct log_limit log_limit;
+};
+
+struct disk {
+	struct bdev bdev;
+	struct drive *drive;
+	struct nvme_namespace ns;
+	struct list link;
+};
+
+/* Constant while the disk is open, so another reactor's lane may read it. */
+struct disk_channel {
+	struct bdev_channel channel;
+	_Alignas(CACHE_LINE) struct lane *lane;
+	struct reactor *reactor;
+	uint32_t nsid;
+	uint8_t block_shift;
+	bool local, direct, zeroes_may_deallocate;
+	struct iovec bounce_area;
+	uint64_t bounce_iova; /* valid where bounce_area is not empty */
+};
+
+/* lane.c. Those that wait need the drive's lock, but for lanes_stats_wait(). */
+
+struct lane *lane_create(const struct drive *drive, struct nvme_queue *queue, unsigned index);
+void lane_submit(struct bdev_channel *channel, struct bdev_io *io);
+
+/* On return no reactor touches a queue, and new requests wait. */
+void lanes_stop_wait(struct drive *drive);
+/* After a reset or a halt: sends every request again or, with a `failure`, fails all from now on.
+ */
+void lanes_resume_wait(struct drive *drive, int failure);
+/* nvme_queue_age(). It does not wake a reactor that has nothing outstanding. */
+unsigned lane_age_wait(struct lane *lane, uint16_t *oldest_cid);
+struct lane_stats lanes_stats_wait(struct drive *drive);
+
+/* disk.c */
+
+/* Brings the disks into line with the namespaces. After the `first` time, it logs what it skips. */
+int disks_scan_wait(struct drive *drive, bool first, struct error *err);
+void disks_remove_wait(struct drive *drive);
+
+/* keeper.c */
+
+int keeper_start(struct drive *drive, struct error *err);
+void keeper_dismiss(struct drive *drive);
+int keeper_reset_wait(struct drive *drive, struct error *err);
+
+/* drive.c */
+
+extern struct list drives;
+
+/* Returns it held. */
+int drive_attach_wait(const struct drive_settings *settings, struct drive **drive,
+		      struct error *err);
+/* The caller does not hold it. Where another fiber has begun this, waits for that one. */
+void drive_detach_wait(struct drive *drive);
+/* The same, in a fiber of its own. */
+void drive_detach_soon(struct drive *drive);
+
+/* NULL and an error (-ENODEV) unless it is attached and staying. */
+struct drive *drive_get(const char *name, struct error *err);
+
+/* A hold keeps a drive and its controller across a wait. */
+void drive_hold(struct drive *drive);
+void drive_release(struct drive *drive);
+
+/* Calls into the driver on a helper thread. The first takes the lock; the second needs it held. */
+typedef int drive_job(struct nvme_controller *controller, void *arg, struct error *err);
+int drive_call_wait(struct drive *drive, drive_job *job, void *arg, struct error *err);
+int drive_call_locked_wait(struct drive *drive, drive_job *job, void *arg, struct error *err);
+
+drive_job drive_read_health; /* into a struct nvme_health_log */
+
+json_t *drive_json_trid(const struct drive *drive);

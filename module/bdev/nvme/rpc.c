@@ -1,0 +1,215 @@
+/* The methods for NVMe controllers. */
+#include "drive.h"
+
+#include <penstock/bdev_rpc.h>
+#include <penstock/pci.h>
+#include <string.h>
+
+#define KELVIN_AT_ZERO_CELSIUS 273
+
+static int attach_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct drive_settings *settings = data;
+	const struct disk *disk;
+	struct drive *drive;
+
+	if (!*settings->name)
+		return error_set(err, -EINVAL, "name: an NVMe controller needs one, such as Nvme0");
+
+	int status = drive_attach_wait(settings, &drive, err);
+
+	if (status)
+		return status;
+	*result = json_array();
+	list_for_each(disk, &drive->disks, link)
+		json_array_append_new(*result, json_string(disk->bdev.name));
+	drive_release(drive);
+	return 0;
+}
+
+/* They say where a fabric's controller is, and mean nothing for a local one. */
+#define FABRIC_ADDRESS_PARAMS                                                                  \
+	RPC_IGNORED(adrfam), RPC_IGNORED(trsvcid), RPC_IGNORED(subnqn), RPC_IGNORED(hostaddr), \
+		RPC_IGNORED(hostsvcid)
+
+RPC_METHOD(
+	bdev_nvme_attach_controller, attach_wait, struct drive_settings, RPC_RUNTIME | RPC_CHANGES,
+	"Takes over an NVMe controller, makes a bdev of each namespace, and returns their names.",
+	RPC_REQUIRED(name, "The controller's name. `Nvme0` gives the bdevs `Nvme0n1` and so on"),
+	RPC_REQUIRED(trtype, "The transport, such as `PCIe`, in any case"),
+	RPC_REQUIRED(traddr, "Its address, such as `0000:5e:00.0`"),
+	RPC_OPTIONAL(num_io_queues, "The most queue pairs to use; one for each reactor by default",
+		     RPC_RANGE(1, 65536)),
+	RPC_OPTIONAL(bounce_only, "Copy all data, and pin no guest's memory, as a balloon needs",
+		     RPC_DEFAULT(false)),
+	RPC_ONLY(prchk_reftag, false), RPC_ONLY(prchk_guard, false),
+	RPC_ONLY(allow_unrecognized_csi, false), RPC_UNSUPPORTED(psk), RPC_UNSUPPORTED(dhchap_key),
+	RPC_UNSUPPORTED(dhchap_ctrlr_key), FABRIC_ADDRESS_PARAMS, RPC_IGNORED(priority),
+	RPC_IGNORED(hostnqn), RPC_IGNORED(hdgst), RPC_IGNORED(ddgst),
+	RPC_IGNORED(fabrics_connect_timeout_us), RPC_IGNORED(multipath),
+	RPC_IGNORED(multipath_opts), RPC_IGNORED(ctrlr_loss_timeout_sec),
+	RPC_IGNORED(reconnect_delay_sec), RPC_IGNORED(fast_io_fail_timeout_sec),
+	RPC_IGNORED(max_bdevs));
+
+static bool is_at(const struct drive *drive, const char *traddr)
+{
+	char address[PCI_ADDRESS_SIZE];
+
+	return !strcmp(traddr, drive->settings.traddr) ||
+	       !strcmp(pci_parse_address(traddr, address, NULL) ? traddr : address,
+		       drive->info->link->address);
+}
+
+static int detach_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct drive_settings *args = data;
+	struct drive *drive = drive_get(args->name, err);
+
+	(void)result;
+	if (!drive)
+		return -ENODEV;
+	if ((args->trtype && strcasecmp(args->trtype, drive->settings.trtype)) ||
+	    (args->traddr && !is_at(drive, args->traddr)))
+		return error_set(err, -ENXIO,
+				 "NVMe controller %s is at %s %s, not where trtype and traddr say",
+				 args->name, drive->settings.trtype, drive->info->link->address);
+	drive_detach_wait(drive);
+	return 0;
+}
+
+RPC_METHOD(bdev_nvme_detach_controller, detach_wait, struct drive_settings,
+	   RPC_RUNTIME | RPC_CHANGES, "Removes a controller's bdevs, and shuts it down.",
+	   RPC_REQUIRED(name, "The controller"),
+	   RPC_OPTIONAL(trtype, "Detach it only if it has this transport"),
+	   RPC_OPTIONAL(traddr, "Detach it only if it has this address"), FABRIC_ADDRESS_PARAMS);
+
+static json_t *describe_wait(struct drive *drive)
+{
+	static const char *const states[] = {"enabled", "resetting", "failed"};
+	struct lane_stats stats = lanes_stats_wait(drive);
+	const struct nvme_info *info = drive->info;
+	json_t *counters = json_pack(
+		"{so so so so so so so}", "prp_transfers", rpc_json_u64(stats.queue.prp_transfers),
+		"sgl_transfers", rpc_json_u64(stats.queue.sgl_transfers), "bounced",
+		rpc_json_u64(stats.bounced), "doorbells", rpc_json_u64(stats.queue.doorbells),
+		"retries", rpc_json_u64(stats.retried), "aborts", rpc_json_u64(drive->aborts),
+		"resets", rpc_json_u64(drive->resets));
+
+	return json_pack("{ss s[{ss so si s{ss ss ss} si si sb so}]}", "name", drive->settings.name,
+			 "ctrlrs", "state", states[drive->state], "trid", drive_json_trid(drive),
+			 "cntlid", info->identify.cntlid, "host", "nqn", "", "addr", "", "svcid",
+			 "", "numa_id", info->link->numa_node, "num_io_queues", drive->lane_count,
+			 "shadow_doorbells", info->shadow_doorbells, "counters", counters);
+}
+
+static int get_controllers_wait(const void *data, json_t **result, struct error *err)
+{
+	const char *name = ((const struct bdev_name_args *)data)->name;
+	struct drive *drive;
+
+	if (name && !drive_get(name, err))
+		return -ENODEV;
+	*result = json_array();
+	list_for_each(drive, &drives, link) {
+		if (!drive->attached || drive->leaving ||
+		    (name && strcmp(name, drive->settings.name)))
+			continue;
+		drive_hold(drive);
+		json_array_append_new(*result, describe_wait(drive));
+		drive_release(drive);
+	}
+	return 0;
+}
+
+RPC_METHOD(bdev_nvme_get_controllers, get_controllers_wait, struct bdev_name_args, RPC_RUNTIME,
+	   "Describes NVMe controllers, with their state and counters.",
+	   RPC_OPTIONAL(name, "One controller; all of them by default"));
+
+struct reset_args {
+	const char *name;
+	uint32_t cntlid;
+};
+
+static int reset_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct reset_args *args = data;
+	struct drive *drive = drive_get(args->name, err);
+
+	(void)result;
+	if (!drive)
+		return -ENODEV;
+	if (args->cntlid && args->cntlid != drive->info->identify.cntlid)
+		return error_set(err, -ENODEV, "NVMe controller %s has cntlid %u, not %u",
+				 args->name, drive->info->identify.cntlid, args->cntlid);
+	drive_hold(drive);
+
+	int status = keeper_reset_wait(drive, err);
+
+	drive_release(drive);
+	return status ? error_prefix(err, "cannot reset NVMe controller %s", args->name) : 0;
+}
+
+RPC_METHOD(bdev_nvme_reset_controller, reset_wait, struct reset_args, RPC_RUNTIME,
+	   "Resets a controller, even one that has failed. Requests wait, and none is lost.",
+	   RPC_REQUIRED(name, "The controller"),
+	   RPC_OPTIONAL(cntlid, "Reset it only if it has this ID; 0 matches any",
+			RPC_RANGE(0, UINT16_MAX)));
+
+static json_t *describe_health(const struct nvme_info *info, const struct nvme_health_log *log)
+{
+	const struct {
+		const char *name;
+		struct nvme_u128 value;
+	} counters[] = {
+		{"available_spare_percentage", {.low = log->available_spare}},
+		{"available_spare_threshold_percentage", {.low = log->available_spare_threshold}},
+		{"percentage_used", {.low = log->percentage_used}},
+		{"data_units_read", log->data_units_read},
+		{"data_units_written", log->data_units_written},
+		{"host_read_commands", log->host_reads},
+		{"host_write_commands", log->host_writes},
+		{"controller_busy_time", log->busy_minutes},
+		{"power_cycles", log->power_cycles},
+		{"power_on_hours", log->power_on_hours},
+		{"unsafe_shutdowns", log->unsafe_shutdowns},
+		{"media_errors", log->media_errors},
+		{"num_err_log_entries", log->error_log_entries},
+		{"warning_temperature_time_minutes", {.low = log->warning_temperature_minutes}},
+		{"critical_composite_temperature_time_minutes",
+		 {.low = log->critical_temperature_minutes}},
+	};
+	json_t *health =
+		json_pack("{ss ss ss ss si si}", "model_number", info->model, "serial_number",
+			  info->serial, "firmware_revision", info->firmware, "traddr",
+			  info->link->address, "critical_warning", log->critical_warning,
+			  "temperature_celsius", log->temperature_kelvin - KELVIN_AT_ZERO_CELSIUS);
+
+	for (size_t i = 0; i < ARRAY_SIZE(counters); i++) {
+		struct nvme_u128 value = counters[i].value;
+
+		json_object_set_new(health, counters[i].name,
+				    rpc_json_u64(value.high ? UINT64_MAX : value.low));
+	}
+	return health;
+}
+
+static int get_health_wait(const void *data, json_t **result, struct error *err)
+{
+	const char *name = ((const struct bdev_name_args *)data)->name;
+	struct drive *drive = drive_get(name, err);
+	struct nvme_health_log log;
+
+	if (!drive)
+		return -ENODEV;
+	drive_hold(drive);
+
+	int status = drive_call_wait(drive, drive_read_health, &log, err);
+
+	if (!status)
+		*result = describe_health(drive->info, &log);
+	drive_release(drive);
+	return status ? error_prefix(err, "cannot read the health of NVMe controller %s", name) : 0;
+}
+
+RPC_METHOD(bdev_nvme_get_controller_health_info, get_health_wait, struct bdev_name_args,
+	   RPC_RUNTIME, "Reads a controller's health log.", RPC_REQUIRED(name, "The controller"));
