@@ -215,6 +215,13 @@ int bdev_reset_wait(struct bdev *bdev);
  */
 int bdev_extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t *length);
 
+/*
+ * Names the present life of the device's volatile cache. Whoever later gets the same `id`, in any
+ * process, knows that no completed write has been lost in between, flushed or not; and the death of
+ * a process alone does not change it. False where the device cannot vouch for that.
+ */
+bool bdev_cache_id(const struct bdev *bdev, uuid_t id);
+
 /* Counters, summed over the reactors. Neither waits for requests, or for a pause to end. */
 enum bdev_stats_reset {
 	BDEV_STATS_KEEP,

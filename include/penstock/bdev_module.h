@@ -78,6 +78,9 @@ struct bdev_ops {
 	int (*reset_wait)(struct bdev *bdev); /* the bdev is paused */
 	int (*extent_wait)(struct bdev *bdev, uint64_t offset, uint64_t *length);
 
+	/* See bdev_cache_id(). A bdev that only passes requests on gives its base's answer. */
+	bool (*cache_id)(const struct bdev *bdev, uuid_t id);
+
 	/* Fills in "driver_specific" for bdev_get_bdevs. */
 	void (*describe)(const struct bdev *bdev, json_t *specific);
 

@@ -148,6 +148,11 @@ int bdev_extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t *length)
 	return bdev->ops->extent_wait ? bdev->ops->extent_wait(bdev, offset, length) : 1;
 }
 
+bool bdev_cache_id(const struct bdev *bdev, uuid_t id)
+{
+	return bdev->ops->cache_id && bdev->ops->cache_id(bdev, id);
+}
+
 struct fiber_io {
 	struct bdev_io io;
 	struct message start;

@@ -113,6 +113,12 @@ static int extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
 	return rc;
 }
 
+static bool cache_id(const struct bdev *bdev, uuid_t id)
+{
+	uuid_copy(id, file_disk_of(bdev)->image.cache_id);
+	return !uuid_is_null(id);
+}
+
 static int measure_wait(const struct file_disk *disk, uint64_t *size, struct error *err)
 {
 	struct query query = {.image = &disk->image};
@@ -198,7 +204,7 @@ static void destroy_wait(struct bdev *bdev)
 		.open_wait = open_wait, .channel_start = file_channel_start,                  \
 		.activate_wait = activate_wait, .deactivate_wait = deactivate_wait,           \
 		.extent_wait = extent_wait, .describe = describe, .save_config = save_config, \
-		.destroy_wait = destroy_wait,                                                 \
+		.cache_id = cache_id, .destroy_wait = destroy_wait,                           \
 	}
 
 const struct bdev_ops file_uring_ops = FILE_OPS;

@@ -22,6 +22,7 @@ struct image {
 	uint32_t physical_block_size;
 	uint32_t alignment;	 /* that buffers need; 0 for none */
 	uint32_t hole_alignment; /* the unit in which space is freed */
+	uuid_t cache_id;	 /* for bdev_cache_id(); null where we cannot vouch */
 };
 
 /* Whether transfers go straight to a device, and not by way of a copy in the page cache. */

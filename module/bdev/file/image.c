@@ -99,6 +99,39 @@ static int choose_caching(struct image *image, uint32_t alignment)
 	return 0;
 }
 
+static bool read_boot_id(uuid_t id)
+{
+	char text[UUID_STR_LEN] = "";
+	int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+	bool found = fd >= 0 && read(fd, text, sizeof(text) - 1) > 0 && uuid_parse(text, id) == 0;
+
+	close_fd(&fd);
+	return found;
+}
+
+/* Others have a cache on another machine, or device numbers that change with each container. */
+static bool is_on_local_file_system(int fd)
+{
+	struct statfs system;
+
+	return fstatfs(fd, &system) == 0 &&
+	       (system.f_type == EXT4_SUPER_MAGIC || system.f_type == XFS_SUPER_MAGIC ||
+		system.f_type == BTRFS_SUPER_MAGIC || system.f_type == TMPFS_MAGIC);
+}
+
+/* The same local file, or the same attachment of a disk, in the same boot. */
+static void name_cache(struct image *image, const struct stat *status)
+{
+	bool is_device = S_ISBLK(status->st_mode);
+	uint64_t place[2] = {is_device ? status->st_rdev : status->st_dev, status->st_ino};
+	bool known = is_device ? ioctl(image->fd, BLKGETDISKSEQ, &place[1]) == 0
+			       : is_on_local_file_system(image->fd);
+	uuid_t boot;
+
+	if (known && read_boot_id(boot))
+		uuid_generate_sha1(image->cache_id, boot, (const char *)place, sizeof(place));
+}
+
 static bool can_be_image(const struct stat *status)
 {
 	return S_ISREG(status->st_mode) || S_ISBLK(status->st_mode);
@@ -112,6 +145,7 @@ static int configure(struct image *image)
 		return -errno;
 	if (!can_be_image(&status))
 		return -EINVAL;
+	name_cache(image, &status);
 
 	int alignment =
 		S_ISBLK(status.st_mode) ? examine_device(image) : examine_file(image, &status);

@@ -112,6 +112,13 @@ static void channel_start(struct bdev_channel *base)
 	channel->stepper.poll = step;
 }
 
+/* Nothing is lost unless everything is. */
+static bool cache_id(const struct bdev *bdev, uuid_t id)
+{
+	uuid_copy(id, bdev->uuid);
+	return true;
+}
+
 static void save_config(const struct bdev *bdev, json_t *calls)
 {
 	json_t *params = bdev_json_geometry(bdev);
@@ -150,6 +157,7 @@ static const struct bdev_ops malloc_ops = {
 	.channel_size = sizeof(struct malloc_channel),
 	.submit = malloc_submit,
 	.channel_start = channel_start,
+	.cache_id = cache_id,
 	.save_config = save_config,
 	.destroy_wait = destroy_wait,
 };
