@@ -5,17 +5,22 @@
  * turns them on and parks, and then costs its reactor nothing until the next one.
  *
  * A paused queue is on no reactor and has no request out. Its state then belongs to the control
- * thread, which is how anything about it changes, its reactor included.
+ * thread, which is how anything about it changes. One that is not paused may be detached from its
+ * reactor and attached to another at any time, without its owner being asked.
  */
 #pragma once
 
+#include <jansson.h>
 #include <penstock/throttle.h>
 
 /* The queues of one controller. */
 struct queue_group {
 	const char *name;
 	cpu_set_t cores; /* where they may run */
+	/* The owner sets these where it knows them; ENV_ANY_NODE to begin with. */
+	int memory_node, drive_node;
 	struct list queues;
+	struct list pins; /* by index, so they outlast a connection */
 	struct list link;
 };
 
@@ -24,8 +29,7 @@ struct queue;
 /* These run on the queue's reactor. */
 struct queue_ops {
 	void (*attach)(struct queue *queue);
-	/* Takes one batch, and returns its size. Each request stays in the gate until it is
-	 * answered. */
+	/* Takes one batch, and returns its size. A request stays in the gate until it is answered. */
 	unsigned (*poll)(struct queue *queue);
 	/* Asks for a kick. Returns true where work waits already. */
 	bool (*enable_kicks)(struct queue *queue);
@@ -52,6 +56,8 @@ struct queue {
 	struct throttle_source source;
 	struct watch kick;
 	bool attached;
+	bool is_limited; /* a request of its last batch had to wait for a rate limit */
+	bool leaving; /* a move is draining it */
 
 	/* The owner's, while paused: an eventfd, which is never read; or -1 to be polled always. */
 	int kick_fd;
@@ -61,7 +67,12 @@ struct queue {
 	unsigned index;
 	struct reactor *reactor; /* where it runs or last ran; NULL before it first has */
 	unsigned pauses;
-	struct mutex lock; /* held while it pauses, resumes or takes a call */
+	struct mutex drain_lock; /* held throughout a pause, a resumption or a move; taken first */
+	struct mutex lock;	 /* keeps it on its reactor, or off it */
+	unsigned movers;	 /* moves that have been asked for and have not ended */
+	uint64_t moves;
+	uint64_t rest_until_ticks; /* the balancer leaves it alone until then */
+	uint64_t sampled_requests;
 	struct list link;
 };
 
@@ -69,6 +80,12 @@ struct queue {
 int queue_group_init(struct queue_group *group, const char *name, const char *cpumask,
 		     struct error *err);
 void queue_group_destroy(struct queue_group *group);
+
+/* In the order of their creation; NULL gives the first. Good until the next wait. */
+struct queue_group *queue_group_next(const struct queue_group *previous);
+
+/* Appends the calls that pin its queues again, for after the call that makes its controller. */
+void queue_group_save_config(const struct queue_group *group, json_t *calls);
 
 /* A queue begins paused, once, and is paused when it is destroyed. */
 void queue_init(struct queue *queue, struct queue_group *group, unsigned index,
@@ -81,6 +98,15 @@ void queue_resume_wait(struct queue *queue);
 
 /* Runs `run` on the queue's reactor without draining it, or here if the queue is paused. */
 void queue_call_wait(struct queue *queue, void (*run)(void *arg), void *arg);
+
+/* The requests that it has taken and not answered. From any thread. */
+static inline uint32_t queue_depth(const struct queue *queue)
+{
+	return load_once(queue->gate.inside);
+}
+
+/* Adds the queue's place and counters to an object in a reply, and returns that. */
+json_t *queue_describe(const struct queue *queue, json_t *object);
 
 /* On its reactor: has a parked queue polled again. Does nothing to one that is not attached. */
 void queue_wake(struct queue *queue);

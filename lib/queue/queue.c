@@ -1,9 +1,14 @@
-/* A queue on its reactor: polling, parking, pausing and resuming. */
-#include "placement.h"
+/* A queue on its reactor: polling, parking, pausing, resuming and moving. */
+#include "internal.h"
 
 #include <penstock/log.h>
 #include <string.h>
 #include <sys/epoll.h>
+
+/* A guest that waits for a rate limit has little more to send, and is not worth spinning for. */
+#define HELD_LINGER_SHIFT 4
+
+static struct condition move_ended;
 
 static void park(struct queue *queue)
 {
@@ -14,6 +19,12 @@ static void park(struct queue *queue)
 		queue->ops->disable_kicks(queue);
 	else
 		poller_stop(&queue->poller);
+}
+
+static bool has_lingered(const struct queue *queue)
+{
+	return reactor_now() - queue->last_work_ticks > reactor_linger_ticks() >>
+	       (queue->is_limited ? HELD_LINGER_SHIFT : 0);
 }
 
 static unsigned poll_queue(struct poller *poller)
@@ -27,8 +38,12 @@ static unsigned poll_queue(struct poller *poller)
 	throttle_source = NULL;
 	if (count) {
 		queue->last_work_ticks = reactor_now();
+		queue->is_limited = queue->source.was_held;
+		queue->source.was_held = false;
 		queue_count(queue, requests, count);
-	} else if (unlikely(reactor_now() - queue->last_work_ticks > reactor_linger_ticks())) {
+		if (unlikely(reactor_now() >= balancer_report_ticks))
+			balancer_report();
+	} else if (unlikely(has_lingered(queue))) {
 		park(queue);
 	}
 	return count;
@@ -36,7 +51,7 @@ static unsigned poll_queue(struct poller *poller)
 
 void queue_wake(struct queue *queue)
 {
-	if (!queue->attached || queue_is_polled(queue))
+	if (!queue->attached || queue->leaving || queue_is_polled(queue))
 		return;
 	queue->last_work_ticks = reactor_now();
 	queue->ops->disable_kicks(queue);
@@ -85,27 +100,96 @@ static void detach(void *arg)
 	queue->ops->detach(queue);
 }
 
+static void lock_wait(struct queue *queue)
+{
+	mutex_lock_wait(&queue->drain_lock);
+	mutex_lock_wait(&queue->lock);
+}
+
+static void unlock(struct queue *queue)
+{
+	mutex_unlock(&queue->lock);
+	mutex_unlock(&queue->drain_lock);
+}
+
 void queue_pause_wait(struct queue *queue)
 {
-	mutex_lock_wait(&queue->lock);
+	lock_wait(queue);
 	if (!queue->pauses++) {
 		reactor_call_wait(queue->reactor, stop_polling, queue);
 		throttle_drain_wait(queue->reactor, &queue->gate, WAIT_FOREVER);
 		reactor_call_wait(queue->reactor, detach, queue);
 	}
-	mutex_unlock(&queue->lock);
+	unlock(queue);
 }
 
 void queue_resume_wait(struct queue *queue)
 {
-	mutex_lock_wait(&queue->lock);
+	lock_wait(queue);
 	assert(queue->pauses);
 	if (!--queue->pauses) {
-		if (!queue->reactor)
-			queue->reactor = placement_choose(queue);
+		queue->reactor = balancer_place(queue);
 		reactor_call_wait(queue->reactor, attach, queue);
 	}
+	unlock(queue);
+}
+
+static void begin_leaving(void *arg)
+{
+	struct queue *queue = arg;
+
+	queue->leaving = true;
+	poller_stop(&queue->poller);
+}
+
+static void leave_if_drained(void *arg)
+{
+	struct queue *queue = arg;
+
+	queue->leaving = false;
+	if (queue->gate.inside) {
+		queue_wake(queue);
+	} else {
+		stop_polling(queue);
+		detach(queue);
+	}
+}
+
+/* The queue stays attached while it drains, so that calls on it need not wait. */
+static int drain_and_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us)
+{
+	reactor_call_wait(queue->reactor, begin_leaving, queue);
+	throttle_drain_wait(queue->reactor, &queue->gate, timeout_us);
+	mutex_lock_wait(&queue->lock);
+	reactor_call_wait(queue->reactor, leave_if_drained, queue);
+	if (!queue->attached) {
+		queue->reactor = to;
+		queue->moves++;
+		reactor_call_wait(to, attach, queue);
+	}
 	mutex_unlock(&queue->lock);
+	return queue->reactor == to ? 0 : -EBUSY;
+}
+
+int queue_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us)
+{
+	int rc = 0;
+
+	mutex_lock_wait(&queue->drain_lock);
+
+	/* It may have been pinned since this was asked for. */
+	struct reactor *pin = group_pin_of(queue->group, queue->index);
+
+	to = pin ? pin : to;
+	if (queue->pauses)
+		queue->reactor = to;
+	else if (queue->reactor != to)
+		rc = drain_and_move_wait(queue, to, timeout_us);
+	balancer_leave_alone(queue);
+	mutex_unlock(&queue->drain_lock);
+	queue->movers--;
+	condition_broadcast(&move_ended);
+	return rc;
 }
 
 void queue_call_wait(struct queue *queue, void (*run)(void *arg), void *arg)
@@ -137,7 +221,9 @@ void queue_init(struct queue *queue, struct queue_group *group, unsigned index,
 void queue_destroy_wait(struct queue *queue)
 {
 	list_remove(&queue->link);
-	mutex_lock_wait(&queue->lock); /* after whoever was already waiting for it */
+	while (queue->movers)
+		condition_wait(&move_ended, WAIT_FOREVER);
+	lock_wait(queue); /* after whoever was already waiting for it */
 	assert(queue->pauses);
-	mutex_unlock(&queue->lock);
+	unlock(queue);
 }

@@ -1,0 +1,21 @@
+/* What the files of the queue library share. */
+#pragma once
+
+#include "policy.h"
+
+#include <penstock/queue.h>
+
+/* group.c */
+struct reactor *group_pin_of(const struct queue_group *group, unsigned index); /* or NULL */
+void group_set_pin(struct queue_group *group, unsigned index, struct reactor *reactor);
+
+/* queue.c: whoever raises `movers` calls this, and the queue is not destroyed until it returns. */
+int queue_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us);
+
+/* balancer.c */
+struct reactor *balancer_place(const struct queue *queue); /* one that is about to run */
+void balancer_leave_alone(struct queue *queue);		   /* it has moved, or failed to */
+
+/* A reactor whose queues have work calls this, from that time on. An idle one reports nothing. */
+extern __thread uint64_t balancer_report_ticks;
+void balancer_report(void);
