@@ -25,6 +25,9 @@ void env_format_cores(const cpu_set_t *cores, char mask[ENV_MASK_SIZE]);
 
 int env_core_node(unsigned core);
 
+/* Of the page at this address, which is brought in as by a read; or ENV_ANY_NODE. */
+int env_memory_node(const void *address);
+
 /* Starts a thread that is pinned to `core`, known to the EAL, and has asynchronous signals blocked.
  */
 int env_thread_start(pthread_t *thread, unsigned core, const char *name, void (*run)(void *),

@@ -210,3 +210,12 @@ void env_unmap(void *address, size_t size)
 	if (address)
 		munmap(address, mapped_size(size));
 }
+
+int env_memory_node(const void *address)
+{
+	int node = ENV_ANY_NODE;
+
+	if (get_mempolicy(&node, NULL, 0, (void *)address, MPOL_F_NODE | MPOL_F_ADDR) < 0)
+		return ENV_ANY_NODE;
+	return node;
+}

@@ -164,9 +164,10 @@ void vhost_save_config(const struct vhost_device_ops *ops, json_t *calls)
 	list_for_each(device, &devices, link) {
 		const struct vhost_coalescing *coalescing = &device->coalescing;
 
-		if (device->ops != ops || device->deleting)
+		if (device->ops != ops || device->deleting || !ops->save_config(device, calls))
 			continue;
-		if (ops->save_config(device, calls) && coalescing->delay_base_us)
+		queue_group_save_config(&device->group, calls);
+		if (coalescing->delay_base_us)
 			rpc_config_add(
 				calls, "vhost_controller_set_coalescing",
 				json_pack("{ss sI sI}", "ctrlr", device->name, "delay_base_us",

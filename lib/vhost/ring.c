@@ -6,6 +6,7 @@
 
 #include <linux/virtio_config.h>
 #include <linux/virtio_ring.h>
+#include <penstock/env.h>
 
 struct vhost_ring *ring_get(struct vhost_connection *connection, uint32_t index, struct error *err)
 {
@@ -116,6 +117,7 @@ static int open_wait(struct vhost_ring *ring, struct error *err)
 	if (rc)
 		return rc;
 	ring->open = true;
+	ring->device->group.memory_node = env_memory_node(areas.device);
 	/* A predecessor may have died between a publication and its interrupt. */
 	ring_signal(ring->call_fd);
 	return 0;

@@ -16,10 +16,7 @@ static json_t *describe_ring(const struct vhost_ring *ring)
 				  ring_state(ring), "error", load_once(ring->fault), "size",
 				  (json_int_t)ring->size, "packed", ring->virtq.packed);
 
-	if (ring->running && ring->queue.reactor)
-		json_object_set_new(queue, "lcore",
-				    json_integer(reactor_core(ring->queue.reactor)));
-	return queue;
+	return queue_describe(&ring->queue, queue);
 }
 
 static json_t *describe_rings(const struct vhost_device *device)

@@ -150,6 +150,7 @@ static int open_bdev_wait(struct blk_controller *blk, const char *name, struct e
 	if (!bdev || bdev_open_wait(bdev, &options, &blk->desc, err))
 		return err->code;
 	memcpy(blk->serial, bdev->name, MIN(strlen(bdev->name), sizeof(blk->serial)));
+	blk->device.group.drive_node = bdev->numa_node;
 	blk->device.features = features_for(bdev, blk->read_only);
 	describe_disk(blk);
 	return 0;

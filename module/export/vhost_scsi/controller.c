@@ -1,6 +1,7 @@
 /* A vhost-user-scsi controller: its targets, and its methods, whose error codes are SPDK's. */
 #include "controller.h"
 
+#include <penstock/env.h>
 #include <penstock/rpc.h>
 
 struct target {
@@ -271,6 +272,8 @@ static int open_target_wait(struct target *target, const char *bdev_name, struct
 
 	if (rc)
 		return rc;
+	if (bdev->numa_node != ENV_ANY_NODE)
+		target->controller->device.group.drive_node = bdev->numa_node;
 	target->lun = scsi_lun_create(target->desc);
 	return target->controller->started ? activate_wait(target, err) : 0;
 }
