@@ -73,7 +73,8 @@ struct bdev_stats {
 
 /* What a device cannot take. Zero means no limit; sizes are multiples of the block size. */
 struct bdev_limits {
-	uint32_t alignment; /* of each buffer's address and length; a power of two, 4096 at most */
+	/* Of each buffer's address and length: a power of two, at most 4096 and the block size. */
+	uint32_t alignment;
 	uint32_t max_segments;
 	uint64_t max_transfer; /* of a read or a write */
 	uint64_t max_unmap;
@@ -205,6 +206,12 @@ int bdev_io_wait(struct bdev_desc *desc, enum bdev_op op, unsigned flags, void *
  */
 void bdev_pause_wait(struct bdev *bdev);
 void bdev_resume_wait(struct bdev *bdev);
+
+/*
+ * gate_drain_wait(), for a user that counts its requests to this bdev in a gate of its own. None of
+ * the bdev's requests on that reactor waits for a rate limit meanwhile.
+ */
+void bdev_drain_wait(struct bdev_desc *desc, struct reactor *reactor, struct gate *gate);
 
 /* Drains the bdev, and resets the device if it knows how. */
 int bdev_reset_wait(struct bdev *bdev);

@@ -47,6 +47,7 @@ struct bdev_channel {
 	struct bdev_stats stats;
 	struct bdev_pieces *pieces;
 	bool read_only;
+	unsigned drains;	  /* calls of bdev_drain_wait() that are under way */
 	struct bdev_io_list held; /* arrived during a pause */
 };
 

@@ -175,6 +175,23 @@ void bdev_resume_wait(struct bdev *bdev)
 	mutex_unlock(&bdev->lock);
 }
 
+static void begin_drain(void *bdev)
+{
+	own_channel(bdev)->drains++;
+}
+
+static void end_drain(void *bdev)
+{
+	own_channel(bdev)->drains--;
+}
+
+void bdev_drain_wait(struct bdev_desc *desc, struct reactor *reactor, struct gate *gate)
+{
+	reactor_call_wait(reactor, begin_drain, desc->bdev);
+	throttle_drain_wait(reactor, gate, WAIT_FOREVER);
+	reactor_call_wait(reactor, end_drain, desc->bdev);
+}
+
 int bdev_reset_wait(struct bdev *bdev)
 {
 	bdev_hold(bdev);

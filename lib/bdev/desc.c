@@ -99,16 +99,40 @@ static struct bdev_desc *take_pending(struct bdev *bdev, enum bdev_event event)
 	return NULL;
 }
 
+struct notice {
+	struct bdev *bdev;
+	enum bdev_event event;
+	unsigned messengers;
+	struct condition delivered;
+};
+
 /* Any descriptor may close during a call, so the list is searched afresh after each. */
-void descs_notify_wait(struct bdev *bdev, enum bdev_event event)
+static void deliver_wait(void *arg)
 {
+	struct notice *notice = arg;
 	struct bdev_desc *desc;
 
-	list_for_each(desc, &bdev->descs, link)
-		desc->pending_events |= BIT(event);
-	while ((desc = take_pending(bdev, event)))
+	while ((desc = take_pending(notice->bdev, notice->event)))
 		if (desc->options.event_wait)
-			desc->options.event_wait(desc, event, desc->options.arg);
+			desc->options.event_wait(desc, notice->event, desc->options.arg);
+	notice->messengers--;
+	condition_broadcast(&notice->delivered);
+}
+
+/* With a fiber for each user, this one included, a user that is stuck keeps it from no other. */
+void descs_notify_wait(struct bdev *bdev, enum bdev_event event)
+{
+	struct notice notice = {.bdev = bdev, .event = event, .messengers = 1};
+	struct bdev_desc *desc;
+
+	list_for_each(desc, &bdev->descs, link) {
+		desc->pending_events |= BIT(event);
+		if (&desc->link != bdev->descs.next && fiber_spawn(deliver_wait, &notice) == 0)
+			notice.messengers++;
+	}
+	deliver_wait(&notice);
+	while (notice.messengers)
+		condition_wait(&notice.delivered, WAIT_FOREVER);
 }
 
 int bdev_activate_wait(struct bdev_desc *desc, struct error *err)

@@ -32,14 +32,18 @@ struct __attribute__((may_alias)) progress {
 
 _Static_assert(sizeof(struct progress) <= sizeof(((struct bdev_io *)0)->scratch), "must fit");
 
-/* One lazy mapping. */
-struct bdev_pieces {
+/* One lazy mapping, which most channels never touch. */
+struct room {
 	char bounce[PIECES_PER_STAGE][BOUNCE_SIZE];
+	struct piece pieces[STAGE_COUNT][PIECES_PER_STAGE];
+};
+
+struct bdev_pieces {
+	struct room *room;
 	struct bdev_channel *channel;
 	struct deferred turn;
 	struct pool pools[STAGE_COUNT];
 	struct bdev_io_list waiting[STAGE_COUNT];
-	struct piece pieces[STAGE_COUNT][PIECES_PER_STAGE];
 };
 
 /* Never written. Not const, so that it takes no room in the executable. */
@@ -91,7 +95,8 @@ static void cut_for_bounce(struct piece *piece)
 {
 	const struct bdev_io *parent = piece->parent;
 	struct bdev_io *io = &piece->io;
-	char *buffer = piece->owner->bounce[piece - piece->owner->pieces[STAGE_BOUNCE]];
+	struct room *room = piece->owner->room;
+	char *buffer = room->bounce[piece - room->pieces[STAGE_BOUNCE]];
 
 	io->length = MIN(io->length, BOUNCE_SIZE);
 	use_buffer(piece, buffer);
@@ -106,7 +111,7 @@ static void cut_to_limits(struct piece *piece)
 {
 	const struct bdev *bdev = piece->owner->channel->bdev;
 	struct bdev_io *io = &piece->io;
-	bool writes_zeros = !bdev_supports(bdev, io->op);
+	bool writes_zeros = io->op == BDEV_WRITE_ZEROES && !bdev_supports(bdev, io->op);
 
 	if (writes_zeros) {
 		io->op = BDEV_WRITE;
@@ -232,19 +237,23 @@ void bdev_bounce(struct bdev_channel *channel, struct bdev_io *io)
 
 struct iovec bdev_bounce_area(const struct bdev_channel *channel)
 {
-	return (struct iovec){channel->pieces->bounce, sizeof(channel->pieces->bounce)};
+	return (struct iovec){channel->pieces->room->bounce, sizeof(channel->pieces->room->bounce)};
 }
 
 struct bdev_pieces *pieces_create(struct bdev_channel *channel)
 {
-	struct bdev_pieces *pieces = lazy_map(sizeof(*pieces));
+	struct room *room = lazy_map(sizeof(*room));
 
-	if (!pieces)
+	if (!room)
 		return NULL;
+
+	struct bdev_pieces *pieces = zalloc_aligned(sizeof(*pieces));
+
+	pieces->room = room;
 	pieces->channel = channel;
 	pieces->turn.run = take_turn;
 	for (enum stage stage = 0; stage < STAGE_COUNT; stage++)
-		pool_init(&pieces->pools[stage], pieces->pieces[stage], sizeof(struct piece),
+		pool_init(&pieces->pools[stage], room->pieces[stage], sizeof(struct piece),
 			  PIECES_PER_STAGE);
 	return pieces;
 }
@@ -257,5 +266,6 @@ void pieces_stop(struct bdev_pieces *pieces)
 void pieces_destroy(struct bdev_pieces *pieces)
 {
 	if (pieces)
-		lazy_unmap(pieces, sizeof(*pieces));
+		lazy_unmap(pieces->room, sizeof(*pieces->room));
+	free(pieces);
 }

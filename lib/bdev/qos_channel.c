@@ -26,7 +26,7 @@ static struct ticket *ticket_of(struct bdev_io *io)
 static bool is_awaited(struct bdev_io *io)
 {
 	for (unsigned i = 0; i < io->depth; i++)
-		if (io->path[i]->paused)
+		if (io->path[i]->paused || io->path[i]->drains)
 			return true;
 	return throttle_is_awaited(ticket_of(io)->source);
 }

@@ -58,8 +58,29 @@ static int check_geometry(const struct bdev *bdev, struct error *err)
 	return 0;
 }
 
+/* An error, and no assertion, since a module passes on what its device says. */
+static int check_limits(const struct bdev *bdev, struct error *err)
+{
+	const struct bdev_limits *limits = &bdev->limits;
+	uint64_t sizes = limits->max_transfer | limits->max_unmap | limits->max_write_zeroes |
+			 limits->boundary;
+
+	if (limits->alignment > MIN(bdev->block_size, 4096))
+		return error_set(
+			err, -EINVAL,
+			"bdev %s: the device needs buffers aligned to %u bytes; choose a block size no smaller",
+			bdev->name, limits->alignment);
+	if (sizes % bdev->block_size)
+		return error_set(err, -EINVAL,
+				 "bdev %s: the device's limits are not whole %u-byte blocks",
+				 bdev->name, bdev->block_size);
+	return 0;
+}
+
 int bdev_register_wait(struct bdev *bdev, struct error *err)
 {
+	assert(bdev_supports(bdev, BDEV_READ) &&
+	       (bdev_supports(bdev, BDEV_WRITE) || bdev->read_only));
 	bdev->physical_block_size = MAX(bdev->physical_block_size, bdev->block_size);
 	bdev->unmap_granularity = MAX(bdev->unmap_granularity, bdev->physical_block_size);
 	if (uuid_is_null(bdev->uuid))
@@ -67,6 +88,8 @@ int bdev_register_wait(struct bdev *bdev, struct error *err)
 
 	int rc = check_geometry(bdev, err);
 
+	if (!rc)
+		rc = check_limits(bdev, err);
 	if (!rc)
 		rc = names_add_all(bdev, err);
 	if (rc)
