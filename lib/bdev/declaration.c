@@ -75,6 +75,12 @@ void declared_bdev_deactivate_wait(struct bdev *bdev)
 	mutex_unlock(&declaration->activation_lock);
 }
 
+bool declared_bdev_cache_id(const struct bdev *bdev, uuid_t id)
+{
+	return bdev_cache_id(
+		bdev_of(container_of(bdev, struct declared_bdev, bdev)->declaration->base), id);
+}
+
 int declared_bdev_reset_wait(struct bdev *bdev)
 {
 	return bdev_reset_wait(bdev_of(declared_bdev_base(bdev)));

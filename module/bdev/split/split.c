@@ -52,11 +52,6 @@ static int part_extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length
 	return bdev_extent_wait(declared_bdev_base(bdev), offset_of(bdev) + offset, length);
 }
 
-static bool part_cache_id(const struct bdev *bdev, uuid_t id)
-{
-	return bdev_cache_id(bdev_of(part_of(bdev)->split->base), id);
-}
-
 static void part_describe(const struct bdev *bdev, json_t *specific)
 {
 	json_object_set_new(specific, "split",
@@ -72,8 +67,8 @@ static const struct bdev_ops part_ops = {
 	.activate_wait = declared_bdev_activate_wait,
 	.deactivate_wait = declared_bdev_deactivate_wait,
 	.reset_wait = declared_bdev_reset_wait,
+	.cache_id = declared_bdev_cache_id,
 	.extent_wait = part_extent_wait,
-	.cache_id = part_cache_id,
 	.describe = part_describe,
 	.destroy_wait = declared_bdev_destroy_wait,
 };
