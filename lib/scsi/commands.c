@@ -186,7 +186,7 @@ static size_t describe_all(const struct scsi_lun *lun, bool timeouts, uint8_t *r
 			continue;
 		descriptor[0] = command->usage[0];
 		descriptor[3] = has_action ? command->usage[1] : 0;
-		descriptor[5] = timeouts << 1 | has_action;
+		descriptor[5] = (timeouts ? 0x02 : 0) | has_action;
 		descriptor[7] = cdb_length(command->usage[0]);
 		length += DESCRIPTOR_SIZE + put_timeouts(descriptor + DESCRIPTOR_SIZE, timeouts);
 	}
@@ -205,7 +205,7 @@ static size_t describe_one(const struct command *command, bool timeouts, uint8_t
 
 	unsigned length = cdb_length(command->usage[0]);
 
-	reply[1] = timeouts << 7 | SUPPORTED;
+	reply[1] = (timeouts ? 0x80 : 0) | SUPPORTED;
 	reply[3] = length;
 	memcpy(reply + 4, command->usage, length);
 	return 4 + length + put_timeouts(reply + 4 + length, timeouts);

@@ -1,10 +1,8 @@
 """The file bdev, on each interface to the kernel, and when the kernel fails it."""
 
 import errno
-import fcntl
 import os
 import random
-import struct
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,7 +14,9 @@ from harness.daemon import Daemon
 from harness.disk import DiskError
 from harness.layout import Layout, pieces_of
 from harness.load import Load
+from harness.locks import is_locked, try_lock
 from harness.memory import KIB, MIB
+from harness.scsi import attach_scsi, block_cdb, outcome_of, serve_scsi
 from harness.seccomp import Filter
 from harness.serving import BDEV, DISK_BYTES, create_bdev, image_path, serve_blk, serve_new
 from harness.wait import TIMEOUT_S, wait_until
@@ -68,19 +68,6 @@ def serve_image(daemon, image, **params):
     return serve_blk(
         daemon, daemon.rpc("bdev_uring_create", name=BDEV, filename=str(image), **params)
     )
-
-
-def try_lock(file):
-    try:
-        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0))
-    except BlockingIOError:
-        return False
-    return True
-
-
-def is_locked(path):
-    with path.open("r+b") as file:
-        return not try_lock(file)
 
 
 @pytest.mark.parametrize("engine", FORBIDDEN)
@@ -163,6 +150,14 @@ def test_an_interrupted_or_short_write_goes_on_and_a_full_disk_fails_only_one(fi
         disk.result(request)
         assert disk.read(0, len(data)) == bytes(4096) + data[4096:]
     assert "No space left" in daemon.log
+
+
+def test_a_scsi_disk_reports_a_full_file_system_as_such(filtered):
+    daemon = filtered("threads", "pwritev2")
+    with attach_scsi(serve_scsi(daemon, create_bdev(daemon, "aio"))) as disk:
+        request = disk.submit(block_cdb(0x2A, 0, 8), data=bytes(4096))
+        daemon.next_call("pwritev2").answer(-errno.ENOSPC)
+        assert outcome_of(request).sense == 0x072707
 
 
 def test_a_failed_flush_is_not_forgotten(filtered):

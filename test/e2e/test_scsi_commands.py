@@ -187,7 +187,9 @@ def test_write_same_and_lba_status(daemon, disk):
     assert disk.command(block_cdb(0x8F, 2048, 6144, 6), data=BLOCK).good
     assert disk.command(block_cdb(0x93, 4096, 1024, 0x09)).good
     assert disk.command(**unmap((5120, 512), (5632, 512))).good
-    assert image_path(daemon).read_bytes()[: 5 << 20] == (bytes(1 << 20) + BLOCK * 2048) * 2 + bytes(1 << 20)
+    assert image_path(daemon).read_bytes()[: 5 << 20] == (
+        bytes(1 << 20) + BLOCK * 2048
+    ) * 2 + bytes(1 << 20)
     assert extents() == [
         (0, 2048, 1), (2048, 2048, 0), (4096, 2048, 1), (6144, 2048, 0), (8192, BLOCKS - 8192, 1)
     ]  # fmt: skip
@@ -197,7 +199,11 @@ def test_compare_and_write_is_atomic_across_controllers(start_daemon):
     daemon = start_daemon("-m", str(sorted(os.sched_getaffinity(0))[:2]).replace(" ", ""))
     create_bdev(daemon)
     # Its writes are slow, which leaves a wide gap after each comparison.
-    latencies = {f"{kind}_{op}_latency": 1000 * (op == "write") for kind in ("avg", "p99") for op in ("read", "write")}
+    latencies = {
+        f"{kind}_{op}_latency": 1000 * (op == "write")
+        for kind in ("avg", "p99")
+        for op in ("read", "write")
+    }
     daemon.rpc("bdev_delay_create", base_bdev_name=BDEV, name="Slow", **latencies)
 
     def count_up(name):
@@ -232,7 +238,13 @@ def test_a_reservation_keeps_other_controllers_out(daemon, disk):
 def test_errors_of_the_medium_are_reported_and_logged(daemon):
     daemon.rpc("bdev_error_create", base_name=create_bdev(daemon))
     with attach_scsi(serve_scsi(daemon, f"EE_{BDEV}")) as disk:
-        daemon.rpc("bdev_error_inject_error", name=f"EE_{BDEV}", io_type="all", error_type="failure", num=99)
+        daemon.rpc(
+            "bdev_error_inject_error",
+            name=f"EE_{BDEV}",
+            io_type="all",
+            error_type="failure",
+            num=99,
+        )
         assert disk.command(block_cdb(0x28, 0, 1), read_bytes=512).sense == 0x031100
         assert disk.command(block_cdb(0x2F, 0, 1)).sense == 0x031100
         assert disk.command(block_cdb(0x2A, 0, 1), data=BLOCK).sense == 0x030C00

@@ -10,7 +10,7 @@ import pytest
 from harness.daemon import RpcError
 from harness.layout import INDIRECT, PLAIN, Layout, cut_at, merged, pieces_of
 from harness.load import Load
-from harness.memory import MIB
+from harness.locks import is_locked
 from harness.scsi import (
     CONTROL_QUEUE,
     HEADER,
@@ -102,16 +102,15 @@ def test_malformed_requests_fail_alone(daemon):
 
 
 def test_a_load_survives_kills(daemon, packed):
-    with attach_scsi(serve_scsi(daemon, create_bdev(daemon, "uring")), packed=packed) as disk:
-        with Load(disk, depth=32) as load:
-            for _ in range(2):
-                load.wait_for_progress()
-                daemon.kill()
-                daemon.start()
-                serve_scsi(daemon, create_bdev(daemon, "uring"), delay=True)
-                daemon.rpc("vhost_start_scsi_controller", ctrlr=CONTROLLER)
-                disk.front_end.reconnect()
+    path = serve_scsi(daemon, create_bdev(daemon, "uring"))
+    with attach_scsi(path, packed=packed) as disk, Load(disk, depth=32) as load:
+        for _ in range(2):
             load.wait_for_progress()
+            daemon.kill()
+            daemon.start()
+            serve_scsi(daemon, create_bdev(daemon, "uring"))
+            disk.front_end.reconnect()
+        load.wait_for_progress()
 
 
 def test_events_wait_for_buffers_and_keep_their_order(daemon, packed):
@@ -189,13 +188,13 @@ def test_resets_and_stops_under_load(start_daemon):
     daemon = start_daemon("-m", str(sorted(os.sched_getaffinity(0))[:2]).replace(" ", ""))
     with attach_scsi(serve_scsi(daemon, create_bdev(daemon, "uring")), queue_count=4) as disk:
         with Load(disk) as load:
-            for _ in range(5):
+            for count in range(5):
                 load.wait_for_progress(40)
                 reset = disk.submit_management(Function.LUN_RESET)
                 disk.front_end.stop()
                 disk.front_end.start()
                 assert reset.wait().reply[0] == Response.OK
-                wait_until(lambda: len(disk.attentions) > _, "the attention")
+                wait_until(lambda count=count: len(disk.attentions) > count, "the attention")
         assert disk.attentions == [0x062903] * 5
 
 
@@ -211,6 +210,20 @@ def test_management_responses(daemon):
         assert disk.command(TEST_UNIT_READY).sense == 0x062907
         query = struct.pack("<I8sI", 1, address(0), 0xFF)
         assert disk.front_end.queues[CONTROL_QUEUE].submit([query], [5]).wait().reply == bytes(5)
+
+
+def test_images_are_locked_while_the_guest_runs(daemon):
+    def locked():
+        return [is_locked(image_path(daemon, name)) for name in (BDEV, "Hot")]
+
+    with attach_scsi(serve_scsi(daemon, create_bdev(daemon, "uring"))) as disk:
+        add_target(daemon, create_bdev(daemon, "uring", "Hot"))
+        assert locked() == [True, True]
+        disk.front_end.stop()
+        assert locked() == [False, False]
+        disk.front_end.start()
+        remove_target(daemon, 0)
+        assert locked() == [False, True]
 
 
 def test_there_are_256_targets(daemon):
