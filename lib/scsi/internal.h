@@ -42,6 +42,7 @@ struct scsi_lun {
 
 	/* Constant. */
 	unsigned block_shift;
+	struct scsi_channel *channels; /* by reactor */
 	struct bdev_desc *desc;
 	struct bdev *bdev;
 	uuid_t identity;
@@ -52,8 +53,6 @@ struct scsi_lun {
 	bool working;	     /* a fiber is going through the backlog */
 	bool reserves;
 	struct list link;
-
-	struct scsi_channel channels[];
 };
 
 static inline struct scsi_lun *lun_of(const struct scsi_task *task)

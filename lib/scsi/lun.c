@@ -46,10 +46,10 @@ enum progress release(struct scsi_task *task)
 
 struct scsi_lun *scsi_lun_create(struct bdev_desc *desc)
 {
-	struct scsi_lun *lun =
-		zalloc_aligned(sizeof(*lun) + reactor_count() * sizeof(lun->channels[0]));
+	struct scsi_lun *lun = zalloc_aligned(sizeof(*lun));
 	struct bdev *bdev = bdev_of(desc);
 
+	lun->channels = zalloc_aligned(reactor_count() * sizeof(*lun->channels));
 	lun->desc = desc;
 	lun->bdev = bdev;
 	lun->block_shift = __builtin_ctz(bdev->block_size);
@@ -69,7 +69,7 @@ struct scsi_lun *scsi_lun_create(struct bdev_desc *desc)
 static void drain_wait(struct scsi_lun *lun)
 {
 	for (unsigned i = 0; i < reactor_count(); i++)
-		gate_drain_wait(reactor_at(i), &lun->channels[i].gate);
+		bdev_drain_wait(lun->desc, reactor_at(i), &lun->channels[i].gate);
 }
 
 void scsi_lun_destroy_wait(struct scsi_lun *lun)
@@ -79,6 +79,7 @@ void scsi_lun_destroy_wait(struct scsi_lun *lun)
 	mutex_unlock(&lun->lock);
 	set_reservation(lun, false);
 	list_remove(&lun->link);
+	free(lun->channels);
 	free(lun);
 }
 

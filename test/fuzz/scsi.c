@@ -19,6 +19,32 @@ struct command {
 	struct completion ended;
 };
 
+/* Valid commands to begin from, so that an input gets deep. */
+static const struct example {
+	uint8_t cdb[SCSI_CDB_SIZE];
+	uint16_t size;
+	bool data_out;
+	uint8_t data[32];
+} examples[] = {
+	{.cdb = {SCSI_READ_10, [8] = 1}, .size = BLOCK_SIZE},
+	{.cdb = {SCSI_READ_16, SCSI_CDB_FUA, [13] = 1}, .size = 2 * BLOCK_SIZE},
+	{.cdb = {SCSI_INQUIRY, 1, SCSI_VPD_IDENTIFICATION, 0, 255}, .size = 255},
+	{.cdb = {SCSI_MODE_SENSE_10, 0, SCSI_MODE_ALL, [8] = 255}, .size = 255},
+	{.cdb = {SCSI_LOG_SENSE, [8] = 255}, .size = 255},
+	{.cdb = {SCSI_SERVICE_ACTION_IN_16, SCSI_GET_LBA_STATUS, [13] = 255}, .size = 255},
+	{.cdb = {SCSI_MAINTENANCE_IN, SCSI_REPORT_SUPPORTED_OPCODES, [8] = 4}, .size = KiB},
+	{{SCSI_WRITE_10, [8] = 2}, 2 * BLOCK_SIZE, true, {1}},
+	{{SCSI_VERIFY_12, 2, [9] = 2}, 2 * BLOCK_SIZE, true, {0}},
+	{{SCSI_WRITE_SAME_16, [13] = 9}, BLOCK_SIZE, true, {0}},
+	{{SCSI_COMPARE_AND_WRITE, [13] = 1}, 2 * BLOCK_SIZE, true, {0}},
+	{{SCSI_UNMAP, [8] = 40}, 40, true, {0, 38, 0, 32, [15] = 80, [19] = 8}},
+	{{SCSI_MODE_SELECT_6, 0x10, [4] = 24}, 24, true, {[4] = SCSI_MODE_CACHING, 18}},
+	{{SCSI_MODE_SELECT_10, 0x10, [8] = 28},
+	 28,
+	 true,
+	 {[7] = 8, [14] = 2, 0, SCSI_MODE_CONTROL, 10, 0x06, 0x10, [24] = 0xff, 0xff}},
+};
+
 static struct bdev_desc *desc;
 static uint8_t before[DISK_BYTES], after[DISK_BYTES];
 
@@ -45,10 +71,9 @@ static void start(struct message *message)
 	scsi_submit(command->lun, &command->task);
 }
 
-/* Sparse, since nearly all of a valid CDB or parameter list is zeros. */
 static void sprinkle(struct fuzz_input *input, uint8_t *bytes, size_t size)
 {
-	for (unsigned count = size ? fuzz_below(input, 8) : 0; count; count--) {
+	for (unsigned count = size ? fuzz_below(input, 4) : 0; count; count--) {
 		size_t at = fuzz_below(input, size);
 
 		bytes[at] = fuzz_number(input, 1);
@@ -73,22 +98,23 @@ static void check_outcome_wait(const struct scsi_task *task, bool buffer_changed
 
 static void run_command_wait(struct fuzz_input *input, struct scsi_lun *lun)
 {
+	const struct example *example = &examples[fuzz_below(input, ARRAY_SIZE(examples))];
 	uint8_t choices = fuzz_number(input, 1), sent[MAX_BUFFER_BYTES] = {0};
-	size_t size = choices & 1 ? fuzz_below(input, MAX_BUFFER_BYTES / BLOCK_SIZE) * BLOCK_SIZE
-				  : fuzz_below(input, 256);
+	size_t size = fuzz_mostly(input, example->size) % MAX_BUFFER_BYTES;
 	AUTO_FREE uint8_t *buffer = malloc(MAX(size, 1)); /* exact, for the sanitizer */
 	struct iovec halves[] = {{buffer, size / 2}, {buffer + size / 2, size - size / 2}};
 	struct command command = {
 		.task = {.transport = &transport,
-			 .cdb = {fuzz_number(input, 1)},
 			 .buffer_bytes = size,
-			 .data_out = choices & 2,
+			 .data_out = example->data_out ^ (choices % 32 == 1),
 			 .absent_lun = choices >= 0xf8},
 		.lun = lun,
 		.start.deliver = start,
 	};
 
-	sprinkle(input, command.task.cdb + 1, SCSI_CDB_SIZE - 1);
+	memcpy(command.task.cdb, example->cdb, SCSI_CDB_SIZE);
+	memcpy(sent, example->data, sizeof(example->data));
+	sprinkle(input, command.task.cdb, SCSI_CDB_SIZE);
 	sprinkle(input, sent, size);
 	memcpy(buffer, sent, size);
 	command.task.io.iov = command.iov;
