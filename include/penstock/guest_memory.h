@@ -7,8 +7,30 @@
 #pragma once
 
 #include <penstock/list.h>
+#include <sys/uio.h>
 
 #define GUEST_MEMORY_MAX_REGIONS 512
+
+/* All that one peer may have mapped at once, which is a quarter of our address space. */
+#define PEER_MAX_MAPPED_BYTES (32768 * GiB)
+
+/*
+ * Whoever has sent us memory. It can take that away again, by shrinking the file. We then read
+ * zeros there and our writes go nowhere, so the owner must stop serving it. All zeros but for the
+ * callback to begin with, and it outlives its mappings.
+ */
+struct peer {
+	void (*on_loss)(struct peer *peer); /* once, on the control thread; it may not wait */
+	bool lost, told;
+	uint64_t mapped_bytes;
+};
+
+/* On any thread. A "no" vouches for what that thread has read from the peer's memory before. */
+static inline bool peer_is_lost(const struct peer *peer)
+{
+	order_loads();
+	return unlikely(load_once(peer->lost));
+}
 
 /* Part of a file that a peer has sent, mapped. */
 struct peer_mapping {
@@ -16,18 +38,37 @@ struct peer_mapping {
 	uint64_t size;
 	char *pages; /* the whole pages around it */
 	size_t pages_size, page_size;
+	struct peer *peer; /* or NULL */
+	unsigned covers;   /* the pages that were lost, and replaced with zeros */
 	struct list link;
 };
 
-/* Checks that the file is long enough. The descriptor stays the caller's. */
-int peer_map(int fd, uint64_t offset, uint64_t size, struct peer_mapping **mapping,
-	     struct error *err);
+/* Checks that the file is long enough. The descriptor stays the caller's. `peer` may be NULL. */
+int peer_map(struct peer *peer, int fd, uint64_t offset, uint64_t size,
+	     struct peer_mapping **mapping, struct error *err);
 
 /* Sets *place, which may be NULL already, to NULL. */
 void peer_unmap_wait(struct peer_mapping **place);
 
 /* The mapping that holds this address of ours, or NULL. For the control thread. */
 struct peer_mapping *peer_mapping_at(const void *address);
+
+extern unsigned peer_mappings_lost;
+bool peer_buffers_find_loss(const struct iovec *iov, unsigned count);
+
+/*
+ * On any thread, after copying from buffers or before handing them to the kernel: whether they may
+ * hold zeros in place of a peer's data, which must not reach a disk.
+ */
+static inline bool peer_buffers_are_lost(const struct iovec *iov, unsigned count)
+{
+	order_loads();
+	return unlikely(load_once(peer_mappings_lost)) && peer_buffers_find_loss(iov, count);
+}
+
+/* iov_gather() for what is going to a disk. Returns 0, or -EIO rather than copy such zeros. */
+int peer_buffers_gather(const struct iovec *iov, unsigned count, size_t skip, void *to,
+			size_t length);
 
 /* For those who let a device reach peers' memory, and must take that back. */
 struct peer_mapping_observer {
@@ -46,8 +87,9 @@ struct guest_region {
 	struct peer_mapping *mapping;
 };
 
-/* All zeros to begin with. */
+/* All zeros but for `peer` to begin with. */
 struct guest_memory {
+	struct peer *peer;
 	struct guest_region *regions; /* by guest address, none overlapping */
 	unsigned count;
 	bool logging;

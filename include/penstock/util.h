@@ -46,6 +46,16 @@ static inline void full_barrier(void)
 #endif
 }
 
+/* Orders every earlier load before every later one. */
+static inline void order_loads(void)
+{
+#ifdef __x86_64__
+	__asm__ volatile("" ::: "memory");
+#else
+	__atomic_thread_fence(__ATOMIC_ACQUIRE);
+#endif
+}
+
 static inline void prefetch_for_read(const void *address)
 {
 	__builtin_prefetch(address);

@@ -42,10 +42,12 @@ struct vhost_ring {
 		uint64_t window_start_ticks, window_start_requests;
 	} spacing;
 	const char *fault; /* as reported; any thread may load it */
-	struct log_limit log_limit;
+	struct timer glance; /* runs while a ring that gets no kicks is parked */
 
 	/* Constant while it runs. */
 	struct vhost_device *device;
+	const struct peer *peer;
+	bool gets_kicks;
 	uint64_t features; /* as negotiated */
 
 	/* The control thread's. */
@@ -138,8 +140,10 @@ struct vhost_ring *vhost_device_ring(const struct vhost_device *device, unsigned
 /* Has the front end read the configuration space again, as soon as it can be told. */
 void vhost_device_config_changed(struct vhost_device *device);
 
-/* For a subsystem: these cover every controller of its kind. */
+/* For a subsystem: covers every controller of its kind. */
 void vhost_save_config(const struct vhost_device_ops *ops, json_t *calls);
+
+/* Begins to delete all controllers, so that a slow one holds up no other, and waits for a kind. */
 void vhost_shutdown_wait(const struct vhost_device_ops *ops);
 
 /* `written` counts the bytes written to the request's buffers. */

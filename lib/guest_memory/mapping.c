@@ -1,15 +1,15 @@
 /* Mapping and unmapping the files that peers send. */
+#include "internal.h"
+
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <penstock/control.h>
-#include <penstock/guest_memory.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
-static struct list mappings = LIST_INIT(mappings);
 static struct list observers = LIST_INIT(observers);
 
 static size_t page_size_of(int fd)
@@ -19,7 +19,7 @@ static size_t page_size_of(int fd)
 	return !fstatfs(fd, &fs) && fs.f_type == HUGETLBFS_MAGIC ? fs.f_bsize : getpagesize();
 }
 
-int peer_map(int fd, uint64_t offset, uint64_t size, struct peer_mapping **mapping,
+int peer_map(struct peer *peer, int fd, uint64_t offset, uint64_t size, struct peer_mapping **mapping,
 	     struct error *err)
 {
 	struct stat file;
@@ -32,6 +32,9 @@ int peer_map(int fd, uint64_t offset, uint64_t size, struct peer_mapping **mappi
 				 "%" PRIu64 " bytes at offset %" PRIu64
 				 " are not in a memory file of %jd",
 				 size, offset, (intmax_t)file.st_size);
+	if (peer && !range_fits(peer->mapped_bytes, size, PEER_MAX_MAPPED_BYTES))
+		return error_set(err, -ENOSPC, "a peer can share %" PRIu64 " GiB of memory at most",
+				 PEER_MAX_MAPPED_BYTES / GiB);
 
 	size_t page_size = page_size_of(fd);
 	uint64_t start = round_down(offset, page_size);
@@ -42,8 +45,8 @@ int peer_map(int fd, uint64_t offset, uint64_t size, struct peer_mapping **mappi
 	if (pages == MAP_FAILED)
 		return error_set(err, -errno, "cannot map %" PRIu64 " bytes of shared memory: %s",
 				 size, strerror(errno));
-	madvise(pages, pages_size,
-		MADV_DONTDUMP); /* a guest's secrets stay out of our core dumps */
+	/* A guest's secrets stay out of our core dumps. */
+	madvise(pages, pages_size, MADV_DONTDUMP);
 
 	*mapping = zalloc(sizeof(**mapping));
 	**mapping = (struct peer_mapping){
@@ -52,8 +55,11 @@ int peer_map(int fd, uint64_t offset, uint64_t size, struct peer_mapping **mappi
 		.pages = pages,
 		.pages_size = pages_size,
 		.page_size = page_size,
+		.peer = peer,
 	};
-	list_append(&mappings, &(*mapping)->link);
+	if (peer)
+		peer->mapped_bytes += size;
+	mapping_register(*mapping);
 	return 0;
 }
 
@@ -72,22 +78,14 @@ void peer_unmap_wait(struct peer_mapping **place)
 	if (!mapping)
 		return;
 	*place = NULL;
-	list_remove(&mapping->link);
+	mapping_unregister(mapping);
+	if (mapping->peer)
+		mapping->peer->mapped_bytes -= mapping->size;
 	list_for_each(observer, &observers, link)
 		observer->unmapping_wait(mapping);
 	/* This takes seconds where it frees a large guest's memory. */
 	blocking_call_wait(unmap_pages, mapping);
 	free(mapping);
-}
-
-struct peer_mapping *peer_mapping_at(const void *address)
-{
-	struct peer_mapping *mapping;
-
-	list_for_each(mapping, &mappings, link)
-		if ((uintptr_t)address - (uintptr_t)mapping->pages < mapping->pages_size)
-			return mapping;
-	return NULL;
 }
 
 void peer_mappings_observe(struct peer_mapping_observer *observer)

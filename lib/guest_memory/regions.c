@@ -56,7 +56,7 @@ int guest_memory_add(struct guest_memory *memory, struct guest_region region, in
 		return error_set(err, -ENOMEM, "no memory is left for a guest's regions");
 	memory->regions = regions;
 
-	int rc = peer_map(fd, file_offset, region.size, &region.mapping, err);
+	int rc = peer_map(memory->peer, fd, file_offset, region.size, &region.mapping, err);
 
 	if (rc)
 		return rc;
@@ -131,11 +131,19 @@ int guest_memory_read(const struct guest_memory *memory, uint64_t guest_address,
 /* Pages past the log's end are dropped: the front end has said that it does not migrate them. */
 static void mark_pages(const struct peer_mapping *log, uint64_t guest_address, uint64_t length)
 {
+	uint64_t first = guest_address / LOG_PAGE_SIZE;
 	uint64_t last = (guest_address + length - 1) / LOG_PAGE_SIZE;
+	uint8_t *bytes = (uint8_t *)log->data;
 
-	for (uint64_t page = guest_address / LOG_PAGE_SIZE; page <= last && page / 8 < log->size;
-	     page++)
-		__atomic_fetch_or((uint8_t *)&log->data[page / 8], 1 << page % 8, __ATOMIC_SEQ_CST);
+	/* A bit that is set after this is cleared later, and the page is copied later still. */
+	full_barrier();
+	for (uint64_t at = first / 8; at <= last / 8 && at < log->size; at++) {
+		uint8_t bits = (at == first / 8 ? 0xff << first % 8 : 0xff) &
+			       (at == last / 8 ? 0xff >> (7 - last % 8) : 0xff);
+
+		if (bits & ~load_once(bytes[at]))
+			__atomic_fetch_or(&bytes[at], bits, __ATOMIC_SEQ_CST);
+	}
 }
 
 void guest_memory_mark(const struct guest_memory *memory, const void *host, uint64_t length)

@@ -61,8 +61,12 @@ static int reply_wait(struct vhost_connection *connection, struct vhost_message 
 static int handle_and_reply_wait(struct vhost_connection *connection, struct vhost_message *message,
 				 struct error *err)
 {
+	vhost_device_lock_wait(connection->device);
+
 	int rc = message_handle_wait(connection, message, err);
 
+	/* Before the reply, which a front end can keep waiting. */
+	vhost_device_unlock(connection->device);
 	if (message->header.flags & VHOST_NEED_REPLY &&
 	    connection->protocol_features & BIT(VHOST_PROTOCOL_REPLY_ACK) &&
 	    !message_expects_reply(message->header.request)) {
@@ -82,6 +86,15 @@ static int handle_and_reply_wait(struct vhost_connection *connection, struct vho
 	return rc;
 }
 
+static int close_fds(void *arg)
+{
+	struct vhost_message *message = arg;
+
+	for (unsigned i = 0; i < message->fd_count; i++)
+		close_fd(&message->fds[i]);
+	return 0;
+}
+
 static int serve_message_wait(struct vhost_connection *connection, struct error *err)
 {
 	struct vhost_message message;
@@ -91,13 +104,11 @@ static int serve_message_wait(struct vhost_connection *connection, struct error 
 
 	int rc = receive_wait(connection, &message, err);
 
-	if (!rc) {
-		vhost_device_lock_wait(connection->device);
+	if (!rc)
 		rc = handle_and_reply_wait(connection, &message, err);
-		vhost_device_unlock(connection->device);
-	}
-	for (unsigned i = 0; i < message.fd_count; i++)
-		close_fd(&message.fds[i]);
+	/* A stray descriptor can take long to close: a socket that lingers, say. */
+	if (message.fd_count > 1 || (message.fd_count && message.fds[0] >= 0))
+		blocking_call_wait(close_fds, &message);
 	close_fd(&message.reply_fd);
 	return rc;
 }
@@ -123,7 +134,7 @@ static bool next_message_wait(struct vhost_connection *connection)
 
 	char byte;
 
-	return events > 0 && !device->deleting &&
+	return events > 0 && !device->deleting && !peer_is_lost(&connection->peer) &&
 	       recv(connection->fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT) > 0;
 }
 
@@ -147,6 +158,12 @@ static void disconnect_wait(struct vhost_connection *connection)
 	free(connection);
 }
 
+/* Wakes the connection's fiber. The front end sees the end only once its rings have drained. */
+static void memory_lost(struct peer *peer)
+{
+	shutdown(container_of(peer, struct vhost_connection, peer)->fd, SHUT_RD);
+}
+
 void connection_serve_wait(int fd, void *arg)
 {
 	static unsigned connections;
@@ -155,18 +172,23 @@ void connection_serve_wait(int fd, void *arg)
 	struct error err;
 	int rc = 0;
 
-	/* A front end that reconnects keeps the configuration space that our predecessor gave it.
-	 */
+	/* A front end that reconnects keeps the configuration space from our predecessor. */
 	*connection = (struct vhost_connection){.device = device,
 						.number = connections++,
 						.fd = fd,
 						.backend_fd = -1,
+.peer.on_loss = memory_lost,
+.memory.peer = &connection->peer,
 						.config_stale = true};
 	device->connection = connection;
 	log_info("%s: a front end has connected", device->name);
 
 	while (!rc && next_message_wait(connection))
 		rc = serve_message_wait(connection, &err);
+	if (peer_is_lost(&connection->peer))
+		rc = error_set(
+			&err, -EFAULT,
+			"memory that it shared has gone; its file has shrunk, or huge pages have run out");
 	if (rc && !device->deleting) {
 		error_prefix(&err, "dropped the front end");
 		device_report(device, &err);

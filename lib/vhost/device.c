@@ -1,6 +1,7 @@
 /* The list of controllers, and the life of each from its name to its deletion. */
 #include "internal.h"
 
+#include <libgen.h>
 #include <penstock/rpc.h>
 #include <string.h>
 
@@ -57,9 +58,22 @@ static bool climbs(const char *name)
 	return false;
 }
 
+/* Through a symbolic link, which the front ends' user may be able to make there. */
+static bool leads_out(const char *name)
+{
+	AUTO_FREE char *path = string_printf("%s%s", socket_dir ? socket_dir : "", name);
+	AUTO_FREE char *folder = realpath(socket_dir ? socket_dir : ".", NULL);
+	AUTO_FREE char *parent = strchr(name, '/') ? realpath(dirname(path), NULL) : NULL;
+
+	if (!folder || !parent || !strcmp(folder, "/"))
+		return false;
+	return strncmp(parent, folder, strlen(folder)) ||
+	       (parent[strlen(folder)] && parent[strlen(folder)] != '/');
+}
+
 static int check_name(const char *name, struct error *err)
 {
-	if (!*name || *name == '/' || climbs(name))
+	if (!*name || *name == '/' || climbs(name) || leads_out(name))
 		return error_set(
 			err, -EINVAL,
 			"'%s' cannot name a controller: its socket must be inside the socket folder, which -S sets",
@@ -127,11 +141,9 @@ void device_report(struct vhost_device *device, const struct error *err)
 	device->last_error = string_copy(err->message);
 }
 
-void vhost_device_delete_wait(struct vhost_device *device)
+static void dismantle_wait(void *arg)
 {
-	if (device->deleting)
-		return;
-	device->deleting = true;
+	struct vhost_device *device = arg;
 
 	/*
 	 * After whoever is still setting it up. And the rings are drained before the socket closes,
@@ -157,6 +169,14 @@ void vhost_device_delete_wait(struct vhost_device *device)
 	free(device);
 }
 
+void vhost_device_delete_wait(struct vhost_device *device)
+{
+	if (device->deleting)
+		return;
+	device->deleting = true;
+	dismantle_wait(device);
+}
+
 void vhost_save_config(const struct vhost_device_ops *ops, json_t *calls)
 {
 	const struct vhost_device *device;
@@ -176,16 +196,29 @@ void vhost_save_config(const struct vhost_device_ops *ops, json_t *calls)
 	}
 }
 
+static bool kind_exists(const struct vhost_device_ops *ops)
+{
+	const struct vhost_device *device = device_next(NULL);
+
+	while (device && device->ops != ops)
+		device = device_next(device);
+	return device;
+}
+
 void vhost_shutdown_wait(const struct vhost_device_ops *ops)
 {
+	static struct crew crew;
 	struct vhost_device *device = device_next(NULL);
 
 	while (device) {
-		if (device->ops == ops && !device->deleting) {
-			vhost_device_delete_wait(device);
-			device = device_next(NULL);
-		} else {
+		if (device->deleting) {
 			device = device_next(device);
+			continue;
 		}
+		device->deleting = true;
+		crew_add_wait(&crew, dismantle_wait, device);
+		device = device_next(NULL);
 	}
+	while (kind_exists(ops))
+		condition_wait(&crew.finished, WAIT_FOREVER);
 }

@@ -3,12 +3,15 @@
 
 #include <penstock/vhost_wire.h>
 
+#include <penstock/peer_event.h>
+
 /* Plain data and descriptors: all that a front end has told us. */
 struct vhost_connection {
 	struct vhost_device *device;
 	unsigned number; /* of connections before it */
 	int fd, backend_fd;
 	uint64_t features, protocol_features;
+	struct peer peer;
 	struct guest_memory memory;
 	struct peer_mapping *inflight;
 	uint16_t inflight_ring_count, inflight_ring_size;
@@ -61,6 +64,16 @@ void device_report(struct vhost_device *device, const struct error *err);
 /* In the order of their creation; NULL gives the first. */
 struct vhost_device *device_next(const struct vhost_device *previous);
 
+/* crew.c: jobs that each have a fiber. All zeros to begin with. */
+struct crew {
+	unsigned working;
+	struct condition finished;
+};
+
+/* Waits, for the job itself, only where there is no memory for a fiber. */
+void crew_add_wait(struct crew *crew, void (*run_wait)(void *arg), void *arg);
+void crew_finish_wait(struct crew *crew);
+
 /* connection.c */
 void connection_serve_wait(int fd, void *arg); /* `arg` is the device */
 bool connection_is_alive(const struct vhost_connection *connection);
@@ -97,4 +110,3 @@ void ring_destroy_wait(struct vhost_ring *ring);
 /* ring_io.c */
 extern const struct queue_ops ring_queue_ops;
 void ring_io_init(struct vhost_ring *ring);
-void ring_signal(int fd);

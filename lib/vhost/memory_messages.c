@@ -33,7 +33,7 @@ int handle_set_mem_table_wait(struct vhost_connection *connection, struct vhost_
 			      struct error *err)
 {
 	uint32_t count = message->payload.memory.count;
-	struct guest_memory other = {0};
+	struct guest_memory other = {.peer = &connection->peer};
 	int rc = 0;
 
 	if (count != message->fd_count ||
@@ -95,7 +95,7 @@ int handle_set_log_base_wait(struct vhost_connection *connection, struct vhost_m
 
 	if (log.size && !message->fd_count)
 		return error_set(err, -EINVAL, "the log's descriptor is missing");
-	if (log.size && peer_map(message->fds[0], log.offset, log.size, &new, err))
+	if (log.size && peer_map(&connection->peer, message->fds[0], log.offset, log.size, &new, err))
 		return err->code;
 	vhost_device_pause_wait(connection->device);
 	connection->memory.log = new;
@@ -153,7 +153,7 @@ int handle_set_inflight_fd_wait(struct vhost_connection *connection, struct vhos
 		return error_set(
 			err, -EINVAL,
 			"the in-flight area is not one of ours; reset the device to get a new one");
-	if (peer_map(message->fds[0], area->offset, size, &mapping, err))
+	if (peer_map(&connection->peer, message->fds[0], area->offset, size, &mapping, err))
 		return err->code;
 	peer_unmap_wait(&connection->inflight);
 	connection->inflight = mapping;

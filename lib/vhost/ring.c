@@ -21,6 +21,7 @@ struct vhost_ring *ring_get(struct vhost_connection *connection, uint32_t index,
 		struct vhost_ring *ring = zalloc_aligned(device->ops->ring_size);
 
 		ring->device = device;
+		ring->peer = &connection->peer;
 		queue_init(&ring->queue, &device->group, index, &ring_queue_ops);
 		ring_io_init(ring);
 		connection->rings[index] = ring;
@@ -80,8 +81,8 @@ static int start_device_wait(struct vhost_connection *connection, struct error *
 
 	if (connection->device_started)
 		return 0;
-	if (connection->start_failed) /* until the connection's own retry, so that it is waited for
-					 once */
+	/* Until the connection's own retry, so that it is waited for once and not for each ring. */
+	if (connection->start_failed)
 		return -EAGAIN;
 
 	int rc = device->ops->start_wait(device, err);
@@ -119,7 +120,7 @@ static int open_wait(struct vhost_ring *ring, struct error *err)
 	ring->open = true;
 	ring->device->group.memory_node = env_memory_node(areas.device);
 	/* A predecessor may have died between a publication and its interrupt. */
-	ring_signal(ring->call_fd);
+	peer_event_signal(ring->call_fd);
 	return 0;
 }
 
@@ -136,7 +137,7 @@ void ring_run_wait(struct vhost_ring *ring)
 	struct vhost_connection *connection = ring->device->connection;
 	struct error err = {0};
 
-	if (!ring->started || ring->running || ring->device->deleting)
+	if (!ring->started || ring->running || ring->device->deleting || peer_is_lost(ring->peer))
 		return;
 
 	bool was_open = ring->open;
@@ -144,8 +145,7 @@ void ring_run_wait(struct vhost_ring *ring)
 
 	store_once(ring->fault, rc ? "it cannot run as the front end has set it up" : NULL);
 	if (rc) {
-		/* Front ends remove a region before they add its replacement, so that is no news.
-		 */
+		/* Front ends remove a region before they add its replacement: that is no news. */
 		if (err.code && !(was_open && rc == -EFAULT)) {
 			error_prefix(&err, "queue %u cannot run", ring->queue.index);
 			device_report(ring->device, &err);
@@ -199,19 +199,31 @@ void ring_destroy_wait(struct vhost_ring *ring)
 	free(ring);
 }
 
-static void on_each_ring_wait(struct vhost_device *device, void (*run_wait)(struct vhost_ring *))
+static void halt_job_wait(void *ring)
 {
-	for (unsigned i = 0; device->connection && i < VHOST_MAX_RINGS; i++)
-		if (device->connection->rings[i])
-			run_wait(device->connection->rings[i]);
+	ring_halt_wait(ring);
 }
 
+/* Rings that have requests out drain side by side, and none fetches more while another drains. */
 void vhost_device_pause_wait(struct vhost_device *device)
 {
-	on_each_ring_wait(device, ring_halt_wait);
+	struct crew crew = {0};
+
+	for (unsigned i = 0; i < VHOST_MAX_RINGS; i++) {
+		struct vhost_ring *ring = vhost_device_ring(device, i);
+
+		if (ring && ring->running)
+			crew_add_wait(&crew, halt_job_wait, ring);
+	}
+	crew_finish_wait(&crew);
 }
 
 void vhost_device_resume_wait(struct vhost_device *device)
 {
-	on_each_ring_wait(device, ring_run_wait);
+	for (unsigned i = 0; i < VHOST_MAX_RINGS; i++) {
+		struct vhost_ring *ring = vhost_device_ring(device, i);
+
+		if (ring)
+			ring_run_wait(ring);
+	}
 }

@@ -2,20 +2,13 @@
 #include "internal.h"
 
 #include <penstock/env.h>
-#include <sys/eventfd.h>
 
 #define RATE_WINDOW_US 10000
+#define GLANCE_PERIOD_US 1000
 
 static struct vhost_ring *ring_of(struct queue *queue)
 {
 	return container_of(queue, struct vhost_ring, queue);
-}
-
-/* A full counter means that the signal is pending already. */
-void ring_signal(int fd)
-{
-	if (fd >= 0)
-		eventfd_write(fd, 1);
 }
 
 /* Sets the earliest time of the next interrupt, from the rate over the last window. */
@@ -47,7 +40,7 @@ static void interrupt_if_wanted(struct vhost_ring *ring, bool last)
 	}
 	if (!virtq_wants_interrupt(&ring->virtq, last))
 		return;
-	ring_signal(ring->call_fd);
+	peer_event_signal(ring->call_fd);
 	queue_count(&ring->queue, interrupts, 1);
 	if (ring->spacing.settings.delay_base_us)
 		space_interrupts(ring);
@@ -72,9 +65,9 @@ static void publish(struct deferred *deferred)
 static COLD void report_fault(struct vhost_ring *ring)
 {
 	store_once(ring->fault, ring->virtq.fault);
-	log_limited(&ring->log_limit, LOG_LEVEL_ERROR, "%s: queue %u has stopped: %s",
+	log_limited(&ring->device->log_limit, LOG_LEVEL_ERROR, "%s: queue %u has stopped: %s",
 		    ring->device->name, ring->queue.index, ring->virtq.fault);
-	ring_signal(ring->error_fd);
+	peer_event_signal(ring->error_fd);
 }
 
 static unsigned serve_batch(struct vhost_ring *ring)
@@ -86,6 +79,12 @@ static unsigned serve_batch(struct vhost_ring *ring)
 
 	unsigned count = virtq_fetch(&ring->virtq, requests, MIN(ring->appetite, VIRTQ_BATCH));
 
+	/* They may be made of zeros and stale descriptors. The records keep any that are real. */
+	if (peer_is_lost(ring->peer)) {
+		ring->virtq.fault = "memory that the front end shared has gone";
+		store_once(ring->fault, ring->virtq.fault); /* the connection logs it */
+		return 0;
+	}
 	if (count) {
 		gate_enter(&ring->queue.gate, count);
 		ring->serve(ring, requests, count);
@@ -109,18 +108,42 @@ static unsigned poll_ring(struct queue *queue)
 
 static bool enable_kicks(struct queue *queue)
 {
-	return virtq_enable_kicks(&ring_of(queue)->virtq) && ring_of(queue)->appetite;
+	struct vhost_ring *ring = ring_of(queue);
+
+	if (!ring->gets_kicks)
+		timer_start(&ring->glance, reactor_now() + env_ticks_from_us(GLANCE_PERIOD_US));
+	return virtq_enable_kicks(&ring->virtq) && ring->appetite;
+}
+
+static void glance(struct timer *timer)
+{
+	struct queue *queue = &container_of(timer, struct vhost_ring, glance)->queue;
+
+	if (enable_kicks(queue))
+		queue_wake(queue);
 }
 
 static void disable_kicks(struct queue *queue)
 {
+	timer_stop(&ring_of(queue)->glance);
 	virtq_disable_kicks(&ring_of(queue)->virtq);
+}
+
+/* A predecessor may have died between a write to the ring and its mark in the log. */
+static void log_ring(const struct virtq *virtq)
+{
+	struct virtq_area_sizes sizes = virtq_area_sizes(virtq->size, virtq->packed);
+
+	guest_memory_written(virtq->memory, virtq->areas.device, sizes.device);
+	if (virtq->packed)
+		guest_memory_written(virtq->memory, virtq->areas.descriptors, sizes.descriptors);
 }
 
 static void attach(struct queue *queue)
 {
 	struct vhost_ring *ring = ring_of(queue);
 
+	log_ring(&ring->virtq);
 	ring->device->ops->attach(ring);
 	/* All at once: a stop could not tell the front end which of these were still to do. */
 	while (ring->virtq.replays_left && serve_batch(ring))
@@ -133,6 +156,7 @@ static void detach(struct queue *queue)
 	struct vhost_ring *ring = ring_of(queue);
 
 	defer_cancel(&ring->publish);
+	timer_stop(&ring->glance);
 	timer_stop(&ring->spacing.timer);
 	ring->spacing.next_ticks = 0;
 	interrupt_if_wanted(ring, true);
@@ -154,5 +178,6 @@ void ring_io_init(struct vhost_ring *ring)
 	ring->serve = ring->device->ops->serve;
 	ring->publish.run = publish;
 	ring->spacing.timer.expired = gap_ended;
+	ring->glance.expired = glance;
 	ring->call_fd = ring->error_fd = -1;
 }

@@ -1,7 +1,7 @@
 /* The messages that concern one ring. Any of them may be the first to mention it. */
 #include "internal.h"
 
-#include <fcntl.h>
+#include <sys/eventfd.h>
 
 int handle_set_vring_num(struct vhost_connection *connection, struct vhost_message *message,
 			 struct error *err)
@@ -83,9 +83,9 @@ static struct vhost_ring *take_ring_fd(struct vhost_connection *connection,
 			  message->fd_count, has_fd);
 		return NULL;
 	}
+	if (has_fd && peer_event_accept(message->fds[0], err))
+		return NULL;
 	*fd = take_fd(message);
-	if (has_fd)
-		fcntl(*fd, F_SETFL, fcntl(*fd, F_GETFL) | O_NONBLOCK);
 	return ring_get(connection, message->payload.number & VHOST_RING_INDEX_MASK, err);
 }
 
@@ -97,9 +97,16 @@ int handle_set_vring_kick_wait(struct vhost_connection *connection, struct vhost
 
 	if (!ring)
 		return err->code;
+
+	bool gets_kicks = fd >= 0;
+
+	/* With one that stays silent, the queue parks like any other, and we glance at it. */
+	if (!gets_kicks && (fd = eventfd(0, EFD_CLOEXEC)) < 0)
+		return error_set(err, -errno, "cannot make an eventfd: %m");
 	ring_halt_wait(ring);
 	close_fd(&ring->queue.kick_fd);
 	ring->queue.kick_fd = fd;
+	ring->gets_kicks = gets_kicks;
 	ring->started = true;
 	ring_run_wait(ring);
 	return 0;
@@ -136,7 +143,7 @@ int handle_set_vring_call_wait(struct vhost_connection *connection, struct vhost
 		return err->code;
 	replace_fd_wait(ring, (struct swap){&ring->call_fd, fd});
 	if (ring->open) /* the last interrupt may have gone to the old one */
-		ring_signal(fd);
+		peer_event_signal(fd);
 	return 0;
 }
 

@@ -9,6 +9,7 @@
 
 #include <inttypes.h>
 #include <limits.h>
+#include <penstock/guest_memory.h>
 #include <string.h>
 
 /* Well below the 2 GiB at which the kernel cuts a transfer short. */
@@ -199,7 +200,9 @@ void file_submit(struct bdev_channel *base, struct bdev_io *io)
 	struct file_channel *channel = container_of(base, struct file_channel, base);
 
 	io->scratch[0] = (uintptr_t)channel;
-	if (likely((io->op == BDEV_READ || io->op == BDEV_WRITE) && io->iov_count <= IOV_MAX &&
+	if (io->op == BDEV_WRITE && peer_buffers_are_lost(io->iov, io->iov_count)) {
+		bdev_complete(io, -EIO);
+	} else if (likely((io->op == BDEV_READ || io->op == BDEV_WRITE) && io->iov_count <= IOV_MAX &&
 		   io->length <= MAX_QUEUED_BYTES)) {
 		enqueue(channel, io);
 	} else if (io->op == BDEV_FLUSH) {

@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <penstock/bdev_rpc.h>
 #include <penstock/env.h>
+#include <penstock/guest_memory.h>
 #include <string.h>
 
 #define STEP_BYTES (256 * KiB)
@@ -43,12 +44,14 @@ static void prefetch_request(const char *data, const struct bdev_io *io)
 	}
 }
 
-static void copy(char *data, const struct bdev_io *io, uint64_t skip, uint64_t length)
+static int copy(char *data, const struct bdev_io *io, uint64_t skip, uint64_t length)
 {
-	if (io->op == BDEV_READ)
-		iov_scatter(io->iov, io->iov_count, skip, data + io->offset + skip, length);
-	else
-		iov_gather(io->iov, io->iov_count, skip, data + io->offset + skip, length);
+	char *disk = data + io->offset + skip;
+
+	if (io->op == BDEV_WRITE)
+		return peer_buffers_gather(io->iov, io->iov_count, skip, disk, length);
+	iov_scatter(io->iov, io->iov_count, skip, disk, length);
+	return 0;
 }
 
 static void copy_batch(struct deferred *deferred)
@@ -60,8 +63,7 @@ static void copy_batch(struct deferred *deferred)
 	for (struct bdev_io *io; (io = bdev_io_list_take(&batch));) {
 		if (batch.first)
 			prefetch_request(channel->data, batch.first);
-		copy(channel->data, io, 0, io->length);
-		bdev_complete(io, 0);
+		bdev_complete(io, copy(channel->data, io, 0, io->length));
 	}
 }
 
@@ -70,19 +72,20 @@ static unsigned step(struct poller *poller)
 	struct malloc_channel *channel = container_of(poller, struct malloc_channel, stepper);
 	struct bdev_io *io = bdev_io_list_take(&channel->long_requests);
 	uint64_t done = io->scratch[0], length = MIN(io->length - done, STEP_BYTES);
+	int status = 0;
 
 	if (io->op == BDEV_READ || io->op == BDEV_WRITE)
-		copy(channel->data, io, done, length);
+		status = copy(channel->data, io, done, length);
 	else
 		memset(channel->data + io->offset + done, 0, length);
 	io->scratch[0] = done + length;
-	if (io->scratch[0] < io->length) {
+	if (!status && io->scratch[0] < io->length) {
 		bdev_io_list_append(&channel->long_requests, io);
 		return 1;
 	}
 	if (!channel->long_requests.first)
 		poller_stop(poller);
-	bdev_complete(io, 0);
+	bdev_complete(io, status);
 	return 1;
 }
 
