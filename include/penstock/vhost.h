@@ -34,6 +34,7 @@ struct vhost_ring {
 	unsigned appetite;
 	void (*serve)(struct vhost_ring *ring, struct virtq_request **requests, unsigned count);
 	struct deferred publish;
+	uint64_t rested_ticks; /* when it is next polled */
 	int call_fd, error_fd;
 	struct vhost_spacing {
 		struct vhost_coalescing settings;

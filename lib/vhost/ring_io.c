@@ -5,6 +5,7 @@
 
 #define RATE_WINDOW_US 10000
 #define GLANCE_PERIOD_US 1000
+#define RESTED_REQUESTS_PER_US 8
 
 static struct vhost_ring *ring_of(struct queue *queue)
 {
@@ -92,11 +93,22 @@ static unsigned serve_batch(struct vhost_ring *ring)
 	return count;
 }
 
+/*
+ * Polling the head of a packed ring takes away the line that its driver is filling, over and over.
+ * So once we have caught up with a driver that sends several requests at a time, we let it work.
+ */
+static void rest(struct vhost_ring *ring, unsigned count)
+{
+	ring->rested_ticks = reactor_now() + env_ticks_from_us(count) / RESTED_REQUESTS_PER_US;
+}
+
 static unsigned poll_ring(struct queue *queue)
 {
 	struct vhost_ring *ring = ring_of(queue);
-	unsigned count = serve_batch(ring);
+	unsigned count = reactor_now() < ring->rested_ticks ? 0 : serve_batch(ring);
 
+	if (ring->virtq.packed && count > 1 && count < VIRTQ_BATCH)
+		rest(ring, count);
 	if (count)
 		return count;
 	if (ring->virtq.unsignalled)
