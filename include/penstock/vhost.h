@@ -42,7 +42,7 @@ struct vhost_ring {
 		uint64_t gap_ticks, next_ticks;
 		uint64_t window_start_ticks, window_start_requests;
 	} spacing;
-	const char *fault; /* as reported; any thread may load it */
+	const char *fault;   /* as reported; any thread may load it */
 	struct timer glance; /* runs while a ring that gets no kicks is parked */
 
 	/* Constant while it runs. */

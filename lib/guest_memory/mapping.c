@@ -19,8 +19,8 @@ static size_t page_size_of(int fd)
 	return !fstatfs(fd, &fs) && fs.f_type == HUGETLBFS_MAGIC ? fs.f_bsize : getpagesize();
 }
 
-int peer_map(struct peer *peer, int fd, uint64_t offset, uint64_t size, struct peer_mapping **mapping,
-	     struct error *err)
+int peer_map(struct peer *peer, int fd, uint64_t offset, uint64_t size,
+	     struct peer_mapping **mapping, struct error *err)
 {
 	struct stat file;
 

@@ -177,8 +177,8 @@ void connection_serve_wait(int fd, void *arg)
 						.number = connections++,
 						.fd = fd,
 						.backend_fd = -1,
-.peer.on_loss = memory_lost,
-.memory.peer = &connection->peer,
+						.peer.on_loss = memory_lost,
+						.memory.peer = &connection->peer,
 						.config_stale = true};
 	device->connection = connection;
 	log_info("%s: a front end has connected", device->name);

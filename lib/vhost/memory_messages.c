@@ -95,7 +95,8 @@ int handle_set_log_base_wait(struct vhost_connection *connection, struct vhost_m
 
 	if (log.size && !message->fd_count)
 		return error_set(err, -EINVAL, "the log's descriptor is missing");
-	if (log.size && peer_map(&connection->peer, message->fds[0], log.offset, log.size, &new, err))
+	if (log.size &&
+	    peer_map(&connection->peer, message->fds[0], log.offset, log.size, &new, err))
 		return err->code;
 	vhost_device_pause_wait(connection->device);
 	connection->memory.log = new;

@@ -152,7 +152,8 @@ def test_names_cannot_leave_the_socket_folder(new_daemon):
     (folder / "inner").mkdir(parents=True)
     daemon.restart("-S", folder)
     create_bdev(daemon)
-    escapes = ("../out", "inner/../../out", str(daemon.dir / "out"), "..", ".")
+    (folder / "link").symlink_to(daemon.dir)
+    escapes = ("../out", "link/out", "inner/../../out", str(daemon.dir / "out"), "..", ".")
     for name in (*escapes, "", "x" * 108):
         refused_creation(daemon, ctrlr=name)
     refusal(daemon, "vhost_create_blk_controller", ctrlr="cut\0short", dev_name=BDEV)

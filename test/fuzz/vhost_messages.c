@@ -57,9 +57,9 @@ static int compose(const struct front_end *front, struct fuzz_input *input, uint
 	case VHOST_ADD_MEM_REG:
 	case VHOST_REM_MEM_REG:
 		payload->memory.count = 1;
-		payload->memory.regions[0] =
-			(struct vhost_region){fuzz_mostly(input, 0), fuzz_mostly(input, MEMORY_SIZE),
-					      fuzz_mostly(input, 0), fuzz_mostly(input, 0)};
+		payload->memory.regions[0] = (struct vhost_region){
+			fuzz_mostly(input, 0), fuzz_mostly(input, MEMORY_SIZE),
+			fuzz_mostly(input, 0), fuzz_mostly(input, 0)};
 		return MEMORY;
 	case VHOST_SET_LOG_BASE:
 		payload->log = (struct vhost_log){1, fuzz_mostly(input, 0)};
@@ -110,9 +110,9 @@ static void send_wait(struct front_end *front, struct fuzz_input *input, uint32_
 				 fuzz_mostly(input, sizeof(payload)) % (sizeof(payload) + 1)},
 				payload};
 
-	front->dropped |= socket_send_wait(front->socket, &packet,
-					   sizeof(packet.header) + packet.header.size, fds, fd_count,
-					   WAIT_FOREVER) < 0;
+	front->dropped |=
+		socket_send_wait(front->socket, &packet, sizeof(packet.header) + packet.header.size,
+				 fds, fd_count, WAIT_FOREVER) < 0;
 }
 
 /* Returns once all that was sent has been handled. Every reply must be well-formed. */
@@ -124,15 +124,16 @@ static void settle_wait(struct front_end *front)
 
 	send_wait(front, &(struct fuzz_input){0}, VHOST_GET_QUEUE_NUM, 0);
 	while (!front->dropped && reply.header.request != VHOST_GET_QUEUE_NUM) {
-		front->dropped = socket_receive_wait(front->socket, &reply, sizeof(reply.header), &fd,
-						     &fd_count, 1, WAIT_FOREVER);
+		front->dropped = socket_receive_wait(front->socket, &reply, sizeof(reply.header),
+						     &fd, &fd_count, 1, WAIT_FOREVER);
 		close_fd(&fd);
 		fd_count = 0;
 		if (front->dropped)
 			return;
 		FUZZ_CHECK(reply.header.flags == (VHOST_VERSION | VHOST_IS_REPLY));
 		FUZZ_CHECK(reply.header.size <= sizeof(reply.payload));
-		FUZZ_CHECK(!socket_receive_wait(front->socket, (char *)&reply + sizeof(reply.header),
+		FUZZ_CHECK(!socket_receive_wait(front->socket,
+						(char *)&reply + sizeof(reply.header),
 						reply.header.size, NULL, NULL, 0, WAIT_FOREVER));
 	}
 }
@@ -147,9 +148,9 @@ static void send_any_wait(struct front_end *front)
 static void start_ring_wait(struct front_end *front)
 {
 	static const uint32_t order[] = {
-		VHOST_SET_PROTOCOL_FEATURES, VHOST_SET_FEATURES,   VHOST_SET_MEM_TABLE,
-		VHOST_SET_INFLIGHT_FD,	     VHOST_SET_LOG_BASE,   VHOST_SET_VRING_NUM,
-		VHOST_SET_VRING_BASE,	     VHOST_SET_VRING_ADDR, VHOST_SET_VRING_CALL,
+		VHOST_SET_PROTOCOL_FEATURES, VHOST_SET_FEATURES,    VHOST_SET_MEM_TABLE,
+		VHOST_SET_INFLIGHT_FD,	     VHOST_SET_LOG_BASE,    VHOST_SET_VRING_NUM,
+		VHOST_SET_VRING_BASE,	     VHOST_SET_VRING_ADDR,  VHOST_SET_VRING_CALL,
 		VHOST_SET_VRING_KICK,	     VHOST_SET_VRING_ENABLE};
 	uint32_t ring = fuzz_below(front->input, RINGS), left_out = fuzz_number(front->input, 2);
 
@@ -160,7 +161,8 @@ static void start_ring_wait(struct front_end *front)
 }
 
 /* Through the file, since a mapping of our own could raise SIGBUS. */
-static void poke(const struct front_end *front, int file, uint64_t at, const void *from, size_t size)
+static void poke(const struct front_end *front, int file, uint64_t at, const void *from,
+		 size_t size)
 {
 	FUZZ_CHECK(pwrite(front->files[file], from, size, (off_t)at) == (ssize_t)size);
 }
@@ -186,8 +188,8 @@ static void offer_wait(struct front_end *front)
 	uint32_t ring = fuzz_below(input, RINGS), count = front->offered[ring]++;
 	uint64_t area = (uint64_t)ring * 3 * RING_AREA_SIZE, place = count % RING_SIZE;
 	uint64_t table = BUFFERS_ADDRESS + place * KiB, header = table + 64, data = header + 64;
-	uint16_t lap = BIT(count / RING_SIZE % 2 ? VRING_PACKED_DESC_F_USED
-						 : VRING_PACKED_DESC_F_AVAIL);
+	uint16_t lap =
+		BIT(count / RING_SIZE % 2 ? VRING_PACKED_DESC_F_USED : VRING_PACKED_DESC_F_AVAIL);
 	uint64_t words[2] = {fuzz_below(input, 16)}, fills = fuzz_below(input, 2);
 
 	words[1] = fuzz_mostly(input, 0);
@@ -195,7 +197,8 @@ static void offer_wait(struct front_end *front)
 	poke_descriptor(front, table, header, fuzz_mostly(input, 16), VRING_DESC_F_NEXT, 1);
 	poke_descriptor(front, table + 16, data, fuzz_mostly(input, 512),
 			VRING_DESC_F_NEXT | fills * VRING_DESC_F_WRITE, 2);
-	poke_descriptor(front, table + 32, data + 512, fuzz_mostly(input, 1), VRING_DESC_F_WRITE, 0);
+	poke_descriptor(front, table + 32, data + 512, fuzz_mostly(input, 1), VRING_DESC_F_WRITE,
+			0);
 	poke_descriptor(front, area + 16 * place, table, 48,
 			VRING_DESC_F_INDIRECT | (front->packed ? lap : 0), place);
 	if (!front->packed) {
@@ -269,7 +272,8 @@ void fuzz_setup_wait(void)
 {
 	struct front_end front = {0};
 
-	fuzz_rpc_wait("bdev_malloc_create", "{\"name\":\"a\",\"num_blocks\":64,\"block_size\":512}");
+	fuzz_rpc_wait("bdev_malloc_create",
+		      "{\"name\":\"a\",\"num_blocks\":64,\"block_size\":512}");
 	fuzz_rpc_wait("vhost_create_blk_controller", "{\"ctrlr\":\"blk\",\"dev_name\":\"a\"}");
 
 	/* The first eventfd makes the daemon open what it keeps for signalling. */

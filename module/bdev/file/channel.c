@@ -202,8 +202,8 @@ void file_submit(struct bdev_channel *base, struct bdev_io *io)
 	io->scratch[0] = (uintptr_t)channel;
 	if (io->op == BDEV_WRITE && peer_buffers_are_lost(io->iov, io->iov_count)) {
 		bdev_complete(io, -EIO);
-	} else if (likely((io->op == BDEV_READ || io->op == BDEV_WRITE) && io->iov_count <= IOV_MAX &&
-		   io->length <= MAX_QUEUED_BYTES)) {
+	} else if (likely((io->op == BDEV_READ || io->op == BDEV_WRITE) &&
+			  io->iov_count <= IOV_MAX && io->length <= MAX_QUEUED_BYTES)) {
 		enqueue(channel, io);
 	} else if (io->op == BDEV_FLUSH) {
 		bdev_io_list_append(&channel->flushes_waiting, io);
