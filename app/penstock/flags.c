@@ -24,6 +24,7 @@ enum {
 	KEY_RPCS_ALLOWED,
 	KEY_SILENCE,
 	KEY_SKIP_ERRORS,
+	KEY_STATE_FILE,
 	KEY_TUNING,
 	KEY_WAIT_FOR_RPC,
 };
@@ -42,6 +43,7 @@ static const struct flag {
 	{'c', "config", "FILE", "load this JSON configuration"},
 	{KEY_JSON, "json", "FILE", "the same as -c"},
 	{KEY_SKIP_ERRORS, "json-ignore-init-errors", NULL, "log and skip its calls that fail"},
+	{KEY_STATE_FILE, "state-file", "FILE", "save every change here, and load it at start"},
 	{KEY_WAIT_FOR_RPC, "wait-for-rpc", NULL, "stay in start-up until framework_start_init"},
 	{KEY_INTERRUPT_MODE, "interrupt-mode", NULL, "stop polling a silent queue sooner"},
 	{KEY_POLL_ALWAYS, "poll-always", NULL, "never stop polling, and never sleep"},
@@ -167,6 +169,9 @@ static int apply(struct parser *parser, int key, const char *value, struct error
 		break;
 	case KEY_SKIP_ERRORS:
 		app->skip_config_errors = true;
+		break;
+	case KEY_STATE_FILE:
+		app->state_path = value;
 		break;
 	case KEY_WAIT_FOR_RPC:
 		app->wait_for_rpc = true;

@@ -19,6 +19,7 @@ struct app_options {
 	bool no_huge;
 	const char *config_path;
 	bool skip_config_errors;
+	const char *state_path; /* once this file exists, it is loaded instead of `config_path` */
 	const char *rpc_socket;
 	bool wait_for_rpc; /* stay in the start-up phase until framework_start_init */
 	const char *pid_path;
@@ -47,5 +48,8 @@ bool app_is_stopping(void);
 /* Starts the subsystems and loads the rest of the configuration. A failure stops the program. */
 int app_start_init_wait(struct error *err);
 
-/* Waits until that has been done. Fails if the program stops first. */
+/* Tries again the calls of the state file that have failed. */
+int app_retry_state_wait(struct error *err);
+
+/* Waits until start-up is over. Fails if the program stops first. */
 int app_ready_wait(struct error *err);

@@ -58,6 +58,23 @@ int rpc_config_read(const char *path, bool skip_errors, struct rpc_config **load
 int rpc_config_apply_wait(const struct rpc_config *config, const bool *cancel, struct error *err);
 void rpc_config_free(struct rpc_config *config);
 
+/* The state file. Without one, the rest of these do nothing. */
+
+/* Locks the file, and reads it if it exists. It may block, and needs no control thread. */
+int rpc_state_open(const char *path, bool *exists, struct error *err);
+
+/*
+ * Makes those of its calls that are still to be made, as far as the phase allows. One that fails is
+ * logged and kept. From the first time in the runtime phase on, every change is saved.
+ */
+int rpc_state_restore_wait(const bool *cancel, struct error *err);
+
+/* The calls that are kept, each with its error. */
+json_t *rpc_state_pending(void);
+
+/* When no call is running any more: leaves the file to a successor. */
+void rpc_state_close(void);
+
 /* The server */
 
 struct rpc_server;

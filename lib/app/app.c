@@ -49,7 +49,14 @@ static void fail(const struct error *err)
 
 static int apply_config_wait(struct error *err)
 {
-	return app.config ? rpc_config_apply_wait(app.config, &app.stopping, err) : 0;
+	if (app.config && rpc_config_apply_wait(app.config, &app.stopping, err))
+		return err->code;
+	return rpc_state_restore_wait(&app.stopping, err);
+}
+
+int app_retry_state_wait(struct error *err)
+{
+	return app_ready_wait(err) ?: rpc_state_restore_wait(&app.stopping, err);
 }
 
 int app_start_init_wait(struct error *err)
@@ -163,6 +170,7 @@ static void stop_wait(void)
 	app_stop();
 	if (app.server)
 		rpc_server_close_wait(app.server);
+	rpc_state_close();
 	rpc_subsystems_stop_wait();
 	reactors_stop();
 	watch_stop(&app.signals);
@@ -197,15 +205,30 @@ static int run(struct error *err)
 	return err->code;
 }
 
+static int read_files(struct error *err)
+{
+	const struct app_options *options = app.options;
+	bool has_state = false;
+
+	if (options->state_path && rpc_state_open(options->state_path, &has_state, err))
+		return err->code;
+	if (!options->config_path)
+		return 0;
+	if (!has_state)
+		return rpc_config_read(options->config_path, options->skip_config_errors,
+				       &app.config, err);
+	log_notice("loading the state file %s, and not %s", options->state_path,
+		   options->config_path);
+	return 0;
+}
+
 int app_run(const struct app_options *options, struct error *err)
 {
 	app.options = options;
-	if (options->config_path &&
-	    rpc_config_read(options->config_path, options->skip_config_errors, &app.config, err))
-		return err->code;
 
-	int rc = run(err);
+	int rc = read_files(err) ?: run(err);
 
+	rpc_state_close();
 	close_fd(&app.signals.fd);
 	rpc_config_free(app.config);
 	return rc;

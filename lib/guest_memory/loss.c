@@ -90,20 +90,22 @@ int peer_buffers_gather(const struct iovec *iov, unsigned count, size_t skip, vo
 	return peer_buffers_are_lost(iov, count) ? -EIO : 0;
 }
 
+static void tell_if_lost(struct peer *peer)
+{
+	if (peer && load_once(peer->lost) && !peer->told) {
+		peer->told = true;
+		peer->on_loss(peer);
+	}
+}
+
 static void tell_owners(struct message *news)
 {
 	struct peer_mapping *mapping;
 
 	(void)news;
 	(void)__atomic_exchange_n(&news_posted, false, __ATOMIC_ACQ_REL);
-	list_for_each(mapping, &mappings, link) {
-		struct peer *peer = mapping->peer;
-
-		if (peer && load_once(peer->lost) && !peer->told) {
-			peer->told = true;
-			peer->on_loss(peer);
-		}
-	}
+	list_for_each(mapping, &mappings, link)
+		tell_if_lost(mapping->peer);
 }
 
 static bool put_zeros(char *start, size_t size)
@@ -172,4 +174,5 @@ void mapping_unregister(struct peer_mapping *mapping)
 	if (mapping->covers)
 		__atomic_fetch_sub(&peer_mappings_lost, 1, __ATOMIC_RELAXED);
 	unlock();
+	tell_if_lost(mapping->peer); /* the news may still be on its way */
 }

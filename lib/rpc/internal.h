@@ -18,6 +18,28 @@ static inline const struct rpc_method *rpc_signature(const struct rpc_method *me
 	return method->like ? method->like : method;
 }
 
+/* rpc_call_wait(), leaving the state file alone. */
+int rpc_call_unsaved_wait(const char *name, json_t *params, json_t **result, struct error *err);
+
+/* state.c */
+
+/* Saves the state after a call that may have changed it. Takes and returns the call's outcome. */
+int state_record_wait(const char *method, json_t *params, int rc, struct error *err);
+
+/* pending.c */
+
+int pending_add_all(const json_t *document, struct error *err);
+void pending_clear(void);
+
+/* Makes those that the phase allows, and keeps any that fail. Returns 0 or -ECANCELED. */
+int pending_run_wait(const bool *cancel);
+
+/* Drops the calls for an object that this one deletes. Returns true if only they had made it. */
+bool pending_note_call(const char *method, const json_t *params, bool succeeded);
+
+/* Adds them to the saved subsystems, having dropped any that a call there replaces. */
+void pending_merge_into(json_t *subsystems);
+
 /* params.c */
 
 /* Fills in `args`, which is all zeros. Every failure is RPC_INVALID_PARAMS. */

@@ -138,7 +138,7 @@ static int run_wait(const struct rpc_method *method, const void *args, json_t **
 	return 0;
 }
 
-int rpc_call_wait(const char *name, json_t *params, json_t **result, struct error *err)
+int rpc_call_unsaved_wait(const char *name, json_t *params, json_t **result, struct error *err)
 {
 	const struct rpc_method *method;
 	AUTO_FREE void *args = NULL;
@@ -152,5 +152,19 @@ int rpc_call_wait(const char *name, json_t *params, json_t **result, struct erro
 	report_ignored(method, params);
 	rc = run_wait(method, args, result, err);
 	log_debug(rpc, "%s: %s", name, rc ? err->message : "done");
+	return rc;
+}
+
+int rpc_call_wait(const char *name, json_t *params, json_t **result, struct error *err)
+{
+	const struct rpc_method *method;
+	json_auto_t *value = NULL;
+	bool changes = !find(name, &method, err) && rpc_signature(method)->flags & RPC_CHANGES;
+	int rc = rpc_call_unsaved_wait(name, params, &value, err);
+
+	if (changes)
+		rc = state_record_wait(name, params, rc, err);
+	if (!rc)
+		*result = value ? json_incref(value) : json_true();
 	return rc;
 }

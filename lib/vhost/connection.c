@@ -161,7 +161,13 @@ static void disconnect_wait(struct vhost_connection *connection)
 /* Wakes the connection's fiber. The front end sees the end only once its rings have drained. */
 static void memory_lost(struct peer *peer)
 {
-	shutdown(container_of(peer, struct vhost_connection, peer)->fd, SHUT_RD);
+	struct vhost_connection *connection = container_of(peer, struct vhost_connection, peer);
+	struct error err;
+
+	error_set(&err, -EFAULT,
+		  "dropped the front end: memory that it shared has gone; its file has shrunk, or huge pages have run out");
+	device_report(connection->device, &err);
+	shutdown(connection->fd, SHUT_RD);
 }
 
 void connection_serve_wait(int fd, void *arg)
@@ -185,11 +191,7 @@ void connection_serve_wait(int fd, void *arg)
 
 	while (!rc && next_message_wait(connection))
 		rc = serve_message_wait(connection, &err);
-	if (peer_is_lost(&connection->peer))
-		rc = error_set(
-			&err, -EFAULT,
-			"memory that it shared has gone; its file has shrunk, or huge pages have run out");
-	if (rc && !device->deleting) {
+	if (rc && !device->deleting && !peer_is_lost(&connection->peer)) {
 		error_prefix(&err, "dropped the front end");
 		device_report(device, &err);
 	}

@@ -7,6 +7,7 @@
 #include <linux/virtio_config.h>
 #include <linux/virtio_ring.h>
 #include <penstock/env.h>
+#include <string.h>
 
 struct vhost_ring *ring_get(struct vhost_connection *connection, uint32_t index, struct error *err)
 {
@@ -142,13 +143,15 @@ void ring_run_wait(struct vhost_ring *ring)
 
 	bool was_open = ring->open;
 	int rc = was_open ? remap(ring, &err) : open_wait(ring, &err);
+	const char *earlier = ring->fault ? ring->device->last_error : NULL;
 
 	store_once(ring->fault, rc ? "it cannot run as the front end has set it up" : NULL);
 	if (rc) {
 		/* Front ends remove a region before they add its replacement: that is no news. */
 		if (err.code && !(was_open && rc == -EFAULT)) {
 			error_prefix(&err, "queue %u cannot run", ring->queue.index);
-			device_report(ring->device, &err);
+			if (!earlier || strcmp(earlier, err.message) != 0)
+				device_report(ring->device, &err);
 		}
 		return;
 	}

@@ -57,6 +57,19 @@ RPC_METHOD(framework_get_config, get_config, struct get_config_args, RPC_RUNTIME
 	   RPC_REQUIRED(name, "The subsystem"),
 	   RPC_OPTIONAL(with_batches, "Allows batches in the reply, which never needs any"));
 
+static int retry_state_wait(const void *data, json_t **result, struct error *err)
+{
+	(void)data;
+	if (app_retry_state_wait(err))
+		return err->code;
+	*result = rpc_state_pending();
+	return 0;
+}
+
+RPC_METHOD(framework_retry_state, retry_state_wait, RPC_NO_ARGS, RPC_RUNTIME,
+	   "Tries again the calls of the state file that failed at start, and lists those that "
+	   "still fail, each with its `error`.");
+
 struct get_methods_args {
 	bool current, include_aliases;
 };

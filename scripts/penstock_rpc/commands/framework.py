@@ -26,6 +26,11 @@ COMMANDS = [
         toggle("--with-batches", "keep calls that the daemon groups in their groups"),
         show=as_json,
     ),
+    Command(
+        "framework_retry_state",
+        "Try the state file's failed calls again, and list those that still fail.",
+        show=as_json,
+    ),
     Command("framework_get_reactors", "List the reactors and their load.", show=as_json),
     Command("thread_get_stats", "Show each thread's busy and idle time.", show=as_json),
 ]

@@ -1,0 +1,201 @@
+"""--state-file: every answered change outlives the daemon, and a missing device loses nothing."""
+
+import json
+import resource
+import threading
+from contextlib import suppress
+
+import pytest
+
+from harness.blk import attach_blk
+from harness.daemon import DaemonError, RpcError
+from harness.scsi import ScsiDisk, attach_scsi, serve_scsi
+from harness.serving import create_bdev, image_path, serve_blk
+from harness.survival import STATE_FILE
+from harness.wait import wait_until
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon(*STATE_FILE)
+
+
+def saved_calls(daemon):
+    subsystems = json.loads((daemon.dir / "state.json").read_text())["subsystems"]
+    return [call for subsystem in subsystems for call in subsystem["config"]]
+
+
+def saved_names(daemon):
+    params = [call.get("params", {}) for call in saved_calls(daemon)]
+    return {each.get("ctrlr") or each.get("name") for each in params} - {None}
+
+
+def bdev_names(daemon):
+    return {bdev["name"] for bdev in daemon.rpc("bdev_get_bdevs")}
+
+
+def crash(daemon):
+    daemon.kill()
+    daemon.start()
+
+
+def test_changes_outlive_a_kill_and_a_stop(daemon):
+    socket = serve_blk(daemon, create_bdev(daemon, "uring"))
+    serve_scsi(daemon, create_bdev(daemon, "null", "kept"), controller="scsi")
+    daemon.rpc("bdev_null_delete", name=create_bdev(daemon, "null", "deleted"))
+    daemon.rpc("vhost_controller_set_coalescing", ctrlr="scsi", delay_base_us=9, iops_threshold=100)
+    before = daemon.rpc("bdev_get_bdevs"), daemon.rpc("vhost_get_controllers")
+    with attach_blk(socket) as disk:
+        disk.write(0, b"x" * 512)
+    crash(daemon)
+    daemon.restart()
+    assert (daemon.rpc("bdev_get_bdevs"), daemon.rpc("vhost_get_controllers")) == before
+    with attach_blk(socket) as disk:
+        assert disk.read(0, 512) == b"x" * 512
+    assert (daemon.dir / "state.json").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_kill_among_many_changes_loses_none_that_was_answered(daemon):
+    answered = set()
+
+    def create(prefix):
+        with suppress(OSError):
+            for number in range(10**6):
+                answered.add(create_bdev(daemon, "null", f"{prefix}{number}"))
+
+    for turn in range(3):
+        goal = len(answered) + 10
+        clients = [threading.Thread(target=create, args=(f"{turn}{c}",)) for c in "abc"]
+        for client in clients:
+            client.start()
+        wait_until(lambda goal=goal: len(answered) >= goal and saved_calls(daemon), "answers")
+        daemon.kill()
+        for client in clients:
+            client.join()
+        daemon.start()
+        assert bdev_names(daemon) >= answered
+
+
+@pytest.fixture
+def missing(daemon):
+    """Restarts with the file of bdev "gone" away, and gives a function that brings it back."""
+    for name in ("gone", "here"):
+        serve_blk(daemon, create_bdev(daemon, "uring", name), f"blk_{name}")
+    serve_scsi(daemon, "here", "gone", controller="scsi")
+    daemon.kill()
+    away = image_path(daemon, "gone").rename(daemon.dir / "away")
+    daemon.start()
+    return lambda: away.rename(image_path(daemon, "gone"))
+
+
+@pytest.mark.parametrize("by_restart", [False, True], ids=["retry", "restart"])
+def test_a_missing_device_is_reported_and_kept(daemon, missing, by_restart):
+    assert str(image_path(daemon, "gone")) in daemon.log
+    with attach_blk(daemon.socket_path("blk_here")) as disk:
+        disk.flush()
+    create_bdev(daemon, "null", "later")
+    crash(daemon)
+    failed = daemon.rpc("framework_retry_state")
+    assert "No such file" in failed[0]["error"]
+    assert [call["method"] for call in failed] == [
+        "bdev_uring_create",
+        "vhost_create_blk_controller",
+        "vhost_scsi_controller_add_target",
+        "vhost_start_scsi_controller",
+    ]
+    for controller in ("blk_gone", "scsi"):
+        with pytest.raises((FileNotFoundError, ConnectionRefusedError)):
+            attach_blk(daemon.socket_path(controller)).__enter__()
+
+    missing()
+    if by_restart:
+        crash(daemon)
+    assert daemon.rpc("framework_retry_state") == []
+    assert bdev_names(daemon) == {"gone", "here", "later"}
+    with attach_scsi(daemon.socket_path("scsi")) as disk:
+        ScsiDisk(disk.front_end, 1).flush()
+    with attach_blk(daemon.socket_path("blk_gone")) as disk:
+        disk.flush()
+
+
+def test_a_missing_device_can_be_deleted(daemon, missing):
+    daemon.rpc("vhost_delete_controller", ctrlr="blk_gone")
+    daemon.rpc("vhost_delete_controller", ctrlr="scsi")
+    daemon.rpc("bdev_uring_delete", name="gone")
+    assert saved_names(daemon) == {"here", "blk_here"}
+    with pytest.raises(RpcError):
+        daemon.rpc("bdev_uring_delete", name="gone")
+
+
+def test_a_missing_device_can_be_replaced(daemon, missing):
+    create_bdev(daemon, "malloc", "gone")
+    assert daemon.rpc("framework_retry_state") == []
+    missing()
+    crash(daemon)
+    assert daemon.rpc("bdev_get_bdevs", name="gone")[0]["product_name"] == "Malloc disk"
+    assert daemon.rpc("framework_retry_state") == []
+
+
+def test_a_call_that_this_release_lacks_is_kept(daemon):
+    call = {"method": "bdev_future_create", "params": {"name": "f"}}
+    daemon.stop()
+    state = {"subsystems": [{"subsystem": "future", "config": [call]}]}
+    (daemon.dir / "state.json").write_text(json.dumps(state))
+    daemon.start()
+    create_bdev(daemon, "null")
+    assert call in saved_calls(daemon)
+
+
+@pytest.mark.parametrize("text", ["", '{"subsystems": [', '{"subsystems": [{"config": 1}]}'])
+def test_a_damaged_file_is_left_alone(new_daemon, text):
+    daemon = new_daemon(*STATE_FILE)
+    (daemon.dir / "state.json").write_text(text)
+    with pytest.raises(DaemonError, match=r"state file state\.json: repair it"):
+        daemon.start()
+    assert (daemon.dir / "state.json").read_text() == text
+
+
+def test_a_change_that_cannot_be_saved_says_so(daemon):
+    for name in range(30):
+        create_bdev(daemon, "null", f"n{name}")
+    before = saved_calls(daemon)
+    limits = resource.prlimit(daemon.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(daemon.pid, resource.RLIMIT_FSIZE, (4096, limits[1]))
+    with pytest.raises(RpcError, match=r"took effect, but a restart would undo it.*state\.json"):
+        create_bdev(daemon, "null", "unsaved")
+    assert saved_calls(daemon) == before
+    resource.prlimit(daemon.pid, resource.RLIMIT_FSIZE, limits)
+    create_bdev(daemon, "null", "next")
+    assert {"unsaved", "next"} <= saved_names(daemon)
+
+
+def test_a_configuration_file_only_seeds_the_state(new_daemon):
+    daemon = new_daemon(*STATE_FILE, "-c", "seed.json")
+    call = {
+        "method": "bdev_null_create",
+        "params": {"name": "a", "num_blocks": 8, "block_size": 512},
+    }
+    seed = {"subsystems": [{"subsystem": "bdev", "config": [call]}]}
+    (daemon.dir / "seed.json").write_text(json.dumps(seed))
+    daemon.start()
+    assert saved_names(daemon) == {"a"}
+    daemon.rpc("bdev_null_delete", name="a")
+    crash(daemon)
+    assert bdev_names(daemon) == set()
+
+
+def test_a_start_that_is_cut_short_loses_nothing(daemon):
+    create_bdev(daemon, "null")
+    before = saved_calls(daemon)
+    daemon.restart(*STATE_FILE, "--wait-for-rpc")
+    daemon.rpc("bdev_set_options", bdev_auto_examine=False)
+    daemon.restart()
+    assert saved_calls(daemon) == before
+    daemon.rpc("framework_start_init")
+    assert len(bdev_names(daemon)) == 1
+
+
+@pytest.mark.slow
+def test_two_daemons_cannot_share_a_file(daemon, new_daemon):
+    with pytest.raises(DaemonError, match="another daemon uses it"):
+        new_daemon("--state-file", daemon.dir / "state.json").start()
