@@ -72,6 +72,10 @@ struct vhost_device_ops {
 	int (*start_wait)(struct vhost_device *device, struct error *err);
 	void (*stop_wait)(struct vhost_device *device);
 
+	/* May be NULL. Locked, with every ring stopped: after a reset, and after a disconnection.
+	 */
+	void (*driver_gone)(struct vhost_device *device);
+
 	/* Fills in a zeroed configuration space. NULL where the front end keeps that itself. */
 	void (*read_config)(struct vhost_device *device, uint8_t config[VHOST_CONFIG_SIZE]);
 

@@ -149,6 +149,8 @@ static void disconnect_wait(struct vhost_connection *connection)
 		if (connection->rings[i])
 			ring_destroy_wait(connection->rings[i]);
 	device->connection = NULL;
+	if (device->ops->driver_gone)
+		device->ops->driver_gone(device);
 	vhost_device_unlock(device);
 
 	close_fd(&connection->backend_fd);
@@ -164,8 +166,9 @@ static void memory_lost(struct peer *peer)
 	struct vhost_connection *connection = container_of(peer, struct vhost_connection, peer);
 	struct error err;
 
-	error_set(&err, -EFAULT,
-		  "dropped the front end: memory that it shared has gone; its file has shrunk, or huge pages have run out");
+	error_set(
+		&err, -EFAULT,
+		"dropped the front end: memory that it shared has gone; its file has shrunk, or huge pages have run out");
 	device_report(connection->device, &err);
 	shutdown(connection->fd, SHUT_RD);
 }

@@ -27,7 +27,8 @@ static uint64_t offered_features(const struct vhost_device *device)
 static uint64_t offered_protocol_features(const struct vhost_device *device)
 {
 	return COMMON_PROTOCOL_FEATURES |
-	       (device->ops->read_config ? BIT(VHOST_PROTOCOL_CONFIG) : 0);
+	       (device->ops->read_config ? BIT(VHOST_PROTOCOL_CONFIG) : 0) |
+	       (device->ops->driver_gone ? BIT(VHOST_PROTOCOL_RESET_DEVICE) : 0);
 }
 
 int handle_get_features(struct vhost_connection *connection, struct vhost_message *message,
@@ -119,6 +120,8 @@ int handle_reset_wait(struct vhost_connection *connection, struct vhost_message 
 		ring_close(ring);
 		ring->enabled = false;
 	}
+	if (connection->device->ops->driver_gone)
+		connection->device->ops->driver_gone(connection->device);
 	return 0;
 }
 
