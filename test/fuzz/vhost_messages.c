@@ -3,12 +3,13 @@
  * that sends any message with any descriptors, offers requests, scribbles on the memory that it
  * shares, and shrinks it. Afterwards the controller must have let go of everything.
  */
-#include "lib/vhost/protocol.h"
 #include "support/fuzz.h"
 
 #include <fcntl.h>
 #include <linux/virtio_config.h>
 #include <linux/virtio_ring.h>
+#include <penstock/vhost.h>
+#include <penstock/vhost_wire.h>
 #include <poll.h>
 #include <stdio.h>
 #include <string.h>
@@ -31,7 +32,7 @@ enum { MEMORY, RECORDS, LOG, KICK, CALL, PIPE_READER, PIPE_WRITER, FILES };
 struct front_end {
 	struct fuzz_input *input;
 	int socket, files[FILES];
-	bool packed, dropped;
+	bool scsi, packed, dropped;
 	uint16_t offered[RINGS];
 };
 
@@ -181,7 +182,7 @@ static void do_nothing(void *arg)
 	(void)arg;
 }
 
-/* An indirect table of a header, data and a status. */
+/* An indirect table of a header, data and a status; for SCSI, the last two change places. */
 static void offer_wait(struct front_end *front)
 {
 	struct fuzz_input *input = front->input;
@@ -190,15 +191,19 @@ static void offer_wait(struct front_end *front)
 	uint64_t table = BUFFERS_ADDRESS + place * KiB, header = table + 64, data = header + 64;
 	uint16_t lap =
 		BIT(count / RING_SIZE % 2 ? VRING_PACKED_DESC_F_USED : VRING_PACKED_DESC_F_AVAIL);
-	uint64_t words[2] = {fuzz_below(input, 16)}, fills = fuzz_below(input, 2);
+	uint8_t bytes[64] = {front->scsi ? 1 : fuzz_below(input, 16)};
+	uint16_t second_flags = fuzz_below(input, 2) * VRING_DESC_F_WRITE;
 
-	words[1] = fuzz_mostly(input, 0);
-	poke(front, MEMORY, header, words, sizeof(words));
-	poke_descriptor(front, table, header, fuzz_mostly(input, 16), VRING_DESC_F_NEXT, 1);
-	poke_descriptor(front, table + 16, data, fuzz_mostly(input, 512),
-			VRING_DESC_F_NEXT | fills * VRING_DESC_F_WRITE, 2);
-	poke_descriptor(front, table + 32, data + 512, fuzz_mostly(input, 1), VRING_DESC_F_WRITE,
-			0);
+	/* The command, or the sector. */
+	fuzz_bytes(input, bytes + (front->scsi ? 19 : 8), fuzz_below(input, 17));
+	poke(front, MEMORY, header, bytes, sizeof(bytes));
+	poke_descriptor(front, table, header, fuzz_mostly(input, front->scsi ? 51 : 16),
+			VRING_DESC_F_NEXT, 1);
+	poke_descriptor(front, table + 16, data,
+			fuzz_mostly(input, front->scsi && second_flags ? 108 : 512),
+			VRING_DESC_F_NEXT | second_flags, 2);
+	poke_descriptor(front, table + 32, data + 512, fuzz_mostly(input, front->scsi ? 512 : 1),
+			VRING_DESC_F_WRITE, 0);
 	poke_descriptor(front, area + 16 * place, table, 48,
 			VRING_DESC_F_INDIRECT | (front->packed ? lap : 0), place);
 	if (!front->packed) {
@@ -224,11 +229,12 @@ static void resize(struct front_end *front)
 	FUZZ_CHECK(!ftruncate(fd, (off_t)(fuzz_below(front->input, 9) * 4 * KiB)));
 }
 
-static void connect_to(struct front_end *front, const char *controller)
+static void plug_in(struct front_end *front)
 {
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
 
-	snprintf(address.sun_path, sizeof(address.sun_path), "%s/%s", fuzz_folder(), controller);
+	snprintf(address.sun_path, sizeof(address.sun_path), "%s/%s", fuzz_folder(),
+		 front->scsi ? "scsi" : "blk");
 	front->socket = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
 	FUZZ_CHECK(!connect(front->socket, (struct sockaddr *)&address, sizeof(address)));
 	for (int file = MEMORY; file <= LOG; file++) {
@@ -275,9 +281,12 @@ void fuzz_setup_wait(void)
 	fuzz_rpc_wait("bdev_malloc_create",
 		      "{\"name\":\"a\",\"num_blocks\":64,\"block_size\":512}");
 	fuzz_rpc_wait("vhost_create_blk_controller", "{\"ctrlr\":\"blk\",\"dev_name\":\"a\"}");
+	fuzz_rpc_wait("vhost_create_scsi_controller", "{\"ctrlr\":\"scsi\"}");
+	fuzz_rpc_wait("vhost_scsi_controller_add_target",
+		      "{\"ctrlr\":\"scsi\",\"scsi_target_num\":0,\"bdev_name\":\"a\"}");
 
 	/* The first eventfd makes the daemon open what it keeps for signalling. */
-	connect_to(&front, "blk");
+	plug_in(&front);
 	send_wait(&front, &(struct fuzz_input){0}, VHOST_SET_VRING_CALL, 0);
 	hang_up_wait(&front);
 }
@@ -288,10 +297,11 @@ void fuzz_one_wait(struct fuzz_input *input)
 		start_ring_wait, send_any_wait, send_any_wait, send_any_wait, settle_wait,
 		offer_wait,	 offer_wait,	scribble,      resize,
 	};
-	struct front_end front = {.input = input, .packed = fuzz_below(input, 2)};
+	uint8_t choices = fuzz_number(input, 1);
+	struct front_end front = {.input = input, .scsi = choices & 1, .packed = choices & 2};
 	unsigned open_fds = count_open_fds();
 
-	connect_to(&front, "blk");
+	plug_in(&front);
 	for (unsigned i = 0; i < MAX_STEPS && input->size > sizeof(struct vhost_header); i++)
 		if (!front.dropped)
 			steps[fuzz_below(input, ARRAY_SIZE(steps))](&front);

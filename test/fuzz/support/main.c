@@ -85,6 +85,9 @@ int fuzz_main(int argc, char **argv)
 	};
 	struct error err;
 
+	/* Threads that hand work to each other are much quicker on one core of a busy machine. */
+	CPU_SET(sched_getcpu(), &options.reactors.cores);
+	sched_setaffinity(0, sizeof(cpu_set_t), &options.reactors.cores);
 	folder = string_printf("%s/penstock-XXXXXX", getenv("TMPDIR") ?: "/tmp");
 	FUZZ_CHECK(mkdtemp(folder));
 	atexit(remove_folder);
