@@ -1,0 +1,211 @@
+/*
+ * Split and packed rings, from the driver's side (virtio 1.2, 2.7 and 2.8).
+ *
+ * A tag owns VIRTIO_CHAIN_MAX descriptors, so a ring needs no free list and is never full. The
+ * device can write to all of the ring: what we must rely on is kept outside it, and of what the
+ * device writes only an index and a tag are read, once, and checked.
+ */
+#include <linux/virtio_config.h>
+#include <linux/virtio_ring.h>
+#include <penstock/dma.h>
+#include <penstock/virtio.h>
+#include <sys/eventfd.h>
+
+#define WRAP 0x8000
+#define PACKED_AVAILABLE (1 << VRING_PACKED_DESC_F_AVAIL)
+#define PACKED_USED (1 << VRING_PACKED_DESC_F_USED)
+
+static uint16_t flags_of(const struct virtio_buffer *chain, unsigned i, unsigned count)
+{
+	return (chain[i].device_writes ? VRING_DESC_F_WRITE : 0) |
+	       (i + 1 < count ? VRING_DESC_F_NEXT : 0);
+}
+
+static void split_add(struct virtio_ring *ring, unsigned tag, const struct virtio_buffer *chain,
+		      unsigned count)
+{
+	struct vring_desc *descriptors = ring->descriptors;
+	struct vring_avail *available = ring->driver;
+	unsigned head = tag * VIRTIO_CHAIN_MAX;
+
+	for (unsigned i = 0; i < count; i++)
+		descriptors[head + i] = (struct vring_desc){
+			chain[i].address, chain[i].length, flags_of(chain, i, count), head + i + 1};
+	available->ring[ring->next_available++ & (ring->size - 1)] = head;
+}
+
+static uint16_t packed_advance(const struct virtio_ring *ring, uint16_t position, unsigned count)
+{
+	position += count;
+	return (position & ~WRAP) < ring->size ? position : (position - ring->size) ^ WRAP;
+}
+
+static struct vring_packed_desc *packed_at(const struct virtio_ring *ring, uint16_t position)
+{
+	return (struct vring_packed_desc *)ring->descriptors + (position & ~WRAP);
+}
+
+/* Backwards, since the flags of the first descriptor hand the whole chain over. */
+static void packed_add(struct virtio_ring *ring, unsigned tag, const struct virtio_buffer *chain,
+		       unsigned count)
+{
+	for (unsigned i = count; i--;) {
+		uint16_t position = packed_advance(ring, ring->next_available, i);
+		struct vring_packed_desc *descriptor = packed_at(ring, position);
+		uint16_t owner = position & WRAP ? PACKED_AVAILABLE : PACKED_USED;
+
+		descriptor->addr = chain[i].address;
+		descriptor->len = chain[i].length;
+		descriptor->id = tag;
+		if (!i)
+			dma_write_barrier();
+		store_once(descriptor->flags, flags_of(chain, i, count) | owner);
+	}
+	ring->next_available = packed_advance(ring, ring->next_available, count);
+}
+
+void virtio_ring_add(struct virtio_ring *ring, unsigned tag, const struct virtio_buffer *chain,
+		     unsigned count)
+{
+	assert(count && count <= VIRTIO_CHAIN_MAX && !ring->chain_lengths[tag]);
+	ring->chain_lengths[tag] = count;
+	ring->outstanding++;
+	if (ring->packed)
+		packed_add(ring, tag, chain, count);
+	else
+		split_add(ring, tag, chain, count);
+}
+
+static bool wants_kick(const struct virtio_ring *ring)
+{
+	if (ring->packed)
+		return load_once(((struct vring_packed_desc_event *)ring->device)->flags) !=
+		       VRING_PACKED_EVENT_FLAG_DISABLE;
+	return !(load_once(((struct vring_used *)ring->device)->flags) & VRING_USED_F_NO_NOTIFY);
+}
+
+void virtio_ring_publish(struct virtio_ring *ring)
+{
+	if (!ring->packed) {
+		dma_write_barrier();
+		store_once(((struct vring_avail *)ring->driver)->idx, ring->next_available);
+	}
+	full_barrier();
+	if (!wants_kick(ring))
+		return;
+	if (ring->doorbell) {
+		dma_write_barrier();
+		*ring->doorbell = ring->index;
+	} else {
+		eventfd_write(ring->kick_fd, 1);
+	}
+}
+
+static bool device_has(const struct virtio_ring *ring, uint32_t tag)
+{
+	return tag < ring->size / VIRTIO_CHAIN_MAX && ring->chain_lengths[tag];
+}
+
+static int split_take(struct virtio_ring *ring)
+{
+	struct vring_used *used = ring->device;
+
+	if (ring->next_used == ring->known_used) {
+		uint16_t index = load_once(used->idx);
+
+		if (index == ring->next_used)
+			return -EAGAIN;
+		if ((uint16_t)(index - ring->next_used) > ring->outstanding)
+			return -EPROTO;
+		ring->known_used = index;
+		dma_read_barrier();
+	}
+
+	uint32_t head = load_once(used->ring[ring->next_used & (ring->size - 1)].id);
+
+	if (head % VIRTIO_CHAIN_MAX || !device_has(ring, head / VIRTIO_CHAIN_MAX))
+		return -EPROTO;
+	ring->next_used++;
+	return (int)(head / VIRTIO_CHAIN_MAX);
+}
+
+static int packed_take(struct virtio_ring *ring)
+{
+	struct vring_packed_desc *descriptor = packed_at(ring, ring->next_used);
+	uint16_t both = PACKED_AVAILABLE | PACKED_USED;
+
+	if ((load_once(descriptor->flags) & both) != (ring->next_used & WRAP ? both : 0))
+		return -EAGAIN;
+	dma_read_barrier();
+
+	uint16_t tag = load_once(descriptor->id);
+
+	if (!device_has(ring, tag))
+		return -EPROTO;
+	ring->next_used = packed_advance(ring, ring->next_used, ring->chain_lengths[tag]);
+	return tag;
+}
+
+int virtio_ring_take(struct virtio_ring *ring)
+{
+	int tag = ring->packed ? packed_take(ring) : split_take(ring);
+
+	if (tag >= 0) {
+		ring->chain_lengths[tag] = 0;
+		ring->outstanding--;
+	}
+	return tag;
+}
+
+void virtio_ring_want_calls(struct virtio_ring *ring, bool wanted)
+{
+	if (ring->packed)
+		store_once(((struct vring_packed_desc_event *)ring->driver)->flags,
+			   wanted ? VRING_PACKED_EVENT_FLAG_ENABLE
+				  : VRING_PACKED_EVENT_FLAG_DISABLE);
+	else
+		store_once(((struct vring_avail *)ring->driver)->flags,
+			   wanted ? 0 : VRING_AVAIL_F_NO_INTERRUPT);
+	if (wanted)
+		full_barrier();
+}
+
+/* Each of the three areas has room for either kind of ring, on cache lines of its own. */
+
+static size_t descriptor_bytes(unsigned size)
+{
+	return round_up(size * sizeof(struct vring_desc), CACHE_LINE);
+}
+
+static size_t driver_bytes(unsigned size)
+{
+	return round_up(sizeof(struct vring_avail) + (size + 1) * sizeof(uint16_t), CACHE_LINE);
+}
+
+size_t virtio_ring_bytes(unsigned size)
+{
+	return virtio_allocation_bytes(descriptor_bytes(size) + driver_bytes(size) +
+				       sizeof(struct vring_used) +
+				       (size + 1) * sizeof(struct vring_used_elem));
+}
+
+struct virtio_ring *virtio_link_add_ring(struct virtio_link *link, unsigned size)
+{
+	struct virtio_ring *ring = zalloc_aligned(sizeof(*ring) + size / VIRTIO_CHAIN_MAX);
+	char *memory = virtio_link_allocate(link, virtio_ring_bytes(size));
+
+	assert(is_power_of_two(size) && size >= VIRTIO_CHAIN_MAX && size < WRAP);
+	ring->packed = link->features & BIT(VIRTIO_F_RING_PACKED);
+	if (!list_is_empty(&link->rings))
+		ring->index = container_of(link->rings.prev, struct virtio_ring, link)->index + 1;
+	ring->size = size;
+	ring->next_available = ring->next_used = ring->packed ? WRAP : 0;
+	ring->chain_lengths = (uint8_t *)(ring + 1);
+	ring->descriptors = memory;
+	ring->driver = memory + descriptor_bytes(size);
+	ring->device = memory + descriptor_bytes(size) + driver_bytes(size);
+	ring->kick_fd = ring->call_fd = -1;
+	virtio_ring_want_calls(ring, false);
+	list_append(&link->rings, &ring->link);
+	return ring;
+}

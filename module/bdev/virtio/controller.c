@@ -1,0 +1,271 @@
+/* The list of controllers, and the life of each from attaching to detaching. */
+#include "initiator.h"
+
+#include <penstock/env.h>
+#include <penstock/rpc.h>
+#include <string.h>
+#include <sys/eventfd.h>
+
+#define SECOND_US UINT64_C(1000000)
+#define RETRY_US 100000		/* while requests wait */
+#define SLOW_RETRY_US SECOND_US /* once they fail */
+
+static struct list initiators = LIST_INIT(initiators);
+
+struct initiator *initiator_next(const struct initiator *previous)
+{
+	for (struct list *node = previous ? previous->entry.next : initiators.next;
+	     node != &initiators; node = node->next) {
+		struct initiator *initiator = container_of(node, struct initiator, entry);
+
+		if (initiator->attached && !initiator->detaching)
+			return initiator;
+	}
+	return NULL;
+}
+
+json_t *initiator_describe(const struct initiator *initiator)
+{
+	const struct initiator_options *options = &initiator->options;
+
+	return json_pack("{si si ss ss sb sb}", "vq_count",
+			 initiator->queue_count + initiator->driver->own_rings, "vq_size",
+			 initiator->ring_size, "type", options->trtype,
+			 strcmp(options->trtype, virtio_pci.name) ? "socket" : "pci_address",
+			 options->traddr, "packed_ring", initiator->packed, "connected",
+			 initiator->connected);
+}
+
+static void release(struct initiator *initiator)
+{
+	if (--initiator->references)
+		return;
+	close_fd(&initiator->news_fd);
+	free((char *)initiator->options.name);
+	free((char *)initiator->options.traddr);
+	free(initiator->queues);
+	free(initiator);
+}
+
+static uint64_t ticks_after(uint64_t us)
+{
+	return env_ticks() + env_ticks_from_us(us);
+}
+
+static uint64_t timeout_us(const struct initiator *initiator)
+{
+	return initiator->options.reconnect_timeout_sec * SECOND_US;
+}
+
+static void begin_detaching(struct initiator *initiator)
+{
+	initiator->detaching = true;
+	if (initiator->link && !initiator->connected)
+		virtio_link_lose(initiator->link, -ECANCELED, "it is being detached");
+	eventfd_write(initiator->news_fd, 1);
+	condition_broadcast(&initiator->changed);
+}
+
+/* The controller's fiber. */
+
+static void serve_wait(struct initiator *initiator)
+{
+	for (;;) {
+		initiator->driver->tend_wait(initiator);
+		if (initiator->detaching || !initiator_check_link(initiator))
+			return;
+		initiator_news_wait(initiator, WAIT_FOREVER);
+	}
+}
+
+static void reconnect_wait(struct initiator *initiator)
+{
+	const char *name = initiator->options.name;
+	bool overdue = false;
+	int reported = 0;
+	struct error err;
+
+	log_limited(&initiator->log_limit, LOG_LEVEL_WARNING,
+		    "virtio controller %s: lost %s: %s; requests wait up to %u s for it", name,
+		    initiator->options.traddr, initiator->link->loss.message,
+		    initiator->options.reconnect_timeout_sec);
+	initiator->deadline_ticks = ticks_after(timeout_us(initiator));
+	initiator_disconnect_wait(initiator);
+	for (;;) {
+		uint64_t next_ticks = ticks_after(overdue ? SLOW_RETRY_US : RETRY_US);
+
+		while (!initiator->detaching && env_ticks() < next_ticks)
+			initiator_news_wait(initiator, next_ticks);
+		if (initiator->detaching)
+			return;
+		if (!initiator_connect_wait(initiator, &err))
+			break;
+		overdue = env_ticks() >= initiator->deadline_ticks;
+		if (overdue && err.code != reported) {
+			log_limited(&initiator->log_limit, LOG_LEVEL_ERROR,
+				    "virtio controller %s: requests fail until %s is back: %s",
+				    name, initiator->options.traddr, err.message);
+			reported = err.code;
+		}
+	}
+	log_limited(&initiator->log_limit, LOG_LEVEL_NOTICE, "virtio controller %s: reconnected",
+		    name);
+	initiator_scan_wait(initiator, &err);
+}
+
+/* A device that works may finish what the disks' users have sent. One that hangs may not. */
+static void dismantle_wait(struct initiator *initiator)
+{
+	uint64_t deadline_ticks = ticks_after(timeout_us(initiator) + SECOND_US);
+
+	while (!list_is_empty(&initiator->disks) && initiator->connected &&
+	       initiator_check_link(initiator) && env_ticks() < deadline_ticks)
+		initiator_news_wait(initiator, deadline_ticks);
+	initiator->deadline_ticks = 0;
+	initiator_disconnect_wait(initiator);
+	while (!list_is_empty(&initiator->disks))
+		initiator_news_wait(initiator, WAIT_FOREVER);
+	for (unsigned i = 0; i < initiator->queue_count; i++)
+		initiator_queue_destroy_wait(initiator->queues[i]);
+	close_fd(&initiator->fence_fd);
+	list_remove(&initiator->entry);
+	initiator->ended = true;
+	condition_broadcast(&initiator->changed);
+}
+
+static void run_wait(void *arg)
+{
+	struct initiator *initiator = arg;
+
+	while (!initiator->detaching) {
+		serve_wait(initiator);
+		if (initiator->link->unplugged) {
+			log_warning("virtio controller %s: detaching, since %s is being unplugged",
+				    initiator->options.name, initiator->options.traddr);
+			begin_detaching(initiator);
+		}
+		if (!initiator->detaching)
+			reconnect_wait(initiator);
+	}
+	dismantle_wait(initiator);
+	release(initiator);
+}
+
+/* For other fibers. */
+
+void initiator_detach_wait(struct initiator *initiator)
+{
+	initiator->references++;
+	begin_detaching(initiator);
+	while (!initiator->ended)
+		condition_wait(&initiator->changed, WAIT_FOREVER);
+	release(initiator);
+}
+
+void initiators_shutdown_wait(void)
+{
+	struct initiator *initiator;
+
+	while ((initiator = list_first(&initiators, struct initiator, entry)))
+		initiator_detach_wait(initiator);
+}
+
+static int check_unused(const struct initiator_options *options, struct error *err)
+{
+	const struct initiator *other;
+
+	list_for_each(other, &initiators, entry) {
+		if (!strcmp(other->options.name, options->name))
+			return error_set(err, -EEXIST, "the name is taken; choose another");
+		if (!strcmp(other->options.traddr, options->traddr))
+			return error_set(err, -EBUSY, "controller %s has it already",
+					 other->options.name);
+	}
+	return 0;
+}
+
+static struct initiator *create(const struct initiator_options *options, int news_fd)
+{
+	struct initiator *initiator = zalloc(sizeof(*initiator));
+
+	*initiator = (struct initiator){
+		.options = *options,
+		.driver = strcmp(options->dev_type, "blk") ? &initiator_scsi : &initiator_blk,
+		.references = 1,
+		.news_fd = news_fd,
+		.fence_fd = -1,
+	};
+	initiator->options.name = string_copy(options->name);
+	initiator->options.traddr = string_copy(options->traddr);
+	list_init(&initiator->disks);
+	list_append(&initiators, &initiator->entry);
+	return initiator;
+}
+
+/* On failure the controller has ended. */
+static int launch_wait(struct initiator *initiator, struct error *err)
+{
+	int rc = initiator_connect_wait(initiator, err) ?: initiator_scan_wait(initiator, err);
+
+	if (!rc && fiber_spawn(run_wait, initiator))
+		rc = error_set(err, -ENOMEM, "out of memory");
+	if (rc) {
+		begin_detaching(initiator);
+		dismantle_wait(initiator);
+	} else {
+		initiator->references++;
+	}
+	return rc;
+}
+
+/* NULL while any disk is still to be registered. */
+static json_t *list_names(const struct initiator *initiator)
+{
+	const struct initiator_disk *disk;
+	json_t *names = json_array();
+
+	list_for_each(disk, &initiator->disks, link) {
+		if (disk->state == DISK_NEW) {
+			json_decref(names);
+			return NULL;
+		}
+		if (disk->state == DISK_REGISTERED)
+			json_array_append_new(names, json_string(disk->bdev.name));
+	}
+	return names;
+}
+
+static int collect_names_wait(struct initiator *initiator, json_t **result, struct error *err)
+{
+	json_t *names;
+
+	while (!(names = list_names(initiator)))
+		condition_wait(&initiator->changed, WAIT_FOREVER);
+	if (!initiator->registration_error.code) {
+		initiator->attached = true;
+		*result = names;
+		return 0;
+	}
+	json_decref(names);
+	*err = initiator->registration_error;
+	initiator_detach_wait(initiator);
+	return err->code;
+}
+
+int initiator_attach_wait(const struct initiator_options *options, json_t **names,
+			  struct error *err)
+{
+	if (check_unused(options, err))
+		return err->code;
+
+	int news_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+
+	if (news_fd < 0)
+		return error_set(err, -errno, "cannot create an eventfd: %m");
+
+	struct initiator *initiator = create(options, news_fd);
+	int rc = launch_wait(initiator, err) ?: collect_names_wait(initiator, names, err);
+
+	release(initiator);
+	return rc;
+}
