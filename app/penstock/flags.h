@@ -1,14 +1,13 @@
 /* The daemon's command line. */
 #pragma once
 
-#include <penstock/app.h>
+#include <penstock/flags.h>
 
 struct flags {
-	enum { ACTION_SERVE, ACTION_HELP, ACTION_VERSION, ACTION_SCHEMA } action;
 	struct app_options app;
 	const char *socket_dir; /* NULL for the current folder */
+	bool no_rpc_server, wants_schema;
 };
 
-/* Applies the flags for the log at once. */
-int flags_parse(int argc, char **argv, struct flags *flags, struct error *err);
-void flags_print_help(void);
+/* Returns as flags_parse() does. */
+int daemon_flags_parse(int argc, char **argv, struct flags *flags, struct error *err);

@@ -15,6 +15,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
@@ -188,11 +189,27 @@ static int live_wait(void *arg)
 	return 0;
 }
 
+/* Each queue of each guest takes descriptors, and the usual soft limit is 1,024. */
+static void raise_file_limit(void)
+{
+	struct rlimit limit;
+
+	if (getrlimit(RLIMIT_NOFILE, &limit))
+		return;
+	limit.rlim_cur = limit.rlim_max;
+	if (setrlimit(RLIMIT_NOFILE, &limit))
+		log_warning("cannot raise the limit on open files: %m");
+}
+
 static int run(struct error *err)
 {
 	const struct app_options *options = app.options;
 	struct env_options env = {.name = options->name, .no_huge = options->no_huge};
 
+	/* A write that would raise one of these fails instead. */
+	signal(SIGPIPE, SIG_IGN);
+	signal(SIGXFSZ, SIG_IGN);
+	raise_file_limit();
 	if ((options->stop_on_signals && catch_signals(err)) || env_init(&env, err))
 		return err->code;
 
