@@ -10,6 +10,8 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#define UNMAP_STEP_BYTES (128 * MiB)
+
 static struct list observers = LIST_INIT(observers);
 
 static size_t page_size_of(int fd)
@@ -63,10 +65,14 @@ int peer_map(struct peer *peer, int fd, uint64_t offset, uint64_t size,
 	return 0;
 }
 
+/* Page tables go a step at a time, since any other thread's mmap() has to wait for each step. */
 static int unmap_pages(void *arg)
 {
 	const struct peer_mapping *mapping = arg;
+	size_t step = MAX(UNMAP_STEP_BYTES, mapping->page_size);
 
+	for (size_t at = 0; at + step < mapping->pages_size; at += step)
+		madvise(mapping->pages + at, step, MADV_DONTNEED);
 	return munmap(mapping->pages, mapping->pages_size);
 }
 
