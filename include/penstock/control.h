@@ -10,6 +10,7 @@
 #pragma once
 
 #include <penstock/reactor.h>
+#include <sys/types.h>
 
 /*
  * Makes the calling thread the control thread, runs `main` as its first fiber, and returns what
@@ -82,7 +83,7 @@ struct listener;
 
 struct listener_options {
 	const char *path;
-	unsigned mode; /* the socket's permissions from the moment it exists; 0 follows the umask */
+	unsigned mode;	    /* its permissions from the moment it exists; 0 for a guest's socket */
 	bool one_at_a_time; /* a second peer stays in the backlog until the first has been served */
 	/* `fd` is non-blocking, and is closed when this returns. */
 	void (*serve_wait)(int fd, void *arg);
@@ -92,6 +93,19 @@ struct listener_options {
 /* Replaces a stale socket. Refuses a live one (-EADDRINUSE), and a file of another kind. */
 int listener_open(const struct listener_options *options, struct listener **listener,
 		  struct error *err);
+
+/* Takes over a non-blocking socket of any family that listens already. `path` only names it. */
+int listener_adopt(int fd, const struct listener_options *options, struct listener **listener,
+		   struct error *err);
+
+/* For guests' sockets. An id of -1 stays ours, and a mode of 0 follows the umask. */
+struct socket_access {
+	uid_t user;
+	gid_t group;
+	unsigned mode;
+};
+
+void listener_set_guest_access(struct socket_access access);
 
 /* Removes the socket, shuts every connection down, and waits for their fibers to return, so
  * it is not for one of those to call. */

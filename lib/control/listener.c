@@ -38,6 +38,13 @@ struct connection {
 	struct list link;
 };
 
+static struct socket_access guest_access = {.user = -1, .group = -1};
+
+void listener_set_guest_access(struct socket_access access)
+{
+	guest_access = access;
+}
+
 /* A peer that we cannot take keeps the socket ready, so watching it would spin. */
 static void back_off(struct listener *listener, int rc)
 {
@@ -154,7 +161,7 @@ static int lock_folder(const char *path)
 static int bind_and_listen(struct listener *listener, struct error *err)
 {
 	const char *path = listener->address.sun_path;
-	unsigned mode = listener->options.mode;
+	unsigned mode = listener->options.mode ?: guest_access.mode;
 	int rc;
 
 	listener->fd = new_socket();
@@ -164,6 +171,14 @@ static int bind_and_listen(struct listener *listener, struct error *err)
 	    bind(listener->fd, (struct sockaddr *)&listener->address, sizeof(listener->address)))
 		return error_set(err, -errno, "cannot create socket %s: %m%s", path,
 				 errno == ENOENT ? "; create its folder first" : "");
+	if (!listener->options.mode && lchown(path, guest_access.user, guest_access.group)) {
+		error_set(
+			err, -errno,
+			"cannot set the owner of socket %s: %m; without privileges, only one of the daemon's own groups can be given",
+			path);
+		unlink(path);
+		return err->code;
+	}
 	if (lstat(path, &listener->file) ||
 	    (mode && (listener->file.st_mode & ALLPERMS) != mode && chmod(path, mode)) ||
 	    listen(listener->fd, SOMAXCONN))
@@ -174,6 +189,38 @@ static int bind_and_listen(struct listener *listener, struct error *err)
 		return 0;
 	unlink(path);
 	return error_set(err, rc, "cannot listen on socket %s: %s", path, strerror(-rc));
+}
+
+static struct listener *listener_new(const struct listener_options *options)
+{
+	struct listener *listener = zalloc(sizeof(*listener));
+	char *path = listener->address.sun_path;
+
+	*listener = (struct listener){.options = *options,
+				      .address.sun_family = AF_UNIX,
+				      .fd = -1,
+				      .watch.ready = accept_peer,
+				      .retry.expired = resume_accepting};
+	strncat(path, options->path, sizeof(listener->address.sun_path) - 1);
+	listener->options.path = path;
+	list_init(&listener->connections);
+	return listener;
+}
+
+int listener_adopt(int fd, const struct listener_options *options, struct listener **listener,
+		   struct error *err)
+{
+	struct listener *made = listener_new(options);
+	int rc = watch_start(&made->watch, fd, EPOLLIN);
+
+	if (rc) {
+		close(fd);
+		free(made);
+		return error_set(err, rc, "cannot listen on %s: %s", options->path, strerror(-rc));
+	}
+	made->fd = fd;
+	*listener = made;
+	return 0;
 }
 
 int listener_open(const struct listener_options *options, struct listener **listener,
@@ -192,15 +239,7 @@ int listener_open(const struct listener_options *options, struct listener **list
 			"socket path %.300s is too long: %zu bytes, where the limit is %zu; "
 			"choose a shorter folder or name",
 			options->path, length, length_max);
-	made = zalloc(sizeof(*made));
-	*made = (struct listener){.options = *options,
-				  .address.sun_family = AF_UNIX,
-				  .fd = -1,
-				  .watch.ready = accept_peer,
-				  .retry.expired = resume_accepting};
-	made->options.path = memcpy(made->address.sun_path, options->path, length);
-	list_init(&made->connections);
-
+	made = listener_new(options);
 	folder = lock_folder(options->path);
 	rc = remove_stale(&made->address, err) ?: bind_and_listen(made, err);
 	close_fd(&folder);

@@ -1,0 +1,193 @@
+/* The HTTP endpoint that Prometheus scrapes: one GET for each connection, and nothing else. */
+#include "metrics.h"
+
+#include <netdb.h>
+#include <penstock/control.h>
+#include <penstock/env.h>
+#include <penstock/rpc.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#define MAX_CLIENTS 16 /* so that they cannot use up the descriptors that guests need */
+#define MAX_REQUEST_BYTES 8192
+#define PATIENCE_US (10 * UINT64_C(1000000))
+
+static struct {
+	struct listener *listener;
+	char *address;
+	unsigned port;
+	unsigned clients;
+} endpoint;
+
+/* Reads up to the end of the headers, all within one timeout. */
+static bool receive_request_wait(int fd, char *request, size_t size)
+{
+	uint64_t deadline_ticks = env_ticks() + env_ticks_from_us(PATIENCE_US);
+	size_t used = 0;
+
+	*request = '\0';
+	while (!strstr(request, "\r\n\r\n")) {
+		uint64_t now = env_ticks();
+
+		if (used == size - 1 || now >= deadline_ticks ||
+		    fd_wait(fd, POLLIN, env_ticks_to_ns(deadline_ticks - now) / 1000) <= 0)
+			return false;
+
+		ssize_t got = recv(fd, request + used, size - 1 - used, 0);
+
+		if (got <= 0)
+			return false;
+		used += got;
+		request[used] = '\0';
+	}
+	return true;
+}
+
+static void reply_wait(int fd, const char *status, const char *body)
+{
+	AUTO_FREE char *head = string_printf(
+		"HTTP/1.1 %s\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+		"Content-Length: %zu\r\nAllow: GET\r\nConnection: close\r\n\r\n",
+		status, strlen(body));
+
+	if (!socket_send_wait(fd, head, strlen(head), NULL, 0, PATIENCE_US))
+		socket_send_wait(fd, body, strlen(body), NULL, 0, PATIENCE_US);
+}
+
+static void reply_with_metrics_wait(int fd)
+{
+	struct error err = {.message = "no memory is left"};
+	AUTO_FREE char *text = NULL;
+	size_t length;
+	FILE *out = open_memstream(&text, &length);
+	int rc = out ? metrics_write_wait(out, &err) : -ENOMEM;
+
+	if ((out && fclose(out)) || rc)
+		reply_wait(fd, "503 Service Unavailable", err.message);
+	else
+		reply_wait(fd, "200 OK", text);
+}
+
+static bool begins_with(const char *text, const char *start)
+{
+	return !strncmp(text, start, strlen(start));
+}
+
+static void serve_wait(int fd, void *unused)
+{
+	char request[MAX_REQUEST_BYTES];
+
+	(void)unused;
+	if (endpoint.clients == MAX_CLIENTS)
+		return;
+	endpoint.clients++;
+	if (!receive_request_wait(fd, request, sizeof(request)))
+		reply_wait(fd, "400 Bad Request", "The request is incomplete, or too long.\n");
+	else if (!begins_with(request, "GET "))
+		reply_wait(fd, "405 Method Not Allowed", "Only GET is served.\n");
+	else if (begins_with(request, "GET /metrics ") || begins_with(request, "GET /metrics?"))
+		reply_with_metrics_wait(fd);
+	else
+		reply_wait(fd, "404 Not Found", "The metrics are at /metrics.\n");
+	endpoint.clients--;
+}
+
+/* Returns a listening socket, and sets *port to the one that it has. */
+static int open_socket(const char *address, unsigned *port, struct error *err)
+{
+	struct addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM}, *found;
+	char service[NI_MAXSERV];
+
+	snprintf(service, sizeof(service), "%u", *port);
+	if (getaddrinfo(address, service, &hints, &found))
+		return error_set(err, RPC_INVALID_PARAMS, "'%s' is not an IPv4 or IPv6 address",
+				 address);
+
+	int fd = socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+	if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) ||
+	    bind(fd, found->ai_addr, found->ai_addrlen) || listen(fd, MAX_CLIENTS) ||
+	    getsockname(fd, found->ai_addr, &found->ai_addrlen) ||
+	    getnameinfo(found->ai_addr, found->ai_addrlen, NULL, 0, service, sizeof(service),
+			NI_NUMERICSERV)) {
+		int rc = error_set(err, -errno, "cannot listen on port %u of %s: %m", *port,
+				   address);
+
+		close_fd(&fd);
+		fd = rc;
+	}
+	*port = strtoul(service, NULL, 10);
+	freeaddrinfo(found);
+	return fd;
+}
+
+static json_t *describe(void)
+{
+	return json_pack("{ss si}", "address", endpoint.address, "port", endpoint.port);
+}
+
+struct start_args {
+	const char *address;
+	uint32_t port;
+};
+
+static int start(const void *data, json_t **result, struct error *err)
+{
+	const struct start_args *args = data;
+	struct listener_options options = {.path = "for metrics", .serve_wait = serve_wait};
+	unsigned port = args->port;
+
+	if (endpoint.listener)
+		return error_set(err, -EEXIST,
+				 "metrics are served on port %u already; see metrics_stop",
+				 endpoint.port);
+
+	int fd = open_socket(args->address, &port, err);
+
+	if (fd < 0 || listener_adopt(fd, &options, &endpoint.listener, err))
+		return err->code;
+	endpoint.address = string_copy(args->address);
+	endpoint.port = port;
+	*result = describe();
+	return 0;
+}
+
+RPC_METHOD(
+	metrics_start, start, struct start_args, RPC_RUNTIME | RPC_CHANGES,
+	"Serves Prometheus metrics over HTTP, at /metrics, and returns the address and the port.",
+	RPC_REQUIRED(port, "0 picks a free one", RPC_RANGE(0, 65535)),
+	RPC_OPTIONAL(address, "An IP address. Whoever can reach it can read the metrics",
+		     RPC_DEFAULT("127.0.0.1")));
+
+static void close_endpoint_wait(void)
+{
+	struct listener *listener = endpoint.listener;
+
+	free(endpoint.address);
+	endpoint.address = NULL;
+	endpoint.listener = NULL;
+	if (listener)
+		listener_close_wait(listener);
+}
+
+static int stop_wait(const void *data, json_t **result, struct error *err)
+{
+	(void)data, (void)result;
+	if (!endpoint.listener)
+		return error_set(err, -ENOENT, "metrics are not being served");
+	close_endpoint_wait();
+	return 0;
+}
+
+RPC_METHOD(metrics_stop, stop_wait, RPC_NO_ARGS, RPC_RUNTIME | RPC_CHANGES,
+	   "Stops serving metrics.");
+
+static void save_config(json_t *calls)
+{
+	if (endpoint.listener)
+		rpc_config_add(calls, "metrics_start", describe());
+}
+
+RPC_SUBSYSTEM(metrics, .depends_on = {"bdev"}, .save_config = save_config,
+	      .shutdown_wait = close_endpoint_wait);
