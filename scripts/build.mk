@@ -1,6 +1,7 @@
-# The client looks for its package in ../share/penstock.
+# The Python programs look for their packages in ../share/penstock.
 .PHONY: install-client
 install: install-client
 install-client:
 	install -D scripts/rpc.py $(BINDIR)/penstock-rpc
-	cd scripts && find penstock_rpc -name '*.py' -exec install -D -m 644 {} $(abspath $(DATADIR))/penstock/{} \;
+	install -D scripts/top.py $(BINDIR)/penstock-top
+	cd scripts && find penstock_rpc penstock_top -name '*.py' -exec install -D -m 644 {} $(abspath $(DATADIR))/penstock/{} \;
