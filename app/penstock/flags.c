@@ -1,5 +1,6 @@
 /* The daemon's own flags. lib/app has those that it shares with the tools. */
 #include "flags.h"
+#include "socket_access.h"
 
 #include <sys/stat.h>
 
@@ -8,12 +9,16 @@
 enum {
 	KEY_NO_RPC_SERVER = FLAG_FIRST_LONG,
 	KEY_RPC_SCHEMA,
+	KEY_SOCKET_MODE,
+	KEY_SOCKET_OWNER,
 	KEY_STATE_FILE,
 	KEY_WAIT_FOR_RPC,
 };
 
 static const struct flag table[] = {
 	{'S', "socket-dir", "DIR", "put the guests' sockets here (default: the current folder)"},
+	{KEY_SOCKET_OWNER, "socket-owner", "OWNER", "give them to USER, USER:GROUP or :GROUP"},
+	{KEY_SOCKET_MODE, "socket-mode", "MODE", "give them these permissions, such as 660"},
 	{'r', "rpc-socket", "PATH", "serve JSON-RPC here (default: " DEFAULT_RPC_SOCKET ")"},
 	{KEY_NO_RPC_SERVER, "no-rpc-server", NULL, "serve no JSON-RPC"},
 	{KEY_STATE_FILE, "state-file", "FILE", "save every change here, and load it at start"},
@@ -41,6 +46,10 @@ static int apply(void *arg, int key, const char *value, struct error *err)
 	case 'S':
 		flags->socket_dir = value;
 		return check_folder(value, err);
+	case KEY_SOCKET_OWNER:
+		return parse_socket_owner(value, &flags->socket_access, err);
+	case KEY_SOCKET_MODE:
+		return parse_socket_mode(value, &flags->socket_access, err);
 	case 'r':
 		app->rpc_socket = value;
 		break;
@@ -71,7 +80,8 @@ int daemon_flags_parse(int argc, char **argv, struct flags *flags, struct error 
 
 	*flags = (struct flags){.app = {.name = "penstock",
 					.rpc_socket = DEFAULT_RPC_SOCKET,
-					.stop_on_signals = true}};
+					.stop_on_signals = true},
+				.socket_access = {.user = -1, .group = -1}};
 
 	int rc = flags_parse(argc, argv, &own, app, err);
 

@@ -1,11 +1,13 @@
 /* The daemon's command line. */
 #pragma once
 
+#include <penstock/control.h>
 #include <penstock/flags.h>
 
 struct flags {
 	struct app_options app;
 	const char *socket_dir; /* NULL for the current folder */
+	struct socket_access socket_access;
 	bool no_rpc_server, wants_schema;
 };
 

@@ -19,6 +19,7 @@ static int serve(const struct flags *flags, struct error *err)
 {
 	signal(SIGINT, leave);
 	signal(SIGTERM, leave);
+	listener_set_guest_access(flags->socket_access);
 	if (flags->socket_dir)
 		vhost_set_socket_dir(flags->socket_dir);
 	return app_run(&flags->app, err);

@@ -5,8 +5,9 @@
  * before any of it is applied: a second daemon must give up before it touches the first one's
  * disks.
  */
-#include <penstock/app.h>
+#include "notify.h"
 
+#include <penstock/app.h>
 #include <penstock/control.h>
 #include <penstock/env.h>
 #include <penstock/log.h>
@@ -153,6 +154,8 @@ static int start_wait(struct error *err)
 		return err->code;
 	if (app.server)
 		rpc_server_serve(app.server);
+	if (!options->main_wait)
+		notify_service_manager("READY=1");
 	return 0;
 }
 
