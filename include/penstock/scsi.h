@@ -74,6 +74,9 @@ void scsi_lun_destroy_wait(struct scsi_lun *lun);
 /* Takes the bdev's new size. With `announce`, the initiator gets a unit attention. */
 void scsi_lun_resized(struct scsi_lun *lun, bool announce);
 
+/* Drops what would be in the next initiator's way, with a unit attention if there was any. */
+void scsi_lun_initiator_gone(struct scsi_lun *lun);
+
 enum scsi_management {
 	SCSI_FINISH_TASKS, /* serves every kind of abort: a bdev cannot take a request back */
 	SCSI_RESET_NEXUS,

@@ -101,6 +101,12 @@ static void reset_state(struct scsi_lun *lun, enum lun_state attention)
 	set_reservation(lun, false);
 }
 
+void scsi_lun_initiator_gone(struct scsi_lun *lun)
+{
+	if (lun->reserves || lun_is(lun, MODE_WRITE_PROTECT | MODE_DESCRIPTOR_SENSE))
+		reset_state(lun, ATTENTION_NEXUS_LOSS);
+}
+
 static int reset_wait(struct scsi_lun *lun)
 {
 	int rc = bdev_reset_wait(lun->bdev);

@@ -235,6 +235,22 @@ def test_a_reservation_keeps_other_controllers_out(daemon, disk):
         assert other.command(TEST_UNIT_READY).sense == 0x062903
 
 
+@pytest.mark.parametrize("reboots", [False, True])
+def test_a_driver_takes_its_reservation_and_protection_with_it(daemon, disk, reboots):
+    with attach_scsi(serve_scsi(daemon, BDEV, controller="b")) as other:
+        assert disk.command(RESERVE).good
+        assert flip(disk, CONTROL, 4, 0x08).good
+        assert disk.command(block_cdb(0x2A, 0, 1), data=BLOCK).sense == 0x072702
+        if reboots:
+            disk.front_end.reboot()
+            disk.front_end.start()
+        else:
+            disk.front_end.reconnect()
+        other.write(0, BLOCK)
+        disk.write(0, BLOCK)
+        assert disk.attentions == [0x062907]
+
+
 def test_errors_of_the_medium_are_reported_and_logged(daemon):
     daemon.rpc("bdev_error_create", base_name=create_bdev(daemon))
     with attach_scsi(serve_scsi(daemon, f"EE_{BDEV}")) as disk:

@@ -49,6 +49,19 @@ static int start_wait(struct vhost_device *device, struct error *err)
 	return 0;
 }
 
+/* After a reset the driver scans for itself. After a disconnection it may come back as it was. */
+static void driver_gone(struct vhost_device *device)
+{
+	struct scsi_controller *controller = controller_of(device);
+
+	for (unsigned i = 0; i < MAX_TARGETS; i++) {
+		if (device->connection)
+			store_once(controller->news[i], 0);
+		if (controller->targets[i])
+			scsi_lun_initiator_gone(controller->targets[i]->lun);
+	}
+}
+
 /* With the device locked. */
 static struct target *unlink_target(struct scsi_controller *controller, unsigned number)
 {
@@ -156,6 +169,7 @@ static const struct vhost_device_ops scsi_ops = {
 	.serve = serve_commands,
 	.start_wait = start_wait,
 	.stop_wait = stop_wait,
+	.driver_gone = driver_gone,
 	.describe = describe,
 	.save_config = save_controller,
 	.close_wait = close_wait,
