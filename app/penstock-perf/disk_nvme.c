@@ -1,0 +1,154 @@
+/*
+ * The first namespace of an NVMe controller, through the driver alone. Against the same drive as a
+ * bdev it shows what that layer costs. A name with a slash in it is a vfio-user target's folder.
+ */
+#include "perf.h"
+
+#include <penstock/nvme.h>
+#include <string.h>
+
+#define REAP_BATCH 32
+
+struct drive {
+	struct nvme_controller *controller;
+	struct nvme_namespace ns;
+	char *memory; /* every job's buffers */
+	size_t memory_bytes;
+	uint64_t iova;
+	bool mapped;
+};
+
+static int queue_request(struct job *job, struct request *request)
+{
+	const struct drive *drive = job->disk->state;
+	unsigned shift = drive->ns.block_shift;
+
+	if (request->io.op == BDEV_FLUSH)
+		return nvme_queue_flush(job->queue, drive->ns.id, request);
+
+	struct dma_segment segment = {drive->iova + ((char *)request->iov.iov_base - drive->memory),
+				      request->io.length};
+
+	return nvme_queue_transfer(job->queue,
+				   request->io.op == BDEV_READ ? NVME_IO_READ : NVME_IO_WRITE,
+				   drive->ns.id, request->offset >> shift,
+				   request->io.length >> shift, 0, &segment, 1, request);
+}
+
+static void submit(struct job *job, struct request *const *requests, unsigned count)
+{
+	for (unsigned i = 0; i < count; i++) {
+		int rc = queue_request(job, requests[i]);
+
+		if (unlikely(rc))
+			job_finish(job, requests[i], rc);
+	}
+	nvme_queue_ring(job->queue);
+}
+
+static void reap(struct job *job)
+{
+	struct nvme_result results[REAP_BATCH];
+	unsigned count = nvme_queue_reap(job->queue, results, REAP_BATCH);
+
+	for (unsigned i = 0; i < count; i++)
+		job_finish(job, results[i].tag, results[i].status ? -EIO : 0);
+}
+
+static int open_controller(struct disk *disk, struct error *err)
+{
+	struct drive *drive = disk->state;
+	struct nvme_options open = {.trtype = strchr(disk->name, '/') ? "VFIOUSER" : "PCIe",
+				    .traddr = disk->name,
+				    .queue_count = disk->job_count};
+	struct nvme_controller *controller;
+
+	if (nvme_open(&open, &controller, err))
+		return err->code;
+	drive->controller = controller;
+
+	int rc = nvme_next_namespace(controller, &drive->ns, err);
+	const struct nvme_info *info = nvme_info(controller);
+
+	if (rc)
+		return rc == -ENOENT ? error_set(err, rc, "it has no namespace") : rc;
+	if (info->queue_count < disk->job_count)
+		return error_set(err, -ERANGE, "it has only %u queues; use fewer cores",
+				 info->queue_count);
+	if (options.io_bytes > info->max_transfer)
+		return error_set(err, -ERANGE, "it takes -o up to %u", info->max_transfer);
+	disk->block_size = 1U << drive->ns.block_shift;
+	disk->size = drive->ns.block_count << drive->ns.block_shift;
+	return 0;
+}
+
+static int create_queues(struct disk *disk, struct error *err)
+{
+	struct drive *drive = disk->state;
+
+	drive->memory_bytes = disk->job_count * job_buffer_bytes();
+	drive->memory = lazy_map(drive->memory_bytes);
+	if (!drive->memory)
+		return error_set(err, -ENOMEM, "no memory for its buffers; lower -q or -o");
+	if (nvme_map(drive->controller, drive->memory, drive->memory_bytes, &drive->iova, err))
+		return err->code;
+	drive->mapped = true;
+	for (unsigned i = 0; i < disk->job_count; i++) {
+		struct nvme_queue *queue;
+
+		if (nvme_queue_create(drive->controller, options.depth, &queue, err))
+			return err->code;
+		if (nvme_queue_depth(queue) < options.depth)
+			return error_set(err, -ERANGE, "it takes -q up to %u",
+					 nvme_queue_depth(queue));
+		disk->jobs[i].queue = queue;
+		disk->jobs[i].buffers = drive->memory + i * job_buffer_bytes();
+	}
+	return 0;
+}
+
+struct opening {
+	struct disk *disk;
+	struct error *err;
+};
+
+static int open_drive(void *arg)
+{
+	const struct opening *opening = arg;
+
+	return open_controller(opening->disk, opening->err)
+		       ?: create_queues(opening->disk, opening->err);
+}
+
+static int open_wait(struct disk *disk, struct error *err)
+{
+	disk->state = zalloc(sizeof(struct drive));
+	return blocking_call_wait(open_drive, &(struct opening){disk, err});
+}
+
+static int close_drive(void *arg)
+{
+	struct drive *drive = arg;
+
+	if (drive->mapped)
+		nvme_unmap(drive->controller, drive->iova, drive->memory_bytes);
+	if (drive->controller)
+		nvme_close(drive->controller);
+	if (drive->memory)
+		lazy_unmap(drive->memory, drive->memory_bytes);
+	return 0;
+}
+
+static void close_wait(struct disk *disk)
+{
+	blocking_call_wait(close_drive, disk->state);
+	free(disk->state);
+}
+
+const struct disk_ops nvme_disk = {
+	.open_wait = open_wait,
+	.close_wait = close_wait,
+	.submit = submit,
+	.reap = reap,
+	.ops = BIT(BDEV_READ) | BIT(BDEV_WRITE) | BIT(BDEV_FLUSH),
+};

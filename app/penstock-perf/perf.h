@@ -1,0 +1,158 @@
+/*
+ * The load generator. A disk is something to load; a job keeps requests in flight on one disk, from
+ * one reactor. Between job_start() and the end of its drain, a job belongs to that reactor.
+ */
+#pragma once
+
+#include "latency.h"
+
+#include <penstock/bdev.h>
+#include <penstock/flags.h>
+
+#define MAX_DEPTH 4096
+
+struct workload {
+	const char *name;
+	enum bdev_op op; /* of those that are not reads, where it is mixed */
+	bool random, mixed, verifies;
+};
+
+struct options {
+	struct app_options app;
+	struct list disks; /* those that flags name */
+	const struct workload *workload;
+	unsigned depth, read_percent;
+	uint64_t io_bytes, span_bytes;
+	uint64_t run_us, warmup_us, progress_us, stall_us;
+	bool every_core, survive_errors, packed_ring;
+	const char *json_path;
+};
+
+extern struct options options;
+
+/* Returns as flags_parse() does. */
+int options_parse(int argc, char **argv, struct error *err);
+
+static inline bool workload_writes(void)
+{
+	return options.workload->op != BDEV_READ;
+}
+
+struct request {
+	struct bdev_io io; /* its op, length and buffer hold for every kind of disk */
+	struct iovec iov;
+	struct job *job;
+	uint64_t offset;
+	uint64_t started_ticks;
+	int status;
+	unsigned index; /* in its job */
+	struct {
+		enum { STEP_WRITE, STEP_READ_BACK, STEP_READ_AGAIN } step;
+		uint64_t pass;
+	} verify;
+};
+
+struct result {
+	uint64_t errors;
+	uint64_t ticks;		/* for which requests were counted */
+	struct latency latency; /* of those that succeeded */
+};
+
+struct job {
+	_Alignas(CACHE_LINE) struct poller poller;
+	struct disk *disk;
+	unsigned index; /* among the disk's */
+	struct reactor *reactor;
+	char *buffers; /* set by the disk: page-aligned, job_buffer_bytes() long */
+	void *queue;   /* likewise, for its own use */
+
+	struct request *requests;
+	struct request **batch;
+	unsigned batch_count; /* finished and not yet accounted for */
+	uint64_t random, position, positions, salt;
+	bool stopping;
+	uint64_t began_ticks;
+	struct result result;
+
+	/* The control thread may look at these, with load_once(). */
+	uint64_t completions;
+	unsigned in_flight;
+	bool failed;
+	struct error failure; /* the first; complete once `failed` is set */
+
+	/* The control thread's. */
+	uint64_t seen_completions, seen_ticks;
+};
+
+struct disk_ops {
+	/* Sets the disk's sizes and each job's buffers. close_wait() follows even if it fails. */
+	int (*open_wait)(struct disk *disk, struct error *err);
+	void (*close_wait)(struct disk *disk);
+	/* Fails where the disk has gone. May be NULL. */
+	int (*check)(struct disk *disk, struct error *err);
+
+	/* On the job's reactor. Either hands requests to job_finish(); `reap` may be NULL. */
+	void (*submit)(struct job *job, struct request *const *requests, unsigned count);
+	void (*reap)(struct job *job);
+
+	uint32_t ops; /* BIT(op) for each that it takes */
+};
+
+extern const struct disk_ops bdev_disk, nvme_disk, vhost_blk_disk, vhost_scsi_disk;
+
+struct disk {
+	const struct disk_ops *ops;
+	char *name;
+	uint64_t size;
+	uint32_t block_size;
+	bool abandoned; /* what is in flight will never come back, and can do no harm */
+	void *state;
+	struct job *jobs;
+	unsigned job_count;
+	struct list link;
+};
+
+void disk_add(const struct disk_ops *ops, const char *name);
+
+/* job.c */
+
+size_t job_buffer_bytes(void);
+
+/* Once its disk is open. */
+int job_prepare(struct job *job, struct error *err);
+void job_destroy(struct job *job);
+
+/* On its reactor. */
+void job_start(struct job *job);
+void job_begin_counting(struct job *job);
+void job_stop(struct job *job);	  /* its requests still come back */
+void job_detach(struct job *job); /* no longer */
+void job_fail(struct job *job, int code, const char *format, ...) PRINTF_LIKE(3, 4);
+
+static inline void job_finish(struct job *job, struct request *request, int status)
+{
+	request->status = status;
+	job->batch[job->batch_count++] = request;
+}
+
+static inline uint64_t next_random(uint64_t *state)
+{
+	unsigned __int128 product;
+
+	*state += UINT64_C(0x9e3779b97f4a7c15);
+	product = (unsigned __int128)*state * (*state ^ UINT64_C(0xd1b54a32d192ed03));
+	return (uint64_t)(product >> 64) ^ (uint64_t)product;
+}
+
+/* verify.c: each sets a request up for its next submission. */
+
+void verify_begin(struct request *request);
+void verify_advance(struct request *request);
+
+/* Whether a request that succeeded has read what it should. If not, the job has failed. */
+bool verify_check(const struct request *request);
+
+/* report.c */
+
+void report_progress(double seconds, double iops);
+int report_results(struct error *err);

@@ -1,0 +1,230 @@
+"""penstock-perf: its workloads, its sums, its verdicts and its flags. Nothing here is about speed."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+
+from harness.config import malloc, write_config
+from harness.daemon import BUILD, SANITIZER_REPORT
+from harness.host import CORES, mask
+from harness.wait import TIMEOUT_S, wait_until
+
+LOAD = ["-q", "8", "-o", "4096", "-w", "verify", "-t", "0.1"]
+UNTIL_STOPPED = ["-t", str(10 * TIMEOUT_S)]
+FAULTY = [malloc("A", 1), ("bdev_error_create", {"base_name": "A"})]
+
+
+class Run:
+    """Later flags override those of LOAD."""
+
+    def __init__(self, folder, calls, flags):
+        config = ["--json", write_config(folder / "config.json", calls)] if calls else []
+        self._log, self._json = folder / "log", folder / "results.json"
+        self._json.unlink(missing_ok=True)
+        command = [BUILD / "bin/penstock-perf", "--no-huge", "--output-json", self._json]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, *config, *LOAD, *flags], stdout=log, stderr=log, cwd=folder
+            )
+
+    @property
+    def said(self):
+        return self._log.read_text()
+
+    def wait(self, status=0):
+        assert self.process.wait(TIMEOUT_S) == status, self.said
+        assert not SANITIZER_REPORT.search(self.said)
+        return json.loads(self._json.read_text()) if self._json.exists() else None
+
+    def wait_for_requests(self, count):
+        """Goes by the progress lines, which the run must have asked for."""
+
+        def so_far():
+            rows = [line.split() for line in self.said.splitlines() if line.endswith(" MiB/s")]
+            ends = [float(row[0]) for row in rows]
+            spans = zip([0, *ends], ends, rows, strict=False)
+            return sum((end - start) * float(row[2]) for start, end, row in spans)
+
+        wait_until(lambda: so_far() >= count or self.process.poll() is not None, "some requests")
+
+    def stop_after(self, count, status=0):
+        self.wait_for_requests(count)
+        self.process.send_signal(signal.SIGINT)
+        return self.wait(status)
+
+
+@pytest.fixture
+def perf(tmp_path):
+    runs = []
+
+    def start(calls, *flags):
+        runs.append(Run(tmp_path, calls, flags))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.process.kill()
+        run.process.wait()
+
+
+@pytest.fixture
+def endless(perf):
+    return lambda calls, *flags: perf(calls, *UNTIL_STOPPED, "-S", "0.1", *flags)
+
+
+def inject(io_type, error_type, **params):
+    fault = {"name": "EE_A", "io_type": io_type, "error_type": error_type, **params}
+    return [*FAULTY, ("bdev_error_inject_error", fault)]
+
+
+def serve(daemon, kind):
+    method, params = malloc("Ram", 1)
+    daemon.rpc(method, **params)
+    if kind == "blk":
+        daemon.rpc("vhost_create_blk_controller", ctrlr="c", dev_name="Ram", packed_ring=True)
+    else:
+        daemon.rpc("vhost_create_scsi_controller", ctrlr="c")
+        daemon.rpc("vhost_scsi_controller_add_target", ctrlr="c", scsi_target_num=0, bdev_name="Ram")
+    return [f"--vhost-{kind}", daemon.socket_path("c")]
+
+
+def test_every_unclaimed_bdev_is_verified_on_every_core(endless):
+    run = endless([*FAULTY, malloc("B", 1)], "-m", mask(CORES), "-C")
+    results = run.stop_after(10_000)
+    jobs = results["jobs"]
+    assert [(job["name"], job["core"]) for job in jobs] == [
+        (name, core) for name in ("EE_A", "B") for core in CORES
+    ]
+    assert results["total"]["requests"] == sum(job["requests"] for job in jobs) > 0
+    assert results["total"]["errors"] == 0
+    assert "\nTotal " in run.said
+
+
+@pytest.mark.parametrize("io_type", ["read", "write"])
+def test_verify_finds_one_flipped_bit(endless, io_type):
+    run = endless(inject(io_type, "corrupt_data", corrupt_offset=4001, corrupt_value=4))
+    assert run.wait(1)["total"]["errors"] == 1
+    assert "EE_A: verify: byte 4001 reads" in run.said
+
+
+def test_verify_finds_that_a_null_bdev_keeps_nothing(endless):
+    run = endless([("bdev_null_create", {"name": "N", "num_blocks": 2048, "block_size": 512})])
+    run.wait(1)
+    assert "N: verify: byte" in run.said
+
+
+def test_verify_finds_data_that_changed_after_it_was_read_back(endless, tmp_path):
+    image = tmp_path / "image"
+    image.write_bytes(bytes(1 << 20))
+    run = endless([("bdev_aio_create", {"name": "F", "filename": "image", "block_size": 512})])
+    run.wait_for_requests(2000)
+    with image.open("r+b", buffering=0) as file:
+        # One try could land between a read and the write that follows it.
+        def spoil():
+            file.seek(0)
+            file.write(bytes(4096))
+            return run.process.poll() is not None
+
+        wait_until(spoil, "verify to notice")
+    run.wait(1)
+    assert "F: verify: byte" in run.said
+
+
+def test_a_failed_request_ends_the_run_unless_told_otherwise(endless):
+    run = endless(inject("write", "failure", num=3))
+    run.wait(1)
+    assert "EE_A: a write at byte 0 failed: Input/output error" in run.said
+    results = endless(inject("write", "failure", num=3), "-f").stop_after(2000, status=1)
+    assert results["total"]["errors"] == 3
+
+
+def test_a_request_that_never_returns_is_reported(endless):
+    run = endless(inject("write", "pending"), "-q", "1", "-k", "0.1")
+    run.wait(1)
+    assert "EE_A: no request has come back" in run.said
+
+
+@pytest.mark.parametrize("workload", ["write", "randwrite", "write_zeroes", "unmap", "read"])
+def test_a_workload_does_what_it_says_within_its_span(endless, tmp_path, workload):
+    before = b"\x11" * (128 << 10)
+    (tmp_path / "image").write_bytes(before)
+    calls = [("bdev_aio_create", {"name": "F", "filename": "image", "block_size": 512})]
+    endless(calls, "-w", workload, "--span", "64K").stop_after(1000)
+    after = (tmp_path / "image").read_bytes()
+    blocks = {after[at : at + 4096] for at in range(0, 64 << 10, 4096)}
+    assert after[64 << 10 :] == before[64 << 10 :]
+    if workload.endswith("write"):
+        assert not blocks & {bytes(4096), before[:4096]}
+    else:
+        assert blocks == {before[:4096] if workload == "read" else bytes(4096)}
+
+
+def test_the_percentiles_show_a_slow_tail(endless):
+    latencies = {"avg_read_latency": 200, "p99_read_latency": 50_000}
+    latencies |= {"avg_write_latency": 0, "p99_write_latency": 0}
+    slow = ("bdev_delay_create", {"name": "Slow", "base_bdev_name": "A", **latencies})
+    total = endless([malloc("A", 1), slow], "-w", "randread").stop_after(2000)["total"]
+    times = total["latency_us"]
+    ordered = [times[name] for name in ("min", "p50", "p90", "p99", "p99.9", "p99.99", "max")]
+    assert ordered == sorted(ordered)
+    assert 190 < times["p50"] < 49_000 < times["p99.9"]
+    assert total["iops"] == pytest.approx(total["requests"] / total["seconds"])
+    assert total["mib_per_second"] == pytest.approx(total["iops"] / 256)
+
+
+@pytest.mark.parametrize("kind", ["blk", "scsi"])
+def test_a_vhost_user_target_is_verified(endless, daemon, kind, packed):
+    flags = [*serve(daemon, kind), *["--packed"] * packed, "-m", mask(CORES), "-C"]
+    assert endless([], *flags).stop_after(2000)["total"]["errors"] == 0
+
+
+@pytest.mark.parametrize("kind", ["blk", "scsi"])
+def test_the_target_counts_what_is_reported(endless, daemon, kind):
+    results = endless([], *serve(daemon, kind), "-w", "randrw", "-M", "70").stop_after(5000)
+    (stats,) = daemon.rpc("bdev_get_iostat")["bdevs"]
+    served = stats["num_read_ops"] + stats["num_write_ops"]
+    assert served == results["total"]["requests"] + results["depth"]
+    assert stats["num_read_ops"] / served == pytest.approx(0.7, abs=0.06)
+
+
+def test_a_target_that_dies_ends_the_run(endless, daemon):
+    run = endless([], *serve(daemon, "blk"))
+    run.wait_for_requests(1)
+    daemon.kill()
+    run.wait(1)
+    assert "closed the connection" in run.said
+
+
+def test_the_time_ends_a_run(perf):
+    total = perf([malloc("A", 1)], "-w", "flush", "--warmup", "0.05").wait()["total"]
+    assert total["seconds"] >= 0.099
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["-q", "0"], "-q/--depth: '0' is not a number from 1 to 4096"),
+        (["-o", "4KB"], "'4KB' is not a size"),
+        (["-o", "2G"], "is the most"),
+        (["-o", "1000"], "-o must be a multiple of its 512-byte blocks"),
+        (["-o", "1M"], "lower -o or -q"),
+        (["-t", "nan"], "is not a time"),
+        (["-t", "0"], "-t is needed"),
+        (["-w", "reset"], "no workload 'reset'"),
+        (["-w", "randrw"], "needs -M"),
+        (["-T", "Nope"], "Nope"),
+        (["-T", "A"], "bdev A is claimed"),
+        (["-T", "EE_A", "-T", "EE_A"], "named twice"),
+        (["--vhost-blk", "nothing"], "nothing: cannot connect"),
+        (["--vhost-scsi", "nothing", "-w", "unmap"], "-w unmap is for bdevs"),
+        (["--nvme", "nonsense"], "nonsense"),
+        (["--output-json", "no/folder"], "cannot write no/folder"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_a_mistake_is_named(perf, flags, words):
+    run = perf(FAULTY, *flags)
+    run.wait(1)
+    assert words in run.said
