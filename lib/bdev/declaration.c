@@ -77,8 +77,7 @@ void declared_bdev_deactivate_wait(struct bdev *bdev)
 
 bool declared_bdev_cache_id(const struct bdev *bdev, uuid_t id)
 {
-	return bdev_cache_id(
-		bdev_of(container_of(bdev, struct declared_bdev, bdev)->declaration->base), id);
+	return bdev_cache_id(bdev_of(declared_bdev_base(bdev)), id);
 }
 
 int declared_bdev_reset_wait(struct bdev *bdev)

@@ -4,6 +4,7 @@ import errno
 import os
 import random
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -190,8 +191,12 @@ def test_a_flush_is_not_answered_by_a_sync_that_began_before_it(filtered):
 
 def test_a_stalled_file_holds_up_no_other(filtered):
     daemon = filtered("threads", "preadv2")
-    other = serve_blk(daemon, create_bdev(daemon, "uring", "Other"), "other")
-    with attach_blk(serve_new(daemon, "uring")) as stalled, attach_blk(other) as disk:
+    with ThreadPoolExecutor() as pool:
+        # The search for a volume store reads each new bdev twice.
+        pool.submit(lambda: [daemon.next_call("preadv2").proceed() for _ in range(4)])
+        other = serve_blk(daemon, create_bdev(daemon, "uring", "Other"), "other")
+        first = serve_new(daemon, "uring")
+    with attach_blk(first) as stalled, attach_blk(other) as disk:
         requests = [stalled.submit_read(0, 512) for _ in range(30)]
         calls = [daemon.next_call("preadv2")]
         disk.write(0, b"x" * 512)

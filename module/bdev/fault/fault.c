@@ -14,14 +14,20 @@ int fault_build_wait(struct bdev_declaration *declaration, struct error *err)
 	struct fault *fault = fault_of(declaration);
 	struct declared_bdev *disk = declared_bdev_create(declaration, sizeof(*disk), &fault_ops);
 
-	fault->letting_go = false;
 	disk->bdev.name = string_copy(fault->name);
 	disk->bdev.product_name = kind_of(declaration)->product_name;
 	uuid_copy(disk->bdev.uuid, fault->uuid);
 	/* A base with no cache would otherwise have its flushes answered above us, and never hit.
 	 */
 	disk->bdev.native_ops |= BIT(BDEV_FLUSH);
-	return declared_bdev_register_wait(disk, fault->name, err);
+	/* The search for a volume store, which is part of registering, is not to be delayed. */
+	fault->letting_go = true;
+
+	int rc = declared_bdev_register_wait(disk, fault->name, err);
+
+	store_once(fault->letting_go, false);
+	fault_apply_wait(fault);
+	return rc;
 }
 
 void fault_base_resized_wait(struct bdev_declaration *declaration)

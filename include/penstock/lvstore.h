@@ -1,0 +1,137 @@
+/*
+ * The volume store: thin volumes, snapshots and clones on one base bdev, each a bdev itself.
+ * doc/lvol.md says what it guarantees, and doc/lvol-format.md how. For the control thread only.
+ */
+#pragma once
+
+#include <penstock/bdev.h>
+
+#define LVSTORE_DEFAULT_CLUSTER_SIZE (1 << 20)
+#define LVSTORE_NAME_SIZE 64 /* of a store or a volume, with its final zero */
+
+struct lvstore;
+struct lvol;
+
+/* Stores. The pointers are good until the next wait, or while the store is locked. */
+
+/* What happens on the base to space that comes free. No volume can read it in any case. */
+enum lvstore_clear { LVSTORE_CLEAR_UNMAP, LVSTORE_CLEAR_NONE, LVSTORE_CLEAR_WRITE_ZEROES };
+
+struct lvstore_options {
+	const char *name;
+	uint32_t cluster_size;
+	enum lvstore_clear clear;
+	bool force; /* even over another store */
+};
+
+/* These two return with the store locked. It lasts until it is closed, or its base is removed. */
+int lvstore_create_wait(struct bdev *base, const struct lvstore_options *options,
+			struct lvstore **store, struct error *err);
+
+enum lvstore_use {
+	LVSTORE_SERVE,	 /* recover it and register its volumes, if it was made on this base */
+	LVSTORE_INSPECT, /* only read its metadata, wherever it was made */
+};
+
+/* -ENOENT where the base holds no store, and -EXDEV where that belongs to another device. */
+int lvstore_open_wait(struct bdev *base, enum lvstore_use use, struct lvstore **store,
+		      struct error *err);
+
+/* NULL gives the first. */
+struct lvstore *lvstore_next(const struct lvstore *previous);
+
+/* Fails (-ENODEV) where the store has been closed meanwhile. */
+int lvstore_lock_wait(struct lvstore *store, struct error *err);
+void lvstore_unlock(struct lvstore *store);
+
+/* Every other function that waits needs the lock, and leaves it to the caller to unlock. */
+void lvstore_close_wait(struct lvstore *store);
+int lvstore_destroy_wait(struct lvstore *store, struct error *err);
+int lvstore_rename_wait(struct lvstore *store, const char *name, struct error *err);
+int lvstore_grow_wait(struct lvstore *store, struct error *err); /* to the size of its base */
+
+/* Does now what is otherwise done within a second: commits, and frees what has been given up. */
+int lvstore_settle_wait(struct lvstore *store, struct error *err);
+
+const char *lvstore_name(const struct lvstore *store);
+const unsigned char *lvstore_uuid(const struct lvstore *store);
+
+struct lvstore_info {
+	const struct bdev *base;
+	uint32_t version, block_size, cluster_size, granule_size;
+	uint64_t total_clusters; /* for data */
+	uint64_t free_clusters;	 /* neither used nor promised to a thick volume */
+	uint64_t max_size;
+	uint32_t replayed_blocks, dropped_blocks; /* of the journal, when it was opened */
+	unsigned damage_count;			  /* each has been logged */
+	bool read_only;
+};
+
+struct lvstore_info lvstore_info(const struct lvstore *store);
+
+/* Counts every reference afresh, and fails (-EUCLEAN) where the running accounts differ. */
+int lvstore_audit_wait(struct lvstore *store, struct error *err);
+
+/* Volumes. Sizes are rounded up to whole clusters. */
+
+/* The oldest first; NULL after the last. */
+struct lvol *lvstore_volume_at(const struct lvstore *store, size_t index);
+
+/* By UUID or "store/volume", whether it has a bdev or not. */
+struct lvol *lvol_find(const char *name);
+
+struct lvstore *lvol_store(const struct lvol *volume);
+const char *lvol_name(const struct lvol *volume);
+const unsigned char *lvol_uuid(const struct lvol *volume);
+bool lvol_is_read_only(const struct lvol *volume);
+struct bdev *lvol_bdev(const struct lvol *volume); /* NULL while its image is missing */
+
+int lvol_create_wait(struct lvstore *store, const char *name, uint64_t size, bool thin,
+		     struct lvol **created, struct error *err);
+int lvol_snapshot_wait(struct lvol *volume, const char *name, struct lvol **created,
+		       struct error *err);
+int lvol_clone_wait(struct lvol *snapshot, const char *name, struct lvol **created,
+		    struct error *err);
+
+/* A clone of an image, which is any bdev outside the store that nobody writes. */
+int lvol_clone_image_wait(struct lvstore *store, struct bdev *image, const char *name,
+			  struct lvol **created, struct error *err);
+
+int lvol_delete_wait(struct lvol *volume, struct error *err);
+int lvol_rename_wait(struct lvol *volume, const char *name, struct error *err);
+int lvol_resize_wait(struct lvol *volume, uint64_t size, struct error *err);
+int lvol_set_read_only_wait(struct lvol *volume, struct error *err);
+int lvol_revert_wait(struct lvol *volume, struct lvol *snapshot, struct error *err);
+
+/* Makes it thick, with no parent and no image. */
+int lvol_inflate_wait(struct lvol *volume, struct error *err);
+
+/* Gives it its parent's parent; or, where it has only an image, its own copy of that. */
+int lvol_decouple_wait(struct lvol *volume, struct error *err);
+
+struct lvol_info {
+	uint64_t size;
+	bool thin, read_only, is_snapshot;
+	const struct lvol *parent;
+	const unsigned char *image_uuid; /* NULL without an image */
+	uint64_t allocated_clusters;	 /* in which it has data that its parent has not */
+	uint64_t own_clusters;		 /* that deleting it would free */
+	uint64_t shared_clusters;
+};
+
+/* Takes time in proportion to the map. */
+struct lvol_info lvol_info(const struct lvol *volume);
+
+/* Those whose parent it is, from *cursor on, which starts at 0. */
+struct lvol *lvol_next_child(const struct lvol *volume, size_t *cursor);
+
+struct lvol_range {
+	uint64_t offset, length;
+};
+
+/*
+ * Finds the first range, from `offset` on, in which two read-only volumes of one store may differ,
+ * within the size of the second. `from` may be NULL, for all zeros. False where there is none.
+ */
+bool lvol_next_change(const struct lvol *from, const struct lvol *to, uint64_t offset,
+		      struct lvol_range *range);

@@ -1,0 +1,303 @@
+/*
+ * One change of a map: a fill, which writes whole granules to a cluster of the volume's own, or an
+ * erasure, which makes granules read as zeros. On the mapper's reactor.
+ *
+ * A change claims its granules until the map shows it. Nobody can write them in place meanwhile,
+ * since they are not the volume's own, and no count of references falls while a change is under
+ * way.
+ */
+#include "mapper.h"
+
+#include <string.h>
+
+#define NODES_PER_CHANGE 2
+
+static struct claim **find_claim(struct mapper *mapper, const struct lvol *volume, uint32_t cluster)
+{
+	struct claim **place =
+		&mapper->buckets[(volume->state.head.id * 97 + cluster) % CLAIM_BUCKETS];
+
+	while (*place && ((*place)->volume != volume || (*place)->cluster != cluster))
+		place = &(*place)->next;
+	return place;
+}
+
+void change_end(struct change *change, int status)
+{
+	struct mapper *mapper = change->mapper;
+	struct lvstore *store = mapper->store;
+	struct claim *claim = change->claim;
+	struct bdev_io *request = change->request;
+
+	claim->busy &= ~change->claimed;
+	mapper_requeue(mapper, &claim->waiting);
+	if (!claim->busy) {
+		/* Every fill of a new cluster has failed. */
+		if (claim->target && !store->arena->cluster_refs[claim->target])
+			space_give_back(store, claim->target, false);
+		*find_claim(mapper, claim->volume, claim->cluster) = claim->next;
+		pool_put(&mapper->claim_pool, claim);
+	}
+	pool_put(&mapper->change_pool, change);
+	mapper->change_count--;
+	request_finish(request, status);
+}
+
+static void await_journal(struct change *change)
+{
+	struct mapper *mapper = change->mapper;
+
+	change->next = mapper->ready;
+	mapper->ready = change;
+	defer(&mapper->turn);
+}
+
+/* Filling. Only the first and the last granule can be covered in part; each has a buffer. */
+
+static char *buffer_of(const struct change *change, unsigned granule)
+{
+	struct mapper *mapper = change->mapper;
+	size_t index = 2 * (change - mapper->changes) + (granule != lowest_bit(change->claimed));
+
+	return mapper->buffers + index * mapper->store->granule_size;
+}
+
+static void data_written(struct bdev_io *io, int status)
+{
+	struct change *change = container_of(io, struct change, io);
+
+	if (status)
+		change_end(change, status);
+	else
+		await_journal(change);
+}
+
+/* Lays the request's part over a granule's old data, and returns how long that part is. */
+static uint32_t overlay(struct change *change, unsigned granule)
+{
+	const struct lvstore *store = change->mapper->store;
+	const struct bdev_io *request = change->request;
+	uint32_t offset = request->offset & (store->cluster_size - 1);
+	uint32_t granule_start = granule << store->granule_shift,
+		 start = MAX(offset, granule_start);
+	uint32_t length =
+		MIN(offset + request->length, granule_start + store->granule_size) - start;
+	char *to = buffer_of(change, granule) + (start - granule_start);
+
+	if (request->op == BDEV_WRITE)
+		iov_gather(request->iov, request->iov_count, start - offset, to, length);
+	else
+		memset(to, 0, length);
+	return length;
+}
+
+static void write_data(struct change *change)
+{
+	const struct lvstore *store = change->mapper->store;
+	const struct bdev_io *request = change->request;
+	unsigned first = lowest_bit(change->claimed), last = 63 - __builtin_clzll(change->claimed);
+	bool pad_first = change->padded & BIT(first);
+	bool pad_last = last != first && change->padded & BIT(last);
+	uint32_t head = pad_first ? overlay(change, first) : 0;
+	uint32_t tail = pad_last ? overlay(change, last) : 0;
+	uint64_t offset = request->offset & (store->cluster_size - 1);
+	uint64_t middle = request->length - head - tail;
+	unsigned count = 0;
+
+	if (pad_first)
+		change->iov[count++] =
+			(struct iovec){buffer_of(change, first), store->granule_size};
+	if (middle)
+		count += iov_slice(request->iov, request->iov_count, head, middle,
+				   change->iov + count);
+	if (pad_last)
+		change->iov[count++] = (struct iovec){buffer_of(change, last), store->granule_size};
+	change->io = (struct bdev_io){
+		.op = BDEV_WRITE,
+		.offset = cluster_offset(store, change->record.source) +
+			  (pad_first ? first << store->granule_shift : offset),
+		.length = middle + (uint64_t)(pad_first + pad_last) * store->granule_size,
+		.iov = change->iov,
+		.iov_count = count,
+		.done = data_written,
+	};
+	bdev_submit(bdev_channel(store->base), &change->io);
+}
+
+static void read_old_data(struct bdev_io *io, int status)
+{
+	struct change *change = container_of(io, struct change, io);
+	const struct lvstore *store = change->mapper->store;
+	const struct lvol *volume = change->claim->volume;
+	uint32_t cluster = change->record.cluster;
+
+	if (status) {
+		change_end(change, status);
+		return;
+	}
+	while (change->to_merge) {
+		unsigned granule = lowest_bit(change->to_merge);
+		uint32_t entry = place_of(store->arena, volume, cluster).entry;
+		uint32_t source = source_at(store->arena, entry, granule);
+		bool stored = is_cluster(source);
+
+		change->to_merge &= ~BIT(granule);
+		change->iov[0] = (struct iovec){buffer_of(change, granule), store->granule_size};
+		/* Also before a read: some devices leave the buffer alone. */
+		memset(change->iov[0].iov_base, 0, store->granule_size);
+		if (is_zeros(volume, cluster, source))
+			continue;
+		*io = (struct bdev_io){
+			.op = BDEV_READ,
+			.offset = (stored ? cluster_offset(store, source)
+					  : (uint64_t)cluster << store->cluster_shift) +
+				  (granule << store->granule_shift),
+			.length = store->granule_size,
+			.iov = change->iov,
+			.iov_count = 1,
+			.done = read_old_data,
+		};
+		bdev_submit(bdev_channel(stored ? store->base : volume->disk->image), io);
+		return;
+	}
+	write_data(change);
+}
+
+/* Planning. */
+
+struct plan {
+	struct bdev_io *request;
+	struct lvol *volume;
+	uint32_t cluster;
+	uint64_t touched, covered;
+	struct claim **claim;
+	struct layout layout;
+};
+
+static bool has_space(const struct mapper *mapper, const struct plan *plan, bool takes_cluster,
+		      bool takes_nodes)
+{
+	const struct lvstore *store = mapper->store;
+	uint64_t promised = is_promised_space(&plan->volume->state) ? 0 : store->promised_count;
+
+	return (!takes_cluster && !takes_nodes) ||
+	       space_spare(store, NODES_PER_CHANGE * (mapper->change_count + 1ULL), promised) >=
+		       takes_cluster;
+}
+
+static bool takes_nodes(const struct lvstore *store, const struct plan *plan, uint64_t granules)
+{
+	struct place place = plan->layout.place;
+
+	return !place_is_private(store->arena, place) ||
+	       (!is_table(place.entry) && granules != store->all_granules);
+}
+
+static void lack_space(struct mapper *mapper, const struct plan *plan)
+{
+	if (mapper->store->pending_cluster_count) {
+		bdev_io_list_append(&mapper->starved, plan->request);
+		return;
+	}
+	log_limited(
+		&mapper->full_log_limit, LOG_LEVEL_ERROR,
+		"volume store %s is full: a write to %s failed; delete or unmap something, or grow the store",
+		mapper->store->super.name, plan->volume->state.name);
+	request_finish(plan->request, -ENOSPC);
+}
+
+static struct change *new_change(struct mapper *mapper, const struct plan *plan, uint64_t claimed,
+				 uint64_t granules, uint32_t source)
+{
+	struct change *change = pool_get(&mapper->change_pool);
+
+	if (!*plan->claim) {
+		*plan->claim = pool_get(&mapper->claim_pool);
+		**plan->claim = (struct claim){.volume = plan->volume,
+					       .cluster = plan->cluster,
+					       .target = is_cluster(source) ? source : 0};
+	}
+	mapper->change_count++;
+	change->mapper = mapper;
+	change->request = plan->request;
+	change->claim = *plan->claim;
+	change->claim->busy |= claimed;
+	change->claimed = claimed;
+	change->record = (struct map_record){
+		.head = {.type = RECORD_MAP, .id = plan->volume->state.head.id},
+		.cluster = plan->cluster,
+		.source = source,
+		.granules = granules,
+	};
+	return change;
+}
+
+static void begin_erasure(struct mapper *mapper, const struct plan *plan)
+{
+	bool has_image = is_from_image(plan->volume, plan->cluster, SOURCE_NONE);
+
+	if (!(plan->covered & ~plan->layout.zeros)) {
+		request_finish(plan->request, 0);
+		return;
+	}
+	if (has_space(mapper, plan, false, takes_nodes(mapper->store, plan, plan->covered)))
+		await_journal(new_change(mapper, plan, UINT64_MAX, plan->covered,
+					 has_image ? SOURCE_ZERO : SOURCE_NONE));
+	else if (plan->request->op == BDEV_UNMAP) /* only a hint */
+		request_finish(plan->request, 0);
+	else
+		lack_space(mapper, plan);
+}
+
+static void begin_fill(struct mapper *mapper, const struct plan *plan)
+{
+	const struct layout *layout = &plan->layout;
+	uint32_t target = *plan->claim ? (*plan->claim)->target : layout->own_cluster;
+	uint64_t to_fill = plan->touched & ~(target ? layout_granules_in(layout, target) : 0);
+	uint64_t padded = to_fill & ~plan->covered;
+	bool one_granule = is_power_of_two(plan->touched);
+
+	/* Part of an own granule must be written where it is, since others may be writing the rest.
+	 */
+	if (!(plan->touched & ~layout->owned) || padded & layout->owned ||
+	    (!one_granule && plan->request->iov_count > BDEV_MAX_SEGMENTS - 2)) {
+		request_return(plan->request);
+		return;
+	}
+	if (!has_space(mapper, plan, !target, takes_nodes(mapper->store, plan, to_fill))) {
+		lack_space(mapper, plan);
+		return;
+	}
+
+	struct change *change = new_change(mapper, plan, plan->touched, to_fill,
+					   target ?: space_take(mapper->store));
+
+	change->padded = change->to_merge = padded;
+	read_old_data(&change->io, 0);
+}
+
+void change_begin(struct mapper *mapper, struct bdev_io *request)
+{
+	const struct lvstore *store = mapper->store;
+	struct plan plan;
+
+	plan.request = request;
+	plan.volume = errand_of(request)->channel->volume;
+	plan.cluster = request->offset >> store->cluster_shift;
+	plan.touched = granules_touched(store, request->offset, request->length);
+	plan.covered = granules_covered(store, request->offset, request->length);
+	plan.claim = find_claim(mapper, plan.volume, plan.cluster);
+
+	bool erases = request->op == BDEV_UNMAP ||
+		      (request->op == BDEV_WRITE_ZEROES && plan.covered == plan.touched);
+
+	if (*plan.claim && (erases || (*plan.claim)->busy & plan.touched)) {
+		bdev_io_list_append(&(*plan.claim)->waiting, request);
+		return;
+	}
+	map_layout(plan.volume, plan.cluster, &plan.layout);
+	if (erases)
+		begin_erasure(mapper, &plan);
+	else
+		begin_fill(mapper, &plan);
+}

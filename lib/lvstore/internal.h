@@ -1,0 +1,417 @@
+/*
+ * What the files of the volume store share.
+ *
+ * Any reactor reads the maps, with no lock (io.c). They, the space accounts and the journal have
+ * one writer at a time: the store's mapper, which lives on one reactor (mapper.c), or a fiber that
+ * holds the mapper still. A map changes only after the record of the change has been written.
+ *
+ * A volume may write a granule in place if the leaf, the table and the cluster that lead to it have
+ * one reference each. So a reference that a volume gives up stays counted, as a pending release,
+ * until that is durable and the requests that went by the old map have ended.
+ */
+#pragma once
+
+#include "format.h"
+
+#include <penstock/bdev_module.h>
+#include <penstock/log.h>
+
+#define MAX_PENDING (1U << 24)
+#define CLUSTER_OF_CHECKPOINT UINT32_MAX /* in place of a count of references */
+
+enum node_kind { NODE_UNUSED, NODE_LEAF, NODE_TABLE };
+
+/* One lazy mapping with room for the largest store, so that nothing moves and no reactor allocates.
+ */
+struct arena {
+	struct meta_block journal_block;
+	struct superblock super_buffer;
+	uint32_t cluster_refs[FIRST_CLUSTER + MAX_CLUSTERS]; /* a table counts once */
+	uint64_t clusters_taken[MAX_CLUSTERS / 64 + 1];
+	uint64_t clusters_to_clear[MAX_CLUSTERS / 64 + 1];
+	uint32_t pending[MAX_PENDING]; /* clusters, and tables with ENTRY_TABLE */
+	uint32_t node_refs[MAX_NODES];
+	uint8_t node_kinds[MAX_NODES];
+	uint64_t nodes_taken[MAX_NODES / 64];
+	_Alignas(4096) struct node nodes[MAX_NODES];
+};
+
+struct lvstore {
+	/* Read by every reactor, and seldom or never written. */
+	struct arena *arena;
+	uint64_t origin; /* where cluster 0 would lie; it may have wrapped */
+	uint32_t cluster_size, granule_size;
+	uint8_t cluster_shift, granule_shift;
+	bool read_only;
+	uint64_t all_granules;
+	struct bdev_desc *base;
+	struct mapper *mapper;
+	bool vouched; /* the base can tell a restart from a power cut */
+
+	/* The writer's. Others may look, with load_once(). */
+	_Alignas(CACHE_LINE) bool uncommitted; /* the journal's last block does not commit */
+	uint32_t journal_length;
+	uint32_t free_count, lowest_free_cluster, to_clear_count;
+	uint64_t promised_count; /* to thick volumes */
+	uint32_t node_count, node_end, lowest_free_node;
+	uint32_t pending_count, pending_cluster_count;
+
+	/* Written only by a fiber that holds the mapper. */
+	struct superblock super;
+	unsigned older_copy; /* of the superblock */
+	uint32_t *checkpoint_clusters, checkpoint_cluster_count;
+	struct lvol **volumes; /* in the order of their ids */
+	size_t volume_count;
+	uint32_t last_id;
+	uint64_t volume_records; /* the most that volumes and their roots add to a checkpoint */
+
+	/* The control thread's. */
+	struct list link;
+	struct mutex lock;
+	unsigned references;
+	bool is_open;
+	uint32_t replayed_blocks, dropped_blocks;
+	unsigned damage_count;
+};
+
+struct lvol {
+	/* Changed only while its bdev is paused, but for the root's slots and the parent. */
+	uint32_t *root; /* a leaf for each 64 clusters, in whole root records */
+	struct lvstore *store;
+	struct disk *disk;
+	struct volume_record state;
+
+	uint32_t promised_count; /* the writer's */
+
+	/* The control thread's. */
+	struct mutex disk_lock; /* over the coming and going of `disk`, and over operations */
+	unsigned disk_lock_users;
+	struct condition changed;
+	struct list awaiting_link; /* while its image is missing */
+	bool withdrawn;
+};
+
+/* A volume as a bdev. */
+struct disk {
+	struct bdev bdev;
+	struct lvol *volume;
+	struct bdev_desc *image;
+	struct list image_link; /* while it has one */
+	char *alias;
+	bool active;
+};
+
+struct disk_channel {
+	struct bdev_channel base;
+	struct lvol *volume;
+	const struct lvstore *store;
+	struct bdev_channel *lower;
+	struct reactor *reactor;
+};
+
+/* Bitmaps. */
+
+static inline bool bit_is_set(const uint64_t *bits, uint32_t n)
+{
+	return bits[n / 64] >> n % 64 & 1;
+}
+
+static inline void bit_set(uint64_t *bits, uint32_t n)
+{
+	bits[n / 64] |= BIT(n % 64);
+}
+
+static inline void bit_clear(uint64_t *bits, uint32_t n)
+{
+	bits[n / 64] &= ~BIT(n % 64);
+}
+
+/* The caller knows that there is one. */
+static inline uint32_t bit_find(const uint64_t *bits, uint32_t from, bool value)
+{
+	for (;; from = (from | 63) + 1) {
+		uint64_t word = (value ? bits[from / 64] : ~bits[from / 64]) >> from % 64;
+
+		if (word)
+			return from + __builtin_ctzll(word);
+	}
+}
+
+/* Bits `first` up to, but not including, `end`. */
+static inline uint64_t bit_range(unsigned first, unsigned end)
+{
+	return first < end ? UINT64_MAX >> (64 - (end - first)) << first : 0;
+}
+
+static inline unsigned lowest_bit(uint64_t bits)
+{
+	return __builtin_ctzll(bits);
+}
+
+/* Looking things up, from any thread. What is found is good until that thread's next turn. */
+
+static inline bool is_table(uint32_t entry)
+{
+	return entry & ENTRY_TABLE;
+}
+
+static inline bool is_cluster(uint32_t entry)
+{
+	return (int32_t)entry >= FIRST_CLUSTER;
+}
+
+static inline bool cluster_exists(const struct lvstore *store, uint32_t cluster)
+{
+	return cluster - FIRST_CLUSTER < store->super.cluster_count;
+}
+
+static inline uint64_t cluster_offset(const struct lvstore *store, uint32_t cluster)
+{
+	return store->origin + ((uint64_t)cluster << store->cluster_shift);
+}
+
+static inline uint64_t volume_size(const struct lvol *volume)
+{
+	return (uint64_t)volume->state.cluster_count << volume->store->cluster_shift;
+}
+
+/* A thick volume shares nothing, and is promised a cluster wherever it has none yet. */
+static inline bool is_promised_space(const struct volume_record *state)
+{
+	return !(state->flags & (VOLUME_THIN | VOLUME_READ_ONLY));
+}
+
+static inline uint32_t leaves_for(uint32_t cluster_count)
+{
+	return div_round_up(cluster_count, NODE_SLOTS);
+}
+
+static inline uint32_t root_records_for(uint32_t cluster_count)
+{
+	return div_round_up(leaves_for(cluster_count), NODE_SLOTS);
+}
+
+/* The granules that a stretch of one cluster touches, and those that it covers. */
+static inline uint64_t granules_touched(const struct lvstore *store, uint64_t offset,
+					uint64_t length)
+{
+	offset &= store->cluster_size - 1;
+	return bit_range(offset >> store->granule_shift,
+			 ((offset + length - 1) >> store->granule_shift) + 1);
+}
+
+static inline uint64_t granules_covered(const struct lvstore *store, uint64_t offset,
+					uint64_t length)
+{
+	offset &= store->cluster_size - 1;
+	return bit_range((offset + store->granule_size - 1) >> store->granule_shift,
+			 (offset + length) >> store->granule_shift);
+}
+
+/* The way to one cluster of a volume. */
+struct place {
+	uint32_t leaf, entry;
+};
+
+static ALWAYS_INLINE struct place place_of(const struct arena *arena, const struct lvol *volume,
+					   uint32_t cluster)
+{
+	uint32_t leaf = load_acquire(volume->root[cluster / NODE_SLOTS]);
+
+	return (struct place){leaf, load_acquire(arena->nodes[leaf].slots[cluster % NODE_SLOTS])};
+}
+
+static ALWAYS_INLINE uint32_t source_at(const struct arena *arena, uint32_t entry, unsigned granule)
+{
+	return is_table(entry) ? load_acquire(arena->nodes[entry & ~ENTRY_TABLE].slots[granule])
+			       : entry;
+}
+
+/* Whoever copies a node adds to the counts below it first, so these are read from the top down. */
+static ALWAYS_INLINE bool place_is_private(const struct arena *arena, struct place place)
+{
+	return load_acquire(arena->node_refs[place.leaf]) == 1 &&
+	       (!is_table(place.entry) ||
+		load_acquire(arena->node_refs[place.entry & ~ENTRY_TABLE]) == 1);
+}
+
+static ALWAYS_INLINE bool place_owns(const struct arena *arena, struct place place, uint32_t source)
+{
+	return is_cluster(source) && place_is_private(arena, place) &&
+	       load_acquire(arena->cluster_refs[source]) == 1;
+}
+
+static inline bool is_from_image(const struct lvol *volume, uint32_t cluster, uint32_t source)
+{
+	return source == SOURCE_NONE && cluster < volume->state.image_clusters;
+}
+
+static inline bool is_zeros(const struct lvol *volume, uint32_t cluster, uint32_t source)
+{
+	return source <= SOURCE_ZERO && !is_from_image(volume, cluster, source);
+}
+
+/* map.c */
+
+/* What one cluster of a volume is made of, each source once. */
+struct layout {
+	struct place place;
+	unsigned count;
+	struct part {
+		uint32_t source;
+		uint64_t granules;
+	} parts[NODE_SLOTS];
+	uint64_t stored, owned, zeros; /* granules: in a cluster; writable in place; in nothing */
+	uint32_t own_cluster;	       /* one of those that it owns, or 0 */
+};
+
+/* From any thread. */
+void map_layout(const struct lvol *volume, uint32_t cluster, struct layout *layout);
+uint64_t layout_granules_in(const struct layout *layout, uint32_t source);
+uint64_t node_slots_with(const struct node *node, uint32_t value);
+
+/* The rest of this file's are for the writer. */
+void map_init(struct lvstore *store);
+void map_adopt_node(struct lvstore *store, uint32_t id, enum node_kind kind);
+void map_forget_node(struct lvstore *store, uint32_t id);
+
+/* Adds two nodes at most. */
+void map_set(struct lvol *volume, uint32_t cluster, uint64_t granules, uint32_t source);
+void map_merge(struct lvstore *store, uint32_t cluster, uint32_t from, uint32_t to);
+
+/* Puts a leaf in a root's slot and lets go of the old one at once, so that must be safe. */
+void map_replace_leaf(struct lvstore *store, uint32_t *slot, uint32_t leaf);
+
+/* Keeps a cluster from being written in place. */
+void map_pin(struct lvstore *store, uint32_t cluster);
+void map_unpin(struct lvstore *store, uint32_t cluster);
+
+void map_release_pending(struct lvstore *store);
+
+/* space.c */
+
+uint32_t space_take(struct lvstore *store); /* the caller has made sure that there is one */
+void space_take_this(struct lvstore *store, uint32_t cluster);
+void space_give_back(struct lvstore *store, uint32_t cluster, bool holds_data);
+uint64_t space_checkpoint_records(const struct lvstore *store);
+int64_t space_total(const struct lvstore *store);
+
+/*
+ * The clusters that could still be taken, with so many more records in a checkpoint and so many
+ * clusters promised. Negative where even that much would not fit.
+ */
+int64_t space_spare(const struct lvstore *store, uint64_t more_records, uint64_t promised_count);
+
+/* Treats the clusters that have come free as the store's clear method says. */
+void space_clear_wait(struct lvstore *store);
+
+/* volumes.c: the list of volumes, and the effect of each record. */
+
+struct lvol *volume_by_id(const struct lvstore *store, uint32_t id);
+uint32_t volume_promise(const struct lvol *volume, const struct volume_record *state);
+void volume_update_promise(struct lvol *volume);
+void volumes_free(struct lvstore *store);
+
+/* -EUCLEAN, with nothing changed, for a record that makes no sense. */
+int record_apply(struct lvstore *store, const struct record *record);
+
+/* io.c */
+
+void disk_submit(struct bdev_channel *base, struct bdev_io *io);
+
+/* Takes up a request that the mapper has found to need no change of the map, or to need dividing.
+ */
+void disk_resume(struct disk_channel *channel, struct bdev_io *io);
+
+/* mapper.c */
+
+int mapper_start(struct lvstore *store);
+void mapper_stop_wait(struct lvstore *store);
+
+/* A flush, or a write, unmap or write zeroes within one cluster. On the channel's reactor. */
+void mapper_submit(struct disk_channel *channel, struct bdev_io *io);
+
+/*
+ * Makes the calling fiber the writer; requests that need the mapper wait meanwhile. So pause a
+ * volume before this, never after.
+ */
+void mapper_hold_wait(struct lvstore *store);
+void mapper_release_wait(struct lvstore *store);
+
+/* journal.c: for a fiber that holds the mapper, but for the first two. */
+
+uint64_t journal_seal(struct lvstore *store, bool commits); /* returns the block's offset */
+bool journal_wants_checkpoint(const struct lvstore *store);
+
+/* Makes the records of a block durable, all or none, and applies them. */
+int journal_commit_wait(struct lvstore *store, const struct meta_block *records, struct error *err);
+
+/* Makes every record durable, and carries out the pending releases. */
+int journal_settle_wait(struct lvstore *store, struct error *err);
+
+/* Returns when every request that any reactor has sent to the base has ended. */
+void store_drain_wait(struct lvstore *store);
+
+/* checkpoint.c: writes the whole state, and begins a new epoch with an empty journal. */
+int checkpoint_write_wait(struct lvstore *store, struct error *err);
+
+/* load.c */
+
+/* Reads the copy that counts, and returns its number or an error. */
+int superblock_read_wait(struct bdev_desc *base, struct superblock *super, struct error *err);
+int store_load_wait(struct lvstore *store, struct error *err);
+
+/* store.c */
+
+/* From the writer: metadata could not be written, so nothing more may be. */
+void store_fail(struct lvstore *store, int status);
+int store_check_writable(const struct lvstore *store, struct error *err);
+int store_check_name(const char *name, struct error *err);
+
+/* These fail the store when they fail. */
+int store_write_wait(struct lvstore *store, void *data, uint64_t offset, uint64_t length,
+		     struct error *err);
+int store_flush_wait(struct lvstore *store, struct error *err);
+
+/* disk.c */
+
+extern const struct bdev_ops disk_ops;
+
+void disk_lock_wait(struct lvol *volume);
+void disk_unlock(struct lvol *volume);
+
+/* These two need that lock. A volume whose image is missing gets its bdev when that appears. */
+void disk_register_wait(struct lvol *volume);
+void disk_unregister_wait(struct lvol *volume);
+
+/* These take it. After a withdrawal nobody uses the volume, and it can be freed. */
+void disk_offer_wait(struct lvol *volume);
+void disk_withdraw_wait(struct lvol *volume);
+
+void disk_update_alias(struct lvol *volume);
+bool disk_is_blank(const struct bdev *bdev); /* a volume with nothing in the superblocks' places */
+
+/* That no bdev has this name; and that no volume of another store has this one as its image. */
+int disk_check_alias(const char *store_name, const char *volume_name, struct error *err);
+int disk_check_not_image(const struct lvol *volume, struct error *err);
+
+/* Whether a bdev can be the image of a volume of so many clusters. */
+int disk_check_image(const struct lvstore *store, const struct bdev *image, uint32_t cluster_count,
+		     struct error *err);
+
+/* Closes the image of a volume that no longer reads it. */
+void disk_drop_image_wait(struct lvol *volume);
+
+/* query.c */
+
+bool volume_extent(const struct lvol *volume, uint64_t offset, uint64_t *length);
+int disk_extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length);
+void disk_describe(const struct bdev *bdev, json_t *specific);
+
+/* copy.c */
+
+/* Gives a volume its own copy of what it reads from its image and, if asked, of what it shares. */
+int copy_in_wait(struct lvol *volume, bool shared_too, struct error *err);
+
+/* Joins those of a volume's clusters whose granules in use would fit in one. */
+int copy_merge_wait(struct lvol *volume, struct error *err);

@@ -1,0 +1,163 @@
+/*
+ * A volume's requests, on the reactor that submits them. A read or an overwrite is looked up, given
+ * its offset on the base and passed on; it takes no lock and writes nothing that is shared. What
+ * would change the map goes to the mapper.
+ *
+ * A request can be divided only twice: at clusters and then at granules, or, for an unmap, at
+ * leaves and then at clusters.
+ */
+#include "internal.h"
+
+static ALWAYS_INLINE void forward_to(struct disk_channel *channel, struct bdev_io *io,
+				     uint32_t source)
+{
+	const struct lvstore *store = channel->store;
+
+	io->offset = cluster_offset(store, source) + (io->offset & (store->cluster_size - 1));
+	bdev_forward(channel->lower, io);
+}
+
+static bool crosses(const struct bdev_io *io, uint64_t boundary)
+{
+	return (io->offset & (boundary - 1)) + io->length > boundary;
+}
+
+static void read_from(struct disk_channel *channel, struct bdev_io *io, uint32_t source)
+{
+	const struct lvol *volume = channel->volume;
+
+	if (is_cluster(source)) {
+		forward_to(channel, io, source);
+	} else if (source == SOURCE_LOST) {
+		bdev_complete(io, -EIO);
+	} else if (is_from_image(volume, io->offset >> channel->store->cluster_shift, source)) {
+		bdev_forward(bdev_channel(volume->disk->image), io);
+	} else {
+		iov_zero(io->iov, io->iov_count, 0, io->length);
+		bdev_complete(io, 0);
+	}
+}
+
+/* What the granules that a request touches have in common. */
+struct survey {
+	uint32_t source; /* of the first */
+	bool one_source, all_owned, all_zeros;
+};
+
+static struct survey survey(const struct disk_channel *channel, const struct bdev_io *io)
+{
+	const struct lvstore *store = channel->store;
+	uint32_t cluster = io->offset >> store->cluster_shift;
+	struct place place = place_of(store->arena, channel->volume, cluster);
+	uint64_t granules = granules_touched(store, io->offset, io->length);
+	struct survey found = {.source = source_at(store->arena, place.entry, lowest_bit(granules)),
+			       .one_source = true};
+
+	found.all_owned = io->op != BDEV_READ && place_owns(store->arena, place, found.source);
+	found.all_zeros = is_zeros(channel->volume, cluster, found.source);
+	while (is_table(place.entry) && (granules &= granules - 1)) {
+		uint32_t source = source_at(store->arena, place.entry, lowest_bit(granules));
+
+		if (source == found.source)
+			continue;
+		found.one_source = false;
+		found.all_owned = found.all_owned && place_owns(store->arena, place, source);
+		found.all_zeros = found.all_zeros && is_zeros(channel->volume, cluster, source);
+	}
+	return found;
+}
+
+static void submit_in_cluster(struct disk_channel *channel, struct bdev_io *io)
+{
+	uint32_t granule_size = channel->store->granule_size;
+	bool zeroes = io->op == BDEV_WRITE_ZEROES;
+	bool aligned = !((io->offset | io->length) & (granule_size - 1));
+	struct survey found = survey(channel, io);
+
+	if (io->op == BDEV_READ && found.one_source) {
+		read_from(channel, io, found.source);
+		return;
+	}
+	if (found.all_zeros && (zeroes || io->op == BDEV_UNMAP)) {
+		bdev_complete(io, 0);
+		return;
+	}
+
+	bool erases = io->op == BDEV_UNMAP || (zeroes && aligned && io->flags & BDEV_IO_MAY_UNMAP);
+	bool in_place = found.all_owned && !erases;
+
+	if (in_place && found.one_source)
+		forward_to(channel, io, found.source);
+	else if (in_place || io->op == BDEV_READ ||
+		 (zeroes && !aligned && crosses(io, granule_size)))
+		bdev_divide(&channel->base, io, granule_size);
+	else
+		mapper_submit(channel, io);
+}
+
+static void submit_unmap(struct disk_channel *channel, struct bdev_io *io)
+{
+	const struct lvstore *store = channel->store;
+	const struct lvol *volume = channel->volume;
+	uint64_t leaf_size = (uint64_t)store->cluster_size * NODE_SLOTS;
+	uint32_t cluster = io->offset >> store->cluster_shift;
+
+	if (crosses(io, leaf_size))
+		bdev_divide(&channel->base, io, leaf_size);
+	else if (place_of(store->arena, volume, cluster).leaf == LEAF_EMPTY &&
+		 is_zeros(volume, cluster, SOURCE_NONE))
+		bdev_complete(io, 0);
+	else if (crosses(io, store->cluster_size))
+		bdev_divide(&channel->base, io, store->cluster_size);
+	else
+		submit_in_cluster(channel, io);
+}
+
+static __attribute__((noinline)) void submit_with_care(struct disk_channel *channel,
+						       struct bdev_io *io)
+{
+	const struct lvstore *store = channel->store;
+
+	if (io->op == BDEV_FLUSH && load_acquire(store->uncommitted))
+		mapper_submit(channel, io);
+	else if (io->op == BDEV_FLUSH)
+		bdev_forward(channel->lower, io);
+	else if (io->op != BDEV_READ && load_once(store->read_only))
+		bdev_complete(io, -EROFS);
+	else if (io->op == BDEV_UNMAP)
+		submit_unmap(channel, io);
+	else if (crosses(io, store->cluster_size))
+		bdev_divide(&channel->base, io, store->cluster_size);
+	else
+		submit_in_cluster(channel, io);
+}
+
+void disk_submit(struct bdev_channel *base, struct bdev_io *io)
+{
+	struct disk_channel *channel = container_of(base, struct disk_channel, base);
+	const struct lvstore *store = channel->store;
+
+	if (likely(io->op <= BDEV_WRITE && !crosses(io, store->cluster_size))) {
+		const struct arena *arena = store->arena;
+		struct place place =
+			place_of(arena, channel->volume, io->offset >> store->cluster_shift);
+
+		if (likely(is_cluster(place.entry)) &&
+		    (io->op == BDEV_READ ||
+		     (place_owns(arena, place, place.entry) && !load_once(store->read_only)))) {
+			forward_to(channel, io, place.entry);
+			return;
+		}
+	}
+	submit_with_care(channel, io);
+}
+
+void disk_resume(struct disk_channel *channel, struct bdev_io *io)
+{
+	if (io->op == BDEV_FLUSH)
+		bdev_forward(channel->lower, io);
+	else if (crosses(io, channel->store->granule_size))
+		bdev_divide(&channel->base, io, channel->store->granule_size);
+	else
+		submit_with_care(channel, io);
+}

@@ -1,0 +1,368 @@
+/*
+ * The maps: root, leaf, and a table where a cluster is mixed. Snapshots share leaves and tables,
+ * which are copied before they are changed.
+ *
+ * Reactors read while this writes. So a node is filled and counted before a slot names it, and one
+ * that a reactor may still be looking at stays as it is until the next release.
+ */
+#include "internal.h"
+
+uint64_t node_slots_with(const struct node *node, uint32_t value)
+{
+	uint64_t slots = 0;
+
+	for (unsigned i = 0; i < NODE_SLOTS; i++)
+		slots |= (uint64_t)(load_once(node->slots[i]) == value) << i;
+	return slots;
+}
+
+static void add_part(const struct lvol *volume, uint32_t cluster, struct layout *layout,
+		     struct part part)
+{
+	layout->parts[layout->count++] = part;
+	if (is_cluster(part.source))
+		layout->stored |= part.granules;
+	if (is_zeros(volume, cluster, part.source))
+		layout->zeros |= part.granules;
+	if (place_owns(volume->store->arena, layout->place, part.source)) {
+		layout->owned |= part.granules;
+		layout->own_cluster = part.source;
+	}
+}
+
+void map_layout(const struct lvol *volume, uint32_t cluster, struct layout *layout)
+{
+	const struct arena *arena = volume->store->arena;
+	struct place place = place_of(arena, volume, cluster);
+
+	layout->place = place;
+	layout->count = layout->own_cluster = 0;
+	layout->stored = layout->owned = layout->zeros = 0;
+	for (uint64_t left = volume->store->all_granules; left;) {
+		struct part part = {source_at(arena, place.entry, lowest_bit(left)), left};
+
+		/* The lowest goes in whatever its slot says by now. */
+		if (is_table(place.entry))
+			part.granules &= BIT(lowest_bit(left)) |
+					 node_slots_with(&arena->nodes[place.entry & ~ENTRY_TABLE],
+							 part.source);
+		add_part(volume, cluster, layout, part);
+		left &= ~part.granules;
+	}
+}
+
+uint64_t layout_granules_in(const struct layout *layout, uint32_t source)
+{
+	uint64_t granules = 0;
+
+	for (unsigned i = 0; i < layout->count; i++)
+		if (layout->parts[i].source == source)
+			granules |= layout->parts[i].granules;
+	return granules;
+}
+
+/* Nodes. */
+
+void map_init(struct lvstore *store)
+{
+	struct arena *arena = store->arena;
+
+	for (unsigned i = 0; i < NODE_SLOTS; i++)
+		arena->nodes[LEAF_LOST].slots[i] = SOURCE_LOST;
+	arena->node_refs[LEAF_EMPTY] = arena->node_refs[LEAF_LOST] = 2; /* shared for ever */
+	store->node_end = store->lowest_free_node = FIRST_NODE;
+}
+
+void map_adopt_node(struct lvstore *store, uint32_t id, enum node_kind kind)
+{
+	bit_set(store->arena->nodes_taken, id);
+	store->arena->node_kinds[id] = kind;
+	store->node_end = MAX(store->node_end, id + 1);
+	store_once(store->node_count, store->node_count + 1);
+}
+
+static uint32_t new_node(struct lvstore *store, enum node_kind kind)
+{
+	uint32_t id = bit_find(store->arena->nodes_taken, store->lowest_free_node, false);
+
+	store->lowest_free_node = id + 1;
+	map_adopt_node(store, id, kind);
+	store->arena->node_refs[id] = 1;
+	return id;
+}
+
+static void retire_node(struct lvstore *store, uint32_t id)
+{
+	store_release(store->arena->node_refs[id], 0);
+	store->arena->node_kinds[id] = NODE_UNUSED;
+	store_once(store->node_count, store->node_count - 1);
+}
+
+static void recycle_node(struct lvstore *store, uint32_t id)
+{
+	bit_clear(store->arena->nodes_taken, id);
+	store->lowest_free_node = MIN(store->lowest_free_node, id);
+}
+
+void map_forget_node(struct lvstore *store, uint32_t id)
+{
+	retire_node(store, id);
+	recycle_node(store, id);
+}
+
+/* References. An entry may name a cluster, a table or neither. */
+
+static void count(uint32_t *refs, int change)
+{
+	store_release(*refs, *refs + change);
+}
+
+static void refer(struct lvstore *store, uint32_t entry)
+{
+	struct arena *arena = store->arena;
+
+	if (is_table(entry)) {
+		count(&arena->node_refs[entry & ~ENTRY_TABLE], 1);
+	} else if (is_cluster(entry)) {
+		if (!bit_is_set(arena->clusters_taken, entry))
+			space_take_this(store, entry); /* in a replay */
+		count(&arena->cluster_refs[entry], 1);
+	}
+}
+
+static void release_later(struct lvstore *store, uint32_t entry)
+{
+	if (!is_table(entry) && !is_cluster(entry))
+		return;
+	assert(store->pending_count < MAX_PENDING);
+	store->arena->pending[store->pending_count++] = entry;
+	store->pending_cluster_count += is_cluster(entry);
+}
+
+static void release_source(struct lvstore *store, uint32_t source)
+{
+	if (!is_cluster(source))
+		return;
+	count(&store->arena->cluster_refs[source], -1);
+	if (!store->arena->cluster_refs[source])
+		space_give_back(store, source, true);
+}
+
+static void for_each_source(struct lvstore *store, const struct node *table,
+			    void (*act)(struct lvstore *store, uint32_t source))
+{
+	for (uint64_t left = store->all_granules; left;) {
+		uint32_t source = table->slots[lowest_bit(left)];
+
+		act(store, source);
+		left &= ~node_slots_with(table, source);
+	}
+}
+
+static void release_entry(struct lvstore *store, uint32_t entry)
+{
+	uint32_t id = entry & ~ENTRY_TABLE;
+
+	if (!is_table(entry)) {
+		release_source(store, entry);
+	} else if (store->arena->node_refs[id] > 1) {
+		count(&store->arena->node_refs[id], -1);
+	} else {
+		for_each_source(store, &store->arena->nodes[id], release_source);
+		map_forget_node(store, id);
+	}
+}
+
+void map_replace_leaf(struct lvstore *store, uint32_t *slot, uint32_t leaf)
+{
+	struct arena *arena = store->arena;
+	uint32_t old = *slot;
+
+	if (old == leaf)
+		return;
+	if (leaf >= FIRST_NODE)
+		count(&arena->node_refs[leaf], 1);
+	store_release(*slot, leaf);
+	if (old < FIRST_NODE)
+		return;
+	if (arena->node_refs[old] > 1) {
+		count(&arena->node_refs[old], -1);
+		return;
+	}
+	for (unsigned i = 0; i < NODE_SLOTS; i++)
+		release_entry(store, arena->nodes[old].slots[i]);
+	map_forget_node(store, old);
+}
+
+void map_pin(struct lvstore *store, uint32_t cluster)
+{
+	refer(store, cluster);
+}
+
+void map_unpin(struct lvstore *store, uint32_t cluster)
+{
+	release_source(store, cluster);
+}
+
+void map_release_pending(struct lvstore *store)
+{
+	for (uint32_t i = 0; i < store->pending_count; i++) {
+		uint32_t entry = store->arena->pending[i];
+
+		if (is_table(entry))
+			recycle_node(store, entry & ~ENTRY_TABLE);
+		else
+			release_source(store, entry);
+	}
+	store->pending_count = store->pending_cluster_count = 0;
+}
+
+/* Changes. */
+
+static struct node *private_leaf(struct lvstore *store, uint32_t *slot)
+{
+	struct arena *arena = store->arena;
+	uint32_t old = *slot;
+
+	if (arena->node_refs[old] == 1)
+		return &arena->nodes[old];
+
+	uint32_t id = new_node(store, NODE_LEAF);
+
+	arena->nodes[id] = arena->nodes[old];
+	for (unsigned i = 0; i < NODE_SLOTS; i++)
+		refer(store, arena->nodes[id].slots[i]);
+	store_release(*slot, id);
+	if (old >= FIRST_NODE)
+		count(&arena->node_refs[old], -1);
+	return &arena->nodes[id];
+}
+
+static struct node *private_table(struct lvstore *store, uint32_t *slot)
+{
+	struct arena *arena = store->arena;
+	uint32_t entry = *slot, old = entry & ~ENTRY_TABLE;
+
+	if (is_table(entry) && arena->node_refs[old] == 1)
+		return &arena->nodes[old];
+
+	uint32_t id = new_node(store, NODE_TABLE);
+	struct node *table = &arena->nodes[id];
+
+	if (is_table(entry)) {
+		*table = arena->nodes[old];
+		for_each_source(store, table, refer);
+	} else { /* the table takes over the leaf's reference */
+		for (unsigned i = 0; i < NODE_SLOTS; i++)
+			table->slots[i] = store->all_granules & BIT(i) ? entry : SOURCE_NONE;
+	}
+	store_release(*slot, id | ENTRY_TABLE);
+	if (is_table(entry))
+		count(&arena->node_refs[old], -1);
+	return table;
+}
+
+static void set_in_table(struct lvstore *store, struct node *table, uint64_t granules,
+			 uint32_t source)
+{
+	uint64_t already = node_slots_with(table, source);
+
+	if (!already)
+		refer(store, source);
+	for (uint64_t left = granules & ~already; left;) {
+		uint32_t old = table->slots[lowest_bit(left)];
+		uint64_t with_old = is_cluster(old) ? node_slots_with(table, old) : left & -left;
+
+		for (uint64_t slots = with_old & left; slots; slots &= slots - 1)
+			store_release(table->slots[lowest_bit(slots)], source);
+		if (!(with_old & ~left))
+			release_later(store, old);
+		left &= ~with_old;
+	}
+}
+
+/* Does without the table in a leaf's slot, if that has come down to one source. */
+static void collapse(struct lvstore *store, uint32_t *slot)
+{
+	struct arena *arena = store->arena;
+	uint32_t entry = *slot, id = entry & ~ENTRY_TABLE, source = arena->nodes[id].slots[0];
+
+	for (unsigned i = store->cluster_size >> store->granule_shift; --i;)
+		if (arena->nodes[id].slots[i] != source)
+			return;
+	if (arena->node_refs[id] > 1) {
+		refer(store, source);
+		store_release(*slot, source);
+		count(&arena->node_refs[id], -1);
+	} else { /* the leaf takes over the table's reference */
+		store_release(*slot, source);
+		retire_node(store, id);
+		release_later(store, entry);
+	}
+}
+
+static void set_in_leaf(struct lvstore *store, uint32_t *slot, uint64_t granules, uint32_t source)
+{
+	uint32_t entry = *slot;
+
+	if (is_table(entry) || granules != store->all_granules) {
+		set_in_table(store, private_table(store, slot), granules, source);
+		collapse(store, slot);
+	} else {
+		refer(store, source);
+		store_release(*slot, source);
+		release_later(store, entry);
+	}
+}
+
+static bool holds_data(const struct lvstore *store, uint32_t entry)
+{
+	for (unsigned i = 0; i < (is_table(entry) ? NODE_SLOTS : 1); i++)
+		if (is_cluster(source_at(store->arena, entry, i)))
+			return true;
+	return false;
+}
+
+void map_set(struct lvol *volume, uint32_t cluster, uint64_t granules, uint32_t source)
+{
+	struct lvstore *store = volume->store;
+	uint32_t entry = place_of(store->arena, volume, cluster).entry;
+
+	if (entry == source)
+		return;
+
+	struct node *leaf = private_leaf(store, &volume->root[cluster / NODE_SLOTS]);
+	uint32_t *slot = &leaf->slots[cluster % NODE_SLOTS];
+	bool thick = is_promised_space(&volume->state);
+	int promise_change = thick && holds_data(store, entry);
+
+	set_in_leaf(store, slot, granules, source);
+	promise_change -= thick && holds_data(store, *slot);
+	volume->promised_count += promise_change;
+	store_once(store->promised_count, store->promised_count + promise_change);
+}
+
+/* The data is the same for all who share a table, so here that is changed in place. */
+void map_merge(struct lvstore *store, uint32_t cluster, uint32_t from, uint32_t to)
+{
+	struct arena *arena = store->arena;
+
+	for (size_t i = 0; i < store->volume_count; i++) {
+		const struct lvol *volume = store->volumes[i];
+
+		if (cluster >= volume->state.cluster_count)
+			continue;
+
+		struct place place = place_of(arena, volume, cluster);
+
+		if (!is_table(place.entry))
+			continue;
+
+		struct node *table = &arena->nodes[place.entry & ~ENTRY_TABLE];
+		uint64_t granules = node_slots_with(table, from);
+
+		if (granules)
+			set_in_table(store, table, granules, to);
+		collapse(store, &arena->nodes[place.leaf].slots[cluster % NODE_SLOTS]);
+	}
+}

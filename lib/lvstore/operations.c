@@ -1,0 +1,402 @@
+/*
+ * The operations on volumes. Each comes down to one block of the journal, so that it happens wholly
+ * or not at all, and is durable when it returns.
+ */
+#include "internal.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+/* The records of one operation. */
+struct operation {
+	struct lvol *volume;	       /* one that exists, and is paused meanwhile; or NULL */
+	struct volume_record update;   /* what becomes of it */
+	struct volume_record addition; /* a new one, if it has an id */
+};
+
+static int check_space(const struct lvstore *store, const struct operation *operation,
+		       struct error *err)
+{
+	const struct lvol *volume = operation->volume;
+	int64_t records = 0, promise = 0;
+
+	if (operation->addition.head.id) {
+		records += 1 + root_records_for(operation->addition.cluster_count);
+		promise += volume_promise(NULL, &operation->addition);
+	}
+	if (volume) {
+		uint32_t old_count = volume->state.cluster_count,
+			 count = operation->update.cluster_count;
+
+		records += (int64_t)root_records_for(count) - root_records_for(old_count);
+		/* Shrinking may copy the last leaf. */
+		records += count < old_count && count % NODE_SLOTS &&
+			   store->arena->node_refs[volume->root[count / NODE_SLOTS]] > 1;
+		promise += (int64_t)volume_promise(volume, &operation->update) -
+			   volume->promised_count;
+	}
+	if (records <= 0 && promise <= 0)
+		return 0;
+
+	int64_t spare = space_spare(store, MAX(records, 0), store->promised_count + promise);
+
+	if (spare >= 0)
+		return 0;
+	return error_set(err, -ENOSPC,
+			 "No space left on device: volume store %s lacks %" PRId64
+			 " clusters of %u bytes; delete something or grow it",
+			 store->super.name, -spare, store->cluster_size);
+}
+
+static int commit_wait(struct lvstore *store, const struct operation *operation, struct error *err)
+{
+	struct bdev *bdev = operation->volume ? lvol_bdev(operation->volume) : NULL;
+	struct meta_block block;
+	int rc = store_check_writable(store, err);
+
+	if (rc < 0)
+		return rc;
+	block_begin(&block);
+	if (operation->addition.head.id)
+		block_add(&block, &operation->addition.head);
+	if (operation->volume)
+		block_add(&block, &operation->update.head);
+
+	if (bdev) {
+		bdev_hold(bdev);
+		bdev_pause_wait(bdev);
+	}
+	mapper_hold_wait(store);
+	if (store->pending_cluster_count && check_space(store, operation, NULL) < 0)
+		rc = journal_settle_wait(store, err);
+	if (rc == 0)
+		rc = check_space(store, operation, err);
+	if (rc == 0)
+		rc = journal_commit_wait(store, &block, err);
+	mapper_release_wait(store);
+	if (bdev) {
+		bdev_resume_wait(bdev);
+		bdev_release(bdev);
+	}
+	return rc;
+}
+
+/* The caller has the disk's lock. */
+static int update_wait(struct lvol *volume, const struct volume_record *state, struct error *err)
+{
+	return commit_wait(volume->store, &(struct operation){.volume = volume, .update = *state},
+			   err);
+}
+
+static int refuse(const struct lvol *volume, struct error *err, int code, const char *reason)
+{
+	return error_set(err, code, "volume %s/%s %s", volume->store->super.name,
+			 volume->state.name, reason);
+}
+
+static int set_name(const struct lvstore *store, struct volume_record *state, const char *name,
+		    struct error *err)
+{
+	int rc = store_check_name(name, err);
+
+	if (rc < 0)
+		return rc;
+	for (size_t i = 0; i < store->volume_count; i++)
+		if (strcmp(store->volumes[i]->state.name, name) == 0)
+			return error_set(err, -EEXIST,
+					 "File exists: there is a volume %s/%s already",
+					 store->super.name, name);
+	memset(state->name, 0, sizeof(state->name));
+	snprintf(state->name, sizeof(state->name), "%s", name);
+	return disk_check_alias(store->super.name, name, err);
+}
+
+static int set_size(const struct lvstore *store, struct volume_record *state, uint64_t size,
+		    struct error *err)
+{
+	uint64_t count = div_round_up(size, store->cluster_size);
+
+	if (count > MAX_CLUSTERS)
+		return error_set(
+			err, -EFBIG, "a volume of store %s can have %" PRIu64 " MiB at most",
+			store->super.name, (uint64_t)MAX_CLUSTERS * store->cluster_size / MiB);
+	state->cluster_count = count;
+	state->image_clusters = MIN(state->image_clusters, count);
+	return 0;
+}
+
+/* New volumes. */
+
+static int add_wait(struct lvstore *store, struct operation *operation, const char *name,
+		    struct lvol **created, struct error *err)
+{
+	struct volume_record *state = &operation->addition;
+	int rc = set_name(store, state, name, err);
+
+	if (rc < 0)
+		return rc;
+	if (store->volume_count == MAX_VOLUMES || store->last_id == UINT32_MAX)
+		return error_set(err, -EMLINK,
+				 "volume store %s has as many volumes as it can; delete one",
+				 store->super.name);
+	state->head = (struct record){.type = RECORD_VOLUME, .id = store->last_id + 1};
+	state->family = state->family ?: state->head.id;
+	uuid_generate_random(state->uuid);
+	if (operation->volume)
+		operation->update.parent = state->head.id;
+	if ((rc = commit_wait(store, operation, err)) < 0)
+		return rc;
+	*created = volume_by_id(store, state->head.id);
+	disk_offer_wait(*created);
+	return 0;
+}
+
+int lvol_create_wait(struct lvstore *store, const char *name, uint64_t size, bool thin,
+		     struct lvol **created, struct error *err)
+{
+	struct operation operation = {.addition.flags = thin ? VOLUME_THIN : 0};
+
+	return set_size(store, &operation.addition, size, err)
+		       ?: add_wait(store, &operation, name, created, err);
+}
+
+int lvol_snapshot_wait(struct lvol *volume, const char *name, struct lvol **created,
+		       struct error *err)
+{
+	struct operation operation = {volume, volume->state, volume->state};
+
+	if (volume->state.flags & VOLUME_SNAPSHOT)
+		return refuse(volume, err, -EINVAL, "is a snapshot already; clone it instead");
+	operation.addition.flags |= VOLUME_SNAPSHOT | VOLUME_READ_ONLY;
+	operation.addition.map_from = volume->state.head.id;
+	operation.update.flags |= VOLUME_THIN;
+	disk_lock_wait(volume);
+
+	int rc = add_wait(volume->store, &operation, name, created, err);
+
+	disk_unlock(volume);
+	return rc;
+}
+
+int lvol_clone_wait(struct lvol *snapshot, const char *name, struct lvol **created,
+		    struct error *err)
+{
+	struct operation operation = {.addition = snapshot->state};
+
+	if (!(snapshot->state.flags & VOLUME_READ_ONLY))
+		return refuse(snapshot, err, -EINVAL,
+			      "can be written; take a snapshot and clone that");
+	operation.addition.flags = VOLUME_THIN;
+	operation.addition.parent = operation.addition.map_from = snapshot->state.head.id;
+	return add_wait(snapshot->store, &operation, name, created, err);
+}
+
+int lvol_clone_image_wait(struct lvstore *store, struct bdev *image, const char *name,
+			  struct lvol **created, struct error *err)
+{
+	struct bdev_open_options options = {.access = BDEV_ACCESS_CLAIM_READ,
+					    .user = "a new clone"};
+	struct operation operation = {.addition.flags = VOLUME_THIN};
+	struct volume_record *state = &operation.addition;
+	struct bdev_desc *desc;
+	int rc;
+
+	if (!image->size || image->size % store->cluster_size)
+		return error_set(err, -EINVAL,
+				 "bdev %s has %" PRIu64
+				 " bytes, which is not one or more whole clusters of %u; extend it",
+				 image->name, image->size, store->cluster_size);
+	if ((rc = set_size(store, state, image->size, err)) < 0 ||
+	    (rc = disk_check_image(store, image, state->cluster_count, err)) < 0 ||
+	    (rc = bdev_open_wait(image, &options, &desc, err)) < 0)
+		return rc;
+	state->image_clusters = state->cluster_count;
+	uuid_copy(state->image_uuid, image->uuid);
+	rc = add_wait(store, &operation, name, created, err);
+	bdev_close_wait(desc);
+	return rc;
+}
+
+/* Deleting. */
+
+int lvol_delete_wait(struct lvol *volume, struct error *err)
+{
+	struct lvstore *store = volume->store;
+	struct record record = {.type = RECORD_DELETE, .id = volume->state.head.id};
+	struct meta_block block;
+	size_t cursor = 0, child_count = 0;
+	int rc = store_check_writable(store, err) ?: disk_check_not_image(volume, err);
+
+	if (rc < 0)
+		return rc;
+
+	AUTO_FREE struct lvol **children = zalloc(store->volume_count * sizeof(struct lvol *));
+
+	for (struct lvol *child; (child = lvol_next_child(volume, &cursor));)
+		children[child_count++] = child;
+	block_begin(&block);
+	block_add(&block, &record);
+	disk_withdraw_wait(volume);
+	mapper_hold_wait(store);
+	rc = journal_commit_wait(store, &block, err);
+	mapper_release_wait(store);
+	if (rc < 0) {
+		volume->withdrawn = false;
+		disk_offer_wait(volume);
+		return rc;
+	}
+
+	struct error trouble;
+
+	for (size_t i = 0; i < child_count && rc == 0; i++)
+		if ((rc = copy_merge_wait(children[i], &trouble)) < 0)
+			log_warning("volume store %s could not free all of a snapshot's space: %s",
+				    store->super.name, trouble.message);
+	space_clear_wait(store);
+	return 0;
+}
+
+/* Changing. Each of these runs with the disk's lock. */
+
+typedef int change_fn(struct lvol *volume, struct volume_record *state, struct error *err);
+
+static int change_wait(struct lvol *volume, change_fn *run_wait, struct volume_record *state,
+		       struct error *err)
+{
+	disk_lock_wait(volume);
+
+	int rc = store_check_writable(volume->store, err) ?: run_wait(volume, state, err);
+
+	if (!volume->state.image_clusters)
+		disk_drop_image_wait(volume);
+	disk_register_wait(volume);
+	disk_unlock(volume);
+	space_clear_wait(volume->store);
+	return rc;
+}
+
+static int plain_wait(struct lvol *volume, struct volume_record *state, struct error *err)
+{
+	return update_wait(volume, state, err);
+}
+
+int lvol_rename_wait(struct lvol *volume, const char *name, struct error *err)
+{
+	struct volume_record state = volume->state;
+
+	if (strcmp(name, state.name) == 0)
+		return 0;
+
+	int rc = set_name(volume->store, &state, name, err)
+			 ?: change_wait(volume, plain_wait, &state, err);
+
+	if (rc == 0)
+		disk_update_alias(volume);
+	return rc;
+}
+
+/* The bdev is never larger than the volume. */
+static int resize_wait(struct lvol *volume, struct volume_record *state, struct error *err)
+{
+	uint64_t size = (uint64_t)state->cluster_count << volume->store->cluster_shift;
+	struct bdev *bdev = lvol_bdev(volume);
+	int rc = bdev && size < bdev->size ? bdev_resize_wait(bdev, size, err) : 0;
+
+	if (rc == 0)
+		rc = update_wait(volume, state, err);
+	if ((bdev = lvol_bdev(volume)))
+		bdev_resize_wait(bdev, volume_size(volume), NULL);
+	return rc;
+}
+
+int lvol_resize_wait(struct lvol *volume, uint64_t size, struct error *err)
+{
+	struct volume_record state = volume->state;
+
+	if (state.flags & VOLUME_READ_ONLY)
+		return refuse(volume, err, -EPERM, "is read-only; resize a clone of it");
+	return set_size(volume->store, &state, size, err)
+		       ?: change_wait(volume, resize_wait, &state, err);
+}
+
+static int freeze_wait(struct lvol *volume, struct volume_record *state, struct error *err)
+{
+	if (lvol_bdev(volume))
+		bdev_set_read_only_wait(lvol_bdev(volume));
+	return update_wait(volume, state, err);
+}
+
+int lvol_set_read_only_wait(struct lvol *volume, struct error *err)
+{
+	struct volume_record state = volume->state;
+
+	state.flags |= VOLUME_READ_ONLY;
+	return change_wait(volume, freeze_wait, &state, err);
+}
+
+static int revert_wait(struct lvol *volume, struct volume_record *state, struct error *err)
+{
+	if (volume->disk && volume->disk->active)
+		return refuse(volume, err, -EBUSY,
+			      "is in use; stop its guest, or whatever else writes it");
+
+	int rc = disk_check_not_image(volume, err);
+
+	/* A bdev cannot take on an image: the layer above has been told how high it stands. */
+	if (rc == 0 && state->image_clusters && !volume->state.image_clusters)
+		disk_unregister_wait(volume);
+	return rc ?: resize_wait(volume, state, err);
+}
+
+int lvol_revert_wait(struct lvol *volume, struct lvol *snapshot, struct error *err)
+{
+	struct volume_record state = volume->state;
+
+	if (state.flags & VOLUME_READ_ONLY)
+		return refuse(volume, err, -EPERM, "is read-only");
+	if (!(snapshot->state.flags & VOLUME_READ_ONLY))
+		return refuse(snapshot, err, -EINVAL, "is not a snapshot");
+	if (snapshot->store != volume->store || snapshot->state.family != state.family)
+		return refuse(snapshot, err, -EINVAL,
+			      "is no snapshot of that volume or of a relative; clone it instead");
+	state.flags |= VOLUME_THIN;
+	state.parent = state.map_from = snapshot->state.head.id;
+	state.cluster_count = MAX(state.cluster_count, snapshot->state.cluster_count);
+	state.image_clusters = snapshot->state.image_clusters;
+	uuid_copy(state.image_uuid, snapshot->state.image_uuid);
+	return change_wait(volume, revert_wait, &state, err);
+}
+
+/* A snapshot is left to share with its clones: only a writer gains by a copy of its own. */
+static int make_independent_wait(struct lvol *volume, struct volume_record *state,
+				 struct error *err)
+{
+	if (volume->state.image_clusters && !lvol_bdev(volume))
+		return refuse(volume, err, -ENODEV, "lacks its image; create that bdev first");
+	state->parent = state->image_clusters = 0;
+	uuid_clear(state->image_uuid);
+	return copy_in_wait(volume, is_promised_space(state), err)
+		       ?: update_wait(volume, state, err);
+}
+
+int lvol_inflate_wait(struct lvol *volume, struct error *err)
+{
+	struct volume_record state = volume->state;
+
+	state.flags &= ~VOLUME_THIN;
+	return change_wait(volume, make_independent_wait, &state, err);
+}
+
+int lvol_decouple_wait(struct lvol *volume, struct error *err)
+{
+	const struct lvol *parent = volume_by_id(volume->store, volume->state.parent);
+	struct volume_record state = volume->state;
+
+	if (!parent && !state.image_clusters)
+		return refuse(volume, err, -EINVAL, "has no parent");
+	if (!parent)
+		return change_wait(volume, make_independent_wait, &state, err);
+	state.parent = parent->state.parent;
+	return change_wait(volume, plain_wait, &state, err);
+}

@@ -1,0 +1,540 @@
+/* The life of a store: making, opening, closing and destroying it. */
+#include "internal.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#define SPDK_MAGIC "SPDKBLOB"
+#define BASE_BYTES_PER_JOURNAL_BYTE 256
+#define MAX_JOURNAL_SIZE (256 * MiB)
+
+/* Also those that are being opened or closed, which keeps their names taken. */
+static struct list stores = LIST_INIT(stores);
+
+struct lvstore *lvstore_next(const struct lvstore *previous)
+{
+	for (struct list *node = previous ? previous->link.next : stores.next; node != &stores;
+	     node = node->next) {
+		struct lvstore *store = container_of(node, struct lvstore, link);
+
+		if (store->is_open)
+			return store;
+	}
+	return NULL;
+}
+
+int lvstore_lock_wait(struct lvstore *store, struct error *err)
+{
+	store->references++;
+	mutex_lock_wait(&store->lock);
+	if (store->is_open)
+		return 0;
+	error_set(err, -ENODEV, "No such device: volume store %s has gone", store->super.name);
+	lvstore_unlock(store);
+	return -ENODEV;
+}
+
+void lvstore_unlock(struct lvstore *store)
+{
+	mutex_unlock(&store->lock);
+	if (--store->references == 0 && !store->is_open)
+		free(store);
+}
+
+/* Writing metadata. */
+
+void store_fail(struct lvstore *store, int status)
+{
+	if (store->read_only)
+		return;
+	store_once(store->read_only, true);
+	log_error(
+		"volume store %s cannot write its metadata (%s), and is read-only from now on; repair bdev %s, then delete that and create it again",
+		store->super.name, strerror(-status), bdev_of(store->base)->name);
+}
+
+int store_check_writable(const struct lvstore *store, struct error *err)
+{
+	if (!load_once(store->read_only))
+		return 0;
+	return error_set(err, -EROFS, "volume store %s is read-only, because %s", store->super.name,
+			 store->damage_count ? "it is damaged; copy its volumes to another store"
+			 : bdev_of(store->base)->read_only
+				 ? "its base is"
+				 : "it could not write its metadata; see the log");
+}
+
+static int change_base_wait(struct lvstore *store, enum bdev_op op, void *data, uint64_t offset,
+			    uint64_t length, struct error *err)
+{
+	int rc = store->read_only ? 0 : bdev_io_wait(store->base, op, 0, data, offset, length);
+
+	if (rc < 0)
+		store_fail(store, rc);
+	return store_check_writable(store, err);
+}
+
+int store_write_wait(struct lvstore *store, void *data, uint64_t offset, uint64_t length,
+		     struct error *err)
+{
+	return change_base_wait(store, BDEV_WRITE, data, offset, length, err);
+}
+
+int store_flush_wait(struct lvstore *store, struct error *err)
+{
+	return change_base_wait(store, BDEV_FLUSH, NULL, 0, 0, err);
+}
+
+static int erase_superblocks_wait(struct lvstore *store, struct error *err)
+{
+	struct superblock *zeros = memset(&store->arena->super_buffer, 0, sizeof(*zeros));
+
+	return store_write_wait(store, zeros, SUPERBLOCK_SPACING, sizeof(*zeros), err)
+		       ?: store_write_wait(store, zeros, 0, sizeof(*zeros), err);
+}
+
+/* Closing. */
+
+static void withdraw_volumes_wait(struct lvstore *store)
+{
+	for (size_t i = store->volume_count; i--;)
+		disk_withdraw_wait(store->volumes[i]);
+}
+
+/* Of a store in any state. */
+static void dismantle_wait(struct lvstore *store)
+{
+	store->is_open = false;
+	if (store->mapper)
+		mapper_stop_wait(store);
+	if (store->base)
+		bdev_close_wait(store->base);
+	volumes_free(store);
+	free(store->checkpoint_clusters);
+	if (store->arena)
+		lazy_unmap(store->arena, sizeof(*store->arena));
+	list_remove(&store->link);
+}
+
+int lvstore_settle_wait(struct lvstore *store, struct error *err)
+{
+	mapper_hold_wait(store);
+
+	int rc = journal_settle_wait(store, err);
+
+	mapper_release_wait(store);
+	space_clear_wait(store);
+	return rc;
+}
+
+void lvstore_close_wait(struct lvstore *store)
+{
+	withdraw_volumes_wait(store);
+	lvstore_settle_wait(store, NULL);
+	mapper_hold_wait(store);
+	if (store->journal_length)
+		checkpoint_write_wait(store, NULL);
+	mapper_release_wait(store);
+	dismantle_wait(store);
+}
+
+static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void *store)
+{
+	(void)desc;
+	if (event != BDEV_EVENT_REMOVE || lvstore_lock_wait(store, NULL) < 0)
+		return;
+	lvstore_close_wait(store);
+	lvstore_unlock(store);
+}
+
+static void give_all_back(struct lvstore *store)
+{
+	for (uint32_t cluster = FIRST_CLUSTER; cluster_exists(store, cluster); cluster++)
+		if (bit_is_set(store->arena->clusters_taken, cluster))
+			space_give_back(store, cluster, true);
+	store->journal_length = store->pending_count = store->pending_cluster_count = 0;
+	store->uncommitted = false;
+}
+
+int lvstore_destroy_wait(struct lvstore *store, struct error *err)
+{
+	if (bdev_of(store->base)->read_only)
+		return store_check_writable(store, err);
+	for (size_t i = 0; i < store->volume_count; i++)
+		if (disk_check_not_image(store->volumes[i], err) < 0)
+			return -EBUSY;
+	withdraw_volumes_wait(store);
+	mapper_hold_wait(store);
+
+	/* Whatever is wrong with it, it may go; but then its accounts are not to be trusted. */
+	bool was_sound = !store->read_only;
+
+	store->read_only = false;
+
+	int rc = erase_superblocks_wait(store, err);
+
+	if (rc == 0)
+		rc = store_flush_wait(store, err);
+	if (rc == 0 && was_sound)
+		give_all_back(store);
+	else
+		store->read_only = true;
+	mapper_release_wait(store);
+	space_clear_wait(store);
+	dismantle_wait(store);
+	return rc;
+}
+
+/* What making and opening have in common. */
+
+static struct lvstore *new_store(void)
+{
+	struct lvstore *store = zalloc_aligned(sizeof(*store));
+
+	store->references = 1;
+	store->lock.held = true;
+	list_append(&stores, &store->link);
+	return store;
+}
+
+static int claim_base_wait(struct lvstore *store, struct bdev *base, struct error *err)
+{
+	struct bdev_open_options options = {
+		.access = store->read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
+		.user = "a volume store",
+		.event_wait = base_event_wait,
+		.arg = store,
+	};
+	int rc = bdev_open_wait(base, &options, &store->base, err);
+
+	return rc < 0 || store->read_only ? rc : bdev_activate_wait(store->base, err);
+}
+
+int store_check_name(const char *name, struct error *err)
+{
+	if (name_is_valid(name))
+		return 0;
+	return error_set(err, -EINVAL, "the name '%s' must have 1 to %d bytes", name,
+			 LVSTORE_NAME_SIZE - 1);
+}
+
+static int check_unique(const struct lvstore *store, const char *name, const uuid_t uuid,
+			struct error *err)
+{
+	const struct lvstore *other;
+
+	list_for_each(other, &stores, link) {
+		if (other == store)
+			continue;
+		if (strcmp(other->super.name, name) == 0)
+			return error_set(err, -EEXIST,
+					 "File exists: there is a volume store named %s already",
+					 name);
+		if (uuid_compare(other->super.uuid, uuid) == 0)
+			return error_set(err, -EEXIST,
+					 "File exists: it is a copy of volume store %s",
+					 other->super.name);
+	}
+	return 0;
+}
+
+static void set_name(struct lvstore *store, const char *name)
+{
+	memset(store->super.name, 0, sizeof(store->super.name));
+	snprintf(store->super.name, sizeof(store->super.name), "%s", name);
+}
+
+/* Gives a store that has its superblock an empty state. */
+static int prepare(struct lvstore *store, struct error *err)
+{
+	const struct superblock *super = &store->super;
+
+	store->cluster_size = super->cluster_size;
+	store->granule_size = MAX(super->cluster_size / NODE_SLOTS, super->block_size);
+	store->cluster_shift = lowest_bit(store->cluster_size);
+	store->granule_shift = lowest_bit(store->granule_size);
+	store->all_granules = bit_range(0, store->cluster_size / store->granule_size);
+	store->origin = super->data_offset - (uint64_t)FIRST_CLUSTER * super->cluster_size;
+	store->free_count = super->cluster_count;
+	store->lowest_free_cluster = FIRST_CLUSTER;
+	store->arena = lazy_map(sizeof(*store->arena));
+	if (!store->arena || mapper_start(store) < 0)
+		return error_set(err, -ENOMEM, "no address space is left for its maps");
+	map_init(store);
+	return 0;
+}
+
+static int conclude_wait(struct lvstore *store, int rc, struct lvstore **result)
+{
+	if (rc < 0) {
+		dismantle_wait(store);
+		lvstore_unlock(store);
+		return rc;
+	}
+	store->is_open = true;
+	*result = store;
+	return 0;
+}
+
+/* Making. */
+
+static uint32_t clusters_on_base(const struct lvstore *store)
+{
+	uint64_t size = bdev_of(store->base)->size;
+
+	size -= MIN(size, store->super.data_offset);
+	return MIN(size / store->super.cluster_size, MAX_CLUSTERS);
+}
+
+static int check_options(const struct bdev *base, const struct lvstore_options *options,
+			 struct error *err)
+{
+	if (!cluster_size_is_valid(options->cluster_size))
+		return error_set(err, -EINVAL,
+				 "the cluster size, %u, must be a power of two from %u to %u",
+				 options->cluster_size, MIN_CLUSTER_SIZE, MAX_CLUSTER_SIZE);
+	if (base->block_size > META_BLOCK_SIZE)
+		return error_set(err, -EINVAL, "its blocks have %u bytes, and %d is the most",
+				 base->block_size, META_BLOCK_SIZE);
+	if (base->read_only)
+		return error_set(err, -EROFS, "it is read-only");
+	if (base->height + 1 >= BDEV_MAX_HEIGHT)
+		return error_set(err, -ELOOP, "at most %d bdevs can be stacked on each other",
+				 BDEV_MAX_HEIGHT);
+	return store_check_name(options->name, err);
+}
+
+static int lay_out(struct lvstore *store, const struct lvstore_options *options, struct error *err)
+{
+	const struct bdev *base = bdev_of(store->base);
+	struct superblock *super = &store->super;
+	uint64_t journal_size = MIN(base->size / BASE_BYTES_PER_JOURNAL_BYTE, MAX_JOURNAL_SIZE);
+
+	journal_size = MAX(journal_size, (uint64_t)MIN_JOURNAL_BLOCKS * META_BLOCK_SIZE);
+	super->block_size = base->block_size;
+	super->cluster_size = options->cluster_size;
+	super->clear = options->clear;
+	super->data_offset = round_up(JOURNAL_OFFSET + journal_size, options->cluster_size);
+	super->journal_blocks = (super->data_offset - JOURNAL_OFFSET) / META_BLOCK_SIZE;
+	super->cluster_count = clusters_on_base(store);
+
+	int rc = prepare(store, err);
+
+	if (rc == 0 && space_total(store) < 1)
+		return error_set(
+			err, -ENOSPC,
+			"its %" PRIu64
+			" bytes leave no room for data; use a larger bdev or smaller clusters",
+			base->size);
+	return rc;
+}
+
+static int check_unused_wait(struct lvstore *store, struct error *err)
+{
+	struct superblock *found = &store->arena->super_buffer;
+	int rc = superblock_read_wait(store->base, found, err);
+
+	if (rc == -EIO)
+		return rc;
+	if (rc != -ENOENT)
+		return error_set(
+			err, -EEXIST,
+			"File exists: it holds a volume store already; to overwrite that, set force");
+	if (bdev_io_wait(store->base, BDEV_READ, 0, found, 0, sizeof(*found)) < 0)
+		return error_set(err, -EIO, "it cannot be read");
+	if (memcmp(found->magic, SPDK_MAGIC, sizeof(found->magic)) == 0)
+		return error_set(
+			err, -EEXIST,
+			"File exists: it holds a volume store of SPDK's, which Penstock cannot read; copy its volumes elsewhere, then set force");
+	return 0;
+}
+
+int lvstore_create_wait(struct bdev *base, const struct lvstore_options *options,
+			struct lvstore **result, struct error *err)
+{
+	AUTO_FREE char *base_name = string_copy(base->name);
+	struct lvstore *store = new_store();
+	int rc;
+
+	uuid_generate_random(store->super.uuid);
+	if ((rc = check_options(base, options, err)) == 0 &&
+	    (rc = check_unique(store, options->name, store->super.uuid, err)) == 0) {
+		set_name(store, options->name);
+		rc = claim_base_wait(store, base, err);
+	}
+	if (rc == 0)
+		rc = lay_out(store, options, err);
+	if (rc == 0 && !options->force)
+		rc = check_unused_wait(store, err);
+	if (rc == 0)
+		rc = erase_superblocks_wait(store, err);
+	if (rc == 0)
+		rc = checkpoint_write_wait(store, err);
+	if (rc < 0 && err)
+		error_prefix(err, "cannot create a volume store on bdev %s", base_name);
+	return conclude_wait(store, rc, result);
+}
+
+/* Opening. */
+
+/*
+ * A store also shows at the start of the disk under its partition, and in the volume of a guest
+ * that has made one. Many bdevs get a new UUID each time, though, so that alone cannot decide.
+ */
+static int check_home(const struct superblock *super, const struct bdev *base, struct error *err)
+{
+	bool alike = base->ops != &disk_ops && base->height == super->base_height &&
+		     (base->size == super->base_size || strcmp(base->name, super->base_name) == 0);
+
+	if (alike || uuid_compare(base->uuid, super->base_uuid) == 0)
+		return 0;
+
+	char uuid[UUID_STR_LEN];
+
+	uuid_unparse_lower(super->base_uuid, uuid);
+	return error_set(err, -EXDEV,
+			 "volume store %s was made on another device: %s, of %" PRIu64
+			 " bytes, with UUID %s; if this is that one, give it that UUID",
+			 super->name, super->base_name, super->base_size, uuid);
+}
+
+static int check_fit(const struct superblock *super, const struct bdev *base, struct error *err)
+{
+	uint64_t size = super->data_offset + (uint64_t)super->cluster_count * super->cluster_size;
+
+	if (base->size < size)
+		return error_set(err, -ERANGE,
+				 "volume store %s needs %" PRIu64
+				 " bytes, but the bdev has shrunk to %" PRIu64,
+				 super->name, size, base->size);
+	if (base->block_size > super->block_size)
+		return error_set(err, -EINVAL,
+				 "volume store %s needs blocks of %u bytes, but the bdev's have %u",
+				 super->name, super->block_size, base->block_size);
+	return 0;
+}
+
+/* Returns the number of the superblock's copy. */
+static int identify_wait(struct bdev_desc *desc, enum lvstore_use use, struct superblock *super,
+			 struct error *err)
+{
+	int copy = superblock_read_wait(desc, super, err), rc = MIN(copy, 0);
+
+	if (rc == 0 && use == LVSTORE_SERVE)
+		rc = check_home(super, bdev_of(desc), err);
+	if (rc == 0)
+		rc = check_fit(super, bdev_of(desc), err);
+	return rc ?: copy;
+}
+
+/* Looks without claiming or locking, which would get in the way of a bdev's real users. */
+static int probe_wait(struct bdev *base, enum lvstore_use use, struct error *err)
+{
+	struct bdev_open_options options = {.access = BDEV_ACCESS_READ,
+					    .user = "the search for stores"};
+	struct superblock super;
+	struct bdev_desc *desc;
+
+	if (disk_is_blank(base))
+		return error_set(err, -ENOENT, "bdev %s holds no volume store", base->name);
+
+	int rc = bdev_open_wait(base, &options, &desc, err);
+
+	if (rc < 0)
+		return rc;
+	rc = identify_wait(desc, use, &super, err);
+	bdev_close_wait(desc);
+	return MIN(rc, 0);
+}
+
+/*
+ * What we read may have come from a cache that a killed daemon left, and must be durable before we
+ * write over what it declares free. The checkpoint begins a new epoch, so no dropped record
+ * returns. A store that cannot write here has turned read-only, and is served so.
+ */
+static void recover_wait(struct lvstore *store)
+{
+	if (store_flush_wait(store, NULL) == 0 && checkpoint_write_wait(store, NULL) == 0)
+		map_release_pending(store);
+}
+
+static int load_wait(struct lvstore *store, struct bdev *base, enum lvstore_use use,
+		     struct error *err)
+{
+	struct superblock super;
+	int rc = claim_base_wait(store, base, err);
+
+	if (rc < 0 || (rc = identify_wait(store->base, use, &super, err)) < 0)
+		return rc;
+	store->older_copy = !rc;
+	if ((rc = check_unique(store, super.name, super.uuid, err)) < 0)
+		return rc;
+	store->super = super;
+	if ((rc = prepare(store, err)) < 0 || (rc = store_load_wait(store, err)) < 0)
+		return rc;
+	recover_wait(store);
+	return 0;
+}
+
+int lvstore_open_wait(struct bdev *base, enum lvstore_use use, struct lvstore **result,
+		      struct error *err)
+{
+	bdev_hold(base);
+
+	int rc = probe_wait(base, use, err);
+
+	if (rc == 0) {
+		struct lvstore *store = new_store();
+
+		store->read_only = use == LVSTORE_INSPECT || base->read_only;
+		rc = conclude_wait(store, load_wait(store, base, use, err), result);
+	}
+	bdev_release(base);
+	for (size_t i = 0; rc == 0 && use == LVSTORE_SERVE && i < (*result)->volume_count; i++)
+		disk_offer_wait((*result)->volumes[i]);
+	return rc;
+}
+
+/* Changes to the superblock. */
+
+int lvstore_rename_wait(struct lvstore *store, const char *name, struct error *err)
+{
+	AUTO_FREE char *old_name = string_copy(store->super.name);
+	int rc = store_check_name(name, err);
+
+	if (rc < 0 || strcmp(name, old_name) == 0)
+		return rc;
+	for (size_t i = 0; i < store->volume_count; i++)
+		if ((rc = disk_check_alias(name, store->volumes[i]->state.name, err)) < 0)
+			return rc;
+	mapper_hold_wait(store);
+	if ((rc = check_unique(store, name, store->super.uuid, err)) == 0) {
+		set_name(store, name);
+		if ((rc = checkpoint_write_wait(store, err)) < 0)
+			set_name(store, old_name);
+	}
+	mapper_release_wait(store);
+	for (size_t i = 0; rc == 0 && i < store->volume_count; i++)
+		disk_update_alias(store->volumes[i]);
+	return rc;
+}
+
+int lvstore_grow_wait(struct lvstore *store, struct error *err)
+{
+	uint32_t added = clusters_on_base(store) - store->super.cluster_count;
+
+	if (!added)
+		return 0;
+	mapper_hold_wait(store);
+
+	int rc = store_check_writable(store, err);
+
+	if (rc == 0) {
+		store->super.cluster_count += added;
+		store->free_count += added;
+		rc = checkpoint_write_wait(store, err);
+	}
+	mapper_release_wait(store);
+	return rc;
+}

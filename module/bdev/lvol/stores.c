@@ -1,0 +1,190 @@
+/* Finding stores, and the methods on a store as a whole. Stores are on disk, so none is saved. */
+#include "lvol.h"
+
+#include <penstock/bdev_module.h>
+#include <penstock/log.h>
+#include <string.h>
+
+static void report_opening(const struct lvstore *store)
+{
+	struct lvstore_info info = lvstore_info(store);
+
+	log_notice("volume store %s is open on bdev %s%s", lvstore_name(store), info.base->name,
+		   info.read_only ? ", read-only" : "");
+	if (info.dropped_blocks && !info.damage_count)
+		log_notice(
+			"volume store %s: the base may have lost its cache, so writes that had not been flushed are dropped",
+			lvstore_name(store));
+}
+
+static void examine_wait(struct bdev *bdev)
+{
+	struct lvstore *store;
+	struct error err;
+	int rc = lvstore_open_wait(bdev, LVSTORE_SERVE, &store, &err);
+
+	if (rc == 0) {
+		report_opening(store);
+		lvstore_unlock(store);
+	} else if (rc == -ENOENT) {
+		/* A new bdev's counters start with its users' requests, not with our look. */
+		if (bdev_auto_examine)
+			bdev_stats_wait(bdev, NULL, BDEV_STATS_RESET_ALL);
+	} else {
+		log_write(rc == -EXDEV ? LOG_LEVEL_NOTICE : LOG_LEVEL_ERROR,
+			  "no volume store is opened on bdev %s: %s", bdev->name, err.message);
+	}
+}
+
+static struct bdev_module module = {.examine_wait = examine_wait};
+
+static CONSTRUCTOR void add_module(void)
+{
+	bdev_module_add(&module);
+}
+
+int store_get(const char *uuid, const char *name, struct lvstore **store, struct error *err)
+{
+	uuid_t wanted;
+
+	*store = NULL;
+	if (!uuid == !name)
+		return error_set(err, -EINVAL, "give either the store's UUID or its name");
+	if (uuid && uuid_parse(uuid, wanted) != 0)
+		return error_set(err, -EINVAL, "'%s' is not a UUID", uuid);
+	while ((*store = lvstore_next(*store)))
+		if (uuid ? uuid_compare(wanted, lvstore_uuid(*store)) == 0
+			 : strcmp(name, lvstore_name(*store)) == 0)
+			return 0;
+	return error_set(err, -ENODEV, "No such device: there is no volume store '%s'",
+			 uuid ?: name);
+}
+
+int store_get_locked_wait(const char *uuid, const char *name, struct lvstore **store,
+			  struct error *err)
+{
+	return store_get(uuid, name, store, err) ?: lvstore_lock_wait(*store, err);
+}
+
+struct create_args {
+	const char *bdev_name, *lvs_name;
+	uint32_t cluster_sz;
+	enum lvstore_clear clear_method;
+	bool force;
+};
+
+static int create_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct create_args *args = data;
+	struct lvstore_options options = {args->lvs_name,
+					  args->cluster_sz ?: LVSTORE_DEFAULT_CLUSTER_SIZE,
+					  args->clear_method, args->force};
+	struct bdev *base = bdev_get(args->bdev_name, err);
+	struct lvstore *store;
+	int rc = base ? lvstore_create_wait(base, &options, &store, err) : -ENODEV;
+
+	if (rc < 0)
+		return rc;
+	*result = rpc_json_uuid(lvstore_uuid(store));
+	lvstore_unlock(store);
+	return 0;
+}
+
+RPC_METHOD(bdev_lvol_create_lvstore, create_wait, struct create_args, RPC_RUNTIME,
+	   "Creates a volume store on a bdev, and returns its UUID.",
+	   RPC_REQUIRED(bdev_name, "The base bdev"), RPC_REQUIRED(lvs_name, "The store's name"),
+	   RPC_OPTIONAL(cluster_sz,
+			"The unit of allocation in bytes: a power of two, 4 KiB to 1 GiB",
+			RPC_DEFAULT(LVSTORE_DEFAULT_CLUSTER_SIZE)),
+	   RPC_OPTIONAL(clear_method,
+			"What is done on the base to space that comes free; unmap by default",
+			RPC_CHOICES("unmap", "none", "write_zeroes")),
+	   RPC_OPTIONAL(force, "Overwrite a store that is there, ours or SPDK's"),
+	   RPC_IGNORED(num_md_pages_per_cluster_ratio), RPC_IGNORED(md_page_size));
+
+static int with_store_wait(const struct store_args *args,
+			   int (*run_wait)(struct lvstore *store, struct error *err),
+			   struct error *err)
+{
+	struct lvstore *store;
+	int rc = store_get_locked_wait(args->uuid, args->lvs_name, &store, err);
+
+	if (rc < 0)
+		return rc;
+	rc = run_wait(store, err);
+	lvstore_unlock(store);
+	return rc;
+}
+
+static int delete_wait(const void *args, json_t **result, struct error *err)
+{
+	(void)result;
+	return with_store_wait(args, lvstore_destroy_wait, err);
+}
+
+RPC_METHOD(bdev_lvol_delete_lvstore, delete_wait, struct store_args, RPC_RUNTIME | RPC_CHANGES,
+	   "Destroys a volume store, with all of its volumes and their data.", STORE_PARAMS);
+
+static int grow_wait(const void *args, json_t **result, struct error *err)
+{
+	(void)result;
+	return with_store_wait(args, lvstore_grow_wait, err);
+}
+
+RPC_METHOD(bdev_lvol_grow_lvstore, grow_wait, struct store_args, RPC_RUNTIME,
+	   "Grows a volume store to the size of its base.", STORE_PARAMS);
+
+struct rename_args {
+	const char *old_name, *new_name;
+};
+
+static int rename_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct rename_args *args = data;
+	struct lvstore *store;
+
+	(void)result;
+	if (store_get_locked_wait(NULL, args->old_name, &store, err) < 0)
+		return -ENOENT;
+
+	int rc = lvstore_rename_wait(store, args->new_name, err);
+
+	lvstore_unlock(store);
+	return rc < 0 ? RPC_INVALID_PARAMS : 0;
+}
+
+RPC_METHOD(bdev_lvol_rename_lvstore, rename_wait, struct rename_args, RPC_RUNTIME | RPC_CHANGES,
+	   "Renames a volume store, and with it the aliases of its volumes.",
+	   RPC_REQUIRED(old_name, "The store's name"), RPC_REQUIRED(new_name, "Its new name"));
+
+static json_t *describe(const struct lvstore *store)
+{
+	struct lvstore_info info = lvstore_info(store);
+
+	return json_pack(
+		"{s:o, s:s, s:s, s:o, s:o, s:i, s:i, s:o, s:b, s:b}", "uuid",
+		rpc_json_uuid(lvstore_uuid(store)), "name", lvstore_name(store), "base_bdev",
+		info.base->name, "total_data_clusters", rpc_json_u64(info.total_clusters),
+		"free_clusters", rpc_json_u64(info.free_clusters), "block_size", info.block_size,
+		"cluster_size", info.cluster_size, "max_growable_size", rpc_json_u64(info.max_size),
+		"read_only", info.read_only, "damaged", info.damage_count != 0);
+}
+
+static int list(const void *data, json_t **result, struct error *err)
+{
+	const struct store_args *args = data;
+	struct lvstore *only = NULL;
+	int rc = args->uuid || args->lvs_name ? store_get(args->uuid, args->lvs_name, &only, err)
+					      : 0;
+
+	if (rc < 0)
+		return rc;
+	*result = json_array();
+	for (const struct lvstore *store = NULL; (store = lvstore_next(store));)
+		if (!only || store == only)
+			json_array_append_new(*result, describe(store));
+	return 0;
+}
+
+RPC_METHOD(bdev_lvol_get_lvstores, list, struct store_args, RPC_RUNTIME,
+	   "Lists the volume stores, or one of them.", STORE_PARAMS);

@@ -1,0 +1,339 @@
+/*
+ * The methods on volumes. As SPDK does, they answer -ENODEV where what they name is missing, and
+ * "invalid parameters" where the operation itself fails.
+ */
+#include "lvol.h"
+
+#define DEFAULT_RANGES 1024
+#define MAX_RANGES 65536
+
+#define VOLUME_HELP "The volume's UUID, or store/volume"
+#define SIZE_HELP "In MiB; rounded up to whole clusters"
+#define SIZE_RANGE RPC_RANGE(0, INT64_MAX / MiB)
+
+static struct lvol *volume_get(const char *name, struct error *err)
+{
+	struct lvol *volume = lvol_find(name);
+
+	if (!volume)
+		error_set(err, -ENODEV,
+			  "No such device: there is no volume '%s'; give its UUID, or store/volume",
+			  name);
+	return volume;
+}
+
+/* Returns with the volume's store locked, or NULL. */
+static struct lvol *volume_get_locked_wait(const char *name, struct lvstore **store,
+					   struct error *err)
+{
+	for (struct lvol *volume; (volume = volume_get(name, err));) {
+		*store = lvol_store(volume);
+		if (lvstore_lock_wait(*store, err) < 0)
+			return NULL;
+		volume = lvol_find(name);
+		if (volume && lvol_store(volume) == *store)
+			return volume;
+		lvstore_unlock(*store);
+	}
+	return NULL;
+}
+
+/* Unlocks, and makes the reply. `created` may be NULL. */
+static int reply(struct lvstore *store, int rc, const struct lvol *created, json_t **result)
+{
+	if (rc == 0 && created)
+		*result = rpc_json_uuid(lvol_uuid(created));
+	lvstore_unlock(store);
+	return rc < 0 ? RPC_INVALID_PARAMS : 0;
+}
+
+/* New volumes. */
+
+struct create_args {
+	const char *lvol_name, *uuid, *lvs_name;
+	uint64_t size_in_mib;
+	bool thin_provision;
+};
+
+static int create_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct create_args *args = data;
+	struct lvol *created = NULL;
+	struct lvstore *store;
+	int rc = store_get_locked_wait(args->uuid, args->lvs_name, &store, err);
+
+	if (rc < 0)
+		return rc;
+	rc = lvol_create_wait(store, args->lvol_name, args->size_in_mib * MiB, args->thin_provision,
+			      &created, err);
+
+	int code = reply(store, rc, created, result);
+
+	return rc == -EEXIST || rc == -EINVAL ? rc : code;
+}
+
+RPC_METHOD(bdev_lvol_create, create_wait, struct create_args, RPC_RUNTIME,
+	   "Creates a volume, which reads as zeros, and returns its UUID.",
+	   RPC_REQUIRED(lvol_name, "The volume's name"),
+	   RPC_REQUIRED(size_in_mib, SIZE_HELP, SIZE_RANGE),
+	   RPC_OPTIONAL(thin_provision, "Take space only as it is written"), STORE_PARAMS,
+	   RPC_IGNORED(clear_method));
+
+typedef int derive_fn(struct lvol *from, const char *name, struct lvol **created,
+		      struct error *err);
+
+static int derive_wait(derive_fn *run_wait, const char *from, const char *name, json_t **result,
+		       struct error *err)
+{
+	struct lvstore *store;
+	struct lvol *volume = volume_get_locked_wait(from, &store, err), *created = NULL;
+
+	if (!volume)
+		return -ENODEV;
+
+	int rc = run_wait(volume, name, &created, err);
+
+	return reply(store, rc, created, result);
+}
+
+struct snapshot_args {
+	const char *lvol_name, *snapshot_name;
+};
+
+static int snapshot_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct snapshot_args *args = data;
+
+	return derive_wait(lvol_snapshot_wait, args->lvol_name, args->snapshot_name, result, err);
+}
+
+RPC_METHOD(bdev_lvol_snapshot, snapshot_wait, struct snapshot_args, RPC_RUNTIME,
+	   "Takes a read-only snapshot of a volume, which may be in use, and returns its UUID.",
+	   RPC_REQUIRED(lvol_name, VOLUME_HELP),
+	   RPC_REQUIRED(snapshot_name, "The snapshot's name"));
+
+struct clone_args {
+	const char *snapshot_name, *bdev, *lvs_name, *clone_name;
+};
+
+static int clone_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct clone_args *args = data;
+
+	return derive_wait(lvol_clone_wait, args->snapshot_name, args->clone_name, result, err);
+}
+
+RPC_METHOD(bdev_lvol_clone, clone_wait, struct clone_args, RPC_RUNTIME,
+	   "Creates a thin volume with a snapshot's contents, and returns its UUID.",
+	   RPC_REQUIRED(snapshot_name, "A snapshot or a read-only volume"),
+	   RPC_REQUIRED(clone_name, "The clone's name"));
+
+static int clone_bdev_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct clone_args *args = data;
+	struct lvol *created = NULL;
+	struct lvstore *store;
+	int rc = store_get_locked_wait(NULL, args->lvs_name, &store, err);
+
+	if (rc < 0)
+		return rc;
+
+	struct bdev *image = bdev_get(args->bdev, err);
+
+	if (!image) {
+		lvstore_unlock(store);
+		return -ENODEV;
+	}
+	rc = lvol_clone_image_wait(store, image, args->clone_name, &created, err);
+	return reply(store, rc, created, result);
+}
+
+RPC_METHOD(
+	bdev_lvol_clone_bdev, clone_bdev_wait, struct clone_args, RPC_RUNTIME,
+	"Creates a thin volume with the contents of a bdev outside the store, and returns its UUID.",
+	RPC_REQUIRED(bdev, "The image, which must keep its UUID and its contents from now on"),
+	RPC_REQUIRED(lvs_name, "The store's name"), RPC_REQUIRED(clone_name, "The clone's name"));
+
+/* Changes. */
+
+struct volume_args {
+	const char *name;
+	uint64_t size_in_mib;
+};
+
+#define VOLUME_METHOD(method, function, text)                                                  \
+	static int method##_wait(const void *data, json_t **result, struct error *err)         \
+	{                                                                                      \
+		const struct volume_args *args = data;                                         \
+		struct lvstore *store;                                                         \
+		struct lvol *volume = volume_get_locked_wait(args->name, &store, err);         \
+                                                                                               \
+		return volume ? reply(store, function(volume, err), NULL, result) : -ENODEV;   \
+	}                                                                                      \
+	RPC_METHOD(method, method##_wait, struct volume_args, RPC_RUNTIME | RPC_CHANGES, text, \
+		   RPC_REQUIRED(name, VOLUME_HELP))
+
+VOLUME_METHOD(bdev_lvol_delete, lvol_delete_wait,
+	      "Deletes a volume, or a snapshot whatever its clones.");
+VOLUME_METHOD(bdev_lvol_set_read_only, lvol_set_read_only_wait,
+	      "Makes a volume read-only for good.");
+VOLUME_METHOD(bdev_lvol_inflate, lvol_inflate_wait,
+	      "Makes a volume thick, with its own copy of all that it shared.");
+VOLUME_METHOD(bdev_lvol_decouple_parent, lvol_decouple_wait,
+	      "Makes a volume independent of its parent, or of its image. It stays thin.");
+
+static int resize_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct volume_args *args = data;
+	struct lvstore *store;
+	struct lvol *volume = volume_get_locked_wait(args->name, &store, err);
+
+	if (!volume)
+		return -ENODEV;
+	return reply(store, lvol_resize_wait(volume, args->size_in_mib * MiB, err), NULL, result);
+}
+
+RPC_METHOD(bdev_lvol_resize, resize_wait, struct volume_args, RPC_RUNTIME,
+	   "Resizes a volume. One that is open can only grow.", RPC_REQUIRED(name, VOLUME_HELP),
+	   RPC_REQUIRED(size_in_mib, SIZE_HELP, SIZE_RANGE));
+
+struct rename_args {
+	const char *old_name, *new_name;
+};
+
+static int rename_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct rename_args *args = data;
+	struct lvstore *store;
+	struct lvol *volume = volume_get_locked_wait(args->old_name, &store, err);
+
+	if (!volume)
+		return -ENODEV;
+	return reply(store, lvol_rename_wait(volume, args->new_name, err), NULL, result);
+}
+
+RPC_METHOD(bdev_lvol_rename, rename_wait, struct rename_args, RPC_RUNTIME | RPC_CHANGES,
+	   "Renames a volume.", RPC_REQUIRED(old_name, VOLUME_HELP),
+	   RPC_REQUIRED(new_name, "Its new name, without the store's"));
+
+static int revert_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct snapshot_args *args = data;
+	struct lvstore *store;
+	struct lvol *volume = volume_get_locked_wait(args->lvol_name, &store, err);
+
+	if (!volume)
+		return -ENODEV;
+
+	struct lvol *snapshot = volume_get(args->snapshot_name, err);
+
+	if (!snapshot) {
+		lvstore_unlock(store);
+		return -ENODEV;
+	}
+	return reply(store, lvol_revert_wait(volume, snapshot, err), NULL, result);
+}
+
+RPC_METHOD(
+	bdev_lvol_revert, revert_wait, struct snapshot_args, RPC_RUNTIME | RPC_CHANGES,
+	"Replaces the contents of a volume that no guest is using with a snapshot's. It keeps its UUID.",
+	RPC_REQUIRED(lvol_name, VOLUME_HELP),
+	RPC_REQUIRED(snapshot_name, "The snapshot's UUID, or store/snapshot"));
+
+/* Questions. */
+
+static json_t *describe(const struct lvol *volume)
+{
+	const struct lvstore *store = lvol_store(volume);
+	struct lvol_info info = lvol_info(volume);
+
+	return json_pack("{s:s++, s:o, s:s, s:b, s:b, s:b, s:b, s:b, s:o, s:o, s:o, s:{s:s, s:o}}",
+			 "alias", lvstore_name(store), "/", lvol_name(volume), "uuid",
+			 rpc_json_uuid(lvol_uuid(volume)), "name", lvol_name(volume),
+			 "is_thin_provisioned", info.thin, "is_snapshot", info.is_snapshot,
+			 "is_clone", info.parent != NULL, "is_esnap_clone",
+			 info.image_uuid && !info.parent, "is_degraded", !lvol_bdev(volume),
+			 "num_allocated_clusters", rpc_json_u64(info.allocated_clusters),
+			 "num_own_clusters", rpc_json_u64(info.own_clusters), "num_shared_clusters",
+			 rpc_json_u64(info.shared_clusters), "lvs", "name", lvstore_name(store),
+			 "uuid", rpc_json_uuid(lvstore_uuid(store)));
+}
+
+struct list_args {
+	const char *lvs_uuid, *lvs_name;
+};
+
+static int list(const void *data, json_t **result, struct error *err)
+{
+	const struct list_args *args = data;
+	struct lvstore *only = NULL;
+	const struct lvol *volume;
+	int rc = args->lvs_uuid || args->lvs_name
+			 ? store_get(args->lvs_uuid, args->lvs_name, &only, err)
+			 : 0;
+
+	if (rc < 0)
+		return rc;
+	*result = json_array();
+	for (const struct lvstore *store = NULL; (store = lvstore_next(store));)
+		for (size_t i = 0;
+		     (!only || store == only) && (volume = lvstore_volume_at(store, i)); i++)
+			json_array_append_new(*result, describe(volume));
+	return 0;
+}
+
+RPC_METHOD(bdev_lvol_get_lvols, list, struct list_args, RPC_RUNTIME,
+	   "Lists volumes and their usage, also those whose image is missing.",
+	   RPC_OPTIONAL(lvs_uuid, "Only those of the store with this UUID"),
+	   RPC_OPTIONAL(lvs_name, "Or of the store with this name"));
+
+struct changes_args {
+	const char *name, *since;
+	uint64_t offset;
+	uint32_t max_ranges;
+};
+
+static int get_snapshot(const char *name, const struct lvol **snapshot, struct error *err)
+{
+	if (!(*snapshot = volume_get(name, err)))
+		return -ENODEV;
+	if (!lvol_is_read_only(*snapshot))
+		return error_set(err, RPC_INVALID_PARAMS,
+				 "volume %s can be written; take a snapshot and name that", name);
+	return 0;
+}
+
+static int changes(const void *data, json_t **result, struct error *err)
+{
+	const struct changes_args *args = data;
+	const struct lvol *from = NULL, *to;
+	struct lvol_range range = {args->offset, 0};
+	int rc = get_snapshot(args->name, &to, err);
+	bool more;
+
+	if (rc < 0 || (args->since && (rc = get_snapshot(args->since, &from, err)) < 0))
+		return rc;
+	if (from && lvol_store(from) != lvol_store(to))
+		return error_set(err, RPC_INVALID_PARAMS, "%s and %s are in different stores",
+				 args->since, args->name);
+
+	json_t *ranges = json_array();
+
+	while ((more = lvol_next_change(from, to, range.offset + range.length, &range)) &&
+	       json_array_size(ranges) < args->max_ranges)
+		json_array_append_new(ranges,
+				      json_pack("{s:o, s:o}", "offset", rpc_json_u64(range.offset),
+						"length", rpc_json_u64(range.length)));
+	*result = json_pack("{s:o, s:o*}", "ranges", ranges, "next_offset",
+			    more ? rpc_json_u64(range.offset) : NULL);
+	return 0;
+}
+
+RPC_METHOD(
+	bdev_lvol_get_changed_ranges, changes, struct changes_args, RPC_RUNTIME,
+	"Lists the byte ranges in which a snapshot may differ from another. Where more follow, `next_offset` says where.",
+	RPC_REQUIRED(name, "The later snapshot"),
+	RPC_OPTIONAL(since, "The earlier one; by default, a volume of zeros"),
+	RPC_OPTIONAL(offset, "Where to begin, in bytes"),
+	RPC_OPTIONAL(max_ranges, "The most that one reply holds", RPC_DEFAULT(DEFAULT_RANGES),
+		     RPC_RANGE(1, MAX_RANGES)));

@@ -1,0 +1,106 @@
+"""Volume stores, and their volumes, snapshots and clones."""
+
+from penstock_rpc.table import Command, arg, as_json, as_text, flag, opt
+
+VOLUME_HELP = "the volume's UUID, or store/volume"
+VOLUME = arg("name", VOLUME_HELP)
+SIZE = arg("size_in_mib", "the size in MiB, rounded up to whole clusters", int)
+CLONE_NAME = arg("clone_name", "the clone's name")
+STORE_NAME = opt("-l --lvs-name", "the store's name")
+STORE = (opt("-u --uuid", "the store's UUID"), STORE_NAME)
+
+COMMANDS = [
+    Command(
+        "bdev_lvol_create_lvstore",
+        "Create a volume store on a bdev.",
+        arg("bdev_name", "the base bdev"),
+        arg("lvs_name", "the store's name"),
+        opt("-c --cluster-sz", "the unit of allocation in bytes (default: 1 MiB)", int),
+        opt("--clear-method", "for space that comes free: unmap (default), none or write_zeroes"),
+        flag("--force", "overwrite a store that is there, ours or SPDK's"),
+        opt(
+            "-m --md-pages-per-cluster-ratio",
+            "ignored",
+            int,
+            param="num_md_pages_per_cluster_ratio",
+        ),
+        opt("-s --md-page-size", "ignored", int),
+        show=as_text,
+    ),
+    Command(
+        "bdev_lvol_rename_lvstore",
+        "Rename a volume store.",
+        arg("old_name", "the store's name"),
+        arg("new_name", "its new name"),
+    ),
+    Command(
+        "bdev_lvol_grow_lvstore", "Grow a store to the size of its base.", *STORE, show=as_json
+    ),
+    Command("bdev_lvol_delete_lvstore", "Destroy a volume store and all of its data.", *STORE),
+    Command("bdev_lvol_get_lvstores", "List volume stores.", *STORE, show=as_json),
+    Command(
+        "bdev_lvol_create",
+        "Create a volume.",
+        arg("lvol_name", "the volume's name"),
+        SIZE,
+        *STORE,
+        flag("-t --thin-provision", "take space only as it is written"),
+        opt("-c --clear-method", "ignored"),
+        show=as_text,
+    ),
+    Command(
+        "bdev_lvol_snapshot",
+        "Take a snapshot of a volume.",
+        arg("lvol_name", VOLUME_HELP),
+        arg("snapshot_name", "the snapshot's name"),
+        show=as_text,
+    ),
+    Command(
+        "bdev_lvol_clone",
+        "Create a thin volume with a snapshot's contents.",
+        arg("snapshot_name", "the snapshot's UUID, or store/snapshot"),
+        CLONE_NAME,
+        show=as_text,
+    ),
+    Command(
+        "bdev_lvol_clone_bdev",
+        "Create a thin volume with the contents of a bdev outside the store.",
+        arg("bdev", "the image"),
+        arg("lvs_name", "the store's name"),
+        CLONE_NAME,
+        show=as_text,
+    ),
+    Command(
+        "bdev_lvol_rename",
+        "Rename a volume.",
+        arg("old_name", VOLUME_HELP),
+        arg("new_name", "its new name, without the store's"),
+    ),
+    Command("bdev_lvol_resize", "Resize a volume.", VOLUME, SIZE),
+    Command("bdev_lvol_set_read_only", "Make a volume read-only for good.", VOLUME),
+    Command("bdev_lvol_inflate", "Make a volume thick and independent.", VOLUME),
+    Command("bdev_lvol_decouple_parent", "Make a volume independent of its parent.", VOLUME),
+    Command("bdev_lvol_delete", "Delete a volume or a snapshot.", VOLUME),
+    Command(
+        "bdev_lvol_revert",
+        "Replace a volume's contents with a snapshot's.",
+        arg("lvol_name", VOLUME_HELP),
+        arg("snapshot_name", "the snapshot's UUID, or store/snapshot"),
+    ),
+    Command(
+        "bdev_lvol_get_lvols",
+        "List volumes and their usage.",
+        opt("-u --lvs-uuid", "the store's UUID"),
+        STORE_NAME,
+        show=as_json,
+    ),
+    Command(
+        "bdev_lvol_get_changed_ranges",
+        "List the byte ranges in which a snapshot may differ from another.",
+        arg("name", "the later snapshot"),
+        opt("-s --since", "the earlier one (default: a volume of zeros)"),
+        opt("-o --offset", "where to begin, in bytes", int),
+        opt("-n --max-ranges", "the most to list (default: 1024)", int),
+        show=as_json,
+    ),
+]

@@ -1,0 +1,80 @@
+"""Shorthand for tests of volume stores. The store is "lvs", on the bdev BDEV."""
+
+import itertools
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from harness.blk import BlkDisk, attach_blk
+from harness.daemon import BUILD, Daemon
+from harness.memory import MIB
+from harness.serving import BDEV, create_bdev, serve_blk
+
+STORE_BYTES = 32 * MIB
+
+_controllers = itertools.count()
+
+
+def open_base(daemon: Daemon, kind: str = "uring", size: int = STORE_BYTES) -> str:
+    return create_bdev(daemon, kind, size=size)
+
+
+def create_store(daemon: Daemon, kind: str = "uring", **options: Any) -> None:
+    open_base(daemon, kind)
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name=BDEV, lvs_name="lvs", **options)
+
+
+def create_volume(daemon: Daemon, name: str, size_mib: int, thin: bool = True) -> str:
+    params = {"lvol_name": name, "size_in_mib": size_mib, "thin_provision": thin}
+    return str(daemon.rpc("bdev_lvol_create", lvs_name="lvs", **params))
+
+
+def snapshot(daemon: Daemon, volume: str, name: str) -> str:
+    return str(daemon.rpc("bdev_lvol_snapshot", lvol_name=f"lvs/{volume}", snapshot_name=name))
+
+
+def clone(daemon: Daemon, source: str, name: str) -> str:
+    return str(daemon.rpc("bdev_lvol_clone", snapshot_name=f"lvs/{source}", clone_name=name))
+
+
+def store_info(daemon: Daemon) -> dict[str, Any]:
+    return dict(daemon.rpc("bdev_lvol_get_lvstores", lvs_name="lvs")[0])
+
+
+def used_clusters(daemon: Daemon) -> int:
+    info = store_info(daemon)
+    return int(info["total_data_clusters"] - info["free_clusters"])
+
+
+def volumes(daemon: Daemon) -> dict[str, dict[str, Any]]:
+    return {volume["name"]: volume for volume in daemon.rpc("bdev_lvol_get_lvols")}
+
+
+@contextmanager
+def attached(daemon: Daemon, volume: str, **options: Any) -> Iterator[BlkDisk]:
+    controller = f"volume.{next(_controllers)}"
+    with attach_blk(serve_blk(daemon, f"lvs/{volume}", controller), **options) as disk:
+        yield disk
+    daemon.rpc("vhost_delete_controller", ctrlr=controller)
+
+
+def read_all(disk: BlkDisk, size: int) -> bytes:
+    return b"".join(disk.read(at, min(MIB, size - at)) for at in range(0, size, MIB))
+
+
+def contents(daemon: Daemon, volume: str, size: int | None = None) -> bytes:
+    with attached(daemon, volume) as disk:
+        return read_all(disk, size or disk.size_bytes)
+
+
+def write(daemon: Daemon, volume: str, offset: int, data: bytes) -> None:
+    with attached(daemon, volume) as disk:
+        for at in range(0, len(data), MIB):
+            disk.write(offset + at, data[at : at + MIB])
+
+
+def store_tool(*words: str | Path) -> subprocess.CompletedProcess[str]:
+    command = [BUILD / "bin" / "penstock-store", *words]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
