@@ -36,7 +36,7 @@ struct bdev_channel {
 	void (*submit)(struct bdev_channel *channel, struct bdev_io *io);
 	uint64_t size;
 	uint32_t block_mask;
-	uint8_t direct_ops; /* BIT(op) where `submit` can have a request with no flags as it is */
+	uint8_t direct_ops;  /* BIT(op) where `submit` can have a request with no flags as it is */
 	uint8_t limited_ops; /* BIT(op) where a rate limit applies */
 	bool has_limits;
 	bool paused;

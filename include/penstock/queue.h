@@ -29,13 +29,16 @@ struct queue;
 /* These run on the queue's reactor. */
 struct queue_ops {
 	void (*attach)(struct queue *queue);
-	/* Takes one batch, and returns its size. A request stays in the gate until it is answered. */
+	/* Takes one batch, and returns its size. A request stays in the gate until it is answered.
+	 */
 	unsigned (*poll)(struct queue *queue);
 	/* Asks for a kick. Returns true where work waits already. */
 	bool (*enable_kicks)(struct queue *queue);
 	void (*disable_kicks)(struct queue *queue);
 	/* The gate is empty. Settles what the guest is owed, and stops timers and deferred work. */
 	void (*detach)(struct queue *queue);
+	/* May be NULL. It has been parked and empty for a while, and can give memory back. */
+	void (*trim)(struct queue *queue);
 };
 
 /* Written by the reactor with queue_count(), and read from anywhere with load_once(). */
@@ -55,9 +58,10 @@ struct queue {
 	struct queue_stats stats;
 	struct throttle_source source;
 	struct watch kick;
+	struct list untrimmed_link;
 	bool attached;
 	bool is_limited; /* a request of its last batch had to wait for a rate limit */
-	bool leaving; /* a move is draining it */
+	bool leaving;	 /* a move is draining it */
 
 	/* The owner's, while paused: an eventfd, which is never read; or -1 to be polled always. */
 	int kick_fd;

@@ -7,6 +7,7 @@
  */
 #include "internal.h"
 
+#include <penstock/guest_memory.h>
 #include <string.h>
 
 #define PIECES_PER_STAGE 64
@@ -91,7 +92,8 @@ static void use_buffer(struct piece *piece, void *buffer)
 	piece->io.iov_count = 1;
 }
 
-static void cut_for_bounce(struct piece *piece)
+/* Fails where the memory that is to be written has been taken from us. */
+static int cut_for_bounce(struct piece *piece)
 {
 	const struct bdev_io *parent = piece->parent;
 	struct bdev_io *io = &piece->io;
@@ -100,11 +102,12 @@ static void cut_for_bounce(struct piece *piece)
 
 	io->length = MIN(io->length, BOUNCE_SIZE);
 	use_buffer(piece, buffer);
+	if (io->op == BDEV_WRITE)
+		return peer_buffers_gather(parent->iov, parent->iov_count, piece->skip, buffer,
+					   io->length);
 	/* Some devices leave a read's buffer alone, and it may hold another guest's data. */
-	if (io->op == BDEV_READ)
-		memset(buffer, 0, io->length);
-	else
-		iov_gather(parent->iov, parent->iov_count, piece->skip, buffer, io->length);
+	memset(buffer, 0, io->length);
+	return 0;
 }
 
 static void cut_to_limits(struct piece *piece)
@@ -126,11 +129,12 @@ static void cut_to_limits(struct piece *piece)
 }
 
 /* Makes `piece` the next stretch of its parent, as long a one as its stage allows. */
-static void cut(struct piece *piece)
+static int cut(struct piece *piece)
 {
 	struct bdev_io *parent = piece->parent, *io = &piece->io;
 	struct progress *progress = progress_of(parent);
 	uint64_t offset = parent->offset + progress->cut;
+	int rc = 0;
 
 	piece->skip = progress->cut;
 	*io = (struct bdev_io){
@@ -149,12 +153,13 @@ static void cut(struct piece *piece)
 		cut_to_limits(piece);
 
 	if (piece->stage == STAGE_BOUNCE)
-		cut_for_bounce(piece);
+		rc = cut_for_bounce(piece);
 	else if (has_data(parent->op))
 		io->iov_count = iov_slice(parent->iov, parent->iov_count, piece->skip, io->length,
 					  piece->iov);
 	progress->cut += io->length;
 	progress->unfinished++;
+	return rc;
 }
 
 /* Returns false where no request waits in this stage, or no piece is free. */
@@ -176,13 +181,17 @@ static bool issue_one(struct bdev_pieces *pieces, enum stage stage)
 	piece->owner = pieces;
 	piece->stage = stage;
 	piece->parent = parent;
-	cut(piece);
+
+	int rc = cut(piece);
+
 	if (progress->cut < parent->length)
 		bdev_io_list_append(&pieces->waiting[stage], parent);
 	else
 		progress->unfinished--;
 
-	if (stage == STAGE_BOUNCE)
+	if (rc)
+		piece_done(&piece->io, rc);
+	else if (stage == STAGE_BOUNCE)
 		pieces->channel->submit(pieces->channel, &piece->io);
 	else
 		request_route(pieces->channel, &piece->io);

@@ -9,7 +9,8 @@
 #include <penstock/env.h>
 #include <string.h>
 
-/* How much of a rate a reactor reserves at once. A group's members take turns, so they take less. */
+/* How much of a rate a reactor reserves at once. A group's members take turns, so they take less.
+ */
 #define OWN_SLICE_US 1000
 #define GROUP_SLICE_US 250
 
@@ -31,7 +32,8 @@ static void drop(struct qos_buckets *buckets)
 		free(buckets);
 }
 
-/* A rate that stays keeps its credit or debt. One that changes has neither, and a new one is full. */
+/* A rate that stays keeps its credit or debt. One that changes has neither, and a new one is full.
+ */
 static void replace(struct qos_buckets **place, const struct qos_limits *limits, uint64_t slice_us)
 {
 	struct qos_buckets *old = *place;
@@ -51,8 +53,9 @@ static void replace(struct qos_buckets **place, const struct qos_limits *limits,
 		throttle_bucket_init(&new->of[kind], kind == QOS_RW_IOS ? rate : rate * MiB,
 				     slice_us, MAX(limits->burst_ms * 1000, SLACK_US));
 		if (old_rate)
-			new->of[kind].next_ticks =
-				rate == old_rate ? load_once(old->of[kind].next_ticks) : env_ticks();
+			new->of[kind].next_ticks = rate == old_rate
+							   ? load_once(old->of[kind].next_ticks)
+							   : env_ticks();
 	}
 	*place = new;
 	drop(old);

@@ -12,8 +12,11 @@
 #define ALL_OPS (BIT(BDEV_OP_COUNT) - 1)
 
 static const char *const op_names[BDEV_OP_COUNT] = {
-	[BDEV_READ] = "read",	[BDEV_WRITE] = "write",		      [BDEV_FLUSH] = "flush",
-	[BDEV_UNMAP] = "unmap", [BDEV_WRITE_ZEROES] = "write_zeroes",
+	[BDEV_READ] = "read",
+	[BDEV_WRITE] = "write",
+	[BDEV_FLUSH] = "flush",
+	[BDEV_UNMAP] = "unmap",
+	[BDEV_WRITE_ZEROES] = "write_zeroes",
 };
 
 static unsigned ops_named(const char *name)
@@ -63,15 +66,16 @@ RPC_METHOD(bdev_enable_histogram, enable_wait, struct enable_args, RPC_RUNTIME |
 			RPC_DEFAULT(DEFAULT_GRANULARITY), RPC_RANGE(0, 12)),
 	   RPC_OPTIONAL(min_nsec, "Below this, buckets get no narrower",
 			RPC_DEFAULT(DEFAULT_MIN_NSEC), RPC_RANGE(0, LONGEST_NSEC)),
-	   RPC_OPTIONAL(max_nsec, "The longest latency to tell apart", RPC_DEFAULT(DEFAULT_MAX_NSEC),
-			RPC_RANGE(1, LONGEST_NSEC)));
+	   RPC_OPTIONAL(max_nsec, "The longest latency to tell apart",
+			RPC_DEFAULT(DEFAULT_MAX_NSEC), RPC_RANGE(1, LONGEST_NSEC)));
 
 static const struct bdev_histogram *get_histogram(const char *name, struct error *err)
 {
 	const struct bdev *bdev = bdev_get(name, err);
 
 	if (bdev && !bdev->histogram)
-		error_set(err, -ENOMEM, "bdev %s has no histogram; see bdev_enable_histogram", name);
+		error_set(err, -ENOMEM, "bdev %s has no histogram; see bdev_enable_histogram",
+			  name);
 	return bdev ? bdev->histogram : NULL;
 }
 
@@ -160,9 +164,10 @@ static int get_borders(const void *data, json_t **result, struct error *err)
 
 	for (size_t i = 0; i <= json_array_size(args->borders); i++) {
 		const json_t *border = json_array_get(args->borders, i);
-		size_t end = border ? histogram_bucket_of(
-					      histogram, env_ticks_from_us(json_integer_value(border)))
-				    : histogram->bucket_count;
+		size_t end =
+			border ? histogram_bucket_of(histogram,
+						     env_ticks_from_us(json_integer_value(border)))
+			       : histogram->bucket_count;
 
 		while (bucket < end)
 			below += histogram_sum(histogram, bucket++);
@@ -195,7 +200,8 @@ void histogram_save_config(json_t *calls)
 		json_t *params =
 			json_pack("{ss sb ss*}", "name", bdev->name, "enable", true, "opc", opc);
 
-		put_unless_default(params, "granularity", options->granularity, DEFAULT_GRANULARITY);
+		put_unless_default(params, "granularity", options->granularity,
+				   DEFAULT_GRANULARITY);
 		put_unless_default(params, "min_nsec", options->min_nsec, DEFAULT_MIN_NSEC);
 		put_unless_default(params, "max_nsec", options->max_nsec, DEFAULT_MAX_NSEC);
 		rpc_config_add(calls, "bdev_enable_histogram", params);

@@ -18,15 +18,15 @@ struct limit_args {
 	bool given[QOS_KIND_COUNT], burst_given;
 };
 
-#define RATE_PARAM(field, kind, text)                                           \
+#define RATE_PARAM(field, kind, text)                                               \
 	RPC_OPTIONAL(field, text "; 0 for no limit", RPC_RANGE(0, INT64_MAX / MiB), \
 		     RPC_GIVEN(given[kind]))
 
-#define LIMIT_PARAMS                                                                         \
-	RATE_PARAM(rw_ios_per_sec, QOS_RW_IOS, "Reads and writes a second"),                 \
-		RATE_PARAM(rw_mbytes_per_sec, QOS_RW_MBYTES, "MiB read and written a second"), \
-		RATE_PARAM(r_mbytes_per_sec, QOS_R_MBYTES, "MiB read a second"),             \
-		RATE_PARAM(w_mbytes_per_sec, QOS_W_MBYTES, "MiB written a second"),          \
+#define LIMIT_PARAMS                                                                             \
+	RATE_PARAM(rw_ios_per_sec, QOS_RW_IOS, "Reads and writes a second"),                     \
+		RATE_PARAM(rw_mbytes_per_sec, QOS_RW_MBYTES, "MiB read and written a second"),   \
+		RATE_PARAM(r_mbytes_per_sec, QOS_R_MBYTES, "MiB read a second"),                 \
+		RATE_PARAM(w_mbytes_per_sec, QOS_W_MBYTES, "MiB written a second"),              \
 		RPC_OPTIONAL(burst_ms, "How many milliseconds of unused allowance are saved up", \
 			     RPC_RANGE(0, MAX_BURST_MS), RPC_GIVEN(burst_given))
 
@@ -151,11 +151,10 @@ static int get_groups(const void *data, json_t **result, struct error *err)
 		for (const struct bdev *bdev = bdev_next(NULL); bdev; bdev = bdev_next(bdev))
 			if (qos_group_of(bdev) == group)
 				json_array_append_new(bdevs, json_string(bdev->name));
-		json_array_append_new(*result,
-				      json_pack("{ss so so}", "name", group->name,
-						"assigned_rate_limits",
-						qos_json_limits(&group->buckets->limits), "bdevs",
-						bdevs));
+		json_array_append_new(*result, json_pack("{ss so so}", "name", group->name,
+							 "assigned_rate_limits",
+							 qos_json_limits(&group->buckets->limits),
+							 "bdevs", bdevs));
 	}
 	return 0;
 }
@@ -172,9 +171,9 @@ void qos_save_config(json_t *calls)
 	for (const struct bdev *bdev = bdev_next(NULL); bdev; bdev = bdev_next(bdev)) {
 		const struct qos_group *group = qos_group_of(bdev);
 		struct qos_limits limits = qos_limits_of(bdev);
-		json_t *params = put_limits(
-			json_pack("{ss ss*}", "name", bdev->name, "group", group ? group->name : NULL),
-			&limits, false);
+		json_t *params = put_limits(json_pack("{ss ss*}", "name", bdev->name, "group",
+						      group ? group->name : NULL),
+					    &limits, false);
 
 		if (json_object_size(params) > 1)
 			rpc_config_add(calls, "bdev_set_qos_limit", params);

@@ -14,7 +14,7 @@
 #define REST_US 5000000	    /* between the moves of one queue */
 
 /* A queue takes no new request while it drains, so a move that would keep it waiting is dropped. */
-#define DRAIN_TIMEOUT_US 50000
+#define DRAIN_TIMEOUT_US 250000
 
 /* Written by its reactor. */
 static struct report {
@@ -71,8 +71,8 @@ static void describe_machine(struct policy_topology *topology)
 	const struct queue_group *counted[REACTOR_MAX] = {0};
 	const struct queue *queue;
 
-	topology->count = reactor_count();
-	for (unsigned i = 0; i < reactor_count(); i++) {
+	*topology = (struct policy_topology){.count = reactor_count()};
+	for (unsigned i = 0; i < topology->count; i++) {
 		unsigned core = reactor_core(reactor_at(i));
 
 		topology->reactors[i] = (struct policy_reactor){

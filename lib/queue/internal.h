@@ -12,6 +12,9 @@ void group_set_pin(struct queue_group *group, unsigned index, struct reactor *re
 /* queue.c: whoever raises `movers` calls this, and the queue is not destroyed until it returns. */
 int queue_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us);
 
+/* trim.c: on the reactor of a queue that parks. Unlinking `untrimmed_link` cancels it. */
+void trim_later(struct queue *queue);
+
 /* balancer.c */
 struct reactor *balancer_place(const struct queue *queue); /* one that is about to run */
 void balancer_leave_alone(struct queue *queue);		   /* it has moved, or failed to */

@@ -152,7 +152,7 @@ void policy_relieve(struct policy_topology *topology, unsigned from, struct poli
 	while (*load > POLICY_RELIEVED) {
 		struct move move = heaviest_move(topology, from, queues, count, whole);
 
-		if (move.load > 0) {
+		if (move.queues) {
 			follow(&move, topology, previous);
 			make(&move, topology, from);
 			previous = move.to;

@@ -15,10 +15,12 @@ static void park(struct queue *queue)
 	queue->last_work_ticks = reactor_now();
 	if (!queue->kick.started)
 		return;
-	if (queue->ops->enable_kicks(queue))
+	if (queue->ops->enable_kicks(queue)) {
 		queue->ops->disable_kicks(queue);
-	else
+	} else {
 		poller_stop(&queue->poller);
+		trim_later(queue);
+	}
 }
 
 static bool has_lingered(const struct queue *queue)
@@ -89,6 +91,7 @@ static void stop_polling(void *arg)
 	struct queue *queue = arg;
 
 	queue->attached = false;
+	list_remove(&queue->untrimmed_link);
 	watch_stop(&queue->kick);
 	poller_stop(&queue->poller);
 }

@@ -7,12 +7,14 @@ import time
 from contextlib import ExitStack
 
 import pytest
+
 from harness.blk import attach_blk
 from harness.daemon import RpcError
 from harness.host import CORES, mask, restart_from_saved
 from harness.layout import Layout
 from harness.load import Load
 from harness.memory import KIB, MIB
+from harness.scsi import attach_scsi, serve_scsi
 from harness.serving import BDEV, create_bdev, iostat, serve_blk, serve_new
 from harness.wait import wait_until
 
@@ -185,6 +187,15 @@ def test_held_requests_delay_nothing(daemon, ending, stack):
     with attach_blk(serve_blk(daemon, top)) as disk:
         requests = hold_for_minutes(daemon, disk)
         ENDINGS[ending](daemon, disk)
+        for request in requests:
+            disk.result(request)
+
+
+def test_held_commands_do_not_delay_the_removal_of_a_scsi_target(daemon):
+    with attach_scsi(serve_scsi(daemon, create_bdev(daemon)), queue_size=512) as disk:
+        requests = hold_for_minutes(daemon, disk)
+        ctrlr = daemon.rpc("vhost_get_controllers")[0]["ctrlr"]
+        daemon.rpc("vhost_scsi_controller_remove_target", ctrlr=ctrlr, scsi_target_num=0)
         for request in requests:
             disk.result(request)
 

@@ -48,4 +48,6 @@ def times_scheduled(daemon: Daemon) -> int:
 def own_memory_bytes(daemon: Daemon) -> int:
     """Private pages and page tables. The guests' memory is theirs."""
     lines = Path(f"/proc/{daemon.pid}/status").read_text().splitlines()
-    return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("RssAnon", "VmPTE")))
+    return sum(
+        int(line.split()[1]) << 10 for line in lines if line.startswith(("RssAnon", "VmPTE"))
+    )
