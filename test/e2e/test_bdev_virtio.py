@@ -8,27 +8,27 @@ import random
 import signal
 
 import pytest
+
 from harness.back_ends import StorageDaemon
 from harness.blk import attach_blk
 from harness.daemon import RpcError
 from harness.disk import DiskError
+from harness.host import CORES, mask, restart_from_saved
 from harness.load import Load
 from harness.memory import KIB, MIB
 from harness.scsi import add_target, remove_target, serve_scsi
 from harness.serving import BDEV, DISK_BYTES, create_bdev, image_path, iostat, serve_blk
 from harness.wait import wait_until
 
-CORES = sorted(os.sched_getaffinity(0))[:2]
-
 
 @pytest.fixture
 def daemon(start_daemon):
-    return start_daemon("-m", str(CORES).replace(" ", ""))
+    return start_daemon("-m", mask(CORES))
 
 
 @pytest.fixture
 def back(start_daemon):
-    return start_daemon("-m", f"[{CORES[-1]}]")
+    return start_daemon("-m", mask(CORES[-1:]))
 
 
 @pytest.fixture
@@ -252,10 +252,7 @@ def test_a_saved_configuration_attaches_again(daemon, back):
     virtio = {"vq_count": 3, "vq_size": 64, "type": "user", "socket": str(path)}
     assert listed == [{"name": "V", "virtio": {**virtio, "packed_ring": True, "connected": True}}]
     saved = daemon.rpc("framework_get_config", name="bdev")
-    daemon.restart()
-    for call in saved:
-        if "virtio" in call["method"]:
-            daemon.rpc(call["method"], **call["params"])
+    restart_from_saved(daemon)
     assert daemon.rpc("bdev_virtio_scsi_get_devices") == listed
     assert daemon.rpc("framework_get_config", name="bdev") == saved
 

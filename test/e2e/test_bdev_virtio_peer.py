@@ -1,4 +1,4 @@
-"""The virtio initiator against a back end that the test works by hand, and that breaks the rules."""
+"""The virtio initiator against a back end that the test works by hand, to break the rules."""
 
 import os
 import select
@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+
 from harness.back_ends import Puppet
 from harness.blk import attach_blk
 from harness.daemon import RpcError

@@ -42,6 +42,15 @@ static bool is_absent(const struct virtio_scsi_cmd_resp *response)
 	       sense_of(response) == SCSI_SENSE_NO_SUCH_LUN;
 }
 
+/* SPDK refuses a page that it lacks with no sense at all. */
+static bool is_unknown_command(const struct virtio_scsi_cmd_resp *response)
+{
+	uint32_t key = sense_of(response) >> 16;
+
+	return response->response == VIRTIO_SCSI_S_OK && response->status == SCSI_CHECK_CONDITION &&
+	       (key == SCSI_KEY_ILLEGAL_REQUEST || key == SCSI_KEY_NO_SENSE);
+}
+
 static bool is_worth_repeating(const struct virtio_scsi_cmd_resp *response)
 {
 	if (response->response != VIRTIO_SCSI_S_OK)
@@ -150,8 +159,7 @@ static int ask_wait(struct probe *probe, const uint8_t cdb[SCSI_CDB_SIZE], uint3
 		return 0;
 	if (is_absent(&response))
 		return error_set(probe->err, -ENXIO, "target %u is missing", probe->target);
-	return error_set(probe->err,
-			 sense_of(&response) >> 16 == SCSI_KEY_ILLEGAL_REQUEST ? -ENOTSUP : -EIO,
+	return error_set(probe->err, is_unknown_command(&response) ? -ENOTSUP : -EIO,
 			 "command %#x failed with response %u, status %#x and sense %06x", cdb[0],
 			 response.response, response.status, sense_of(&response));
 }
