@@ -69,6 +69,7 @@ def move_again_and_again(daemon, disk, bdev):
     assert all(reads_by_reactor(daemon, bdev))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["malloc", "uring", "limited"])
 def test_blk_queues_move_under_verified_io(daemon, kind, packed):
     path = serve_new(daemon, "uring" if kind == "uring" else "malloc")
@@ -78,6 +79,7 @@ def test_blk_queues_move_under_verified_io(daemon, kind, packed):
         move_again_and_again(daemon, disk, BDEV)
 
 
+@pytest.mark.slow
 def test_scsi_queues_move_under_verified_io(daemon):
     with attach_scsi(serve_scsi(daemon, create_bdev(daemon, "uring"))) as disk:
         move_again_and_again(daemon, disk, BDEV)
@@ -111,6 +113,7 @@ def test_what_is_not_there_is_named(daemon):
         daemon.rpc("queue_move", ctrlr=CONTROLLER, queue=3, lcore=CORES[0])
 
 
+@pytest.mark.slow
 def test_a_stuck_move_holds_up_no_other_call(daemon):
     bdev = f"EE_{create_bdev(daemon)}"
     daemon.rpc("bdev_error_create", base_name=BDEV)

@@ -200,6 +200,7 @@ def test_held_commands_do_not_delay_the_removal_of_a_scsi_target(daemon):
             disk.result(request)
 
 
+@pytest.mark.slow
 def test_a_drain_is_paid_for_and_frees_nobody_else(daemon):
     other_path = serve_blk(daemon, create_bdev(daemon, name="Other"), "other")
     with attach_blk(serve_new(daemon)) as disk, attach_blk(other_path) as other:

@@ -341,3 +341,41 @@ TEST(a_bad_geometry_is_refused)
 	disk->bdev.height = BDEV_MAX_HEIGHT;
 	check_refused_wait(disk, -ELOOP);
 }
+
+TEST(limits_that_no_piece_could_meet_are_refused)
+{
+	static const struct bdev_limits bad[] = {{.alignment = 1024}, {.max_transfer = 1000}};
+	struct disk *disk = disk_create("odd");
+	struct error err;
+
+	for (size_t i = 0; i < ARRAY_SIZE(bad); i++) {
+		disk->bdev.limits = bad[i];
+		CHECK_EQ(bdev_register_wait(&disk->bdev, &err), -EINVAL);
+		CHECK_CONTAINS(err.message, "bdev odd");
+	}
+	disk_free(disk);
+}
+
+static void close_when_all_have_heard_wait(struct bdev_desc *desc, enum bdev_event event, void *arg)
+{
+	unsigned *unaware = arg;
+
+	CHECK_EQ(event, BDEV_EVENT_REMOVE);
+	--*unaware;
+	WAIT_UNTIL(!*unaware);
+	bdev_close_wait(desc);
+}
+
+TEST(a_user_that_is_stuck_keeps_an_event_from_no_other)
+{
+	struct disk *disk = disk_register_wait(disk_create("shared"));
+	unsigned unaware = 0;
+	struct bdev_open_options options = {.event_wait = close_when_all_have_heard_wait,
+					    .arg = &unaware};
+	struct bdev_desc *desc;
+
+	for (; unaware < 3; unaware++)
+		CHECK_EQ(bdev_open_wait(&disk->bdev, &options, &desc, NULL), 0);
+	bdev_unregister_wait(&disk->bdev);
+	CHECK_EQ(disks_destroyed, 1);
+}
