@@ -3,7 +3,7 @@
  * reach. A transport is one file, which registers itself with NVME_TRANSPORT().
  *
  * Every operation may block, within a bound of its own. For one link they come from any thread, but
- * one at a time, except for what is said of `doorbells`.
+ * one at a time, except for `ring`.
  */
 #pragma once
 
@@ -15,10 +15,7 @@ struct nvme_link {
 	const char *address;			/* as the transport spells it */
 	int numa_node;				/* or ENV_ANY_NODE */
 	int removal_fd; /* becomes readable when the controller goes, or must be let go; or -1 */
-	/*
-	 * The registers from NVME_REG_DOORBELLS on, mapped. Where this is NULL, each queue's thread
-	 * rings by write32(), which must then be safe for that and wait for no reply.
-	 */
+	/* The registers from NVME_REG_DOORBELLS on, mapped; or NULL, for the transport's `ring`. */
 	void *doorbells;
 	size_t doorbells_size;
 };
@@ -35,6 +32,11 @@ struct nvme_transport {
 	 */
 	uint32_t (*read32)(struct nvme_link *link, uint32_t offset);
 	void (*write32)(struct nvme_link *link, uint32_t offset, uint32_t value);
+	/*
+	 * Writes a doorbell register that is not mapped, from any queue's thread and without
+	 * blocking. Returns false where it cannot just now; the driver then tries again.
+	 */
+	bool (*ring)(struct nvme_link *link, uint32_t offset, uint32_t value);
 
 	/*
 	 * Lets the controller reach whole pages of private, anonymous memory, at a page-aligned
@@ -55,7 +57,7 @@ struct nvme_transport {
 
 void nvme_transport_register(struct nvme_transport *transport);
 
-/* NULL, and an error (-EINVAL) that lists those we have. */
+/* NULL, and an error (-ENODEV) that lists those we have. */
 const struct nvme_transport *nvme_transport_find(const char *name, struct error *err);
 
 /* NVME_TRANSPORT(pcie, .name = "PCIe", .open = ...); */

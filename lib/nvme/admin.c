@@ -45,6 +45,7 @@ int admin_run(struct nvme_controller *controller, const char *what, struct nvme_
 		return error_set(err, -ETIMEDOUT, "it did not answer %s within %" PRIu64 " ms",
 				 what, controller->admin_timeout_us / 1000);
 	}
+	controller->admin_status = result.status;
 	if (result.status)
 		return error_set(err, -EREMOTEIO, "it refused %s: %s (status %#x)", what,
 				 nvme_status_text(result.status), result.status);

@@ -170,7 +170,7 @@ int nvme_open(const struct nvme_options *options, struct nvme_controller **opene
 {
 	const struct nvme_transport *transport = nvme_transport_find(options->trtype, err);
 	struct nvme_link *link;
-	int status = transport ? transport->open(options->traddr, &link, err) : -EINVAL;
+	int status = transport ? transport->open(options->traddr, &link, err) : -ENODEV;
 
 	if (status)
 		return status;

@@ -174,6 +174,14 @@ static int read_descriptors(struct nvme_controller *controller, struct nvme_name
 	return unless_refused(status);
 }
 
+/* How old drives, and any for another command set, answer. Other errors may pass. */
+static bool means_inactive(uint16_t status)
+{
+	status &= NVME_STATUS_CODE;
+	return status == NVME_INVALID_NAMESPACE || status == NVME_INVALID_FIELD ||
+	       status == NVME_INVALID_COMMAND_SET;
+}
+
 int nvme_next_namespace(struct nvme_controller *controller, struct nvme_namespace *ns,
 			struct error *err)
 {
@@ -185,9 +193,7 @@ int nvme_next_namespace(struct nvme_controller *controller, struct nvme_namespac
 		status =
 			next_id(controller, &ns->id, err)
 				?: admin_identify(controller, NVME_IDENTIFY_NAMESPACE, ns->id, err);
-		/* One that is refused is not active: old drives say it so, and so does any for
-		 * a namespace of another command set. */
-		if (unless_refused(status))
+		if (status && (status != -EREMOTEIO || !means_inactive(controller->admin_status)))
 			return status;
 		memcpy(&page, controller->buffer.data, sizeof(page));
 	} while (status || !page.nsze);

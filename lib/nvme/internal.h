@@ -21,6 +21,7 @@ struct doorbell {
 	uint32_t *shadow, *event;  /* NULL without shadow doorbells */
 	uint32_t offset;
 	uint16_t value;
+	bool owed; /* the transport could not ring it */
 };
 
 /* All of it belongs to the thread that drives the queue, except while that leaves it alone. */
@@ -62,6 +63,7 @@ struct nvme_controller {
 	/* Why it needs a reset, or NULL. Any queue's thread may set it. */
 	const char *fault;
 	bool isolated;
+	uint16_t admin_status; /* of the last admin command */
 
 	bool event_arrived;
 	uint32_t event;

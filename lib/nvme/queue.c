@@ -135,6 +135,14 @@ void queue_use_shadows(struct nvme_queue *queue)
 	use_shadow(queue->controller, &queue->cq_doorbell);
 }
 
+static void ring_by_transport(const struct nvme_queue *queue, struct doorbell *doorbell)
+{
+	struct nvme_link *link = queue->controller->link;
+
+	doorbell->owed = !link->transport->ring(link, NVME_REG_DOORBELLS + doorbell->offset,
+						doorbell->value);
+}
+
 static ALWAYS_INLINE void ring(struct nvme_queue *queue, struct doorbell *doorbell, uint16_t value)
 {
 	uint16_t old = doorbell->value;
@@ -151,13 +159,10 @@ static ALWAYS_INLINE void ring(struct nvme_queue *queue, struct doorbell *doorbe
 			return;
 	}
 	queue->stats.doorbells++;
-	if (likely(doorbell->mapped)) {
+	if (likely(doorbell->mapped))
 		*doorbell->mapped = value;
-	} else {
-		struct nvme_link *link = queue->controller->link;
-
-		link->transport->write32(link, NVME_REG_DOORBELLS + doorbell->offset, value);
-	}
+	else
+		ring_by_transport(queue, doorbell);
 }
 
 void nvme_queue_ring(struct nvme_queue *queue)
@@ -337,6 +342,10 @@ unsigned nvme_queue_reap(struct nvme_queue *queue, struct nvme_result *results, 
 {
 	unsigned count = 0;
 
+	if (unlikely(queue->sq_doorbell.owed))
+		ring_by_transport(queue, &queue->sq_doorbell);
+	if (unlikely(queue->cq_doorbell.owed))
+		ring_by_transport(queue, &queue->cq_doorbell);
 	for (; count < max; count++) {
 		struct nvme_completion *entry = &queue->completions[queue->cq_head];
 		uint16_t status = load_once(entry->status);

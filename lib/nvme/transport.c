@@ -23,6 +23,6 @@ const struct nvme_transport *nvme_transport_find(const char *name, struct error 
 		snprintf(names + used, sizeof(names) - used, "%s%s", used ? " or " : "",
 			 transport->name);
 	}
-	error_set(err, -EINVAL, "trtype '%s' is not supported; use %s", name, names);
+	error_set(err, -ENODEV, "trtype '%s' is not supported; use %s", name, names);
 	return NULL;
 }

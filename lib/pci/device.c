@@ -161,7 +161,7 @@ static int enlist(struct pci_device *device, struct error *err)
 	if (!taken)
 		list_append(&devices, &device->link);
 	pthread_mutex_unlock(&devices_lock);
-	return taken ? error_set(err, -EALREADY, "it is attached already") : 0;
+	return taken ? error_set(err, -EEXIST, "it is attached already") : 0;
 }
 
 static int region_info(const struct pci_device *device, unsigned index,

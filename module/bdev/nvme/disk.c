@@ -259,8 +259,11 @@ static void drop_between_wait(struct drive *drive, uint32_t first, uint32_t last
 /* Whether a bdev's users can go on: it holds the same data, and no less of it. */
 static bool continues(const struct nvme_namespace *was, const struct nvme_namespace *is)
 {
+	/* The UUID comes from a command of its own, which may have failed. */
+	bool knows_uuids = !uuid_is_null(is->uuid) && !uuid_is_null(was->uuid);
+
 	return is->block_shift == was->block_shift && is->block_count >= was->block_count &&
-	       !memcmp(is->uuid, was->uuid, sizeof(is->uuid)) &&
+	       !(knows_uuids && uuid_compare(is->uuid, was->uuid)) &&
 	       !memcmp(is->nguid, was->nguid, sizeof(is->nguid)) &&
 	       !memcmp(is->eui64, was->eui64, sizeof(is->eui64));
 }

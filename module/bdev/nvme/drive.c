@@ -178,7 +178,7 @@ int drive_attach_wait(const struct drive_settings *settings, struct drive **atta
 	const struct nvme_transport *transport = nvme_transport_find(settings->trtype, err);
 
 	if (!transport)
-		return -EINVAL;
+		return err->code;
 	if (find(settings->name))
 		return error_set(err, -EALREADY,
 				 "an NVMe controller is named %s already, and multipath is not "

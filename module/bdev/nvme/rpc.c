@@ -36,8 +36,8 @@ RPC_METHOD(
 	bdev_nvme_attach_controller, attach_wait, struct drive_settings, RPC_RUNTIME | RPC_CHANGES,
 	"Takes over an NVMe controller, makes a bdev of each namespace, and returns their names.",
 	RPC_REQUIRED(name, "The controller's name. `Nvme0` gives the bdevs `Nvme0n1` and so on"),
-	RPC_REQUIRED(trtype, "The transport, such as `PCIe`, in any case"),
-	RPC_REQUIRED(traddr, "Its address, such as `0000:5e:00.0`"),
+	RPC_REQUIRED(trtype, "The transport, `PCIe` or `VFIOUSER`, in any case"),
+	RPC_REQUIRED(traddr, "Its PCI address, or the folder of its vfio-user socket"),
 	RPC_OPTIONAL(num_io_queues, "The most queue pairs to use; one for each reactor by default",
 		     RPC_RANGE(1, 65536)),
 	RPC_OPTIONAL(bounce_only, "Copy all data, and pin no guest's memory, as a balloon needs",
@@ -108,7 +108,7 @@ static int get_controllers_wait(const void *data, json_t **result, struct error 
 	struct drive *drive;
 
 	if (name && !drive_get(name, err))
-		return -ENODEV;
+		return -EINVAL;
 	*result = json_array();
 	list_for_each(drive, &drives, link) {
 		if (!drive->attached || drive->leaving ||
@@ -200,7 +200,7 @@ static int get_health_wait(const void *data, json_t **result, struct error *err)
 	struct nvme_health_log log;
 
 	if (!drive)
-		return -ENODEV;
+		return RPC_INTERNAL_ERROR;
 	drive_hold(drive);
 
 	int status = drive_call_wait(drive, drive_read_health, &log, err);
