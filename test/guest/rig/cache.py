@@ -47,3 +47,23 @@ def unpack_packages(folder: Path, root: Path) -> None:
     for package in sorted(folder.glob("*.deb")):
         output_of("dpkg-deb", "--extract", package, root)
         package.unlink()
+
+
+def private_apt(state: Path, sources: list[str]) -> list[str]:
+    """An apt-get command that knows only these sources, and keeps everything in that folder."""
+    for name in ("lists/partial", "archives/partial", "empty"):
+        (state / name).mkdir(parents=True)
+    (state / "status").touch()
+    (state / "sources.list").write_text("".join(f"{line}\n" for line in sources))
+    apt = ["apt-get", "--quiet", "--yes"]
+    for setting, name in {
+        "Etc::SourceList": "sources.list",
+        "Etc::SourceParts": "empty",
+        "State::Lists": "lists",
+        "State::Status": "status",
+        "Cache": ".",
+        "Cache::Archives": "archives",
+    }.items():
+        apt += ["--option", f"Dir::{setting}={state / name}"]
+    output_of(*apt, "update", "--error-on=any")
+    return apt

@@ -6,7 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from .cache import cached, output_of, unpack_packages
+from .cache import cached, output_of, private_apt, unpack_packages
 
 NEWER_VERSION = (10, 1)
 NEWER_SUITES = ("trixie", "trixie-backports")
@@ -15,6 +15,8 @@ NEWER_SUITES = ("trixie", "trixie-backports")
 @dataclass(frozen=True)
 class Qemu:
     command: tuple[str, ...]
+    kvm: bool = False
+    """For benchmarks only: where /dev/kvm has no hardware behind it, the guest hangs."""
 
     @functools.cached_property
     def version(self) -> tuple[int, int]:
@@ -69,23 +71,8 @@ def _download(folder: Path) -> None:
     mirror = mirrors[0] if mirrors else "http://deb.debian.org/debian"
     keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
     state = folder / "apt"
-    for name in ("lists/partial", "archives/partial", "empty"):
-        (state / name).mkdir(parents=True)
-    (state / "status").touch()
-    (state / "sources.list").write_text(
-        "".join(f"deb [signed-by={keyring}] {mirror} {suite} main\n" for suite in NEWER_SUITES)
-    )
-    apt = ["apt-get", "--quiet", "--yes"]
-    for setting, name in {
-        "Etc::SourceList": "sources.list",
-        "Etc::SourceParts": "empty",
-        "State::Lists": "lists",
-        "State::Status": "status",
-        "Cache": ".",
-        "Cache::Archives": "archives",
-    }.items():
-        apt += ["--option", f"Dir::{setting}={state / name}"]
-    output_of(*apt, "update", "--error-on=any")
+    sources = [f"deb [signed-by={keyring}] {mirror} {suite} main" for suite in NEWER_SUITES]
+    apt = private_apt(state, sources)
     output_of(
         *apt, "install", "--download-only", "--no-install-recommends",
         "--target-release", NEWER_SUITES[-1], "qemu-system-x86",

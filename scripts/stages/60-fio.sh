@@ -1,0 +1,9 @@
+# the fio engine, built against the source of the distribution's fio
+# shellcheck shell=bash
+
+full_tier_only
+ensure_apt_lists
+fio_source=$(PYTHONPATH=./test python3 -m fio.source)
+variant build-fio --enable-debug --with-fio="$fio_source"
+build build-fio/fio/spdk_bdev
+run_pytest test/fio
