@@ -74,7 +74,10 @@ void scsi_lun_destroy_wait(struct scsi_lun *lun);
 /* Takes the bdev's new size. With `announce`, the initiator gets a unit attention. */
 void scsi_lun_resized(struct scsi_lun *lun, bool announce);
 
-/* Drops what would be in the next initiator's way, with a unit attention if there was any. */
+/*
+ * Drops what would be in the next initiator's way, with a unit attention if there was any. Like a
+ * new LUN, it then writes through until an initiator shows that it knows of the cache.
+ */
 void scsi_lun_initiator_gone(struct scsi_lun *lun);
 
 enum scsi_management {

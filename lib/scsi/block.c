@@ -99,7 +99,10 @@ enum progress write_blocks(struct scsi_task *task)
 
 enum progress synchronize_cache(struct scsi_task *task)
 {
-	return check_range(task, range_of(task->cdb), UINT64_MAX) ? task_flush(task) : ENDED;
+	if (!check_range(task, range_of(task->cdb), UINT64_MAX))
+		return ENDED;
+	lun_cache_is_known(lun_of(task));
+	return task_flush(task);
 }
 
 /* There is no motor: a stop writes the cache back, and the disk stays ready. */

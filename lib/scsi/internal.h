@@ -24,6 +24,13 @@ enum lun_state {
 
 	RESERVED_BY_OTHER = 1 << 6,
 	PAUSED = 1 << 7,
+
+	/*
+	 * The initiator has not shown that it knows of the cache. It may have turned it off before
+	 * a restart or a migration, or be firmware, and would then never flush.
+	 */
+	CACHE_UNKNOWN = 1 << 8,
+	WRITES_THROUGH = MODE_WRITE_THROUGH | CACHE_UNKNOWN,
 };
 
 /* A LUN's part on one reactor. */
@@ -71,6 +78,13 @@ static inline void lun_set(struct scsi_lun *lun, uint32_t state, bool on)
 		__atomic_fetch_or(&lun->state, state, __ATOMIC_SEQ_CST);
 	else
 		__atomic_fetch_and(&lun->state, ~state, __ATOMIC_SEQ_CST);
+}
+
+/* Every flush comes here, so it looks before it writes to a line that all reactors read. */
+static inline void lun_cache_is_known(struct scsi_lun *lun)
+{
+	if (lun_is(lun, CACHE_UNKNOWN))
+		lun_set(lun, CACHE_UNKNOWN, false);
 }
 
 static inline bool lun_is_thin(const struct scsi_lun *lun)

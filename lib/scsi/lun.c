@@ -63,6 +63,7 @@ struct scsi_lun *scsi_lun_create(struct bdev_desc *desc)
 	scsi_lun_resized(lun, false);
 	list_append(&luns, &lun->link);
 	set_reservation(lun, false);
+	scsi_lun_initiator_gone(lun);
 	return lun;
 }
 
@@ -103,6 +104,7 @@ static void reset_state(struct scsi_lun *lun, enum lun_state attention)
 
 void scsi_lun_initiator_gone(struct scsi_lun *lun)
 {
+	lun_set(lun, CACHE_UNKNOWN, bdev_supports(lun->bdev, BDEV_FLUSH));
 	if (lun->reserves || lun_is(lun, MODE_WRITE_PROTECT | MODE_DESCRIPTOR_SENSE))
 		reset_state(lun, ATTENTION_NEXUS_LOSS);
 }

@@ -107,6 +107,15 @@ static void put_header(const struct scsi_task *task, uint8_t *reply, size_t desc
 	}
 }
 
+/* Whether the pages from `at` on include the caching page, as far as its WCE bit. */
+static bool shows_cache(const uint8_t *list, size_t at, size_t length)
+{
+	for (; at + 2 < length; at += page_size(list + at))
+		if (list[at] == SCSI_MODE_CACHING)
+			return true;
+	return false;
+}
+
 enum progress mode_sense(struct scsi_task *task)
 {
 	enum { NO_DESCRIPTOR = 0x08, LONG_ACCEPTED = 0x10 };
@@ -131,9 +140,11 @@ enum progress mode_sense(struct scsi_task *task)
 
 	if (!pages_size)
 		return fail_field(task, 2);
-	length += pages_size;
-	put_header(task, reply, descriptor_size, length);
-	return task_reply(task, reply, length, length_in_cdb(task));
+	put_header(task, reply, descriptor_size, length + pages_size);
+	task_reply(task, reply, length + pages_size, length_in_cdb(task));
+	if (control == CURRENT && shows_cache(reply, length, task->moved_bytes))
+		lun_cache_is_known(lun_of(task));
+	return ENDED;
 }
 
 /* MODE SELECT. The parsers return where the next part begins, or fail the task and return 0. */
@@ -236,6 +247,8 @@ enum progress mode_select(struct scsi_task *task)
 	task->moved_bytes = selection.length;
 	lun_set(lun_of(task), selection.on, true);
 	lun_set(lun_of(task), selection.off & ~selection.on, false);
+	if ((selection.on | selection.off) & MODE_WRITE_THROUGH)
+		lun_cache_is_known(lun_of(task));
 	/* The initiator will send no more flushes for what is in the cache. */
 	return selection.on & (MODE_WRITE_THROUGH | MODE_WRITE_PROTECT) ? task_flush(task) : ENDED;
 }

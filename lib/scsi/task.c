@@ -53,7 +53,7 @@ enum progress task_flush(struct scsi_task *task)
 
 unsigned task_write_flags(const struct scsi_task *task, bool fua)
 {
-	return fua || lun_is(lun_of(task), MODE_WRITE_THROUGH) ? BDEV_IO_FUA : 0;
+	return fua || lun_is(lun_of(task), WRITES_THROUGH) ? BDEV_IO_FUA : 0;
 }
 
 enum progress task_reply(struct scsi_task *task, const void *data, size_t length, uint32_t allowed)
@@ -98,19 +98,24 @@ static ALWAYS_INLINE bool decode_plain(const struct scsi_task *task, struct bloc
 void scsi_submit(struct scsi_lun *lun, struct scsi_task *task)
 {
 	struct scsi_channel *channel = &lun->channels[reactor_index()];
-	uint32_t bytes = task->buffer_bytes;
+	uint32_t bytes = task->buffer_bytes, state = load_once(lun->state);
 	struct block_range range;
 
 	task->channel = channel;
 	task->status = SCSI_GOOD;
-	if (unlikely(!decode_plain(task, &range) || lun_is(lun, ~MODE_DESCRIPTOR_SENSE) ||
-		     task->absent_lun || !channel->bdev ||
-		     range.count << lun->block_shift != bytes || bytes - 1 >= MAX_TRANSFER_BYTES ||
+	if (unlikely(!decode_plain(task, &range) ||
+		     state & ~(MODE_DESCRIPTOR_SENSE | WRITES_THROUGH) || task->absent_lun ||
+		     !channel->bdev || range.count << lun->block_shift != bytes ||
+		     bytes - 1 >= MAX_TRANSFER_BYTES ||
 		     !range_fits(range.lba, range.count, load_once(lun->blocks)))) {
 		submit_any(lun, task);
 		return;
 	}
+
+	unsigned flags = state & WRITES_THROUGH ? task->data_out * BDEV_IO_FUA : 0;
+
 	task->moved_bytes = bytes;
 	gate_enter(&channel->gate, 1);
-	task_start_io(task, task->data_out, 0, range.lba << lun->block_shift, bytes, task_io_done);
+	task_start_io(task, task->data_out, flags, range.lba << lun->block_shift, bytes,
+		      task_io_done);
 }

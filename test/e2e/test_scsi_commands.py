@@ -143,6 +143,7 @@ def test_fua_and_the_caching_page(daemon, disk):
     def write(opcode, flags=0, data=BLOCK):
         return counted(lambda: disk.command(block_cdb(opcode, 0, 1, flags), data=data))[0]
 
+    disk.flush()
     assert [write(0x2A), write(0x2A, FUA), write(0x8A, FUA)] == [0, 1, 1]
     assert write(0x89, FUA, BLOCK * 2) == 1
     assert counted(lambda: disk.command(block_cdb(0x28, 0, 1, FUA), read_bytes=512)) == (0, 1)
@@ -154,6 +155,27 @@ def test_fua_and_the_caching_page(daemon, disk):
     assert [write(0x0A), write(0x2A), write(0x41), write(0x41, data=bytes(512))] == [1] * 4
     assert flip(disk, CACHING, 2, 0x04).good
     assert write(0x2A) == 0
+
+
+def test_a_new_connection_writes_through_until_it_knows_of_the_cache(daemon, disk):
+    def writes_through():
+        before = iostat(daemon)["num_fua_ops"]
+        disk.write(0, BLOCK)
+        assert disk.command(block_cdb(0x0A, 0, 1), data=BLOCK).good
+        return {0: False, 2: True}[iostat(daemon)["num_fua_ops"] - before]
+
+    caching = mode_page(disk, CACHING)
+    assert flip(disk, CACHING, 2, 0x04).good
+    daemon.restart()
+    serve_scsi(daemon, create_bdev(daemon, "uring"))
+    for learn in (disk.flush, lambda: mode_page(disk, 0x3F), lambda: mode_select(disk, caching)):
+        disk.front_end.reconnect()
+        # The header alone, the defaults, and another page say nothing of the cache.
+        for cdb in (b"\x1a\0\x08\0\x04", b"\x1a\0\x88\0\xff", b"\x1a\0\x0a\0\xff"):
+            assert ask(disk, cdb).good
+        assert writes_through()
+        learn()
+        assert not writes_through()
 
 
 def test_mode_select_is_all_or_nothing(disk):
