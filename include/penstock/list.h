@@ -55,8 +55,10 @@ static inline void list_remove(struct list *node)
 
 #define list_object(node, item, member) container_of(node, typeof(*(item)), member)
 
-#define list_for_each(item, head, member)                                                 \
-	for ((item) = list_object((head)->next, item, member); &(item)->member != (head); \
+/* At the end `item` is no object, and may not be aligned as one, so no member of it is named. */
+#define list_for_each(item, head, member)                                                      \
+	for ((item) = list_object((head)->next, item, member);                                 \
+	     (const char *)(item) + offsetof(typeof(*(item)), member) != (const char *)(head); \
 	     (item) = list_object((item)->member.next, item, member))
 
 /* The body may remove `item`, but no other. */
