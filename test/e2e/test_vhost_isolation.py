@@ -251,8 +251,10 @@ def test_a_file_that_shrinks(daemon, victim, packed, part):
     assert_serves_the_next(victim)
 
 
-@pytest.mark.parametrize("kind", ["malloc", "uring"])
-def test_lost_memory_is_not_written_to_the_disk(daemon, kind):
+@pytest.mark.parametrize(
+    ("kind", "skew"), [("malloc", 0), ("uring", 0), ("uring", 1)], ids=["copy", "kernel", "bounce"]
+)
+def test_lost_memory_is_not_written_to_the_disk(daemon, kind, skew):
     """The write is already under way when a fault makes the daemon cover its buffer with zeros."""
     create_bdev(daemon, kind)
     held = f"EE_{BDEV}"
@@ -262,7 +264,7 @@ def test_lost_memory_is_not_written_to_the_disk(daemon, kind):
         disk.write(0, DATA)
         region = disk.front_end.plug(Region(8 * GIB, MIB))
         daemon.rpc("bdev_error_inject_error", name=held, io_type="write", error_type="pending")
-        write = disk.submit_write(0, b"w" * PAGE_BYTES, layout=Layout(data_address=region.address))
+        write = disk.submit_write(0, b"w" * 512, layout=Layout(data_address=region.address + skew))
         wait_until(lambda: requests_in_flight(daemon), "the write to be held")
         os.ftruncate(region.fd, 0)
         disk.queues[0].submit_buffers([Buffer(region.address, 48, DESC_INDIRECT)])
