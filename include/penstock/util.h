@@ -138,6 +138,7 @@ char *string_printf(const char *format, ...) PRINTF_LIKE(1, 2);
  */
 void *lazy_map(size_t size);
 void lazy_unmap(void *address, size_t size);
+void lazy_discard(void *address, size_t size); /* frees the whole pages in part of one */
 
 /* Objects of one size, for one thread. The last put is the next got, so few are ever touched. */
 struct pool {

@@ -95,6 +95,9 @@ void virtq_stop(struct virtq *queue);
 /* After a change of memory, with no request out. Clears the fault, since it may have been cured. */
 int virtq_remap(struct virtq *queue, struct virtq_areas areas, struct error *err);
 
+/* With no request out: gives back the pages that long chains have touched, one for each slot. */
+void virtq_trim(struct virtq *queue);
+
 /* Where a successor is to go on, in the form of vhost-user's SET_VRING_BASE. */
 uint32_t virtq_base(const struct virtq *queue);
 

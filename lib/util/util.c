@@ -127,6 +127,14 @@ void *lazy_map(size_t size)
 	return address;
 }
 
+void lazy_discard(void *address, size_t size)
+{
+	size_t page = getpagesize(), lead = -(uintptr_t)address % page;
+
+	if (size > lead)
+		madvise((char *)address + lead, round_down(size - lead, page), MADV_DONTNEED);
+}
+
 void lazy_unmap(void *address, size_t size)
 {
 	if (address)

@@ -176,12 +176,18 @@ static void detach(struct queue *queue)
 	virtq_enable_kicks(&ring->virtq);
 }
 
+static void trim(struct queue *queue)
+{
+	virtq_trim(&ring_of(queue)->virtq);
+}
+
 const struct queue_ops ring_queue_ops = {
 	.attach = attach,
 	.poll = poll_ring,
 	.enable_kicks = enable_kicks,
 	.disable_kicks = disable_kicks,
 	.detach = detach,
+	.trim = trim,
 };
 
 void ring_io_init(struct vhost_ring *ring)

@@ -104,6 +104,11 @@ void virtq_stop(struct virtq *queue)
 	*queue = (struct virtq){0};
 }
 
+void virtq_trim(struct virtq *queue)
+{
+	lazy_discard(queue->long_iovs, queue->size * sizeof(*queue->long_iovs));
+}
+
 uint32_t virtq_base(const struct virtq *queue)
 {
 	uint32_t position = queue->published;

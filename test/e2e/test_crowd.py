@@ -37,7 +37,9 @@ def wait_for_sleep(daemon):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("guests", "depth", "segments"), [(106, 128, 1), (1000, 2, 1)])
+@pytest.mark.parametrize(
+    ("guests", "depth", "segments"), [(106, 128, 1), (106, 128, 126), (1000, 2, 1)]
+)
 def test_guests_are_served_and_cost_little_when_silent(start_daemon, guests, depth, segments):
     daemon = start_daemon("-m", mask(CORES))
     before = own_memory_bytes(daemon)
