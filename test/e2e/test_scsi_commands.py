@@ -288,3 +288,17 @@ def test_errors_of_the_medium_are_reported_and_logged(daemon):
         assert disk.command(block_cdb(0x2A, 0, 1), data=BLOCK).sense == 0x030C00
         logs = [ask(disk, bytes([0x4D, 0, 0x40 | page, 0, 0, 0, 0, 0, 255])) for page in (2, 3)]
         assert [int.from_bytes(log.data[8:]) for log in logs] == [1, 2]
+
+
+def test_a_full_thin_store_says_so_and_keeps_its_data(daemon):
+    base = create_bdev(daemon, size=2 * DISK_BYTES)
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name=base, lvs_name="store")
+    volume = daemon.rpc(
+        "bdev_lvol_create", lvs_name="store", lvol_name="v", size_in_mib=64, thin_provision=True
+    )
+    with attach_scsi(serve_scsi(daemon, volume)) as disk:
+        senses = [
+            disk.command(block_cdb(0x2A, mib << 11, 1), data=BLOCK).sense for mib in range(64)
+        ]
+        assert (senses[0], set(senses)) == (0, {0, 0x072707})
+        assert disk.read(0, 512) == BLOCK
