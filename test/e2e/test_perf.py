@@ -1,4 +1,4 @@
-"""penstock-perf: its workloads, its sums, its verdicts and its flags. Nothing here is about speed."""
+"""penstock-perf: its workloads, its sums, its verdicts and its flags."""
 
 import json
 import signal
@@ -86,7 +86,9 @@ def serve(daemon, kind):
         daemon.rpc("vhost_create_blk_controller", ctrlr="c", dev_name="Ram", packed_ring=True)
     else:
         daemon.rpc("vhost_create_scsi_controller", ctrlr="c")
-        daemon.rpc("vhost_scsi_controller_add_target", ctrlr="c", scsi_target_num=0, bdev_name="Ram")
+        daemon.rpc(
+            "vhost_scsi_controller_add_target", ctrlr="c", scsi_target_num=0, bdev_name="Ram"
+        )
     return [f"--vhost-{kind}", daemon.socket_path("c")]
 
 
@@ -176,13 +178,14 @@ def test_the_percentiles_show_a_slow_tail(endless):
 
 @pytest.mark.parametrize("kind", ["blk", "scsi"])
 def test_a_vhost_user_target_is_verified(endless, daemon, kind, packed):
-    flags = [*serve(daemon, kind), *["--packed"] * packed, "-m", mask(CORES), "-C"]
+    flags = [*serve(daemon, kind), *["--packed"] * packed, "-m", mask(CORES), "-C", "-q", "64"]
     assert endless([], *flags).stop_after(2000)["total"]["errors"] == 0
 
 
 @pytest.mark.parametrize("kind", ["blk", "scsi"])
 def test_the_target_counts_what_is_reported(endless, daemon, kind):
-    results = endless([], *serve(daemon, kind), "-w", "randrw", "-M", "70").stop_after(5000)
+    flags = [*serve(daemon, kind), "-w", "randrw", "-M", "70", "-q", "128"]
+    results = endless([], *flags).stop_after(5000)
     (stats,) = daemon.rpc("bdev_get_iostat")["bdevs"]
     served = stats["num_read_ops"] + stats["num_write_ops"]
     assert served == results["total"]["requests"] + results["depth"]

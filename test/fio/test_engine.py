@@ -98,7 +98,9 @@ def test_a_later_job_finds_what_an_earlier_one_did(fio):
 def test_writes_reach_the_file_through_a_slow_bdev(fio, tmp_path):
     image = tmp_path / "image"
     image.write_bytes(bytes(1 << 20))
-    latencies = {f"{kind}_{op}_latency": 2000 for kind in ("avg", "p99") for op in ("read", "write")}
+    latencies = {
+        f"{kind}_{op}_latency": 2000 for kind in ("avg", "p99") for op in ("read", "write")
+    }
     calls = [
         ("bdev_aio_create", {"name": "File", "filename": str(image), "block_size": 512}),
         ("bdev_delay_create", {"name": "Slow", "base_bdev_name": "File", **latencies}),

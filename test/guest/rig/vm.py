@@ -36,12 +36,12 @@ class Vm:
         self._monitor.settimeout(TIMEOUT_S)
         self._replies = self._monitor.makefile("rb")
         (self.dir / "console").touch()
-        # Never KVM: where /dev/kvm has no hardware behind it, the guest hangs. Nehalem is the least
-        # that DPDK runs on, and later instruction sets are slow to emulate.
+        # Nehalem is the least that DPDK runs on, and later instruction sets are slow to emulate.
+        accelerator, cpu = ("kvm", "host") if qemu.kvm else ("tcg", "Nehalem,+rdtscp")
         command = [
             "setpriv", "--pdeathsig=KILL", *qemu.command,
             "-nodefaults", "-no-user-config", "-display", "none", "-action", "reboot=shutdown",
-            "-accel", "tcg", "-cpu", "Nehalem,+rdtscp", "-smp", str(cpus), "-m", f"{memory_mib}M",
+            "-accel", accelerator, "-cpu", cpu, "-smp", str(cpus), "-m", f"{memory_mib}M",
             "-object", f"memory-backend-memfd,id=mem,size={memory_mib}M,share=on",
             "-machine", "q35,memory-backend=mem,sata=off,smbus=off,i8042=off,smm=off",
             "-chardev", f"socket,id=monitor,fd={monitor_peer.fileno()}",
