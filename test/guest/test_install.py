@@ -1,0 +1,89 @@
+"""Installing from a fresh copy of the sources, which is gone before anything is run."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from guest.rig.cache import output_of
+from harness import daemon as daemon_module
+from harness.blk import attach_blk
+from harness.daemon import ROOT
+from harness.load import Load
+
+STATE = "/var/lib/penstock"
+
+
+@pytest.fixture(scope="module")
+def products():
+    """A folder with what `make install` made, in prefix/, and with penstock.deb."""
+    # Guests do not see the host's /tmp.
+    with tempfile.TemporaryDirectory(dir=ROOT, prefix="build-install") as name:
+        folder, sources = Path(name), Path(name) / "sources"
+        listing = output_of("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT)
+        for path in filter(None, listing.split("\0")):
+            (sources / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(ROOT / path, sources / path)
+        output_of("./configure", f"--prefix={folder}/prefix", cwd=sources)
+        output_of("make", f"--jobs={os.cpu_count()}", "BUILD=build", "install", cwd=sources)
+        Path(output_of("scripts/package.sh", cwd=sources).strip()).rename(folder / "penstock.deb")
+        shutil.rmtree(sources)
+        yield folder
+
+
+def test_make_install_serves_a_disk(products, start_daemon, monkeypatch):
+    programs = products / "prefix/bin"
+    monkeypatch.setattr(daemon_module, "BINARY", programs / "penstock")
+    daemon = start_daemon()
+    rpc = [programs / "penstock-rpc", "-s", daemon.rpc_socket]
+    output_of(*rpc, "bdev_malloc_create", "-b", "Ram", "4", "512", cwd=daemon.dir)
+    output_of(*rpc, "vhost_create_blk_controller", "vm", "Ram", cwd=daemon.dir)
+    with attach_blk(daemon.socket_path("vm")) as disk:
+        Load(disk).run(200)
+    assert "\nRam " in output_of(programs / "penstock-top", "-s", daemon.rpc_socket, "-d", "0.01")
+
+
+def test_the_manual_page_formats_cleanly_and_has_the_flags(products):
+    page = products / "prefix/share/man/man8/penstock.8"
+    done = subprocess.run(["man", "--warnings", page], capture_output=True, text=True, check=True)
+    assert done.stderr == ""
+    assert "--socket-mode MODE" in done.stdout
+
+
+def test_the_package_installs_and_systemd_runs_it_unprivileged(products, boot):
+    """In a guest, whose changes to the root file system stay in its memory."""
+    guest = boot()
+    # dpkg knows what is installed, but is spared the slow lists of files and triggers.
+    guest.run(f"""
+        mkdir -p /run/dpkg/{{info,updates}} && cp /var/lib/dpkg/status /run/dpkg
+        dpkg --admindir=/run/dpkg --install {products}/penstock.deb 2>&1 | grep -v 'files list file'
+        mkdir /etc/systemd/system/penstock.service.d && cd $_
+        printf '[Unit]\\nDefaultDependencies=no\\n' > alone.conf
+    """)
+    guest.start("""
+        container=test SYSTEMD_GENERATOR_PATH=/none exec unshare --pid --fork --mount-proc \\
+            /lib/systemd/systemd --system --unit=penstock.service
+    """)
+    guest.wait_until("[ -S /var/tmp/spdk.sock ]")
+    guest.run(f"""
+        install -o penstock /dev/null {STATE}/disk.img
+        truncate --size 4M {STATE}/disk.img
+        printf 'bdev_uring_create {STATE}/disk.img Disk\\nvhost_create_blk_controller vm Disk\\n' |
+            penstock-rpc
+    """)
+    assert guest.output("stat -c '%U:%G %a' /run/penstock/vm") == "penstock:kvm 660"
+
+    # After a crash the service comes back by itself, with its disk.
+    first = guest.output("pidof penstock")
+    guest.run(f"kill -KILL {first}")
+    guest.wait_until(f"pidof penstock | grep -vx {first}")
+    guest.wait_until("nsenter --all --root -t $(pidof systemd) systemctl is-active penstock")
+    guest.run(f"""
+        PYTHONPATH={ROOT}/test /usr/bin/python3 -c "
+from harness.blk import attach_blk
+with attach_blk('/run/penstock/vm') as disk: disk.write(512, b'packaged' * 64)"
+        grep -q packagedpackaged {STATE}/disk.img
+    """)
