@@ -160,11 +160,32 @@ int pending_run_wait(const bool *cancel)
 	return *cancel ? -ECANCELED : 0;
 }
 
+static bool same_target(const json_t *a, const json_t *b)
+{
+	return same_object(a, b) && json_equal(json_object_get(a, "scsi_target_num"),
+					       json_object_get(b, "scsi_target_num"));
+}
+
+static bool drop_target(const json_t *params)
+{
+	struct pending *pending;
+
+	list_for_each(pending, &calls, link) {
+		if (same_target(pending->params, params)) {
+			drop(pending);
+			return true;
+		}
+	}
+	return false;
+}
+
 bool pending_note_call(const char *method, const json_t *params, bool succeeded)
 {
 	struct pending *pending;
 	bool was_missing = false;
 
+	if (strstr(method, "_remove_target"))
+		return drop_target(params);
 	if (!deletes(method))
 		return false;
 	list_for_each(pending, &calls, link)
@@ -179,7 +200,6 @@ static bool replaces(const json_t *call, const struct pending *pending)
 {
 	const char *method = json_string_value(json_object_get(call, "method"));
 	const json_t *params = json_object_get(call, "params");
-	const json_t *target = json_object_get(params, "scsi_target_num");
 
 	if (!same_object(pending->params, params))
 		return json_equal(call, pending->call);
@@ -187,9 +207,8 @@ static bool replaces(const json_t *call, const struct pending *pending)
 		return true;
 	if (strcmp(method, pending->method))
 		return false;
-	if (target)
-		return json_equal(target, json_object_get(pending->params, "scsi_target_num"));
-	return !strstr(method, "_add_") || json_equal(call, pending->call);
+	return !strstr(method, "_add_") || same_target(pending->params, params) ||
+	       json_equal(call, pending->call);
 }
 
 /* Adds a subsystem that this build lacks. */

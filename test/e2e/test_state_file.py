@@ -9,7 +9,7 @@ import pytest
 
 from harness.blk import attach_blk
 from harness.daemon import DaemonError, RpcError
-from harness.scsi import ScsiDisk, attach_scsi, serve_scsi
+from harness.scsi import ScsiDisk, attach_scsi, remove_target, serve_scsi
 from harness.serving import create_bdev, image_path, serve_blk
 from harness.survival import STATE_FILE
 from harness.wait import wait_until
@@ -125,6 +125,14 @@ def test_a_missing_device_can_be_deleted(daemon, missing):
     assert saved_names(daemon) == {"here", "blk_here"}
     with pytest.raises(RpcError):
         daemon.rpc("bdev_uring_delete", name="gone")
+
+
+def test_a_controller_is_served_once_its_missing_target_is_removed(daemon, missing):
+    remove_target(daemon, 1, "scsi")
+    assert len(daemon.rpc("framework_retry_state")) == 2
+    crash(daemon)
+    with attach_scsi(daemon.socket_path("scsi")) as disk:
+        disk.flush()
 
 
 def test_a_missing_device_can_be_replaced(daemon, missing):
