@@ -4,69 +4,76 @@
  */
 #include "internal.h"
 
+/* Of a cluster or a node. */
+struct use {
+	uint32_t refs;
+	uint32_t position, family; /* that all of its users have in common */
+};
+
 struct audit {
 	const struct lvstore *store;
-	uint32_t *node_refs;
-	struct use {
-		uint32_t refs, position, family;
-	} * clusters;
+	struct use *clusters, *nodes;
 	struct error *err;
 };
 
-static int note_source(struct audit *audit, const struct lvol *volume, uint32_t position,
-		       uint32_t source, bool counts)
+/* Returns 1 for the first use, 0 for a later one, or an error. */
+static int note_use(struct audit *audit, struct use *use, const struct lvol *volume,
+		    uint32_t position)
 {
-	struct use *use = &audit->clusters[source];
-
-	if (!is_cluster(source))
-		return 0;
 	if (position >= volume->state.cluster_count ||
 	    (use->refs && (use->position != position || use->family != volume->state.family)))
 		return error_set(audit->err, -EUCLEAN,
-				 "cluster %u does not belong where volume %s has it", source,
-				 volume->state.name);
-	*use = (struct use){use->refs + counts, position, volume->state.family};
-	return 0;
+				 "what volume %s has in its cluster %u belongs elsewhere",
+				 volume->state.name, position);
+	*use = (struct use){use->refs + 1, position, volume->state.family};
+	return use->refs == 1;
+}
+
+static int walk_entry(struct audit *audit, const struct lvol *volume, uint32_t position,
+		      uint32_t entry)
+{
+	struct layout layout;
+
+	if (!is_table(entry))
+		return is_cluster(entry)
+			       ? note_use(audit, &audit->clusters[entry], volume, position)
+			       : 0;
+
+	int rc = note_use(audit, &audit->nodes[entry & ~ENTRY_TABLE], volume, position);
+
+	if (rc <= 0)
+		return rc;
+	map_layout(volume, position, &layout);
+	for (unsigned i = 0; i < layout.count && rc >= 0; i++)
+		if (is_cluster(layout.parts[i].source))
+			rc = note_use(audit, &audit->clusters[layout.parts[i].source], volume,
+				      position);
+	return rc;
 }
 
 static int walk_leaf(struct audit *audit, const struct lvol *volume, uint32_t index)
 {
-	bool leaf_is_new = audit->node_refs[volume->root[index]]++ == 0;
-	struct layout layout;
-	int rc = 0;
+	uint32_t leaf = volume->root[index], first = index * NODE_SLOTS;
+	int rc = leaf >= FIRST_NODE ? note_use(audit, &audit->nodes[leaf], volume, first) : 0;
 
-	for (uint32_t position = index * NODE_SLOTS; position < (index + 1) * NODE_SLOTS;
-	     position++) {
-		bool counts = leaf_is_new;
-
-		map_layout(volume, position, &layout);
-		if (leaf_is_new && is_table(layout.place.entry))
-			counts = audit->node_refs[layout.place.entry & ~ENTRY_TABLE]++ == 0;
-		for (unsigned i = 0; i < layout.count && rc == 0; i++)
-			rc = note_source(audit, volume, position, layout.parts[i].source, counts);
-	}
+	if (rc <= 0)
+		return rc;
+	for (unsigned i = 0; i < NODE_SLOTS && rc >= 0; i++)
+		rc = walk_entry(audit, volume, first + i,
+				audit->store->arena->nodes[leaf].slots[i]);
 	return rc;
 }
 
 static int walk_volumes(struct audit *audit)
 {
-	const struct lvstore *store = audit->store;
-	uint64_t promised = 0;
+	const struct lvol *volume;
 	int rc = 0;
 
-	for (size_t i = 0; i < store->volume_count; i++) {
-		const struct lvol *volume = store->volumes[i];
-
-		for (uint32_t leaf = 0; leaf < leaves_for(volume->state.cluster_count) && rc == 0;
+	for (size_t i = 0; rc >= 0 && (volume = lvstore_volume_at(audit->store, i)); i++)
+		for (uint32_t leaf = 0; leaf < leaves_for(volume->state.cluster_count) && rc >= 0;
 		     leaf++)
-			if (volume->root[leaf] >= FIRST_NODE)
-				rc = walk_leaf(audit, volume, leaf);
-		promised += volume_promise(volume, &volume->state);
-	}
-	if (rc == 0 && promised != store->promised_count)
-		return error_set(audit->err, -EUCLEAN,
-				 "the space promised to thick volumes is miscounted");
-	return rc;
+			rc = walk_leaf(audit, volume, leaf);
+	return MIN(rc, 0);
 }
 
 static int compare(struct audit *audit)
@@ -74,6 +81,7 @@ static int compare(struct audit *audit)
 	const struct lvstore *store = audit->store;
 	const struct arena *arena = store->arena;
 	uint32_t free_count = 0, node_count = 0;
+	uint64_t promised = 0;
 
 	for (uint32_t i = 0; i < store->pending_count; i++)
 		if (is_cluster(arena->pending[i]))
@@ -91,28 +99,49 @@ static int compare(struct audit *audit)
 		free_count += !refs;
 	}
 	for (uint32_t id = FIRST_NODE; id < store->node_end; id++) {
-		if (audit->node_refs[id] != arena->node_refs[id])
+		if (audit->nodes[id].refs != arena->node_refs[id])
 			return error_set(audit->err, -EUCLEAN,
 					 "node %u has %u references, and %u are counted", id,
-					 audit->node_refs[id], arena->node_refs[id]);
-		node_count += audit->node_refs[id] != 0;
+					 audit->nodes[id].refs, arena->node_refs[id]);
+		node_count += audit->nodes[id].refs != 0;
 	}
-	if (free_count != store->free_count || node_count != store->node_count)
-		return error_set(audit->err, -EUCLEAN, "free clusters or nodes are miscounted");
+	for (size_t i = 0; i < store->volume_count; i++)
+		promised += volume_promise(store->volumes[i], &store->volumes[i]->state);
+	if (free_count != store->free_count || node_count != store->node_count ||
+	    promised != store->promised_count)
+		return error_set(audit->err, -EUCLEAN,
+				 "its free space or its nodes are miscounted");
 	return 0;
+}
+
+static int audit(const struct lvstore *store, bool accounts_too, struct error *err)
+{
+	size_t cluster_end = FIRST_CLUSTER + store->super.cluster_count;
+	size_t size = (cluster_end + store->node_end) * sizeof(struct use);
+	struct use *uses = lazy_map(size);
+
+	if (!uses)
+		return error_set(err, -ENOMEM, "there is no memory to check its maps");
+
+	struct audit audit = {store, uses, uses + cluster_end, err};
+	int rc = walk_volumes(&audit);
+
+	if (rc == 0 && accounts_too)
+		rc = compare(&audit);
+	lazy_unmap(uses, size);
+	return rc;
+}
+
+int audit_maps(const struct lvstore *store, struct error *err)
+{
+	return audit(store, false, err);
 }
 
 int lvstore_audit_wait(struct lvstore *store, struct error *err)
 {
 	mapper_hold_wait(store);
 
-	AUTO_FREE uint32_t *node_refs = calloc(store->node_end, sizeof(*node_refs));
-	AUTO_FREE struct use *clusters =
-		calloc(FIRST_CLUSTER + store->super.cluster_count, sizeof(*clusters));
-	struct audit audit = {store, node_refs, clusters, err};
-	int rc = node_refs && clusters
-			 ? walk_volumes(&audit) ?: compare(&audit)
-			 : error_set(err, -ENOMEM, "there is no memory for the count");
+	int rc = audit(store, true, err);
 
 	mapper_release_wait(store);
 	return rc;

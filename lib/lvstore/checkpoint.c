@@ -46,7 +46,7 @@ static void write_buffer_wait(struct writer *writer)
 
 	if (in_cluster == 0)
 		take_cluster(writer);
-	if (writer->status < 0)
+	if (writer->status < 0 || !writer->clusters)
 		return;
 
 	uint32_t next = bit_find(store->arena->clusters_taken, store->lowest_free_cluster, false);

@@ -361,6 +361,9 @@ int checkpoint_write_wait(struct lvstore *store, struct error *err);
 int superblock_read_wait(struct bdev_desc *base, struct superblock *super, struct error *err);
 int store_load_wait(struct lvstore *store, struct error *err);
 
+/* audit.c: fails (-EUCLEAN) where a cluster or a node is used at two places, or by strangers. */
+int audit_maps(const struct lvstore *store, struct error *err);
+
 /* store.c */
 
 /* From the writer: metadata could not be written, so nothing more may be. */

@@ -25,7 +25,7 @@ struct loader {
 
 static PRINTF_LIKE(2, 3) void damage(struct lvstore *store, const char *format, ...)
 {
-	char text[200];
+	char text[sizeof(((struct error *)0)->message)];
 	va_list arguments;
 
 	store->read_only = true;
@@ -41,7 +41,7 @@ int superblock_read_wait(struct bdev_desc *base, struct superblock *super, struc
 {
 	const struct bdev *bdev = bdev_of(base);
 	_Alignas(META_BLOCK_SIZE) struct superblock copy;
-	int found = -ENOENT;
+	int found = -ENOENT, sound_count = 0;
 
 	if (bdev->size < JOURNAL_OFFSET || bdev->block_size > META_BLOCK_SIZE)
 		return error_set(err, -ENOENT, "bdev %s holds no volume store", bdev->name);
@@ -57,6 +57,7 @@ int superblock_read_wait(struct bdev_desc *base, struct superblock *super, struc
 				err, rc,
 				"the volume store on bdev %s has format version %u; open it with a later release",
 				bdev->name, copy.version);
+		sound_count += rc == 0;
 		if (rc == 0 && (found < 0 || copy.generation > super->generation)) {
 			*super = copy;
 			found = i;
@@ -64,6 +65,10 @@ int superblock_read_wait(struct bdev_desc *base, struct superblock *super, struc
 			found = rc;
 		}
 	}
+	if (sound_count == 1 && bdev->claim) /* not also for the first look */
+		log_warning(
+			"volume store %s: one superblock is torn or damaged, and the other serves",
+			super->name);
 	if (found == -EUCLEAN)
 		return error_set(err, found,
 				 "no superblock of the volume store on bdev %s is sound",
@@ -447,6 +452,17 @@ static void replay_wait(struct loader *loader)
 		salvage_wait(loader, &extent);
 }
 
+static void check_maps(struct loader *loader)
+{
+	struct error err;
+	int rc = loader->store->damage_count ? 0 : audit_maps(loader->store, &err);
+
+	if (rc == -ENOMEM)
+		loader->out_of_memory = true;
+	else if (rc < 0)
+		damage(loader->store, "%s", err.message);
+}
+
 int store_load_wait(struct lvstore *store, struct error *err)
 {
 	size_t window_size = (size_t)WINDOW_BLOCKS * META_BLOCK_SIZE;
@@ -462,6 +478,7 @@ int store_load_wait(struct lvstore *store, struct error *err)
 		load_checkpoint_wait(&loader);
 		count_references(&loader);
 		replay_wait(&loader);
+		check_maps(&loader);
 	}
 	if (loader.window)
 		lazy_unmap(loader.window, size);

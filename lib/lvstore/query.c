@@ -163,15 +163,15 @@ static uint64_t granules_changed(const struct lvol *from, const struct lvol *to,
 	const struct lvstore *store = to->store;
 	uint32_t old_entry = entry_of(from, cluster), new_entry = entry_of(to, cluster);
 	bool mixed = is_table(old_entry) || is_table(new_entry);
+	bool same_image = from && uuid_compare(from->state.image_uuid, to->state.image_uuid) == 0;
 	uint64_t changed = 0;
 
 	for (unsigned i = 0; i < (mixed ? NODE_SLOTS : 1); i++) {
-		uint32_t old = plain_source(store->arena, from, cluster, old_entry, i);
-		uint32_t new = plain_source(store->arena, to, cluster, new_entry, i);
+		uint32_t before = plain_source(store->arena, from, cluster, old_entry, i);
+		uint32_t after = plain_source(store->arena, to, cluster, new_entry, i);
 
-		if (old != new || new == SOURCE_LOST ||
-		    (new ==
-		     SOURCE_NONE &&uuid_compare(from->state.image_uuid, to->state.image_uuid)))
+		if (before != after || after == SOURCE_LOST ||
+		    (!same_image && after == SOURCE_NONE))
 			changed |= mixed ? BIT(i) : UINT64_MAX;
 	}
 	return changed & store->all_granules;

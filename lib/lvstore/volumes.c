@@ -152,8 +152,8 @@ static int apply_volume(struct lvstore *store, const struct volume_record *state
 	    (state->map_from && (!from || from->state.cluster_count > state->cluster_count)))
 		return -EUCLEAN;
 	if (!volume || state->cluster_count != volume->state.cluster_count) {
-		uint32_t *root =
-			calloc(root_records_for(state->cluster_count) ?: 1, sizeof(struct node));
+		uint32_t *root = calloc(root_records_for(state->cluster_count) ?: 1,
+					NODE_SLOTS * sizeof(*root));
 
 		if (!root || (!volume && !(volume = add_volume(store)))) {
 			free(root);

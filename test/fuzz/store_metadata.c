@@ -193,8 +193,8 @@ void fuzz_one_wait(struct fuzz_input *input)
 	}
 	FUZZ_CHECK(edits || !lvstore_info(store).damage_count);
 
-	/* Forged maps can share a cluster, which only an audit shows. Others must stay sound. */
-	bool sound = !lvstore_info(store).read_only && !lvstore_audit_wait(store, &err);
+	/* A store that is served for writing must be sound, and stay so. */
+	bool sound = !lvstore_info(store).read_only;
 
 	if (!(choice & 64))
 		exercise_wait(store, choice);
