@@ -2,6 +2,7 @@
 
 import os
 import random
+import struct
 import uuid
 
 import pytest
@@ -23,6 +24,7 @@ from harness.lvol import (
     write,
 )
 from harness.memory import KIB, MIB
+from harness.scsi import attach_scsi, serve_scsi
 from harness.serving import BDEV, image_path, iostat
 from harness.wait import wait_until
 
@@ -189,6 +191,20 @@ def test_unmap_frees_space_in_the_store_and_in_its_file(daemon):
     wait_until(lambda: used_clusters(daemon) == 1, "the release of the clusters")
     wait_until(lambda: image_path(daemon).stat().st_blocks * 512 < 3 * MIB, "holes in the file")
     assert contents(daemon, "v", 2 * MIB) == (b"x" * (MIB // 2)).ljust(2 * MIB, b"\0")
+
+
+def test_scsi_sees_what_is_mapped_and_that_the_store_is_full(daemon):
+    create_store(daemon, "malloc")
+    create_volume(daemon, "v", 8)
+    with attach_scsi(serve_scsi(daemon, "lvs/v")) as disk:
+        disk.write(MIB - 512, b"x" * 1024)
+        reply = disk.command(b"\x9e\x12" + bytes(11) + b"\xff", read_bytes=255).data
+        extents = list(struct.iter_unpack(">QIB3x", reply[8:]))
+        assert extents == [(0, 2016, 1), (2016, 64, 0), (2080, 16384 - 2080, 1)]
+        create_volume(daemon, "rest", store_info(daemon)["free_clusters"], thin=False)
+        with pytest.raises(DiskError) as failure:
+            disk.write(4 * MIB, b"x" * 512)
+        assert failure.value.status == 0x072707, "space allocation failed"
 
 
 def test_nightly_snapshots_do_not_spread_a_cluster_over_many(daemon):

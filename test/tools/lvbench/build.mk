@@ -1,0 +1,1 @@
+$(BUILD)/test/lvbench: $(PRODUCT_OBJECTS) $(OBJ)/test/unit/support/check.o $(OBJ)/test/unit/support/random.o

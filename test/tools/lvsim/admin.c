@@ -1,0 +1,185 @@
+/*
+ * The operator: one operation at a time, while the guests go on. One that a crash interrupts may
+ * have happened or not; one that has returned is durable.
+ */
+#include "sim.h"
+
+#include <stdio.h>
+
+static struct error err;
+
+static uint64_t bytes_of(unsigned clusters)
+{
+	return (uint64_t)clusters * cluster_sectors * SECTOR_SIZE;
+}
+
+/* Only a lack of space, or a crash, is an excuse. */
+static bool succeeded(int rc)
+{
+	if (rc < 0 && rc != -ENOSPC && !device_crashed())
+		FAIL("%s", err.message);
+	tally.operations++;
+	return rc == 0 && !device_crashed();
+}
+
+static void begin_volume(struct volume *volume, const struct volume *like)
+{
+	static unsigned serial;
+
+	snprintf(volume->name, sizeof(volume->name), "v%u", serial++);
+	volume->existence = UNCERTAIN;
+	volume->read_only = false;
+	for (unsigned i = 0; i < used_sectors(); i++) {
+		volume->sectors[i].count = 0;
+		if (like)
+			model_add_all(&volume->sectors[i], &like->sectors[i]);
+	}
+}
+
+static void end_volume_wait(struct volume *volume, int rc)
+{
+	if (succeeded(rc)) {
+		volume->existence = PRESENT;
+		volume_open_wait(volume);
+	} else if (!device_crashed()) {
+		volume->existence = ABSENT;
+	}
+}
+
+static void create_wait(struct lvstore *store, struct volume *volume, struct bdev *image)
+{
+	struct lvol *created;
+
+	begin_volume(volume, NULL);
+	for (unsigned i = 0; i < used_sectors(); i++)
+		model_set(&volume->sectors[i],
+			  image ? stamp_of(IMAGE_WRITE_NUMBER, sector_number(i)) : 0);
+	end_volume_wait(volume,
+			image ? lvol_clone_image_wait(store, image, volume->name, &created, &err)
+			      : lvol_create_wait(store, volume->name, bytes_of(VOLUME_CLUSTERS),
+						 !random_one_in(4), &created, &err));
+}
+
+static void derive_wait(struct volume *volume, struct volume *from)
+{
+	struct lvol *created;
+	int rc;
+
+	begin_volume(volume, from);
+	if (from->read_only) {
+		rc = lvol_clone_wait(volume_find(from), volume->name, &created, &err);
+	} else {
+		volume->read_only = true;
+		from->snapshot = volume;
+		rc = lvol_snapshot_wait(volume_find(from), volume->name, &created, &err);
+		from->snapshot = NULL;
+	}
+	end_volume_wait(volume, rc);
+}
+
+static void delete_wait(struct volume *volume)
+{
+	volume_close_wait(volume);
+	volume->existence = UNCERTAIN;
+
+	int rc = lvol_delete_wait(volume_find(volume), &err);
+
+	CHECK(rc != -ENOSPC);
+	if (succeeded(rc))
+		volume->existence = ABSENT;
+}
+
+/* From that sector on, the volume takes the contents of `from` if the operation has happened. */
+static void replace_sectors(struct volume *volume, unsigned first, const struct volume *from,
+			    int rc)
+{
+	bool happened = succeeded(rc);
+	struct sector zeros;
+
+	model_set(&zeros, 0);
+	for (unsigned i = first; i < used_sectors() && (happened || device_crashed()); i++) {
+		if (happened)
+			volume->sectors[i].count = 0;
+		model_add_all(&volume->sectors[i], from ? &from->sectors[i] : &zeros);
+	}
+}
+
+static void revert_wait(struct volume *volume, const struct volume *snapshot)
+{
+	volume_close_wait(volume);
+
+	int rc = lvol_revert_wait(volume_find(volume), volume_find(snapshot), &err);
+
+	if (rc != -EINVAL) /* they are strangers */
+		replace_sectors(volume, 0, snapshot, rc);
+	volume_open_wait(volume);
+}
+
+/* A thick volume may find that its space has gone to others meanwhile. */
+void admin_restore_size_wait(struct volume *volume)
+{
+	struct lvol *lvol = volume_find(volume);
+
+	if (lvol_info(lvol).size < bytes_of(VOLUME_CLUSTERS) &&
+	    !succeeded(lvol_resize_wait(lvol, bytes_of(VOLUME_CLUSTERS), &err)) &&
+	    !device_crashed())
+		delete_wait(volume);
+	if (volume->existence == PRESENT)
+		volume_open_wait(volume);
+}
+
+static void shrink_and_grow_wait(struct volume *volume)
+{
+	unsigned cut = random_between(1, USED_CLUSTERS - 1);
+
+	volume_close_wait(volume);
+	replace_sectors(
+		volume, used_sectors() - cut * cluster_sectors, NULL,
+		lvol_resize_wait(volume_find(volume), bytes_of(VOLUME_CLUSTERS - cut), &err));
+	admin_restore_size_wait(volume);
+}
+
+static void change_wait(struct volume *volume, const struct volume *other)
+{
+	struct lvol *lvol = volume_find(volume);
+	struct lvol_info info = lvol_info(lvol);
+
+	if (random_one_in(8))
+		succeeded(lvol_inflate_wait(lvol, &err));
+	else if (random_one_in(6) && (info.parent || info.image_uuid))
+		succeeded(lvol_decouple_wait(lvol, &err));
+	else if (random_one_in(5) && !volume->read_only)
+		shrink_and_grow_wait(volume);
+	else if (random_one_in(2) && !volume->read_only && other->existence && other->read_only)
+		revert_wait(volume, other);
+	else if (volume->read_only || random_one_in(3))
+		delete_wait(volume);
+}
+
+/* What makes clusters merge while they are being written. */
+static void back_up_wait(struct volume *volume, struct volume *snapshot)
+{
+	derive_wait(snapshot, volume);
+	guests_pass_time_wait(random_below(200));
+	if (snapshot->existence == PRESENT && !device_crashed())
+		delete_wait(snapshot);
+}
+
+void admin_act_wait(struct lvstore *store, struct bdev *image)
+{
+	struct volume *volume = &volumes[random_below(MAX_VOLUMES)];
+	struct volume *other = &volumes[random_below(MAX_VOLUMES)];
+
+	if (random_one_in(12))
+		succeeded(lvstore_settle_wait(store, &err));
+	else if (random_one_in(24))
+		succeeded(lvstore_audit_wait(store, &err));
+	else if (volume->existence)
+		change_wait(volume, other);
+	else if (other->existence && !other->read_only && random_one_in(2))
+		back_up_wait(other, volume);
+	else if (other->existence)
+		derive_wait(volume, other);
+	else if (random_one_in(2))
+		create_wait(store, volume, random_one_in(4) ? image : NULL);
+}

@@ -1,0 +1,1 @@
+$(BUILD)/test/lvsim: $(OBJ)/test/unit/support/check.o $(OBJ)/test/unit/support/random.o

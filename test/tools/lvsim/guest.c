@@ -1,0 +1,247 @@
+/* Random requests on every open volume, several at a time and overlapping, checked against the
+ * model. */
+#include "sim.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#define MAX_DEPTH 12
+#define CROWDED_VALUES 10 /* a sector with so many gets a read or a flush instead of a write */
+#define MAX_REQUEST_SECTORS ((USED_CLUSTERS - 1) * MAX_CLUSTER_SECTORS)
+
+static struct request {
+	struct bdev_io io;
+	struct volume *volume; /* NULL while it is free */
+	unsigned first, count, flags;
+	uint64_t begun;
+	struct iovec iov[2];
+	char data[MAX_REQUEST_SECTORS * SECTOR_SIZE];
+} requests[MAX_DEPTH];
+
+struct volume volumes[MAX_VOLUMES];
+unsigned cluster_sectors;
+
+static struct poller submitter;
+static struct condition progress;
+static unsigned depth, flush_one_in;
+static uint64_t write_number = IMAGE_WRITE_NUMBER;
+
+struct lvol *volume_find(const struct volume *volume)
+{
+	char alias[32];
+
+	snprintf(alias, sizeof(alias), "sim/%s", volume->name);
+	return lvol_find(alias);
+}
+
+void volume_open_wait(struct volume *volume)
+{
+	struct bdev *bdev = lvol_bdev(volume_find(volume));
+
+	CHECK(bdev);
+	CHECK_EQ(bdev_open_wait(bdev, &(struct bdev_open_options){0}, &volume->desc, NULL), 0);
+}
+
+void volume_close_wait(struct volume *volume)
+{
+	volume->closing = true;
+	while (volume->in_flight)
+		condition_wait(&progress, WAIT_FOREVER);
+	if (volume->desc)
+		bdev_close_wait(volume->desc);
+	volume->desc = NULL;
+	volume->closing = false;
+}
+
+/* Values that a read in flight may yet return are kept. */
+static void forget(struct volume *volume, unsigned first, unsigned count, uint64_t from,
+		   uint64_t before)
+{
+	for (const struct request *other = requests; other < requests + MAX_DEPTH; other++)
+		if (other->volume == volume && other->io.op == BDEV_READ)
+			before = MIN(before, other->begun);
+	for (unsigned i = first; i < first + count; i++)
+		if (volume->sectors[i].count > 1)
+			model_forget_replaced(&volume->sectors[i], from, before);
+}
+
+static void check_data(struct volume *volume, unsigned first, unsigned count, const char *data,
+		       uint64_t begun)
+{
+	uint64_t now = model_tick(), stamp;
+
+	for (unsigned i = first; i < first + count; i++, data += SECTOR_SIZE) {
+		memcpy(&stamp, data, sizeof(stamp));
+		if (memcmp(data, data + sizeof(stamp), SECTOR_SIZE - sizeof(stamp)) != 0 ||
+		    !model_saw(&volume->sectors[i], stamp, begun, now))
+			FAIL("sector %" PRIu64 " of %s holds %#" PRIx64 ", which it may not",
+			     sector_number(i), volume->name, stamp);
+	}
+	if (volume->read_only)
+		forget(volume, first, count, 0, NEVER);
+}
+
+void volume_verify_wait(struct volume *volume)
+{
+	static char data[MAX_SECTORS * SECTOR_SIZE];
+	uint64_t begun = model_tick(), cluster_size = (uint64_t)cluster_sectors * SECTOR_SIZE;
+
+	CHECK_EQ(bdev_io_wait(volume->desc, BDEV_READ, 0, data, 0, cluster_size), 0);
+	CHECK_EQ(bdev_io_wait(volume->desc, BDEV_READ, 0, data + cluster_size,
+			      sector_number(cluster_sectors) * SECTOR_SIZE,
+			      (USED_CLUSTERS - 1) * cluster_size),
+		 0);
+	check_data(volume, 0, used_sectors(), data, begun);
+}
+
+static void done(struct bdev_io *io, int status)
+{
+	struct request *request = container_of(io, struct request, io);
+	struct volume *volume = request->volume;
+	bool acknowledged = status == 0 && !device_crashed();
+	uint64_t now = model_tick();
+
+	if (status && !device_crashed() &&
+	    (status != -ENOSPC || (io->op != BDEV_WRITE && io->op != BDEV_WRITE_ZEROES)))
+		FAIL("request %d on %s failed with %d", io->op, volume->name, status);
+	tally.requests++;
+	tally.full += status == -ENOSPC;
+	request->volume = NULL;
+	if (io->op == BDEV_READ && acknowledged)
+		check_data(volume, request->first, request->count, request->data, request->begun);
+	for (unsigned i = 0; io->op != BDEV_READ && i < request->count; i++)
+		model_end_write(&volume->sectors[request->first + i], request->begun, now,
+				acknowledged && io->op != BDEV_UNMAP);
+	if (acknowledged && io->op == BDEV_FLUSH)
+		forget(volume, 0, used_sectors(), 0, request->begun);
+	if (acknowledged && request->flags & BDEV_IO_FUA)
+		forget(volume, request->first, request->count, now, now + 1);
+	volume->in_flight--;
+	condition_broadcast(&progress);
+}
+
+/* Mostly small, and often whole clusters, since only those free space. */
+static void choose_range(struct request *request)
+{
+	unsigned first = random_below(used_sectors()), count = random_between(1, 6);
+
+	if (random_one_in(6)) {
+		first -= first % cluster_sectors;
+		count = cluster_sectors * random_between(1, 2);
+	} else if (random_one_in(6)) {
+		count = random_between(1, 2 * cluster_sectors);
+	}
+	request->first = first;
+	request->count =
+		MIN(count, (first < cluster_sectors ? cluster_sectors : used_sectors()) - first);
+}
+
+static bool is_crowded(const struct volume *volume, const struct request *request)
+{
+	for (unsigned i = request->first; i < request->first + request->count; i++)
+		if (volume->sectors[i].count >= CROWDED_VALUES ||
+		    (volume->snapshot && volume->snapshot->sectors[i].count >= CROWDED_VALUES))
+			return true;
+	return false;
+}
+
+static enum bdev_op choose_op(const struct volume *volume, const struct request *request)
+{
+	static const enum bdev_op mix[] = {BDEV_READ,  BDEV_READ,	 BDEV_WRITE, BDEV_WRITE,
+					   BDEV_WRITE, BDEV_WRITE,	 BDEV_WRITE, BDEV_UNMAP,
+					   BDEV_UNMAP, BDEV_WRITE_ZEROES};
+
+	if (volume->read_only)
+		return BDEV_READ;
+	if (is_crowded(volume, request))
+		return random_one_in(4) ? BDEV_FLUSH : BDEV_READ;
+	return random_one_in(flush_one_in) ? BDEV_FLUSH : mix[random_below(ARRAY_SIZE(mix))];
+}
+
+static void begin_write(struct request *request, enum bdev_op op)
+{
+	struct volume *volume = request->volume;
+
+	write_number++;
+	request->flags = (random_one_in(2 * flush_one_in) ? BDEV_IO_FUA : 0) |
+			 (op == BDEV_WRITE_ZEROES && random_one_in(2) ? BDEV_IO_MAY_UNMAP : 0);
+	for (unsigned i = 0; i < request->count; i++) {
+		unsigned index = request->first + i;
+		uint64_t stamp =
+			op == BDEV_WRITE ? stamp_of(write_number, sector_number(index)) : 0;
+
+		if (op == BDEV_WRITE)
+			sector_fill(request->data + (size_t)i * SECTOR_SIZE, stamp);
+		model_begin_write(&volume->sectors[index], stamp, request->begun);
+		if (volume->snapshot)
+			model_add_all(&volume->snapshot->sectors[index], &volume->sectors[index]);
+	}
+}
+
+static void submit(struct request *request, struct volume *volume)
+{
+	choose_range(request);
+
+	enum bdev_op op = choose_op(volume, request);
+	size_t length = (size_t)request->count * SECTOR_SIZE, cut = random_between(1, length - 1);
+
+	request->volume = volume;
+	request->begun = model_tick();
+	request->flags = 0;
+	request->iov[0] = (struct iovec){request->data, cut};
+	request->iov[1] = (struct iovec){request->data + cut, length - cut};
+	if (op == BDEV_FLUSH)
+		request->first = request->count = length = 0;
+	else if (op == BDEV_READ)
+		memset(request->data, 0xee, length);
+	else
+		begin_write(request, op);
+	request->io = (struct bdev_io){.op = op,
+				       .flags = request->flags,
+				       .offset = sector_number(request->first) * SECTOR_SIZE,
+				       .length = length,
+				       .iov = request->iov,
+				       .iov_count = op <= BDEV_WRITE ? 2 : 0,
+				       .done = done};
+	volume->in_flight++;
+	bdev_submit(bdev_channel(volume->desc), &request->io);
+}
+
+static unsigned submit_one(struct poller *poller)
+{
+	struct request *request = &requests[random_below(depth)];
+	struct volume *volume = &volumes[random_below(MAX_VOLUMES)];
+
+	(void)poller;
+	if (!request->volume && volume->desc && !volume->closing && !device_crashed() &&
+	    (!volume->read_only || random_one_in(4)))
+		submit(request, volume);
+	return 1;
+}
+
+void guests_start(void)
+{
+	depth = random_between(1, MAX_DEPTH);
+	flush_one_in = 4 << random_below(6);
+	submitter.poll = submit_one;
+	poller_start(&submitter);
+}
+
+void guests_stop_wait(void)
+{
+	poller_stop(&submitter);
+	for (struct volume *volume = volumes; volume < volumes + MAX_VOLUMES; volume++)
+		volume_close_wait(volume);
+}
+
+static void do_nothing(void *arg)
+{
+	(void)arg;
+}
+
+void guests_pass_time_wait(unsigned rounds)
+{
+	while (rounds-- && !device_crashed())
+		reactor_call_wait(reactor_at(0), do_nothing, NULL);
+}

@@ -1,0 +1,196 @@
+/* lvsim SEED POWER_CUTS: makes stores and crashes them, until the power has been cut so often. */
+#include "sim.h"
+
+#include <inttypes.h>
+#include <penstock/env.h>
+#include <stdio.h>
+
+#define CRASHES_PER_STORE 150
+
+struct tally tally;
+
+static struct bdev *base, *image;
+static struct error err;
+
+/* In place of the set of reactors. */
+
+unsigned reactor_count(void)
+{
+	return 1;
+}
+
+struct reactor *reactor_at(unsigned index)
+{
+	(void)index;
+	return reactor_self();
+}
+
+unsigned reactor_core(const struct reactor *reactor)
+{
+	(void)reactor;
+	return 0;
+}
+
+static enum crash random_crash(void)
+{
+	return random_one_in(3) ? CRASH_KILL : CRASH_POWER_CUT;
+}
+
+static void close_wait(struct lvstore *store)
+{
+	lvstore_close_wait(store);
+	lvstore_unlock(store);
+}
+
+static void count_crash(bool in_recovery)
+{
+	static enum crash previous;
+	enum crash crash = device_crashed();
+
+	for (struct volume *volume = volumes; volume < volumes + MAX_VOLUMES; volume++)
+		for (unsigned i = 0; volume->existence && i < used_sectors(); i++)
+			model_crash(&volume->sectors[i], crash);
+	tally.kills += crash == CRASH_KILL;
+	if (crash == CRASH_POWER_CUT) {
+		tally.power_cuts++;
+		tally.in_recovery += in_recovery;
+		tally.after_kill += previous == CRASH_KILL;
+	}
+	previous = crash;
+	device_revive();
+}
+
+static struct lvstore *recover_wait(void)
+{
+	struct lvstore *store;
+
+	for (;;) {
+		device_arm(random_one_in(2) ? random_crash() : CRASH_NONE, random_below(14));
+		if (lvstore_open_wait(base, LVSTORE_SERVE, &store, &err) < 0)
+			FAIL("%s", err.message);
+		CHECK_EQ(lvstore_info(store).damage_count, 0);
+		if (!device_crashed())
+			break;
+		close_wait(store);
+		count_crash(true);
+	}
+	device_arm(CRASH_NONE, 0);
+	CHECK(!lvstore_info(store).read_only);
+	return store;
+}
+
+static void verify_wait(struct lvstore *store)
+{
+	size_t count = 0;
+
+	if (lvstore_audit_wait(store, &err) < 0)
+		FAIL("%s", err.message);
+	device_hurry(true);
+	for (struct volume *volume = volumes; volume < volumes + MAX_VOLUMES; volume++) {
+		if (volume->existence == UNCERTAIN)
+			volume->existence = volume_find(volume) ? PRESENT : ABSENT;
+		if (volume->existence == PRESENT && !volume_find(volume))
+			FAIL("%s has gone", volume->name);
+		if (volume->existence == PRESENT)
+			admin_restore_size_wait(volume);
+		if (volume->existence == PRESENT)
+			volume_verify_wait(volume);
+		count += volume->existence == PRESENT;
+	}
+	if (lvstore_volume_at(store, count))
+		FAIL("a deleted volume is back");
+	device_hurry(false);
+}
+
+/* Now and then the crash comes while the store is closing, or not at all. */
+static void run_until_crash_wait(struct lvstore *store)
+{
+	unsigned pace = 8 << random_below(5);
+
+	device_arm(random_crash(), random_below(random_one_in(200) ? 8000 : 8 << random_below(7)));
+	guests_start();
+	while (!device_crashed() && !random_one_in(100)) {
+		guests_pass_time_wait(random_below(pace));
+		if (!device_crashed())
+			admin_act_wait(store, image);
+	}
+	guests_stop_wait();
+	close_wait(store);
+	count_crash(false);
+}
+
+/* With every volume gone, all space must be free; and a destroyed store must stay so. */
+static void empty_and_destroy_wait(struct lvstore *store)
+{
+	guests_stop_wait();
+	for (struct volume *volume = volumes; volume < volumes + MAX_VOLUMES; volume++) {
+		if (volume->existence)
+			CHECK_EQ(lvol_delete_wait(volume_find(volume), &err), 0);
+		volume->existence = ABSENT;
+	}
+	CHECK_EQ(lvstore_info(store).free_clusters, lvstore_info(store).total_clusters);
+	CHECK_EQ(lvstore_destroy_wait(store, &err), 0);
+	lvstore_unlock(store);
+	device_crash(CRASH_POWER_CUT);
+	count_crash(false);
+	CHECK_EQ(lvstore_open_wait(base, LVSTORE_SERVE, &store, &err), -ENOENT);
+}
+
+/* Some stores are too small for a thick volume, and fill up all the time. */
+static void live_one_store_wait(void)
+{
+	static const unsigned cluster_sizes[] = {4 * KiB, 16 * KiB, 64 * KiB, 64 * KiB};
+	struct lvstore_options options = {
+		.name = "sim",
+		.cluster_size = cluster_sizes[random_below(ARRAY_SIZE(cluster_sizes))],
+		.clear = random_below(3)};
+	uint64_t data_clusters =
+		random_one_in(2) ? random_between(4, 16) : VOLUME_CLUSTERS + random_below(24);
+	uint64_t overhead_bytes = 416 * KiB;
+	struct lvstore *store;
+
+	cluster_sectors = options.cluster_size / SECTOR_SIZE;
+	base = device_create_wait(&(struct device_options){
+		.size = overhead_bytes + (data_clusters + 1) * options.cluster_size,
+		.vouches = !random_one_in(4),
+		.unmap_poisons = random_one_in(4)});
+	image = image_create_wait((uint64_t)VOLUME_CLUSTERS * options.cluster_size);
+	if (lvstore_create_wait(base, &options, &store, &err) < 0)
+		FAIL("%s", err.message);
+	for (uint64_t end = tally.power_cuts + CRASHES_PER_STORE; tally.power_cuts < end;) {
+		run_until_crash_wait(store);
+		store = recover_wait();
+		verify_wait(store);
+	}
+	empty_and_destroy_wait(store);
+	bdev_unregister_wait(image);
+	device_destroy_wait();
+}
+
+static int simulate_wait(void *power_cuts)
+{
+	reactor_local.index = 0;
+	while (tally.power_cuts < *(uint64_t *)power_cuts)
+		live_one_store_wait();
+	printf("{\"power_cuts\": %" PRIu64 ", \"in_recovery\": %" PRIu64
+	       ", \"after_kill\": %" PRIu64 ", \"kills\": %" PRIu64 ", \"requests\": %" PRIu64
+	       ", \"full\": %" PRIu64 ", \"operations\": %" PRIu64 "}\n",
+	       tally.power_cuts, tally.in_recovery, tally.after_kill, tally.kills, tally.requests,
+	       tally.full, tally.operations);
+	return 0;
+}
+
+int main(int argc, char **argv)
+{
+	if (argc != 3)
+		FAIL("usage: lvsim SEED POWER_CUTS");
+
+	uint64_t power_cuts = strtoull(argv[2], NULL, 0);
+
+	random_seed(strtoull(argv[1], NULL, 0));
+	if (env_init(&(struct env_options){.name = "lvsim", .no_huge = true}, &err) < 0)
+		FAIL("%s", err.message);
+	CHECK_EQ(control_run(simulate_wait, &power_cuts), 0);
+	env_fini();
+	return EXIT_SUCCESS;
+}

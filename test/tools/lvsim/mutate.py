@@ -1,0 +1,60 @@
+#!/usr/bin/env python3
+"""Tests the simulation: takes out each of the store's flushes and drains, and expects a failure.
+
+Works on a copy of the tree, and takes a minute or two. Usage: mutate.py [SEED [POWER_CUTS]]
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[3]
+SIMULATION = "build/test/lvsim"
+
+MUTATIONS = [
+    (r"store_flush_wait\(store, \w+\)", "0"),
+    (r"submit_journal_io\(mapper, \(struct bdev_io\)\{\.op = BDEV_FLUSH\}\)", "write_batch(mapper, 1)"),
+    (r"(?<=op == BDEV_FLUSH\)\n\t\t)bdev_forward\(channel->lower, io\)", "bdev_complete(io, 0)"),
+    (r"store_drain_wait\(store\)", "(void)0"),
+]  # fmt: skip
+
+
+def mutants(tree: Path) -> Iterator[str]:
+    """Changes one place at a time, and says which."""
+    for path in sorted(tree.glob("lib/lvstore/*.c")):
+        text = path.read_text()
+        for pattern, replacement in MUTATIONS:
+            for match in re.finditer(pattern, text):
+                path.write_text(text[: match.start()] + replacement + text[match.end() :])
+                line = text.count("\n", 0, match.start()) + 1
+                yield f"{path.name}:{line} without {match[0]}"
+                path.write_text(text)
+
+
+def failure(tree: Path, seed: str = "1", power_cuts: str = "10000") -> str | None:
+    subprocess.run(["make", "-s", SIMULATION], cwd=tree, check=True, stdout=subprocess.DEVNULL)
+    run = subprocess.run([tree / SIMULATION, seed, power_cuts], capture_output=True, text=True)
+    return (run.stdout or run.stderr).strip().splitlines()[-1] if run.returncode else None
+
+
+def main() -> None:
+    survivors = 0
+    with tempfile.TemporaryDirectory() as folder:
+        tree = Path(folder, "tree")
+        shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "build", "build-*"))
+        subprocess.run(["./configure", "--enable-debug"], cwd=tree, check=True)
+        if reason := failure(tree, *sys.argv[1:]):
+            sys.exit(f"the simulation fails as it is: {reason}")
+        for mutant in mutants(tree):
+            reason = failure(tree, *sys.argv[1:])
+            survivors += not reason
+            print(f"{mutant}: {reason or 'NOT NOTICED'}", flush=True)
+    sys.exit(survivors > 0)
+
+
+if __name__ == "__main__":
+    main()
