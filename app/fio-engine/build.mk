@@ -1,6 +1,6 @@
 # The engine is a shared object with the whole product in it. It gets objects of its own, so that
 # the programs do not pay for position-independent code and its slower thread-local variables.
-OWN_RULES += $(HERE)
+OWN_RULES := $(OWN_RULES) $(HERE)
 FIO_ENGINE := $(BUILD)/fio/spdk_bdev
 FIO_OBJECTS := $(patsubst $(OBJ)/%,$(OBJ)/pic/%,$(call objects,$(HERE)) $(PRODUCT_OBJECTS))
 

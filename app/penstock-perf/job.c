@@ -14,6 +14,7 @@
 #include <sys/random.h>
 
 #define PAGE_BYTES 4096
+#define MIN_BLOCK_BYTES 512
 
 static bool has_payload(void)
 {
@@ -31,7 +32,10 @@ static int count_positions(struct job *job, struct error *err)
 	uint64_t span = MIN(disk->size, options.span_bytes ?: UINT64_MAX);
 	uint64_t needed = options.workload->verifies ? options.depth * disk->job_count : 1;
 
-	if (!disk->block_size || options.io_bytes % disk->block_size)
+	if (!is_power_of_two(disk->block_size) || disk->block_size < MIN_BLOCK_BYTES)
+		return error_set(err, -EPROTO, "it claims to have blocks of %u bytes",
+				 disk->block_size);
+	if (options.io_bytes % disk->block_size)
 		return error_set(err, -EINVAL, "-o must be a multiple of its %u-byte blocks",
 				 disk->block_size);
 	job->positions = span / options.io_bytes;

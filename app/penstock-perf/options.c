@@ -204,6 +204,8 @@ static int check(struct error *err)
 		return error_set(
 			err, -EINVAL,
 			"there is nothing to load; give -c, --vhost-blk, --vhost-scsi or --nvme");
+	if (job_buffer_bytes() > GiB)
+		return error_set(err, -ERANGE, "a job's buffers may take 1 GiB; lower -q or -o");
 	if (!options.workload->mixed)
 		options.read_percent = workload_writes() ? 0 : 100;
 	options.stall_us = options.stall_us ?: UINT64_MAX;

@@ -1,6 +1,6 @@
 /*
  * The load generator. A disk is something to load; a job keeps requests in flight on one disk, from
- * one reactor. Between job_start() and the end of its drain, a job belongs to that reactor.
+ * one reactor. Between job_start() and job_detach(), a job belongs to that reactor.
  */
 #pragma once
 
@@ -91,7 +91,7 @@ struct disk_ops {
 	/* Fails where the disk has gone. May be NULL. */
 	int (*check)(struct disk *disk, struct error *err);
 
-	/* On the job's reactor. Either hands requests to job_finish(); `reap` may be NULL. */
+	/* On the job's reactor. Both may call job_finish(). `reap` may be NULL. */
 	void (*submit)(struct job *job, struct request *const *requests, unsigned count);
 	void (*reap)(struct job *job);
 
@@ -125,8 +125,8 @@ void job_destroy(struct job *job);
 /* On its reactor. */
 void job_start(struct job *job);
 void job_begin_counting(struct job *job);
-void job_stop(struct job *job);	  /* its requests still come back */
-void job_detach(struct job *job); /* no longer */
+void job_stop(struct job *job); /* sends no more, and polls for the rest until job_detach() */
+void job_detach(struct job *job);
 void job_fail(struct job *job, int code, const char *format, ...) PRINTF_LIKE(3, 4);
 
 static inline void job_finish(struct job *job, struct request *request, int status)

@@ -5,5 +5,5 @@ full_tier_only
 ensure_apt_lists
 fio_source=$(PYTHONPATH=./test python3 -m fio.source)
 variant build-fio --enable-debug --with-fio="$fio_source"
-build build-fio/fio/spdk_bdev
+build all
 run_pytest test/fio

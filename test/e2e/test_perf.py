@@ -211,6 +211,7 @@ def test_the_time_ends_a_run(perf):
         (["-q", "0"], "-q/--depth: '0' is not a number from 1 to 4096"),
         (["-o", "4KB"], "'4KB' is not a size"),
         (["-o", "2G"], "is the most"),
+        (["-o", "1G"], "buffers may take 1 GiB"),
         (["-o", "1000"], "-o must be a multiple of its 512-byte blocks"),
         (["-o", "1M"], "lower -o or -q"),
         (["-t", "nan"], "is not a time"),
