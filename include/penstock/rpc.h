@@ -96,6 +96,13 @@ struct rpc_param {
 #define RPC_ONLY(key, value) RPC_PARAM(.name = #key, .use = RPC_USE_UNSUPPORTED, .neutral = #value)
 #define RPC_UNSUPPORTED(key) RPC_PARAM(.name = #key, .use = RPC_USE_UNSUPPORTED)
 
+/*
+ * Decodes the members of a parameter that is an object into `args`, which is all zeros. The table
+ * ends with an entry that has no name, and the macros above take the type from a typedef rpc_args.
+ */
+int rpc_decode_object(const char *name, const struct rpc_param *members, json_t *object, void *args,
+		      struct error *err);
+
 /* Methods */
 
 enum rpc_flags {

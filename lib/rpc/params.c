@@ -218,3 +218,11 @@ int rpc_decode(const struct rpc_param *table, json_t *params, void *args, struct
 		rc = decode_param(param, json_object_get(params, param->name), args, err);
 	return rc;
 }
+
+int rpc_decode_object(const char *name, const struct rpc_param *members, json_t *object, void *args,
+		      struct error *err)
+{
+	if (!json_is_object(object))
+		return refuse_value(&(struct rpc_param){.name = name}, "an object", object, err);
+	return rpc_decode(members, object, args, err) ? error_prefix(err, "in '%s'", name) : 0;
+}

@@ -64,7 +64,7 @@ def methods():
     return {method["name"]: method for method in listed}
 
 
-def without_unset_flags(command, params):
+def without_unset_flags(command, params, prefix=""):
     """SPDK's client sends false for some flags that were not given, where ours sends nothing."""
     unset = {
         argument.param: not argument.settings["const"]
@@ -72,7 +72,11 @@ def without_unset_flags(command, params):
         if isinstance(argument.settings.get("const"), bool)
     }
     unset["with_batches"] = False
-    return {key: value for key, value in params.items() if unset.get(key, ...) is not value}
+    return {
+        key: without_unset_flags(command, value, f"{key}.") if isinstance(value, dict) else value
+        for key, value in params.items()
+        if unset.get(prefix + key, ...) is not value
+    }
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -1,0 +1,69 @@
+/*
+ * A vfio-user server: one PCI function on a UNIX socket, for one client at a time. It keeps the
+ * configuration space, the interrupts and the client's memory, and knows nothing of disks. What
+ * the function does lies behind BAR 0, and is its owner's.
+ *
+ * Each client finds the function as after power-on. Queues that outlived one client would run over
+ * whatever the next has at their addresses.
+ */
+#pragma once
+
+#include <penstock/control.h>
+#include <penstock/guest_memory.h>
+#include <penstock/log.h>
+
+#define VFIO_USER_MAX_VECTORS 256
+
+struct vfio_user_server;
+struct vfio_user_client;
+
+/* These run on the control thread, and all but the first only while a client is connected. */
+struct vfio_user_ops {
+	int (*connect_wait)(struct vfio_user_server *server, struct error *err);
+	/* On return the function uses neither the client's memory nor its interrupts. */
+	void (*disconnect_wait)(struct vfio_user_server *server);
+
+	/* The range lies in BAR 0. */
+	void (*read)(struct vfio_user_server *server, uint64_t offset, void *to, size_t length);
+	void (*write)(struct vfio_user_server *server, uint64_t offset, const void *from,
+		      size_t length);
+
+	void (*reset_wait)(struct vfio_user_server *server);
+
+	/* Between these the function does not touch the client's memory, which changes. */
+	void (*pause_wait)(struct vfio_user_server *server);
+	void (*resume_wait)(struct vfio_user_server *server);
+
+	/* The level of its INTx pin. */
+	bool (*intx_asserted)(struct vfio_user_server *server);
+};
+
+struct vfio_user_server {
+	/* Set by the owner before vfio_user_listen(). */
+	const struct vfio_user_ops *ops;
+	const char *path; /* of the socket; also its name in messages */
+	uint16_t vendor_id, device_id;
+	uint32_t class_code;
+	uint32_t bar_size;		       /* a power of two */
+	uint32_t mappable_offset, mappable_size; /* what clients may map of the BAR; 0 for none */
+	unsigned vector_count;
+
+	/* For the owner to read, from `connect_wait` to `disconnect_wait`. */
+	const struct guest_memory *memory;
+	void *mapped; /* the mappable part, or NULL */
+
+	/* The library's. */
+	struct listener *listener;
+	struct vfio_user_client *client;
+	struct log_limit log_limit;
+};
+
+int vfio_user_listen(struct vfio_user_server *server, struct error *err);
+
+/* Removes the socket, and drops the client. */
+void vfio_user_close_wait(struct vfio_user_server *server);
+
+/* From a reactor or the control thread: signals an MSI-X vector, or has the INTx pin looked at. */
+void vfio_user_interrupt(const struct vfio_user_server *server, unsigned vector);
+
+bool vfio_user_uses_intx(const struct vfio_user_server *server);

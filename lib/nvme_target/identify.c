@@ -1,0 +1,158 @@
+/* Identify (NVMe 1.4, section 5.15). */
+#include "internal.h"
+
+#include <string.h>
+
+#define CRITICAL_KELVIN 358
+#define ABORTS_AT_ONCE 4
+#define ARBITRATION_BURST_SHIFT 5
+#define CONTROLLER_TYPE_IO 1
+#define FRMW_ONE_READ_ONLY_SLOT 0x03
+#define LPA_HEALTH_EFFECTS_OFFSETS 0x07 /* health by namespace, the effects log, log offsets */
+#define VWC_NO_FLUSH_OF_ALL 0x04
+
+union page {
+	struct nvme_identify_controller controller;
+	struct nvme_identify_namespace namespace;
+	uint32_t nsids[NVME_IDENTIFY_SIZE / sizeof(uint32_t)];
+	uint8_t bytes[NVME_IDENTIFY_SIZE];
+};
+
+void nvmet_pad(char *field, size_t size, const char *text)
+{
+	memset(field, ' ', size);
+	memcpy(field, text, strnlen(text, size));
+}
+
+static void describe_controller(const struct nvmet_controller *controller,
+				struct nvme_identify_controller *data)
+{
+	const struct nvmet_subsystem_options *options = &controller->subsystem->options;
+
+	*data = (struct nvme_identify_controller){
+		.vid = controller->host->vendor_id,
+		.ssvid = controller->host->vendor_id,
+		.rab = ARBITRATION_BURST_SHIFT,
+		.cmic = NVME_CMIC_MULTI_CONTROLLER,
+		.mdts = __builtin_ctzll(NVMET_MAX_TRANSFER / NVMET_PAGE_SIZE),
+		.cntlid = controller->id,
+		.ver = NVME_VERSION(1, 4),
+		.oaes = NVME_OAES_NAMESPACE_CHANGES,
+		.cntrltype = CONTROLLER_TYPE_IO,
+		.acl = ABORTS_AT_ONCE - 1,
+		.aerl = NVMET_EVENT_REQUESTS - 1,
+		.frmw = FRMW_ONE_READ_ONLY_SLOT,
+		.lpa = LPA_HEALTH_EFFECTS_OFFSETS,
+		.wctemp = NVMET_WARNING_KELVIN,
+		.cctemp = CRITICAL_KELVIN,
+		.sqes = NVME_SQE_SHIFT << 4 | NVME_SQE_SHIFT,
+		.cqes = NVME_CQE_SHIFT << 4 | NVME_CQE_SHIFT,
+		.nn = options->max_namespaces,
+		.oncs = NVME_ONCS_DATASET | NVME_ONCS_WRITE_ZEROES,
+		.vwc = NVME_VWC_PRESENT | VWC_NO_FLUSH_OF_ALL,
+	};
+	if (nvmet_admin_supports(controller, NVME_ADMIN_DOORBELL_BUFFER))
+		data->oacs = NVME_OACS_DOORBELL_BUFFER;
+	nvmet_pad(data->sn, sizeof(data->sn), options->serial_number);
+	nvmet_pad(data->mn, sizeof(data->mn), options->model_number);
+	nvmet_pad(data->fr, sizeof(data->fr), NVMET_FIRMWARE);
+	memcpy(data->subnqn, options->nqn, strlen(options->nqn) + 1);
+}
+
+static uint16_t blocks_less_one(const struct bdev *bdev, uint64_t bytes)
+{
+	return MIN(MAX(bytes / bdev->block_size, 1) - 1, UINT16_MAX);
+}
+
+static void describe_namespace(const struct nvmet_namespace *namespace,
+			       struct nvme_identify_namespace *data)
+{
+	const struct bdev *bdev = bdev_of(namespace->desc);
+	uint64_t blocks = bdev->size / bdev->block_size;
+	uint64_t boundary = bdev->limits.boundary / bdev->block_size;
+	uint16_t physical = blocks_less_one(bdev, bdev->physical_block_size);
+	uint16_t granule = blocks_less_one(bdev, bdev->unmap_granularity);
+
+	*data = (struct nvme_identify_namespace){
+		.nsze = blocks,
+		.ncap = blocks,
+		.nuse = blocks,
+		.nsfeat = NVME_NSFEAT_OPTPERF,
+		.nmic = NVME_NMIC_SHARED,
+		.dlfeat = NVME_DLFEAT_WRITE_ZEROES,
+		.noiob = boundary <= UINT16_MAX ? boundary : 0,
+		.npwg = physical,
+		.npwa = physical,
+		.npdg = granule,
+		.npda = granule,
+		.nows = physical,
+		.nsattr = bdev->read_only ? NVME_NSATTR_WRITE_PROTECTED : 0,
+		.lbaf[0].lbads = __builtin_ctz(bdev->block_size),
+	};
+	memcpy(data->nguid, namespace->ids.nguid, sizeof(data->nguid));
+	memcpy(data->eui64, namespace->ids.eui64, sizeof(data->eui64));
+}
+
+/* Leaves out an identifier of all zeros. Returns where the next one goes. */
+static uint8_t *add_descriptor(uint8_t *place, uint8_t type, const uint8_t *id, uint8_t length)
+{
+	static const uuid_t zeros;
+	struct nvme_descriptor *descriptor = (struct nvme_descriptor *)place;
+
+	if (!memcmp(id, zeros, length))
+		return place;
+	descriptor->type = type;
+	descriptor->length = length;
+	return mempcpy(descriptor->id, id, length);
+}
+
+static void list_descriptors(const struct nvmet_namespace_ids *ids, uint8_t *place)
+{
+	place = add_descriptor(place, NVME_ID_EUI64, ids->eui64, sizeof(ids->eui64));
+	place = add_descriptor(place, NVME_ID_NGUID, ids->nguid, sizeof(ids->nguid));
+	add_descriptor(place, NVME_ID_UUID, ids->uuid, sizeof(ids->uuid));
+}
+
+static void list_namespaces(const struct nvmet_subsystem *subsystem, uint32_t after, uint32_t *list)
+{
+	_Static_assert(NVMET_MAX_NAMESPACES * sizeof(*list) <= NVME_IDENTIFY_SIZE, "all fit");
+	const struct nvmet_namespace *namespace;
+
+	nvmet_for_each_namespace(namespace, subsystem)
+		if (namespace->ids.nsid > after)
+			*list++ = namespace->ids.nsid;
+}
+
+int nvmet_identify(struct nvmet_admin *admin)
+{
+	const struct nvmet_subsystem *subsystem = admin->controller->subsystem;
+	uint32_t nsid = admin->command.nsid;
+	const struct nvmet_namespace *namespace = nvmet_namespace_find(subsystem, nsid);
+	union page page;
+
+	memset(&page, 0, sizeof(page));
+	switch ((uint8_t)admin->command.cdw10) {
+	case NVME_IDENTIFY_CONTROLLER:
+		describe_controller(admin->controller, &page.controller);
+		break;
+	case NVME_IDENTIFY_NAMESPACE:
+		if (nsid - 1 >= subsystem->options.max_namespaces)
+			return NVME_INVALID_NAMESPACE;
+		if (namespace) /* an inactive one is all zeros */
+			describe_namespace(namespace, &page.namespace);
+		break;
+	case NVME_IDENTIFY_ACTIVE_NAMESPACES:
+		if (nsid >= NVME_ALL_NAMESPACES - 1)
+			return NVME_INVALID_NAMESPACE;
+		list_namespaces(subsystem, nsid, page.nsids);
+		break;
+	case NVME_IDENTIFY_DESCRIPTORS:
+		if (!namespace)
+			return NVME_INVALID_NAMESPACE;
+		list_descriptors(&namespace->ids, page.bytes);
+		break;
+	default:
+		return NVME_INVALID_FIELD;
+	}
+	return nvmet_admin_reply(admin, &page, sizeof(page), sizeof(page));
+}

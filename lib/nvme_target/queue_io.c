@@ -1,0 +1,337 @@
+/*
+ * A completion queue and its submission queues on their reactor: fetching, publishing and
+ * interrupting, each once a batch.
+ *
+ * A host with shadow doorbells rings the real one only when it moves a doorbell off the value in
+ * the event index. While the queue is polled, the index is kept half a lap away.
+ */
+#include "internal.h"
+
+#include <penstock/env.h>
+
+#define BATCH 32
+
+/* The longest that an interrupt waits for the host to finish with the one before. */
+#define INTERRUPT_HOLD_US 50
+
+#define ENTRIES_PER_LINE (CACHE_LINE >> NVME_CQE_SHIFT)
+
+static struct nvmet_cq *cq_of(struct queue *queue)
+{
+	return container_of(queue, struct nvmet_cq, queue);
+}
+
+bool nvmet_sq_set_tail(struct nvmet_controller *controller, struct nvmet_ring *sq, uint32_t tail)
+{
+	if (unlikely(tail >= sq->size)) {
+		nvmet_fail(controller, "the doorbell of submission queue %u says %u, of %u entries",
+			   sq->id, tail, sq->size);
+		return false;
+	}
+	sq->tail = tail;
+	return true;
+}
+
+bool nvmet_cq_set_head(struct nvmet_controller *controller, struct nvmet_ring *cq, uint32_t head)
+{
+	if (unlikely(head >= cq->size ||
+		     ring_distance(cq, cq->head, head) > ring_distance(cq, cq->head, cq->tail))) {
+		nvmet_fail(controller,
+			   "the doorbell of completion queue %u says %u, which has not been filled",
+			   cq->id, head);
+		return false;
+	}
+	cq->head = head;
+	return true;
+}
+
+static void silence(struct nvmet_ring *ring, uint32_t doorbell)
+{
+	ring->silenced_at = doorbell;
+	if (ring->event_index)
+		store_once(*ring->event_index, (doorbell + ring->size / 2) % ring->size);
+}
+
+/* Seldom, since the host reads that line for every ring. An index that asks for a kick stays. */
+static void keep_silent(const struct nvmet_cq *cq, struct nvmet_ring *ring, uint32_t doorbell)
+{
+	if (ring_distance(ring, ring->silenced_at, doorbell) > ring->size / 8 &&
+	    cq->kicks == NVMET_KICK_NEVER)
+		silence(ring, doorbell);
+}
+
+/* Takes back the slots that the host has read. */
+static void read_head(struct nvmet_cq *cq)
+{
+	uint32_t old = cq->ring.head, head = load_acquire(*cq->ring.doorbell);
+
+	if (head != old && nvmet_cq_set_head(cq->controller, &cq->ring, head)) {
+		cq->room += ring_distance(&cq->ring, old, head);
+		keep_silent(cq, &cq->ring, head);
+	}
+}
+
+static uint32_t sq_waiting(const struct nvmet_sq *sq)
+{
+	return ring_distance(&sq->ring, sq->ring.head, sq->ring.tail);
+}
+
+static void read_tail(struct nvmet_sq *sq)
+{
+	uint32_t tail = load_acquire(*sq->ring.doorbell);
+
+	if (tail != sq->ring.tail && nvmet_sq_set_tail(sq->cq->controller, &sq->ring, tail))
+		keep_silent(sq->cq, &sq->ring, tail);
+}
+
+/*
+ * A host that has not yet read up to the last interrupt is still in its handler, and will most
+ * likely find the new entries too. `last` says that no poll will come to make sure.
+ */
+static void interrupt_if_needed(struct nvmet_cq *cq, bool last)
+{
+	const struct nvmet_host *host = cq->controller->host;
+
+	read_head(cq);
+
+	uint32_t unread = ring_distance(&cq->ring, cq->ring.head, cq->ring.tail);
+
+	if (unread > cq->unannounced && !last && reactor_now() < cq->hold_until_ticks)
+		return;
+	cq->unannounced = 0;
+	if (!unread)
+		return;
+	cq->hold_until_ticks = reactor_now() + env_ticks_from_us(INTERRUPT_HOLD_US);
+	host->interrupt(host, cq->vector);
+	queue_count(&cq->queue, interrupts, 1);
+}
+
+/* In one burst, since the host may be spinning on the line that is being written. */
+void nvmet_cq_publish(struct deferred *publish)
+{
+	struct nvmet_cq *cq = container_of(publish, struct nvmet_cq, publish);
+	uint64_t(*entries)[2] = cq->ring.entries;
+	const uint64_t *staged = cq->staged;
+	uint32_t count = cq->staged_count, size = cq->ring.size, slot = cq->ring.tail;
+	uint64_t phase = cq->phase;
+
+	/* First, so that nvmet_interrupt_asserted() never sees the host ahead of it. */
+	store_once(cq->ring.tail, slot + count - (slot + count >= size ? size : 0));
+	for (uint32_t i = 0; i < count; i++) {
+		store_once(entries[slot][0], 0);
+		store_release(entries[slot][1], staged[i] | phase << 48);
+		if (unlikely(++slot == size)) {
+			slot = 0;
+			phase ^= 1;
+		}
+	}
+	cq->phase = phase;
+	cq->staged_count = 0;
+	if (cq->interrupts) {
+		cq->unannounced += count;
+		interrupt_if_needed(cq, !queue_is_polled(&cq->queue));
+	}
+	gate_leave(&cq->queue.gate, count);
+}
+
+/* The dwords of a command that a read or a write uses, each read from the host once. */
+static ALWAYS_INLINE struct nvme_command read_command(const volatile struct nvme_command *shared)
+{
+	return (struct nvme_command){
+		.opcode = shared->opcode,
+		.flags = shared->flags,
+		.cid = shared->cid,
+		.nsid = shared->nsid,
+		.prp1 = shared->prp1,
+		.prp2 = shared->prp2,
+		.slba = shared->slba,
+		.cdw12 = shared->cdw12,
+	};
+}
+
+/* A read or a write of one piece of memory. Nothing here branches on which, since hosts mix them. */
+static ALWAYS_INLINE bool start_plain(struct nvmet_cq *cq, struct nvmet_request *request,
+				      const struct nvme_command *command)
+{
+	_Static_assert(NVME_IO_READ - NVME_IO_WRITE == BDEV_WRITE && !BDEV_READ, "one gives the other");
+	uint32_t op = NVME_IO_READ - command->opcode, index = command->nsid - 1;
+
+	if (unlikely(op > BDEV_WRITE || index >= cq->path_count ||
+		     (command->flags | cq->write_flags | command->cdw12 >> 16)))
+		return false;
+
+	const struct nvmet_path *path = &cq->paths[index];
+	uint64_t length = (uint64_t)(command->cdw12 + 1) << path->block_shift;
+	uint64_t offset = command->prp1 % NVMET_PAGE_SIZE, end = offset + length;
+	void *data = guest_region_translate(&cq->window, command->prp1, length);
+
+	if (unlikely(!path->channel || !data || offset % sizeof(uint32_t)))
+		return false;
+	if (end > NVMET_PAGE_SIZE && (end > 2 * NVMET_PAGE_SIZE ||
+				      command->prp2 != command->prp1 - offset + NVMET_PAGE_SIZE))
+		return false;
+
+	struct bdev_io *io = &request->io;
+
+	request->short_iov[0] = (struct iovec){data, length};
+	io->op = op;
+	io->flags = 0;
+	io->iov_count = 1;
+	io->offset = nvmet_block_offset(path, command->slba);
+	io->length = length;
+	io->iov = request->short_iov;
+	io->done = nvmet_io_done;
+	bdev_submit(path->channel, io);
+	return true;
+}
+
+/* Starts the cache misses of a whole batch at once. */
+static void prefetch_batch(const struct nvmet_cq *cq, const struct nvme_command *commands,
+			   unsigned count)
+{
+	const struct nvme_completion *completions = cq->ring.entries;
+	uint32_t first = cq->ring.tail, end = MIN(first + count, cq->ring.size);
+
+	for (unsigned i = 0; i < count; i++)
+		prefetch_for_read(&commands[i]);
+	/* Not the first line, which a host that polls would take straight back. */
+	for (uint32_t slot = (first | (ENTRIES_PER_LINE - 1)) + 1; slot < end;
+	     slot += ENTRIES_PER_LINE)
+		prefetch_for_write(&completions[slot]);
+}
+
+/* Doorbells are on a line that the host keeps taking back, so they are read only in need. */
+static unsigned serve_batch(struct nvmet_cq *cq, struct nvmet_sq *sq)
+{
+	if (sq->ring.head == sq->ring.tail)
+		read_tail(sq);
+
+	uint32_t head = sq->ring.head;
+	unsigned count = MIN(MIN(sq_waiting(sq), sq->ring.size - head), BATCH);
+
+	/* Well before the room runs out, so that the host does not reach the event index. */
+	if (count && cq->room < count + cq->ring.size / 4 * 3)
+		read_head(cq);
+	count = MIN(count, cq->room);
+	if (!count)
+		return 0;
+
+	const struct nvme_command *commands = (const struct nvme_command *)sq->ring.entries + head;
+	const struct peer *peer = cq->controller->host->memory->peer;
+
+	prefetch_batch(cq, commands, count);
+	cq->room -= count;
+	gate_enter(&cq->queue.gate, count);
+	/* Completions carry this to the host, but none is published before the loop has ended. */
+	sq->ring.head = head + count == sq->ring.size ? 0 : head + count;
+
+	for (unsigned i = 0; i < count; i++) {
+		struct nvme_command command = read_command(&commands[i]);
+		struct nvmet_request *request = pool_get(&cq->pool);
+
+		request->sq = sq;
+		request->cid = command.cid;
+		if (peer_is_lost(peer) || unlikely(!start_plain(cq, request, &command))) {
+			struct nvme_command copy = command; /* lets `command` stay in registers */
+
+			nvmet_io_start(request, &copy);
+		}
+	}
+	return count;
+}
+
+static unsigned poll_queue(struct queue *queue)
+{
+	struct nvmet_cq *cq = cq_of(queue);
+	struct nvmet_sq *sq;
+	unsigned count = 0;
+
+	if (unlikely(load_once(cq->controller->failed)))
+		return 0;
+	list_for_each(sq, &cq->sqs, link)
+		count += serve_batch(cq, sq);
+	/* Where slots are short, the submission queues take turns at being first. */
+	if (unlikely(!cq->room && count)) {
+		struct list *first = cq->sqs.next;
+
+		list_remove(first);
+		list_append(&cq->sqs, first);
+	}
+	if (!count && cq->unannounced)
+		interrupt_if_needed(cq, false);
+	return count;
+}
+
+static bool has_commands(struct nvmet_cq *cq)
+{
+	struct nvmet_sq *sq;
+	bool found = false;
+
+	list_for_each(sq, &cq->sqs, link) {
+		read_tail(sq);
+		found |= sq_waiting(sq) > 0;
+	}
+	return found;
+}
+
+/* With commands waiting, what the queue lacks is slots, which the other doorbell gives back. */
+static bool enable_kicks(struct queue *queue)
+{
+	struct nvmet_cq *cq = cq_of(queue);
+	struct nvmet_sq *sq;
+
+	if (cq->unannounced)
+		interrupt_if_needed(cq, true);
+
+	bool starved = has_commands(cq);
+
+	store_once(cq->kicks, starved ? NVMET_KICK_ON_CQ : NVMET_KICK_ON_SQ);
+	if (cq->ring.event_index && starved)
+		store_once(*cq->ring.event_index, cq->ring.head);
+	else if (cq->ring.event_index)
+		list_for_each(sq, &cq->sqs, link)
+			store_once(*sq->ring.event_index, sq->ring.tail);
+	full_barrier();
+	if (starved)
+		read_head(cq);
+	return (starved ? cq->room > 0 : has_commands(cq)) && !load_once(cq->controller->failed);
+}
+
+static void disable_kicks(struct queue *queue)
+{
+	struct nvmet_cq *cq = cq_of(queue);
+	struct nvmet_sq *sq;
+
+	store_once(cq->kicks, NVMET_KICK_NEVER);
+	silence(&cq->ring, cq->ring.head);
+	list_for_each(sq, &cq->sqs, link)
+		silence(&sq->ring, sq->ring.tail);
+}
+
+static void attach(struct queue *queue)
+{
+	struct nvmet_cq *cq = cq_of(queue);
+
+	for (uint32_t i = 0; i < cq->path_count; i++) {
+		const struct bdev_desc *desc = cq->controller->subsystem->namespaces[i].desc;
+
+		cq->paths[i] = (struct nvmet_path){0};
+		if (desc)
+			cq->paths[i] = (struct nvmet_path){bdev_channel(desc),
+							   __builtin_ctz(bdev_of(desc)->block_size)};
+	}
+}
+
+static void detach(struct queue *queue)
+{
+	if (cq_of(queue)->unannounced)
+		interrupt_if_needed(cq_of(queue), true);
+}
+
+const struct queue_ops nvmet_queue_ops = {
+	.attach = attach,
+	.poll = poll_queue,
+	.enable_kicks = enable_kicks,
+	.disable_kicks = disable_kicks,
+	.detach = detach,
+};

@@ -1,0 +1,203 @@
+/* The subsystems: creating, listing, saving and deleting them. */
+#include "export.h"
+
+#include <string.h>
+
+#define DEFAULT_MAX_NAMESPACES 32
+#define MAX_CNTLID 0xffef
+
+static struct list subsystems = LIST_INIT(subsystems);
+
+struct subsystem *nvmf_subsystem_get(const char *nqn, struct error *err)
+{
+	struct subsystem *subsystem;
+
+	list_for_each(subsystem, &subsystems, link)
+		if (!strcmp(subsystem->target->options.nqn, nqn))
+			return subsystem;
+	error_set(err, -ENODEV, "there is no subsystem %.230s; see nvmf_get_subsystems", nqn);
+	return NULL;
+}
+
+int nvmf_subsystem_change_wait(const char *nqn, subsystem_change *change_wait, const void *args,
+			       json_t **result, struct error *err)
+{
+	struct subsystem *subsystem = nvmf_subsystem_get(nqn, err);
+
+	if (!subsystem)
+		return RPC_INVALID_PARAMS;
+	subsystem->holds++;
+	mutex_lock_wait(&subsystem->lock);
+
+	int rc = subsystem->target ? change_wait(subsystem, args, result, err)
+				   : error_set(err, -ENODEV, "it has been deleted");
+
+	mutex_unlock(&subsystem->lock);
+	if (!--subsystem->holds && !subsystem->target)
+		free(subsystem);
+	if (rc)
+		error_prefix(err, "subsystem %s", nqn);
+	return rc ? RPC_INVALID_PARAMS : 0;
+}
+
+struct subsystem_args {
+	const char *nqn, *serial_number, *model_number;
+	uint32_t max_namespaces, min_cntlid, max_cntlid;
+	bool allow_any_host;
+};
+
+static int create(const void *data, json_t **result, struct error *err)
+{
+	const struct subsystem_args *args = data;
+	struct nvmet_subsystem_options options = {
+		.nqn = args->nqn,
+		.serial_number = args->serial_number,
+		.model_number = args->model_number,
+		.max_namespaces = args->max_namespaces ?: DEFAULT_MAX_NAMESPACES,
+		.min_cntlid = args->min_cntlid,
+		.max_cntlid = args->max_cntlid,
+	};
+
+	(void)result;
+	if (nvmf_subsystem_get(args->nqn, NULL))
+		return error_set(err, RPC_INTERNAL_ERROR, "subsystem %s exists already", args->nqn);
+
+	struct nvmet_subsystem *target = nvmet_subsystem_create(&options, err);
+
+	if (!target)
+		return RPC_INTERNAL_ERROR;
+
+	struct subsystem *subsystem = zalloc(sizeof(*subsystem));
+
+	subsystem->target = target;
+	subsystem->allow_any_host = args->allow_any_host;
+	list_init(&subsystem->endpoints);
+	list_append(&subsystems, &subsystem->link);
+	return 0;
+}
+
+RPC_METHOD(nvmf_create_subsystem, create, struct subsystem_args, RPC_RUNTIME | RPC_CHANGES,
+	   "Creates an NVMe subsystem, with no namespaces or listeners yet.",
+	   RPC_REQUIRED(nqn, "Its name, as in nqn.2024-01.org.example:vm1"),
+	   RPC_OPTIONAL(serial_number, "Up to 20 characters", RPC_DEFAULT("00000000000000000000")),
+	   /* Guests name disks in /dev/disk/by-id after the model, so this stays SPDK's. */
+	   RPC_OPTIONAL(model_number, "Up to 40 characters", RPC_DEFAULT("SPDK bdev Controller")),
+	   RPC_OPTIONAL(max_namespaces, "The highest NSID; 0 means 32",
+			RPC_RANGE(0, NVMET_MAX_NAMESPACES)),
+	   RPC_OPTIONAL(allow_any_host, "Only reported back: whoever can open a socket may connect"),
+	   RPC_OPTIONAL(min_cntlid, "The lowest controller ID", RPC_DEFAULT(1),
+			RPC_RANGE(1, MAX_CNTLID)),
+	   RPC_OPTIONAL(max_cntlid, "The highest controller ID", RPC_DEFAULT(MAX_CNTLID),
+			RPC_RANGE(1, MAX_CNTLID)),
+	   TARGET_PARAM, RPC_ONLY(ana_reporting, false), RPC_ONLY(passthrough, false),
+	   RPC_ONLY(enable_nssr, false), RPC_IGNORED(max_discard_size_kib),
+	   RPC_IGNORED(max_write_zeroes_size_kib), RPC_IGNORED(dmrsl), RPC_IGNORED(wzsl));
+
+static int delete_wait(struct subsystem *subsystem, const void *args, json_t **result,
+		       struct error *err)
+{
+	struct nvmet_subsystem *target = subsystem->target;
+	struct endpoint *endpoint;
+
+	(void)args, (void)result, (void)err;
+	list_remove(&subsystem->link);
+	subsystem->target = NULL;
+	list_for_each_safe(endpoint, &subsystem->endpoints, link)
+		nvmf_endpoint_close_wait(endpoint);
+	nvmet_subsystem_destroy_wait(target);
+	return 0;
+}
+
+SUBSYSTEM_METHOD(nvmf_delete_subsystem, delete_wait, struct subsystem_args,
+		 "Deletes a subsystem with its sockets, and drops their clients. Its bdevs stay.");
+
+/* The parameters that would create it. */
+static json_t *options_json(const struct subsystem *subsystem)
+{
+	const struct nvmet_subsystem_options *options = &subsystem->target->options;
+
+	return json_pack("{ss sb ss ss si si si}", "nqn", options->nqn, "allow_any_host",
+			 subsystem->allow_any_host, "serial_number", options->serial_number,
+			 "model_number", options->model_number, "max_namespaces",
+			 options->max_namespaces, "min_cntlid", options->min_cntlid, "max_cntlid",
+			 options->max_cntlid);
+}
+
+static json_t *describe(const struct subsystem *subsystem)
+{
+	json_t *object = options_json(subsystem);
+	json_t *addresses = json_array(), *namespaces = json_array();
+	const struct nvmet_namespace *namespace;
+	const struct endpoint *endpoint;
+
+	list_for_each(endpoint, &subsystem->endpoints, link)
+		json_array_append_new(addresses, nvmf_endpoint_address(endpoint));
+	nvmet_for_each_namespace(namespace, subsystem->target) {
+		json_t *entry = nvmf_namespace_json(namespace);
+
+		json_object_set(entry, "name", json_object_get(entry, "bdev_name"));
+		json_array_append_new(namespaces, entry);
+	}
+	json_object_update_new(object, json_pack("{ss so s[] sb so}", "subtype", "NVMe",
+						 "listen_addresses", addresses, "hosts",
+						 "passthrough", false, "namespaces", namespaces));
+	return object;
+}
+
+static int get_subsystems(const void *data, json_t **result, struct error *err)
+{
+	const struct subsystem_args *args = data;
+	const struct subsystem *subsystem, *only = NULL;
+
+	if (args->nqn && !(only = nvmf_subsystem_get(args->nqn, err)))
+		return err->code;
+	*result = json_array();
+	list_for_each(subsystem, &subsystems, link)
+		if (!only || subsystem == only)
+			json_array_append_new(*result, describe(subsystem));
+	return 0;
+}
+
+RPC_METHOD(nvmf_get_subsystems, get_subsystems, struct subsystem_args, RPC_RUNTIME,
+	   "Lists the NVMe subsystems, with their namespaces and listeners.",
+	   RPC_OPTIONAL(nqn, "Only this subsystem"), TARGET_PARAM);
+
+/* Listeners come last, so that no client meets a subsystem without its namespaces. */
+static void save_subsystem(const struct subsystem *subsystem, json_t *calls)
+{
+	const char *nqn = subsystem->target->options.nqn;
+	const struct nvmet_namespace *namespace;
+	const struct endpoint *endpoint;
+
+	rpc_config_add(calls, "nvmf_create_subsystem", options_json(subsystem));
+	nvmet_for_each_namespace(namespace, subsystem->target)
+		rpc_config_add(calls, "nvmf_subsystem_add_ns",
+			       json_pack("{ss so}", "nqn", nqn, "namespace",
+					 nvmf_namespace_json(namespace)));
+	list_for_each(endpoint, &subsystem->endpoints, link)
+		rpc_config_add(calls, "nvmf_subsystem_add_listener",
+			       json_pack("{ss so}", "nqn", nqn, "listen_address",
+					 nvmf_endpoint_address(endpoint)));
+}
+
+static void save_config(json_t *calls)
+{
+	const struct subsystem *subsystem;
+
+	nvmf_transport_save(calls);
+	list_for_each(subsystem, &subsystems, link)
+		save_subsystem(subsystem, calls);
+}
+
+static void shutdown_wait(void)
+{
+	struct subsystem *subsystem;
+
+	list_for_each_safe(subsystem, &subsystems, link) {
+		delete_wait(subsystem, NULL, NULL, NULL);
+		free(subsystem);
+	}
+}
+
+RPC_SUBSYSTEM(nvmf, .depends_on = {"bdev"}, .save_config = save_config,
+	      .shutdown_wait = shutdown_wait);
