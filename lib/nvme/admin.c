@@ -139,8 +139,9 @@ int admin_create_queue(struct nvme_queue *queue, struct error *err)
 
 int admin_delete_queue(struct nvme_queue *queue, struct error *err)
 {
-	return delete_ring(queue, NVME_ADMIN_DELETE_SQ, err)
-		       ?: delete_ring(queue, NVME_ADMIN_DELETE_CQ, err);
+	int status = delete_ring(queue, NVME_ADMIN_DELETE_SQ, err);
+
+	return status ?: delete_ring(queue, NVME_ADMIN_DELETE_CQ, err);
 }
 
 int nvme_abort(struct nvme_controller *controller, const struct nvme_queue *queue, uint16_t cid,

@@ -95,9 +95,9 @@ static int start(struct nvme_controller *controller, struct error *err)
 		;
 	queue_rewind(controller->admin);
 	controller->fault = NULL;
-	status = registers_enable(controller, err)
-			 ?: identify_controller(controller, err)
-				    ?: agree_on_queues(controller, err);
+	status = registers_enable(controller, err) ?: identify_controller(controller, err);
+	if (!status)
+		status = agree_on_queues(controller, err);
 	if (!status && controller->info.shadow_doorbells)
 		status = start_shadows(controller, err);
 	list_for_each(queue, &controller->queues, link)

@@ -190,9 +190,10 @@ int nvme_next_namespace(struct nvme_controller *controller, struct nvme_namespac
 
 	*ns = (struct nvme_namespace){.id = ns->id};
 	do {
-		status =
-			next_id(controller, &ns->id, err)
-				?: admin_identify(controller, NVME_IDENTIFY_NAMESPACE, ns->id, err);
+		status = next_id(controller, &ns->id, err);
+		if (status)
+			return status;
+		status = admin_identify(controller, NVME_IDENTIFY_NAMESPACE, ns->id, err);
 		if (status && (status != -EREMOTEIO || !means_inactive(controller->admin_status)))
 			return status;
 		memcpy(&page, controller->buffer.data, sizeof(page));

@@ -205,7 +205,7 @@ static int listen_for_removal(struct pci_device *device)
 
 static int take(struct pci_device *device, struct error *err)
 {
-	struct vfio_region_info config;
+	struct vfio_region_info config = {0};
 	int group = look_up(&device->info, err);
 	int status = group < 0 ? group : enlist(device, err);
 

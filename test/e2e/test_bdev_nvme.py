@@ -21,7 +21,15 @@ def attach_error(daemon, **params):
 def test_bad_attachments_are_explained_and_leave_nothing(daemon):
     for spelling in (NOWHERE, "FFFE:FF:1F.7", "fffe.ff.1f.7"):
         assert f"{NOWHERE}: there is no such device" in attach_error(daemon, traddr=spelling)
-    for wrong in ("", "1f.7", "fffe:ff:20.0", "fffe:ff:1f.8", f"{NOWHERE}.", f"0:{NOWHERE}", "../x"):
+    for wrong in (
+        "",
+        "1f.7",
+        "fffe:ff:20.0",
+        "fffe:ff:1f.8",
+        f"{NOWHERE}.",
+        f"0:{NOWHERE}",
+        "../x",
+    ):
         assert "is not a PCI address" in attach_error(daemon, traddr=wrong)
     assert "trtype 'tcp' is not supported; use " in attach_error(daemon, trtype="tcp")
     assert "prchk_guard" in attach_error(daemon, prchk_guard=True)
