@@ -20,7 +20,7 @@ def test_clones_of_a_live_ext4_are_clean(daemon, boot):
         sync
     """)
     writer = guest.start("""
-        while :; do for i in 1 2 3; do seq 20000 > /mnt/busy$i; sync; rm /mnt/busy$i; done; touch /mnt/ran; done
+        while :; do seq 20000 > /mnt/busy; sync; rm /mnt/busy; touch /mnt/ran; done
     """)
     guest.wait_until("[ -e /mnt/ran ]")
     snapshot(daemon, "v", "live")

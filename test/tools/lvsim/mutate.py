@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Tests the simulation: takes out each of the store's flushes and drains, and expects a failure.
 
-Works on a copy of the tree, and takes a minute or two. Usage: mutate.py [SEED [POWER_CUTS]]
+Works on a copy of the tree, and takes a few minutes. Usage: mutate.py [SEED [POWER_CUTS]]
 """
 
 import re
@@ -17,10 +17,10 @@ SIMULATION = "build/test/lvsim"
 
 MUTATIONS = [
     (r"store_flush_wait\(store, \w+\)", "0"),
-    (r"submit_journal_io\(mapper, \(struct bdev_io\)\{\.op = BDEV_FLUSH\}\)", "write_batch(mapper, 1)"),
+    (r"submit_journal_io\(.*BDEV_FLUSH\}\)", "write_batch(mapper, 1)"),
     (r"(?<=op == BDEV_FLUSH\)\n\t\t)bdev_forward\(channel->lower, io\)", "bdev_complete(io, 0)"),
     (r"store_drain_wait\(store\)", "(void)0"),
-]  # fmt: skip
+]
 
 
 def mutants(tree: Path) -> Iterator[str]:
