@@ -79,7 +79,10 @@ static int in_slices_wait(struct slice *slice,
 		block_begin(&slice->block);
 		slice->record_count = slice->bytes = 0;
 		mapper_hold_wait(volume->store);
-		rc = store_check_writable(volume->store, slice->err);
+		/* A release after the plan could let a volume write in place what is being copied.
+		 */
+		rc = volume->store->pending_count ? journal_settle_wait(volume->store, slice->err)
+						  : store_check_writable(volume->store, slice->err);
 		while (rc == 0 && cluster < end && slice->record_count < SLICE_RECORDS &&
 		       slice->bytes < SLICE_BYTES)
 			rc = plan_wait(slice, cluster++);
@@ -149,6 +152,7 @@ static int copy_cluster_wait(struct slice *slice, uint32_t cluster)
 /* The clusters that were copied before a failure count all the same. */
 static int finish_copies_wait(struct slice *slice, int status)
 {
+	assert(!slice->volume->store->pending_count);
 	return journal_commit_wait(slice->volume->store, &slice->block, slice->err) ?: status;
 }
 

@@ -213,12 +213,27 @@ struct place {
 	uint32_t leaf, entry;
 };
 
+/*
+ * A volume may leave a shared node at any moment, and the one that remains may then change it. So
+ * what was read from a node counts only if the volume is still found to have that node afterwards.
+ */
 static ALWAYS_INLINE struct place place_of(const struct arena *arena, const struct lvol *volume,
 					   uint32_t cluster)
 {
-	uint32_t leaf = load_acquire(volume->root[cluster / NODE_SLOTS]);
+	const uint32_t *slot = &volume->root[cluster / NODE_SLOTS];
+	struct place place;
 
-	return (struct place){leaf, load_acquire(arena->nodes[leaf].slots[cluster % NODE_SLOTS])};
+	do {
+		place.leaf = load_acquire(*slot);
+		place.entry = load_acquire(arena->nodes[place.leaf].slots[cluster % NODE_SLOTS]);
+	} while (unlikely(load_acquire(*slot) != place.leaf));
+	return place;
+}
+
+/* The same for a table: anybody but the writer asks this after reading one, and starts again. */
+static inline bool has_left_table(const struct lvol *volume, uint32_t cluster, uint32_t entry)
+{
+	return is_table(entry) && place_of(volume->store->arena, volume, cluster).entry != entry;
 }
 
 static ALWAYS_INLINE uint32_t source_at(const struct arena *arena, uint32_t entry, unsigned granule)

@@ -40,17 +40,19 @@ static void read_from(struct disk_channel *channel, struct bdev_io *io, uint32_t
 
 /* What the granules that a request touches have in common. */
 struct survey {
+	uint32_t entry;
 	uint32_t source; /* of the first */
 	bool one_source, all_owned, all_zeros;
 };
 
-static struct survey survey(const struct disk_channel *channel, const struct bdev_io *io)
+static struct survey survey_once(const struct disk_channel *channel, const struct bdev_io *io)
 {
 	const struct lvstore *store = channel->store;
 	uint32_t cluster = io->offset >> store->cluster_shift;
 	struct place place = place_of(store->arena, channel->volume, cluster);
 	uint64_t granules = granules_touched(store, io->offset, io->length);
-	struct survey found = {.source = source_at(store->arena, place.entry, lowest_bit(granules)),
+	struct survey found = {.entry = place.entry,
+			       .source = source_at(store->arena, place.entry, lowest_bit(granules)),
 			       .one_source = true};
 
 	found.all_owned = io->op != BDEV_READ && place_owns(store->arena, place, found.source);
@@ -64,6 +66,17 @@ static struct survey survey(const struct disk_channel *channel, const struct bde
 		found.all_owned = found.all_owned && place_owns(store->arena, place, source);
 		found.all_zeros = found.all_zeros && is_zeros(channel->volume, cluster, source);
 	}
+	return found;
+}
+
+static struct survey survey(const struct disk_channel *channel, const struct bdev_io *io)
+{
+	struct survey found;
+
+	do
+		found = survey_once(channel, io);
+	while (has_left_table(channel->volume, io->offset >> channel->store->cluster_shift,
+			      found.entry));
 	return found;
 }
 

@@ -12,7 +12,7 @@ uint64_t node_slots_with(const struct node *node, uint32_t value)
 	uint64_t slots = 0;
 
 	for (unsigned i = 0; i < NODE_SLOTS; i++)
-		slots |= (uint64_t)(load_once(node->slots[i]) == value) << i;
+		slots |= (uint64_t)(load_acquire(node->slots[i]) == value) << i;
 	return slots;
 }
 
@@ -30,7 +30,7 @@ static void add_part(const struct lvol *volume, uint32_t cluster, struct layout 
 	}
 }
 
-void map_layout(const struct lvol *volume, uint32_t cluster, struct layout *layout)
+static void read_layout(const struct lvol *volume, uint32_t cluster, struct layout *layout)
 {
 	const struct arena *arena = volume->store->arena;
 	struct place place = place_of(arena, volume, cluster);
@@ -49,6 +49,13 @@ void map_layout(const struct lvol *volume, uint32_t cluster, struct layout *layo
 		add_part(volume, cluster, layout, part);
 		left &= ~part.granules;
 	}
+}
+
+void map_layout(const struct lvol *volume, uint32_t cluster, struct layout *layout)
+{
+	do
+		read_layout(volume, cluster, layout);
+	while (has_left_table(volume, cluster, layout->place.entry));
 }
 
 uint64_t layout_granules_in(const struct layout *layout, uint32_t source)

@@ -174,6 +174,10 @@ static uint64_t granules_changed(const struct lvol *from, const struct lvol *to,
 		    (!same_image && after == SOURCE_NONE))
 			changed |= mixed ? BIT(i) : UINT64_MAX;
 	}
+	/* Only an extent is asked of a volume that is being written, and "mapped" is never wrong.
+	 */
+	if (has_left_table(to, cluster, new_entry))
+		return store->all_granules;
 	return changed & store->all_granules;
 }
 
