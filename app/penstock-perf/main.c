@@ -165,7 +165,7 @@ static void watch_wait(struct survey *survey, uint64_t duration_us, uint64_t pro
 		fiber_sleep_wait(MIN(MIN(duration_us, due_us) - now_us, LOOK_PERIOD_US));
 		take_survey(survey);
 		now_us = us_since(began);
-		if (now_us < due_us)
+		if (!progress_us || now_us < due_us)
 			continue;
 		report_progress((double)now_us / 1e6, (double)(survey->completions - reported) *
 							      1e6 / (double)(now_us - reported_us));
