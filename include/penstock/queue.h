@@ -58,6 +58,7 @@ struct queue {
 	struct queue_stats stats;
 	struct throttle_source source;
 	struct watch kick;
+	struct timer bar_review; /* runs in place of the poller while its source is barred */
 	struct list untrimmed_link;
 	bool attached;
 	bool is_limited; /* a request of its last batch had to wait for a rate limit */

@@ -47,7 +47,17 @@ void throttle_overdraw(struct throttle_account *account, uint64_t bytes, uint64_
 struct throttle_source {
 	const struct gate *gate; /* which its requests are inside */
 	bool was_held;		 /* set when one of them has to wait for a limit */
+	uint64_t barred_until_ticks, barred_in_epoch;
 };
+
+/*
+ * A drain lets held requests through on credit, and a guest can ask for drains. So the source of
+ * one that runs up debt upon debt is barred: it leaves new requests in its ring until it has paid.
+ */
+void throttle_bar(struct throttle_source *source, uint64_t until_ticks);
+bool throttle_is_barred(const struct throttle_source *source);
+/* For when a limit has changed. It lifts those of every source. */
+void throttle_lift_bars(void);
 
 /* Set while a source submits. A request that is sent later, from a callback, has none. */
 extern __thread struct throttle_source *throttle_source;

@@ -56,7 +56,9 @@ struct qos_lane {
 	struct throttle_account account;
 	struct bdev_channel *channel;
 	struct timer timer;
-	uint64_t review_ticks; /* when to look again for requests that a drain awaits */
+	uint64_t review_ticks;	    /* when to look again for requests that a drain awaits */
+	uint64_t owing_until_ticks; /* for what drains have let through */
+	bool owes_twice;	    /* the last of them came before the one before was paid for */
 };
 
 #define QOS_LANE_COUNT 2 /* by op */

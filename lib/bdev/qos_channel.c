@@ -39,10 +39,14 @@ static void release_awaited(struct qos_lane *lane)
 	lane->waiting = (struct bdev_io_list){0};
 	while ((io = bdev_io_list_take(&all)))
 		bdev_io_list_append(is_awaited(io) ? &awaited : &lane->waiting, io);
+	if (!awaited.first)
+		return;
+	lane->owes_twice = reactor_now() < lane->owing_until_ticks;
 	while ((io = bdev_io_list_take(&awaited))) {
 		throttle_overdraw(&lane->account, io->length, reactor_now());
 		request_route(lane->channel, io);
 	}
+	lane->owing_until_ticks = lane->account.ready_ticks;
 }
 
 static void schedule(struct qos_lane *lane)
@@ -78,8 +82,11 @@ static void hold(struct qos_lane *lane, struct bdev_io *io)
 {
 	bool is_first = !lane->waiting.first;
 
-	if (throttle_source)
+	if (throttle_source) {
 		throttle_source->was_held = true;
+		if (lane->owes_twice && reactor_now() < lane->owing_until_ticks)
+			throttle_bar(throttle_source, lane->owing_until_ticks);
+	}
 	bdev_io_list_append(&lane->waiting, io);
 	if (is_first) {
 		put_off_review(lane);
@@ -124,10 +131,12 @@ void qos_channel_update(struct bdev_channel *channel,
 
 		lane->channel = channel;
 		lane->timer.expired = take_turn;
+		lane->owing_until_ticks = 0;
 		open_account(&lane->account, op, buckets);
 		if (lane->account.count)
 			channel->limited_ops |= BIT(op);
 		schedule(lane);
 	}
 	channel_choose_direct_ops(channel);
+	throttle_lift_bars();
 }

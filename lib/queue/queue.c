@@ -1,6 +1,7 @@
 /* A queue on its reactor: polling, parking, pausing, resuming and moving. */
 #include "internal.h"
 
+#include <penstock/env.h>
 #include <penstock/log.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -29,6 +30,18 @@ static bool has_lingered(const struct queue *queue)
 	       (queue->is_limited ? HELD_LINGER_SHIFT : 0);
 }
 
+static COLD void sit_out_bar(struct queue *queue)
+{
+	poller_stop(&queue->poller);
+	timer_start(&queue->bar_review, MIN(queue->source.barred_until_ticks,
+					    reactor_now() + env_ticks_from_us(THROTTLE_REVIEW_US)));
+}
+
+static void review_bar(struct timer *timer)
+{
+	queue_wake(container_of(timer, struct queue, bar_review));
+}
+
 static unsigned poll_queue(struct poller *poller)
 {
 	struct queue *queue = container_of(poller, struct queue, poller);
@@ -43,6 +56,8 @@ static unsigned poll_queue(struct poller *poller)
 		queue->is_limited = queue->source.was_held;
 		queue->source.was_held = false;
 		queue_count(queue, requests, count);
+		if (unlikely(queue->is_limited) && throttle_is_barred(&queue->source))
+			sit_out_bar(queue);
 		if (unlikely(reactor_now() >= balancer_report_ticks))
 			balancer_report();
 	} else if (unlikely(has_lingered(queue))) {
@@ -55,6 +70,10 @@ void queue_wake(struct queue *queue)
 {
 	if (!queue->attached || queue->leaving || queue_is_polled(queue))
 		return;
+	if (throttle_is_barred(&queue->source)) {
+		sit_out_bar(queue);
+		return;
+	}
 	queue->last_work_ticks = reactor_now();
 	queue->ops->disable_kicks(queue);
 	poller_start(&queue->poller);
@@ -93,6 +112,7 @@ static void stop_polling(void *arg)
 	queue->attached = false;
 	list_remove(&queue->untrimmed_link);
 	watch_stop(&queue->kick);
+	timer_stop(&queue->bar_review);
 	poller_stop(&queue->poller);
 }
 
@@ -213,6 +233,7 @@ void queue_init(struct queue *queue, struct queue_group *group, unsigned index,
 		.ops = ops,
 		.source.gate = &queue->gate,
 		.kick.ready = kicked,
+		.bar_review.expired = review_bar,
 		.kick_fd = -1,
 		.group = group,
 		.index = index,

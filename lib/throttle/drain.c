@@ -20,6 +20,25 @@ struct drain {
 
 __thread struct throttle_source *throttle_source;
 static __thread struct drain *drains;
+static uint64_t bar_epoch; /* shared, since a barred source may move to another reactor */
+
+void throttle_bar(struct throttle_source *source, uint64_t until_ticks)
+{
+	if (!throttle_is_barred(source) || until_ticks > source->barred_until_ticks)
+		source->barred_until_ticks = until_ticks;
+	source->barred_in_epoch = load_once(bar_epoch);
+}
+
+bool throttle_is_barred(const struct throttle_source *source)
+{
+	return reactor_now() < source->barred_until_ticks &&
+	       source->barred_in_epoch == load_once(bar_epoch);
+}
+
+void throttle_lift_bars(void)
+{
+	__atomic_fetch_add(&bar_epoch, 1, __ATOMIC_RELAXED);
+}
 
 bool throttle_is_awaited(const struct gate *gate)
 {

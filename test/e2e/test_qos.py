@@ -19,6 +19,7 @@ from harness.serving import BDEV, create_bdev, iostat, serve_blk, serve_new
 from harness.wait import wait_until
 
 SLACK_S = 0.012
+BATCH = 32  # the most requests that a queue takes at once
 NO_LIMITS = dict.fromkeys(
     ["rw_ios_per_sec", "rw_mbytes_per_sec", "r_mbytes_per_sec", "w_mbytes_per_sec"], 0
 )
@@ -214,6 +215,33 @@ def test_a_drain_is_paid_for_and_frees_nobody_else(daemon):
         wait_until(lambda: iostat(daemon, "Other")["num_read_ops"] > done_so_far + 1)
         assert not late.done
         assert not others[-1].done
+
+
+@pytest.mark.parametrize("ending", ["lift", "raise"])
+def test_resetting_again_and_again_gains_a_bounded_amount(daemon, ending):
+    with attach_blk(serve_new(daemon)) as disk:
+
+        def reset():
+            disk.front_end.stop()
+            disk.front_end.start()
+
+        def fill_ring():
+            return [disk.submit_read(0, 512, layout=Layout(indirect=True)) for _ in range(120)]
+
+        limit(daemon, rw_ios_per_sec=1)
+        for _ in range(2):
+            requests = fill_ring()
+            disk.flush()
+            reset()
+            for request in requests:
+                disk.result(request)
+        requests = fill_ring()
+        for _ in range(8):
+            reset()
+        assert iostat(daemon)["num_read_ops"] <= 2 * 120 + BATCH
+        ENDINGS[ending](daemon, disk)
+        for request in requests:
+            disk.result(request)
 
 
 def test_data_is_right_while_limits_change(daemon):
