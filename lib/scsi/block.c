@@ -157,6 +157,8 @@ enum progress write_same(struct scsi_task *task)
 	task->moved_bytes = bytes;
 	if (!holds_only_zeros(task))
 		return task_hand_to_fiber(task);
+	if (!check_gathered(task))
+		return ENDED;
 	return start_range(task, BDEV_WRITE_ZEROES, task_write_flags(task, false) | may_unmap,
 			   range, task_io_done);
 }

@@ -140,6 +140,9 @@ static inline void task_gather(const struct scsi_task *task, size_t skip, void *
 	iov_gather(task->io.iov, task->iov_count, skip, to, length);
 }
 
+/* After gathering what is to be written. Fails the task where that may not be what was sent. */
+bool check_gathered(struct scsi_task *task);
+
 /* sense.c: each of these sets the task's outcome. */
 enum progress fail(struct scsi_task *task, enum scsi_sense sense);
 enum progress fail_at(struct scsi_task *task, enum scsi_sense sense, uint32_t byte);

@@ -52,6 +52,10 @@ static uint8_t *allocate_chunks(struct scsi_task *task, unsigned count)
 static bool transfer_wait(struct scsi_task *task, enum bdev_op op, unsigned flags, void *buffer,
 			  uint64_t offset, uint64_t length)
 {
+	/* Some devices leave a read's buffer alone, and a miscompare would tell what it held. */
+	if (op == BDEV_READ)
+		memset(buffer, 0, length);
+
 	int status = bdev_io_wait(lun_of(task)->desc, op, flags, buffer, offset, length);
 
 	if (status)
@@ -94,6 +98,8 @@ enum progress write_same_wait(struct scsi_task *task)
 	if (!chunk)
 		return ENDED;
 	repeat_block(task, chunk, MIN(length, CHUNK_BYTES));
+	if (!check_gathered(task))
+		return ENDED;
 	for (uint64_t at = 0; at < length; at += CHUNK_BYTES)
 		if (!transfer_wait(task, BDEV_WRITE, task_write_flags(task, false), chunk,
 				   offset + at, MIN(length - at, CHUNK_BYTES)))
@@ -167,6 +173,8 @@ enum progress compare_and_write_wait(struct scsi_task *task)
 
 	task->moved_bytes = 2 * length;
 	task_gather(task, 0, sent, 2 * length);
+	if (!check_gathered(task))
+		return ENDED;
 	bdev_pause_wait(lun->bdev);
 	if (transfer_wait(task, BDEV_READ, BDEV_IO_PAUSER, found, offset, length) &&
 	    compare(task, found, sent, length, 0))

@@ -5,6 +5,8 @@
  */
 #include "internal.h"
 
+#include <penstock/guest_memory.h>
+
 #define WRITE_BIT (SCSI_READ_10 ^ SCSI_WRITE_10)
 
 _Static_assert(BDEV_READ == false && BDEV_WRITE == true, "`data_out` is the operation");
@@ -62,6 +64,14 @@ enum progress task_reply(struct scsi_task *task, const void *data, size_t length
 	task->moved_bytes = MIN(length, task_room(task, false));
 	iov_scatter(task->io.iov, task->iov_count, 0, data, task->moved_bytes);
 	return ENDED;
+}
+
+bool check_gathered(struct scsi_task *task)
+{
+	if (!peer_buffers_are_lost(task->io.iov, task->iov_count))
+		return true;
+	fail(task, SCSI_SENSE_WRITE_ERROR);
+	return false;
 }
 
 static __attribute__((noinline)) void submit_any(struct scsi_lun *lun, struct scsi_task *task)

@@ -6,17 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.memory import MIB, Region
+from harness.rings import DESC_WRITE, Buffer
 from harness.scsi import (
     FUA,
+    HEADER,
     RESERVATION_CONFLICT,
+    RESPONSE,
     SYNCHRONIZE_CACHE,
     TEST_UNIT_READY,
     Function,
+    address,
     attach_scsi,
     block_cdb,
     serve_scsi,
 )
 from harness.serving import BDEV, DISK_BYTES, create_bdev, image_path, iostat
+from harness.wait import wait_until
 
 BLOCKS = DISK_BYTES // 512
 BLOCK = bytes(range(256)) * 2
@@ -197,6 +203,44 @@ def test_a_miscompare_gives_its_place_in_either_format(disk):
     assert flip(disk, CONTROL, 2, 0x04).good
     expected = struct.pack(">BBH3xB3BxQ", 0x72, 14, 0x1D00, 12, 0, 10, 0x80, 300_000)
     assert disk.command(cdb, data=data).sense_data == expected
+
+
+@pytest.mark.parametrize(
+    ("cdb", "size"),
+    [(block_cdb(0x8F, 0, 16, 2), 16 * 512), (block_cdb(0x89, 0, 16), 32 * 512)],
+    ids=["verify", "compare and write"],
+)
+def test_a_miscompare_tells_nothing_of_the_heap(start_daemon, monkeypatch, cdb, size):
+    """A null bdev leaves a read's buffer as it was, which may be another guest's data."""
+    monkeypatch.setenv("MALLOC_PERTURB_", "1")  # so that new memory is never zeros by luck
+    daemon = start_daemon()
+    with attach_scsi(serve_scsi(daemon, create_bdev(daemon, "null"))) as disk:
+        assert disk.command(cdb, data=bytes(size)).good
+
+
+@pytest.mark.parametrize(
+    ("cdb", "sound_data"),
+    [(block_cdb(0x93, 0, 8), b""), (block_cdb(0x89, 0, 1), BLOCK)],
+    ids=["write same", "compare and write"],
+)
+def test_lost_memory_is_not_written_as_zeros(daemon, cdb, sound_data):
+    """The block to be written lies in a file that has shrunk."""
+    path = serve_scsi(daemon, create_bdev(daemon))
+    with attach_scsi(path) as disk:
+        disk.write(0, BLOCK * 8)
+        region = disk.front_end.plug(Region(8 << 30, MIB))
+        disk.front_end.connection.sync()
+        queue, head = disk.queues[0], HEADER.pack(address(0), 0, cdb) + sound_data
+        place = queue.memory.allocate(len(head) + RESPONSE.size)
+        queue.memory.write(place, head)
+        os.ftruncate(region.fd, 0)
+        response = Buffer(place + len(head), RESPONSE.size, DESC_WRITE)
+        queue.submit_buffers(
+            [Buffer(place, len(head), 0), Buffer(region.address, 512, 0), response]
+        )
+        wait_until(lambda: "its file has shrunk" in daemon.log, "the loss to be noticed")
+    with attach_scsi(path) as disk:
+        assert disk.read(0, 8 * 512) == BLOCK * 8
 
 
 def test_write_same_and_lba_status(daemon, disk):
