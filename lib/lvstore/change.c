@@ -8,6 +8,7 @@
  */
 #include "mapper.h"
 
+#include <penstock/guest_memory.h>
 #include <string.h>
 
 #define NODES_PER_CHANGE 2
@@ -72,8 +73,8 @@ static void data_written(struct bdev_io *io, int status)
 		await_journal(change);
 }
 
-/* Lays the request's part over a granule's old data, and returns how long that part is. */
-static uint32_t overlay(struct change *change, unsigned granule)
+/* Lays the request's part over a granule's old data, and returns its length or an error. */
+static int overlay(struct change *change, unsigned granule)
 {
 	const struct lvstore *store = change->mapper->store;
 	const struct bdev_io *request = change->request;
@@ -84,10 +85,10 @@ static uint32_t overlay(struct change *change, unsigned granule)
 		MIN(offset + request->length, granule_start + store->granule_size) - start;
 	char *to = buffer_of(change, granule) + (start - granule_start);
 
-	if (request->op == BDEV_WRITE)
-		iov_gather(request->iov, request->iov_count, start - offset, to, length);
-	else
+	if (request->op != BDEV_WRITE)
 		memset(to, 0, length);
+	else if (peer_buffers_gather(request->iov, request->iov_count, start - offset, to, length))
+		return -EIO;
 	return length;
 }
 
@@ -98,12 +99,16 @@ static void write_data(struct change *change)
 	unsigned first = lowest_bit(change->claimed), last = 63 - __builtin_clzll(change->claimed);
 	bool pad_first = change->padded & BIT(first);
 	bool pad_last = last != first && change->padded & BIT(last);
-	uint32_t head = pad_first ? overlay(change, first) : 0;
-	uint32_t tail = pad_last ? overlay(change, last) : 0;
+	int head = pad_first ? overlay(change, first) : 0;
+	int tail = pad_last ? overlay(change, last) : 0;
 	uint64_t offset = request->offset & (store->cluster_size - 1);
 	uint64_t middle = request->length - head - tail;
 	unsigned count = 0;
 
+	if (head < 0 || tail < 0) {
+		change_end(change, -EIO);
+		return;
+	}
 	if (pad_first)
 		change->iov[count++] =
 			(struct iovec){buffer_of(change, first), store->granule_size};
