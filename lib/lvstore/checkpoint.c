@@ -125,7 +125,7 @@ static void describe_base(const struct bdev *base, struct superblock *super)
 {
 	if (!bdev_cache_id(base, super->cache_id))
 		uuid_clear(super->cache_id);
-	uuid_copy(super->base_uuid, base->uuid);
+	disk_identify_base(base, super->base_uuid);
 	super->base_size = base->size;
 	super->base_height = base->height;
 	memset(super->base_name, 0, sizeof(super->base_name));

@@ -159,6 +159,16 @@ bool disk_is_blank(const struct bdev *bdev)
 		(!volume_extent(disk_of(bdev)->volume, 0, &length) && length == JOURNAL_OFFSET));
 }
 
+/* A guest can learn its volume's UUID, but not its store's, so it cannot forge this. */
+void disk_identify_base(const struct bdev *base, uuid_t id)
+{
+	if (base->ops == &disk_ops)
+		uuid_generate_sha1(id, disk_of(base)->volume->store->super.uuid,
+				   (const char *)base->uuid, sizeof(uuid_t));
+	else
+		uuid_copy(id, base->uuid);
+}
+
 /* Images. */
 
 int disk_check_not_image(const struct lvol *volume, struct error *err)

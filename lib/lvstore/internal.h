@@ -406,6 +406,9 @@ void disk_unregister_wait(struct lvol *volume);
 void disk_offer_wait(struct lvol *volume);
 void disk_withdraw_wait(struct lvol *volume);
 
+/* What a superblock on this bdev has as its base_uuid. */
+void disk_identify_base(const struct bdev *base, uuid_t id);
+
 void disk_update_alias(struct lvol *volume);
 bool disk_is_blank(const struct bdev *bdev); /* a volume with nothing in the superblocks' places */
 

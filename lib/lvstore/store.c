@@ -386,9 +386,16 @@ static int check_home(const struct superblock *super, const struct bdev *base, s
 {
 	bool alike = base->ops != &disk_ops && base->height == super->base_height &&
 		     (base->size == super->base_size || strcmp(base->name, super->base_name) == 0);
+	uuid_t id;
 
-	if (alike || uuid_compare(base->uuid, super->base_uuid) == 0)
+	disk_identify_base(base, id);
+	if (alike || uuid_compare(id, super->base_uuid) == 0)
 		return 0;
+	if (base->ops == &disk_ops)
+		return error_set(
+			err, -EXDEV,
+			"volume store %s was not made on this volume from here, so it is left to the volume's user",
+			super->name);
 
 	char uuid[UUID_STR_LEN];
 

@@ -6,6 +6,7 @@ import os
 import random
 import struct
 import subprocess
+import uuid
 from pathlib import Path
 
 import pytest
@@ -129,13 +130,18 @@ def test_a_guests_store_stays_the_guests_and_ours_can_be_nested(daemon):
     daemon.rpc("bdev_lvol_create_lvstore", bdev_name="guest", lvs_name="theirs", cluster_sz=65536)
     daemon.rpc("bdev_uring_delete", name="guest")
     create_store(daemon)
-    create_volume(daemon, "v", 4)
-    write(daemon, "v", 0, image_path(daemon, "guest").read_bytes())
+    serial = uuid.UUID(create_volume(daemon, "v", 4))
+    forged = bytearray(image_path(daemon, "guest").read_bytes())
+    for at in SUPERBLOCKS:
+        struct.pack_into("<16s", forged, at + 112, serial.bytes)
+        struct.pack_into("<I", forged, at + 8, crc32c(forged[at + 12 : at + BLOCK]))
+    write(daemon, "v", 0, bytes(forged))
     create_volume(daemon, "outer", 8)
     daemon.rpc("bdev_lvol_create_lvstore", bdev_name="lvs/outer", lvs_name="inner")
     daemon.restart()
     open_base(daemon)
     assert store_names(daemon) == ["lvs", "inner"]
+    assert "theirs was not made on this volume" in daemon.log
 
 
 def test_examining_can_be_left_to_the_operator(daemon):
