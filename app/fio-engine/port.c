@@ -226,6 +226,8 @@ struct port *port_create(unsigned depth)
 		free(port);
 		return NULL;
 	}
+	/* On one core, each side would poll for the other while keeping it from running. */
+	reactors_avoid(&(cpu_set_t){0});
 	port->depth = depth;
 	port->reactor =
 		reactor_at(__atomic_fetch_add(&created, 1, __ATOMIC_RELAXED) % reactor_count());

@@ -136,6 +136,9 @@ unsigned reactor_count(void);
 struct reactor *reactor_at(unsigned index);
 unsigned reactor_core(const struct reactor *reactor);
 
+/* Moves the calling thread to those of its `cores` that have no reactor. False if none. */
+bool reactors_avoid(cpu_set_t *cores);
+
 /* How long a poller should go on polling after its last work, before it arms a wake-up and stops.
  */
 uint64_t reactor_linger_ticks(void);

@@ -122,10 +122,6 @@ void control_avoid_reactors(void)
 {
 	cpu_set_t cores;
 
-	if (sched_getaffinity(0, sizeof(cores), &cores))
-		return;
-	for (unsigned i = 0; i < reactor_count(); i++)
-		CPU_CLR(reactor_core(reactor_at(i)), &cores);
-	if (CPU_COUNT(&cores) && !sched_setaffinity(0, sizeof(cores), &cores))
+	if (reactors_avoid(&cores))
 		helpers_set_affinity(&cores);
 }

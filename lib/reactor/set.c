@@ -34,6 +34,15 @@ unsigned reactor_core(const struct reactor *reactor)
 	return reactor->core;
 }
 
+bool reactors_avoid(cpu_set_t *cores)
+{
+	if (sched_getaffinity(0, sizeof(*cores), cores))
+		return false;
+	for (unsigned i = 0; i < count; i++)
+		CPU_CLR(reactors[i]->core, cores);
+	return CPU_COUNT(cores) && !sched_setaffinity(0, sizeof(*cores), cores);
+}
+
 uint64_t reactor_linger_ticks(void)
 {
 	return linger_ticks;

@@ -161,7 +161,7 @@ def file(field: Field, section: Section) -> None:
 
 def nvme(field: Field, section: Section) -> None:
     grid, rows, pairs = section.grid(), {}, {}
-    for count in (1, 127):
+    for count in (1, 128):
         names = f"vfio-user NVMe, depth {count}", f"vhost-user-blk, depth {count}"
         rows[names[0]] = Layout("nvme"), Load(count)
         rows[names[1]] = Layout("blk"), Load(count)

@@ -184,8 +184,6 @@ class RpcTarget:
 
 
 def _qemu_drive(drive: str) -> str:
-    if is_pci_address(drive):
-        return f"driver=nvme,device={drive},namespace=1"
     driver = "host_device" if Path(drive).is_block_device() else "file"
     path = drive.replace(",", ",,")
     return f"driver={driver},filename={path},cache.direct=on,aio=native,locking=off"
@@ -216,9 +214,8 @@ def _qemu_disk(bench: Bench, layout: Layout, disk: int) -> list[str]:
 
 
 def _qemu_takes(bench: Bench, layout: Layout) -> bool:
-    # Its NVMe driver opens a drive for one node only.
-    shares_pci = layout.disks > len(bench.drives) and any(map(is_pci_address, bench.drives))
-    return layout.export == "blk" and layout.store != "lvol" and not shares_pci
+    has_pci_drive = any(map(is_pci_address, bench.drives))
+    return layout.export == "blk" and layout.store != "lvol" and not has_pci_drive
 
 
 @dataclass(frozen=True)

@@ -192,6 +192,21 @@ def test_the_target_counts_what_is_reported(endless, daemon, kind):
     assert stats["num_read_ops"] / served == pytest.approx(0.7, abs=0.06)
 
 
+def test_a_vfio_user_target_is_verified_by_the_driver_alone(endless, daemon):
+    method, params = malloc("Ram", 1)
+    nqn = "nqn.2024-01.org.example:perf"
+    address = {"trtype": "VFIOUSER", "traddr": str(daemon.dir), "trsvcid": "0"}
+    daemon.rpc(method, **params)
+    daemon.rpc("nvmf_create_transport", trtype="VFIOUSER")
+    daemon.rpc("nvmf_create_subsystem", nqn=nqn)
+    daemon.rpc("nvmf_subsystem_add_ns", nqn=nqn, namespace={"bdev_name": "Ram"})
+    daemon.rpc("nvmf_subsystem_add_listener", nqn=nqn, listen_address=address)
+    flags = ["--nvme", daemon.dir, "-m", mask(CORES), "-C", "-q", "32", "-o", "16K"]
+    total = endless([], *flags).stop_after(2000)["total"]
+    (stats,) = daemon.rpc("bdev_get_iostat")["bdevs"]
+    assert stats["num_read_ops"] + stats["num_write_ops"] >= total["requests"] > 0
+
+
 def test_a_target_that_dies_ends_the_run(endless, daemon):
     run = endless([], *serve(daemon, "blk"))
     run.wait_for_requests(1)
