@@ -86,6 +86,14 @@ def test_a_held_request_goes_on(daemon, disk, release):
     assert disk.result(request) == b""
 
 
+def test_a_long_latency_does_not_delay_a_stop(daemon):
+    create_delay(daemon, HOUR_US, HOUR_US, create_bdev(daemon))
+    with attach_blk(serve_blk(daemon, "Slow")) as disk:
+        request = held_write(daemon, disk)
+        daemon.stop()
+        assert disk.result(request) == b""
+
+
 def test_a_lower_latency_frees_waiting_requests(daemon):
     create_delay(daemon, HOUR_US, HOUR_US, create_bdev(daemon))
     with attach_blk(serve_blk(daemon, "Slow")) as disk:

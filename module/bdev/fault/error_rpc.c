@@ -56,24 +56,6 @@ RPC_METHOD(bdev_error_delete, delete_wait, struct bdev_name_args, RPC_RUNTIME | 
 	   "Deletes an error bdev. Requests that it holds go on first.",
 	   RPC_REQUIRED(name, "The error bdev"));
 
-/* A stop drains every queue, and would wait for ever for a request that is held. */
-static void let_go_at_stop_wait(void *unused)
-{
-	struct condition never = {0};
-	struct bdev_declaration *declaration = NULL;
-
-	(void)unused;
-	rpc_condition_wait(&never, WAIT_FOREVER);
-	while ((declaration = bdev_declaration_next(&kind.declaration, declaration))) {
-		if (!declaration->base || fault_of(declaration)->letting_go)
-			continue;
-		bdev_declaration_lock_wait(declaration);
-		fault_let_go_wait(declaration);
-		bdev_declaration_unlock(declaration);
-		declaration = NULL; /* the list may have changed */
-	}
-}
-
 enum io_type { IO_CLEAR, IO_READ, IO_WRITE, IO_UNMAP, IO_FLUSH, IO_ALL };
 
 struct inject_args {
@@ -113,7 +95,6 @@ static void set_rules_wait(struct fault *fault, const struct inject_args *args)
 
 static int inject_wait(const void *data, json_t **result, struct error *err)
 {
-	static bool watching_for_stop;
 	const struct inject_args *args = data;
 	struct fault *fault = fault_get(&kind, args->name, err);
 
@@ -122,11 +103,6 @@ static int inject_wait(const void *data, json_t **result, struct error *err)
 		return -ENODEV;
 	if (args->error_type == ERROR_CORRUPT && args->io_type != IO_CLEAR && !args->corrupt_value)
 		return error_set(err, -EINVAL, "corrupt_data needs a corrupt_value from 1 to 255");
-	if (args->error_type == ERROR_PENDING && !watching_for_stop) {
-		if (fiber_spawn(let_go_at_stop_wait, NULL))
-			return error_set(err, -ENOMEM, "no memory is left to hold requests");
-		watching_for_stop = true;
-	}
 	bdev_declaration_lock_wait(&fault->declaration);
 	set_rules_wait(fault, args);
 	bdev_declaration_unlock(&fault->declaration);

@@ -2,6 +2,7 @@
 #include "fault.h"
 
 #include <penstock/log.h>
+#include <penstock/rpc.h>
 #include <string.h>
 
 static const struct fault_kind *kind_of(const struct bdev_declaration *declaration)
@@ -74,11 +75,35 @@ struct fault *fault_get(const struct fault_kind *kind, const char *name, struct 
 	return NULL;
 }
 
+/* A stop drains every queue, and would wait for a request that is held or delayed. */
+static void let_go_at_stop_wait(void *unused)
+{
+	struct condition never = {0};
+	struct bdev_declaration *declaration = NULL;
+
+	(void)unused;
+	rpc_condition_wait(&never, WAIT_FOREVER);
+	while ((declaration = bdev_declaration_next(NULL, declaration))) {
+		if (declaration->ops->build_wait != fault_build_wait || !declaration->base ||
+		    fault_of(declaration)->letting_go)
+			continue;
+		bdev_declaration_lock_wait(declaration);
+		fault_let_go_wait(declaration);
+		bdev_declaration_unlock(declaration);
+		declaration = NULL; /* the list may have changed */
+	}
+}
+
 int fault_create_wait(const struct fault_kind *kind, const char *name, const char *base_name,
 		      const uuid_t uuid, const struct fault_settings *settings, struct error *err)
 {
+	static bool watching_for_stop;
+
 	if (bdev_find(name) || fault_get(kind, name, NULL))
 		return error_set(err, -EEXIST, "File exists: the name '%s' is taken", name);
+	if (!watching_for_stop && fiber_spawn(let_go_at_stop_wait, NULL))
+		return error_set(err, -ENOMEM, "no memory is left to make bdev %s", name);
+	watching_for_stop = true;
 
 	struct fault *fault = zalloc(sizeof(*fault));
 
