@@ -184,6 +184,9 @@ def test_a_split_is_made_whole_or_not_at_all(daemon):
     split = {"base_bdev": BDEV, "split_count": 4}
     assert f"{BDEV}p2" in refusal(daemon, "bdev_split_create", **split).message
     assert "too few" in refusal(daemon, "bdev_split_create", **split, split_size_mb=17).message
+    assert "multiple" in refusal(daemon, "bdev_split_create", **split, split_size_bytes=9).message
+    both = {"split_size_mb": 1, "split_size_bytes": 512}
+    assert "not both" in refusal(daemon, "bdev_split_create", **split, **both).message
     assert "not split" in refusal(daemon, "bdev_split_delete", base_bdev=BDEV).message
     assert daemon.rpc("bdev_split_create", **split, split_size_mb=7) == [f"{BDEV}p0", f"{BDEV}p1"]
     assert "already" in refusal(daemon, "bdev_split_create", **split).message

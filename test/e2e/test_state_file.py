@@ -39,6 +39,21 @@ def crash(daemon):
     daemon.start()
 
 
+@pytest.mark.parametrize("count", [2, 3])  # parts that are whole MiB, and parts that are not
+def test_parts_stay_where_they_are_when_their_base_has_grown(daemon, count):
+    base = create_bdev(daemon, "uring")
+    parts = daemon.rpc("bdev_split_create", base_bdev=base, split_count=count)
+    socket = serve_blk(daemon, parts[1])
+    with attach_blk(socket) as disk:
+        disk.write(0, b"x" * 512)
+    with image_path(daemon).open("ab") as image:
+        image.truncate(2 * image.tell())
+    daemon.rpc("bdev_uring_rescan", name=base)
+    crash(daemon)
+    with attach_blk(socket) as disk:
+        assert disk.read(0, 512) == b"x" * 512
+
+
 def test_changes_outlive_a_kill_and_a_stop(daemon):
     socket = serve_blk(daemon, create_bdev(daemon, "uring"))
     serve_scsi(daemon, create_bdev(daemon, "null", "kept"), controller="scsi")

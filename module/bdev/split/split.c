@@ -9,7 +9,7 @@
 struct split {
 	struct bdev_declaration declaration;
 	uint32_t count;
-	uint64_t size_mb;
+	uint64_t part_bytes; /* 0 until a base has been shared out, if no size was given */
 };
 
 struct part {
@@ -99,16 +99,20 @@ static struct split *split_of(const struct bdev_declaration *declaration)
 
 static int build_wait(struct bdev_declaration *declaration, struct error *err)
 {
-	const struct split *split = split_of(declaration);
+	struct split *split = split_of(declaration);
 	const struct bdev *base = bdev_of(declaration->base);
-	uint64_t size = split->size_mb ? split->size_mb * MiB
-				       : round_down(base->size / split->count, base->block_size);
+	uint64_t size =
+		split->part_bytes ?: round_down(base->size / split->count, base->block_size);
 
 	if (size == 0 || size > base->size)
 		return error_set(err, -EINVAL,
 				 "its %" PRIu64
 				 " bytes are too few; lower split_count or split_size_mb",
 				 base->size);
+	if (size % base->block_size)
+		return error_set(err, -EINVAL,
+				 "split_size_bytes must be a multiple of its block size, %u",
+				 base->block_size);
 
 	uint32_t count = MIN(split->count, base->size / size);
 	int rc = 0;
@@ -118,17 +122,22 @@ static int build_wait(struct bdev_declaration *declaration, struct error *err)
 			    split->count);
 	for (uint32_t i = 0; i < count && rc == 0; i++)
 		rc = add_part_wait(declaration, i, size, err);
+	/* A base that has grown by the next time must not move the parts off their data. */
+	if (rc == 0)
+		split->part_bytes = size;
 	return rc;
 }
 
 static void save_config(const struct bdev_declaration *declaration, json_t *calls)
 {
 	const struct split *split = split_of(declaration);
+	bool in_mib = split->part_bytes % MiB == 0;
 
 	rpc_config_add(calls, "bdev_split_create",
 		       json_pack("{s:s, s:i, s:o}", "base_bdev", declaration->base_name,
-				 "split_count", split->count, "split_size_mb",
-				 rpc_json_u64(split->size_mb)));
+				 "split_count", split->count,
+				 in_mib ? "split_size_mb" : "split_size_bytes",
+				 rpc_json_u64(split->part_bytes / (in_mib ? MiB : 1))));
 }
 
 static void destroy(struct bdev_declaration *declaration)
@@ -157,7 +166,7 @@ static struct bdev_declaration *find_split(const char *base_name)
 struct split_args {
 	const char *base_bdev;
 	uint32_t split_count;
-	uint64_t split_size_mb;
+	uint64_t split_size_mb, split_size_bytes;
 };
 
 static json_t *part_names(const struct split *split)
@@ -174,6 +183,9 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct split_args *args = data;
 
+	if (args->split_size_mb && args->split_size_bytes)
+		return error_set(err, RPC_INVALID_PARAMS,
+				 "give split_size_mb or split_size_bytes, not both");
 	if (find_split(args->base_bdev))
 		return error_set(err, RPC_INVALID_PARAMS,
 				 "bdev %s is split already; call bdev_split_delete first",
@@ -182,7 +194,7 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	struct split *split = zalloc(sizeof(*split));
 
 	split->count = args->split_count;
-	split->size_mb = args->split_size_mb;
+	split->part_bytes = args->split_size_bytes ?: args->split_size_mb * MiB;
 	if (bdev_declare_wait(&split->declaration, &split_ops, args->base_bdev, err))
 		return RPC_INVALID_PARAMS;
 	*result = part_names(split);
@@ -194,7 +206,8 @@ RPC_METHOD(bdev_split_create, create_wait, struct split_args, RPC_RUNTIME | RPC_
 	   RPC_REQUIRED(base_bdev, "The bdev to split"),
 	   RPC_REQUIRED(split_count, "The number of parts", RPC_RANGE(1, MAX_PARTS)),
 	   RPC_OPTIONAL(split_size_mb, "Each part's size in MiB; by default they fill the base",
-			RPC_RANGE(0, INT64_MAX / MiB)));
+			RPC_RANGE(0, INT64_MAX / MiB)),
+	   RPC_OPTIONAL(split_size_bytes, "The same in bytes, in place of split_size_mb"));
 
 static int delete_wait(const void *data, json_t **result, struct error *err)
 {

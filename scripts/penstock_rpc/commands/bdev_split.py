@@ -11,6 +11,7 @@ COMMANDS = [
         BASE,
         arg("split_count", "the number of parts", int),
         opt("-s --split-size-mb", "each part's size in MiB (default: an equal share)", int),
+        opt("--split-size-bytes", "the same in bytes", int),
         show=as_words,
     ),
     Command("bdev_split_delete", "Delete the parts of a split bdev.", BASE),
