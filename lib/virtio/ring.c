@@ -8,8 +8,8 @@
 #include <linux/virtio_config.h>
 #include <linux/virtio_ring.h>
 #include <penstock/dma.h>
+#include <penstock/peer_event.h>
 #include <penstock/virtio.h>
-#include <sys/eventfd.h>
 
 #define WRAP 0x8000
 #define PACKED_AVAILABLE (1 << VRING_PACKED_DESC_F_AVAIL)
@@ -97,7 +97,7 @@ void virtio_ring_publish(struct virtio_ring *ring)
 		dma_write_barrier();
 		*ring->doorbell = ring->index;
 	} else {
-		eventfd_write(ring->kick_fd, 1);
+		peer_event_signal(ring->kick_fd);
 	}
 }
 

@@ -6,6 +6,7 @@
  */
 #include <fcntl.h>
 #include <linux/virtio_ids.h>
+#include <penstock/peer_event.h>
 #include <penstock/vhost_wire.h>
 #include <penstock/virtio.h>
 #include <string.h>
@@ -314,7 +315,9 @@ static int hand_over_wait(struct user_link *user, struct virtio_ring *ring, stru
 	ring->call_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	if (ring->kick_fd < 0 || ring->call_fd < 0)
 		return error_set(err, -errno, "cannot create an eventfd: %m");
-	if (set_state_wait(user, VHOST_SET_VRING_NUM, ring, ring->size, err) ||
+	/* We made it, but from now on the back end can make a write to it block. */
+	if (peer_event_accept(ring->kick_fd, err) ||
+	    set_state_wait(user, VHOST_SET_VRING_NUM, ring, ring->size, err) ||
 	    set_state_wait(user, VHOST_SET_VRING_BASE, ring, base, err) ||
 	    tell_wait(user, &addresses, err) ||
 	    set_number_wait(user, VHOST_SET_VRING_CALL, ring->index, &ring->call_fd, err))

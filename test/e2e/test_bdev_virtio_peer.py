@@ -46,7 +46,9 @@ class Stage:
     def attach(self, **params):
         attaching = self.begin_attaching(**params)
         puppet = self.accept()
-        puppet.complete(puppet.take())
+        # It is asked for its serial number, and read by modules that look for their metadata.
+        while wait_until(lambda: attaching.done() or puppet.has_request()) and not attaching.done():
+            puppet.complete(puppet.take())
         assert attaching.result() == ["V"]
         return puppet, self.cleanup.enter_context(attach_blk(serve_blk(self.daemon, "V")))
 
@@ -126,6 +128,16 @@ def test_a_status_that_is_never_written_is_an_error(stage):
     request = disk.submit_write(0, bytes(512))
     puppet.give_back(puppet.take_request().head)
     assert disk.status(request)
+
+
+def test_a_full_kick_descriptor_does_not_block_the_reactor(stage):
+    puppet, disk = stage.attach()
+    os.eventfd_read(puppet.kick_fd)
+    os.eventfd_write(puppet.kick_fd, (1 << 64) - 2)
+    os.set_blocking(puppet.kick_fd, True)
+    request = disk.submit_write(0, bytes(512))
+    puppet.complete(puppet.take_request())
+    disk.result(request)
 
 
 def reply(message, payload, flags=5, size=None):

@@ -66,7 +66,7 @@ class Puppet:
         self.answers = answers or {}
         self.channel = Channel(listener.accept()[0])
         self.memory_fd = -1
-        self.call_fd = -1
+        self.call_fd = self.kick_fd = -1
         self.started = False
         self.taken = self.used = 0
         self._thread = Thread(target=self._answer_all, daemon=True)
@@ -101,18 +101,20 @@ class Puppet:
             self.descriptors, self.device, self.driver = (at - self.base for at in areas)
         elif message == Message.SET_VRING_CALL:
             self.call_fd = fds.pop()
+        elif message == Message.SET_VRING_KICK:
+            self.kick_fd = fds.pop()
         elif message == Message.SET_VRING_ENABLE:
             self.started = True
         return None
 
-    def _has_request(self) -> bool:
+    def has_request(self) -> bool:
         return self.started and self._read("<H", self.driver + 2)[0] != self.taken
 
     def _read(self, layout: str, at: int) -> tuple[int, ...]:
         return struct.unpack_from(layout, self.memory, at)
 
     def take(self) -> Chain:
-        wait_until(self._has_request, "a request")
+        wait_until(self.has_request, "a request")
         head = index = self._read("<H", self.driver + 4 + 2 * (self.taken % self.ring_size))[0]
         self.taken += 1
         buffers, flags = [], 1
@@ -151,6 +153,7 @@ class Puppet:
         if self.memory_fd >= 0:
             self.memory.close()
             os.close(self.memory_fd)
-        if self.call_fd >= 0:
-            os.close(self.call_fd)
-        self.memory_fd = self.call_fd = -1
+        for fd in (self.call_fd, self.kick_fd):
+            if fd >= 0:
+                os.close(fd)
+        self.memory_fd = self.call_fd = self.kick_fd = -1
