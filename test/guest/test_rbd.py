@@ -14,8 +14,14 @@ from guest.rig import system_qemu
 from harness.blk import attach_blk
 from harness.ceph import POOL, Ceph
 from harness.daemon import RpcError
+from harness.disk import DiskError
+from harness.layout import Layout
 from harness.load import Load
+from harness.memory import GIB, Region
+from harness.rings import DESC_INDIRECT, Buffer
 from harness.serving import serve_blk, serve_new
+from harness.survival import requests_in_flight
+from harness.wait import wait_until
 
 DATA = bytes(range(256)) * 16
 
@@ -87,6 +93,28 @@ def test_odd_requests_zeroing_and_discard(ceph, daemon):
         assert ceph.export(image)[3 * MIB : 5 * MIB] == load.model
         disk.discard(0, 8 * MIB)
         assert ceph.used_bytes(image) == 0
+
+
+@pytest.mark.parametrize("noticed", [True, False])
+def test_lost_memory_is_not_written_to_the_image(ceph, daemon, noticed):
+    image = ceph.create_image(f"lost{noticed}", 8)
+    bdev = create(daemon, image, config=options(ceph))
+    held = f"EE_{bdev}"
+    daemon.rpc("bdev_error_create", base_name=bdev)
+    with attach_blk(serve_blk(daemon, held)) as disk:
+        disk.write(0, DATA)
+        region = disk.front_end.plug(Region(8 * GIB, MIB))
+        daemon.rpc("bdev_error_inject_error", name=held, io_type="write", error_type="pending")
+        write = disk.submit_write(0, b"w" * 512, layout=Layout(data_address=region.address))
+        wait_until(lambda: requests_in_flight(daemon), "the write to be held")
+        os.ftruncate(region.fd, 0)
+        if noticed:
+            disk.queues[0].submit_buffers([Buffer(region.address, 48, DESC_INDIRECT)])
+            wait_until(lambda: "error:" in daemon.log, "the loss to be noticed")
+        daemon.rpc("bdev_error_resume_pending", name=held)
+        with pytest.raises(DiskError):
+            disk.result(write)
+    assert ceph.export(image)[: len(DATA)] == DATA
 
 
 def test_a_completed_write_outlives_the_daemon_whatever_the_options(ceph, daemon):

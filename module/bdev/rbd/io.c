@@ -1,6 +1,7 @@
 /* An RBD bdev's requests. They travel as messages, so a reactor that waits for Ceph can sleep. */
 #include "image.h"
 
+#include <penstock/guest_memory.h>
 #include <string.h>
 
 static struct image_request *request_of(struct message *message)
@@ -55,12 +56,23 @@ static void completed(rbd_completion_t completion, void *request)
 	send_back(request, result);
 }
 
+/* librbd would copy the zeros that cover lost memory, so any fault is brought on beforehand. */
+static bool has_lost_its_data(const struct bdev_io *io)
+{
+	for (const struct iovec *iov = io->iov; iov < io->iov + io->iov_count; iov++)
+		if (iov->iov_len)
+			(void)((const volatile char *)iov->iov_base)[iov->iov_len - 1];
+	return peer_buffers_are_lost(io->iov, io->iov_count);
+}
+
 static int call_librbd(rbd_image_t image, const struct bdev_io *io, rbd_completion_t completion)
 {
 	switch (io->op) {
 	case BDEV_READ:
 		return ceph.rbd_aio_readv(image, io->iov, io->iov_count, io->offset, completion);
 	case BDEV_WRITE:
+		if (has_lost_its_data(io))
+			return -EFAULT;
 		return ceph.rbd_aio_writev(image, io->iov, io->iov_count, io->offset, completion);
 	case BDEV_UNMAP:
 		return ceph.rbd_aio_discard(image, io->offset, io->length, completion);
