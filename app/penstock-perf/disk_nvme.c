@@ -8,6 +8,8 @@
 #include <string.h>
 
 #define REAP_BATCH 32
+/* As long as a guest's. Even a shadow doorbell may have to be rung on each lap of a queue. */
+#define MIN_QUEUE_DEPTH 255U
 
 struct drive {
 	struct nvme_controller *controller;
@@ -96,7 +98,8 @@ static int create_queues(struct disk *disk, struct error *err)
 	for (unsigned i = 0; i < disk->job_count; i++) {
 		struct nvme_queue *queue;
 
-		if (nvme_queue_create(drive->controller, options.depth, &queue, err))
+		if (nvme_queue_create(drive->controller, MAX(options.depth, MIN_QUEUE_DEPTH),
+				      &queue, err))
 			return err->code;
 		if (nvme_queue_depth(queue) < options.depth)
 			return error_set(err, -ERANGE, "it takes -q up to %u",
