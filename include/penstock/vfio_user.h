@@ -44,7 +44,7 @@ struct vfio_user_server {
 	const char *path; /* of the socket; also its name in messages */
 	uint16_t vendor_id, device_id;
 	uint32_t class_code;
-	uint32_t bar_size;		       /* a power of two */
+	uint32_t bar_size;			 /* a power of two */
 	uint32_t mappable_offset, mappable_size; /* what clients may map of the BAR; 0 for none */
 	unsigned vector_count;
 

@@ -198,8 +198,8 @@ static int connect_to(struct vfio_user_link *link, struct error *err)
 	if (connect(link->fd, (struct sockaddr *)&address, sizeof(address)) ||
 	    epoll_ctl(link->link.removal_fd, EPOLL_CTL_ADD, link->fd,
 		      &(struct epoll_event){.events = EPOLLRDHUP}))
-		return error_set(err, -errno, "cannot connect to %s: %m; is a target listening there?",
-				 path);
+		return error_set(err, -errno,
+				 "cannot connect to %s: %m; is a target listening there?", path);
 	return 0;
 }
 
@@ -213,7 +213,8 @@ static int greet(struct vfio_user_link *link, struct error *err)
 	int size = run(link, VFIO_USER_VERSION, &call, sizeof(call.version) + sizeof(capabilities),
 		       -1, NULL);
 
-	if (size >= 0 && (size < (int)sizeof(call.version) || call.version.major != VFIO_USER_MAJOR))
+	if (size >= 0 &&
+	    (size < (int)sizeof(call.version) || call.version.major != VFIO_USER_MAJOR))
 		size = -EPROTO;
 	if (size < 0)
 		return error_set(err, size, "no vfio-user server answers in %s: %s%s",
@@ -244,13 +245,15 @@ static bool offers_doorbells(const struct vfio_user_sparse_region *region, int s
 	       region->capability.id == VFIO_REGION_INFO_CAP_SPARSE_MMAP && region->area_count &&
 	       region->area.offset == NVME_REG_DOORBELLS &&
 	       region->area.size >= NVME_MIN_PAGE_SIZE && !fstat(fd, &file) &&
-	       range_fits(region->info.offset, NVME_REG_DOORBELLS + NVME_MIN_PAGE_SIZE, file.st_size);
+	       range_fits(region->info.offset, NVME_REG_DOORBELLS + NVME_MIN_PAGE_SIZE,
+			  file.st_size);
 }
 
 /* Where the server does not offer the page, doorbells go by messages. */
 static void map_doorbells(struct vfio_user_link *link)
 {
-	struct call call = {.region.info = {.argsz = MAX_PAYLOAD, .index = VFIO_PCI_BAR0_REGION_INDEX}};
+	struct call call = {
+		.region.info = {.argsz = MAX_PAYLOAD, .index = VFIO_PCI_BAR0_REGION_INDEX}};
 	int fd = -1;
 	int size = run(link, VFIO_USER_GET_REGION_INFO, &call, sizeof(call.region.info), -1, &fd);
 	void *page = MAP_FAILED;
@@ -280,7 +283,9 @@ static int vfio_user_open(const char *address, struct nvme_link **opened, struct
 	struct vfio_user_link *link = zalloc(sizeof(*link));
 
 	*link = (struct vfio_user_link){
-		.link = {.address = string_copy(address), .numa_node = ENV_ANY_NODE, .removal_fd = -1},
+		.link = {.address = string_copy(address),
+			 .numa_node = ENV_ANY_NODE,
+			 .removal_fd = -1},
 		.fd = -1,
 		.next_iova = FIRST_IOVA,
 	};
@@ -308,14 +313,15 @@ static int vfio_user_map(struct nvme_link *nvme, void *address, size_t size, uin
 
 	if (fd < 0 || ftruncate(fd, (off_t)size) ||
 	    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) ||
-	    mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
+	    mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
+		    MAP_FAILED)
 		status = -errno;
 	else
 		status = run(link, VFIO_USER_DMA_MAP, &call, sizeof(call.map), fd, NULL);
 	close_fd(&fd);
 	if (status < 0)
-		return error_set(err, status, "cannot share %zu KiB with the server: %s", size / 1024,
-				 strerror(-status));
+		return error_set(err, status, "cannot share %zu KiB with the server: %s",
+				 size / 1024, strerror(-status));
 	*iova = link->next_iova;
 	link->next_iova += round_up(size, IOVA_ALIGNMENT);
 	return 0;

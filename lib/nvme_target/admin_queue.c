@@ -44,7 +44,8 @@ static const uint32_t *find_doorbells(struct nvmet_controller *controller)
 	if (!controller->shadow.configured)
 		return controller->doorbells;
 
-	uint32_t *shadow = nvmet_host_pointer(controller, controller->shadow.doorbells_address, size);
+	uint32_t *shadow =
+		nvmet_host_pointer(controller, controller->shadow.doorbells_address, size);
 	uint32_t *events = nvmet_host_pointer(controller, controller->shadow.events_address, size);
 
 	if (!shadow || !events)

@@ -42,8 +42,9 @@ static void enable_wait(struct nvmet_controller *controller)
 	struct error err;
 
 	if (controller->cc & (NVME_CC_CSS | NVME_CC_MPS | NVME_CC_AMS))
-		nvmet_fail(controller,
-			   "the host asked for a command set, page size or arbitration not on offer");
+		nvmet_fail(
+			controller,
+			"the host asked for a command set, page size or arbitration not on offer");
 	else if (nvmet_admin_queue_start(controller, &err) ||
 		 nvmet_writer_join_wait(controller->subsystem, &err))
 		nvmet_fail(controller, "%s", err.message);
@@ -188,7 +189,8 @@ static void write_register(struct nvmet_controller *controller, uint64_t offset,
 	}
 }
 
-/* Linux rings for queues that it has just deleted, so that is no fault. Creation clears the bell. */
+/* Linux rings for queues that it has just deleted, so that is no fault. Creation clears the bell.
+ */
 static void ring_doorbell(struct nvmet_controller *controller, unsigned doorbell, uint32_t value)
 {
 	controller->doorbell_writes++;

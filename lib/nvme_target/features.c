@@ -11,7 +11,7 @@
 #define VECTOR_UNCOALESCED BIT(16)
 
 /* Whatever the host asks for, it gets all that there are. */
-#define QUEUE_COUNTS                                     \
+#define QUEUE_COUNTS                                      \
 	(NVME_PUT(NVME_QUEUES_SQ, NVMET_MAX_QUEUES - 2) | \
 	 NVME_PUT(NVME_QUEUES_CQ, NVMET_MAX_QUEUES - 2))
 

@@ -31,7 +31,7 @@ struct nvmet_ring {
 	uint32_t *doorbell;    /* the register, or its shadow */
 	uint32_t *event_index; /* NULL without a shadow */
 	uint32_t head, tail;   /* the host's end is as it was last read and checked */
-	uint32_t silenced_at; /* the doorbell when the event index was last moved away */
+	uint32_t silenced_at;  /* the doorbell when the event index was last moved away */
 	uint32_t size;
 	uint16_t id;
 	uint64_t address;

@@ -88,7 +88,8 @@ static int start_dataset(struct nvmet_request *request, const struct nvme_comman
 
 	if (status)
 		return status;
-	/* The list is a page at most, so its buffers are not in the overflow that it is copied to. */
+	/* The list is a page at most, so its buffers are not in the overflow that it is copied to.
+	 */
 	iov_gather(request->io.iov, request->io.iov_count, 0, nvmet_overflow_of(request)->ranges,
 		   length);
 	request->nsid = command->nsid;

@@ -49,7 +49,8 @@ static void fill_health_wait(const struct nvmet_controller *controller,
 static void fill_effects(const struct nvmet_controller *controller, struct effects_log *log)
 {
 	for (unsigned opcode = 0; opcode <= UINT8_MAX; opcode++)
-		log->admin[opcode] = nvmet_admin_supports(controller, opcode) ? EFFECT_SUPPORTED : 0;
+		log->admin[opcode] =
+			nvmet_admin_supports(controller, opcode) ? EFFECT_SUPPORTED : 0;
 	log->io[NVME_IO_FLUSH] = log->io[NVME_IO_READ] = EFFECT_SUPPORTED;
 	log->io[NVME_IO_WRITE] = log->io[NVME_IO_WRITE_ZEROES] = log->io[NVME_IO_DATASET] =
 		EFFECT_SUPPORTED | EFFECT_CHANGES_DATA;

@@ -149,11 +149,13 @@ static ALWAYS_INLINE struct nvme_command read_command(const volatile struct nvme
 	};
 }
 
-/* A read or a write of one piece of memory. Nothing here branches on which, since hosts mix them. */
+/* A read or a write of one piece of memory. Nothing here branches on which, since hosts mix them.
+ */
 static ALWAYS_INLINE bool start_plain(struct nvmet_cq *cq, struct nvmet_request *request,
 				      const struct nvme_command *command)
 {
-	_Static_assert(NVME_IO_READ - NVME_IO_WRITE == BDEV_WRITE && !BDEV_READ, "one gives the other");
+	_Static_assert(NVME_IO_READ - NVME_IO_WRITE == BDEV_WRITE && !BDEV_READ,
+		       "one gives the other");
 	uint32_t op = NVME_IO_READ - command->opcode, index = command->nsid - 1;
 
 	if (unlikely(op > BDEV_WRITE || index >= cq->path_count ||
@@ -317,8 +319,8 @@ static void attach(struct queue *queue)
 
 		cq->paths[i] = (struct nvmet_path){0};
 		if (desc)
-			cq->paths[i] = (struct nvmet_path){bdev_channel(desc),
-							   __builtin_ctz(bdev_of(desc)->block_size)};
+			cq->paths[i] = (struct nvmet_path){
+				bdev_channel(desc), __builtin_ctz(bdev_of(desc)->block_size)};
 	}
 }
 

@@ -148,7 +148,8 @@ int vfio_user_handle_wait(struct vfio_user_client *client, struct vfio_user_mess
 	unsigned command = message->header.command;
 
 	if (client->greeted == (command == VFIO_USER_VERSION))
-		return error_set(err, -EPROTO, "the version must be its first command, and only that");
+		return error_set(err, -EPROTO,
+				 "the version must be its first command, and only that");
 	if (command >= ARRAY_SIZE(commands) || !commands[command].run_wait)
 		return error_set(err, -ENOTSUP, "it is not supported");
 	if (message->size < commands[command].min_size)

@@ -5,7 +5,7 @@
 #include <penstock/vfio_user.h>
 #include <penstock/vfio_user_wire.h>
 
-#define MAX_FDS 16 /* in one message; QEMU refuses a server that offers more */
+#define MAX_FDS 16	  /* in one message; QEMU refuses a server that offers more */
 #define MAX_TRANSFER 4096 /* of one region access */
 
 /* The MSI-X table, and then the pending bits. */

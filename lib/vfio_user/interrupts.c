@@ -70,9 +70,9 @@ int vfio_user_interrupts_open(struct interrupts *interrupts, struct error *err)
 	interrupts->unmask.ready = unmask_asked;
 	interrupts->review_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 
-	int rc = interrupts->review_fd < 0
-			 ? -errno
-			 : watch_start(&interrupts->review, interrupts->review_fd, EPOLLIN | EPOLLET);
+	int rc = interrupts->review_fd < 0 ? -errno
+					   : watch_start(&interrupts->review, interrupts->review_fd,
+							 EPOLLIN | EPOLLET);
 
 	return rc ? error_set(err, rc, "cannot create an eventfd: %s", strerror(-rc)) : 0;
 }
@@ -194,7 +194,8 @@ static int act(struct interrupts *interrupts, const struct vfio_user_message *me
 	       uint32_t action, struct error *err)
 {
 	const struct vfio_user_irq_set *set = &message->irq_set;
-	const char *chosen = set->flags & VFIO_IRQ_SET_DATA_BOOL ? message->bytes + sizeof(*set) : NULL;
+	const char *chosen =
+		set->flags & VFIO_IRQ_SET_DATA_BOOL ? message->bytes + sizeof(*set) : NULL;
 
 	if (chosen && message->size < sizeof(*set) + set->count)
 		return error_set(err, -EINVAL, "it has too few truth values");

@@ -61,7 +61,9 @@ def test_identify(daemon, host):
     assert (struct.unpack_from("<Q", namespace)[0], namespace[130]) == (DISK_BYTES // 4096, 12)
     assert host.identify(0, nsid=2) == bytes(PAGE_BYTES)
     descriptors = f"01080000{ids['eui64']}02100000{ids['nguid']}03100000{ids['uuid']}"
-    assert host.identify(3, nsid=7) == bytes.fromhex(descriptors.replace("-", "")).ljust(4096, b"\0")
+    assert host.identify(3, nsid=7) == bytes.fromhex(descriptors.replace("-", "")).ljust(
+        4096, b"\0"
+    )
     with Host(add_listener(daemon, "other")) as other:
         assert (controller[78], other.start().identify(1)[78]) == (1, 2)
 

@@ -66,8 +66,11 @@ def is_signalled(fd):
 
 def wait_until_parked(daemon):
     wait_until(
-        lambda: not any(
-            thread["active_pollers_count"] for thread in daemon.rpc("thread_get_stats")["threads"]
+        lambda: (
+            not any(
+                thread["active_pollers_count"]
+                for thread in daemon.rpc("thread_get_stats")["threads"]
+            )
         )
     )
 

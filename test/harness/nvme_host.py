@@ -119,7 +119,12 @@ class SubmissionQueue(Ring):
         self._cids = itertools.cycle(range(1 << 16))
 
     def submit(
-        self, opcode: int, *dwords: int, nsid: int = 0, prp: tuple[int, int] = (0, 0), flags: int = 0
+        self,
+        opcode: int,
+        *dwords: int,
+        nsid: int = 0,
+        prp: tuple[int, int] = (0, 0),
+        flags: int = 0,
     ) -> int:
         """`dwords` begin with the tenth. Returns the command's ID."""
         cid = next(self._cids)
@@ -246,7 +251,7 @@ class Host:
     def scatter(
         self, size: int, offset: int = 0, list_offset: int = 0
     ) -> tuple[tuple[int, int], list[tuple[int, int]]]:
-        """A buffer of pages that do not adjoin: its PRP entries, and its pieces with their sizes."""
+        """A buffer of pages that do not adjoin: its PRP entries, and its pieces and sizes."""
         pages = [self.allocate(PAGE_BYTES) for _ in range(0, offset + size, PAGE_BYTES)]
         pieces, left = [], size
         for start in (pages[0] + offset, *pages[1:]):
@@ -263,7 +268,9 @@ class Host:
         self.memory.write(address, struct.pack(f"<{len(pages)}Q", *pages))
         return address
 
-    def write(self, block: int, data: bytes, nsid: int = 1, control: int = 0, **layout: int) -> None:
+    def write(
+        self, block: int, data: bytes, nsid: int = 1, control: int = 0, **layout: int
+    ) -> None:
         prp, pieces = self.scatter(len(data), **layout)
         dword12 = len(data) // BLOCK_BYTES - 1 | control
         for address, size in pieces:

@@ -118,4 +118,6 @@ class Client:
         if len(reply) == REGION_INFO.size:
             return None
         offset, size = struct.unpack_from("<QQ", reply, 48)
-        return mmap.mmap(self.received_fds[-1], size, offset=REGION_INFO.unpack_from(reply)[5] + offset)
+        return mmap.mmap(
+            self.received_fds[-1], size, offset=REGION_INFO.unpack_from(reply)[5] + offset
+        )

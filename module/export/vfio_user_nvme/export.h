@@ -58,11 +58,11 @@ json_t *nvmf_namespace_json(const struct nvmet_namespace *namespace);
 #define NQN_PARAM RPC_REQUIRED(nqn, "The subsystem")
 
 /* Declares a method that is a subsystem_change. Its arguments have an `nqn`. */
-#define SUBSYSTEM_METHOD(method, change, type, text, ...)                                       \
-	static int method##_wait(const void *args, json_t **result, struct error *err)          \
-	{                                                                                       \
+#define SUBSYSTEM_METHOD(method, change, type, text, ...)                                          \
+	static int method##_wait(const void *args, json_t **result, struct error *err)             \
+	{                                                                                          \
 		return nvmf_subsystem_change_wait(((const type *)args)->nqn, change, args, result, \
-						  err);                                         \
-	}                                                                                       \
-	RPC_METHOD(method, method##_wait, type, RPC_RUNTIME | RPC_CHANGES, text, NQN_PARAM,     \
+						  err);                                            \
+	}                                                                                          \
+	RPC_METHOD(method, method##_wait, type, RPC_RUNTIME | RPC_CHANGES, text, NQN_PARAM,        \
 		   TARGET_PARAM, ##__VA_ARGS__)

@@ -70,7 +70,7 @@ static int remove_listener_wait(struct subsystem *subsystem, const void *args, j
 	return error_set(err, -ENOENT, "it does not listen in %s", address.traddr);
 }
 
-#define ADDRESS_PARAM                                                                           \
+#define ADDRESS_PARAM                                                                            \
 	RPC_REQUIRED(listen_address, "An object: `trtype` is " TRTYPE ", `traddr` is a folder, " \
 				     "and `trsvcid` is only reported back")
 

@@ -60,16 +60,11 @@ static int add_wait(struct subsystem *subsystem, const void *data, json_t **resu
 {
 	typedef struct members rpc_args;
 	static const struct rpc_param table[] = {
-		RPC_REQUIRED(bdev_name, ""),
-		RPC_OPTIONAL(nsid, ""),
-		RPC_OPTIONAL(uuid, ""),
-		RPC_OPTIONAL(nguid, ""),
-		RPC_OPTIONAL(eui64, ""),
-		RPC_UNSUPPORTED(ptpl_file),
-		RPC_ONLY(no_auto_visible, false),
-		RPC_IGNORED(anagrpid),
-		RPC_IGNORED(hide_metadata),
-		{0},
+		RPC_REQUIRED(bdev_name, ""),	  RPC_OPTIONAL(nsid, ""),
+		RPC_OPTIONAL(uuid, ""),		  RPC_OPTIONAL(nguid, ""),
+		RPC_OPTIONAL(eui64, ""),	  RPC_UNSUPPORTED(ptpl_file),
+		RPC_ONLY(no_auto_visible, false), RPC_IGNORED(anagrpid),
+		RPC_IGNORED(hide_metadata),	  {0},
 	};
 	const struct namespace_args *args = data;
 	struct nvmet_namespace_ids ids = {0};
