@@ -20,6 +20,8 @@ struct reactor;
 
 struct poller {
 	unsigned (*poll)(struct poller *poller); /* returns how much work it found */
+	/* May be NULL. Starts the cache misses of a poll that is one or two pollers away. */
+	void (*prefetch)(struct poller *poller, bool is_next);
 	struct list link;
 };
 

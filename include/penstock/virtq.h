@@ -104,6 +104,10 @@ uint32_t virtq_base(const struct virtq *queue);
 /* Marks the records unused, once the front end has been told the base, unless they are needed. */
 void virtq_retire_records(struct virtq *queue);
 
+/* Hints for a fetch that is soon to come: the first well before it, and the second just before. */
+void virtq_prefetch_head(const struct virtq *queue);
+void virtq_prefetch_request(const struct virtq *queue);
+
 /* Fetches up to `max` requests, at most VIRTQ_BATCH. Every completion has been published. */
 unsigned virtq_fetch(struct virtq *queue, struct virtq_request **requests, unsigned max);
 

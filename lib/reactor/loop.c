@@ -55,6 +55,19 @@ void poller_stop(struct poller *poller)
 	list_remove(&poller->link);
 }
 
+/* With many shallow queues there is no batch, so the misses of different queues must overlap. */
+static void prefetch_polls(struct reactor *reactor)
+{
+	struct list *node = reactor->next_poller;
+
+	for (int away = 1; away <= 2 && node != &reactor->pollers; away++, node = node->next) {
+		struct poller *poller = container_of(node, struct poller, link);
+
+		if (poller->prefetch)
+			poller->prefetch(poller, away == 1);
+	}
+}
+
 static unsigned run_pollers(struct reactor *reactor)
 {
 	unsigned work = 0;
@@ -64,6 +77,7 @@ static unsigned run_pollers(struct reactor *reactor)
 		struct poller *poller = container_of(reactor->next_poller, struct poller, link);
 
 		reactor->next_poller = poller->link.next;
+		prefetch_polls(reactor);
 		work += poller->poll(poller);
 		run_deferred();
 	}

@@ -118,6 +118,18 @@ static unsigned poll_ring(struct queue *queue)
 	return 0;
 }
 
+static void prefetch_poll(struct poller *poller, bool is_next)
+{
+	const struct vhost_ring *ring = container_of(poller, struct vhost_ring, queue.poller);
+
+	if (reactor_now() < ring->rested_ticks)
+		return;
+	if (is_next)
+		virtq_prefetch_request(&ring->virtq);
+	else
+		virtq_prefetch_head(&ring->virtq);
+}
+
 static bool enable_kicks(struct queue *queue)
 {
 	struct vhost_ring *ring = ring_of(queue);
@@ -194,6 +206,7 @@ void ring_io_init(struct vhost_ring *ring)
 {
 	ring->appetite = VIRTQ_BATCH;
 	ring->serve = ring->device->ops->serve;
+	ring->queue.poller.prefetch = prefetch_poll;
 	ring->publish.run = publish;
 	ring->spacing.timer.expired = gap_ended;
 	ring->glance.expired = glance;

@@ -200,6 +200,8 @@ bool split_wants_interrupt(const struct virtq *queue);
 bool packed_wants_interrupt(const struct virtq *queue);
 void split_set_kicks(struct virtq *queue, bool enabled);
 void packed_set_kicks(struct virtq *queue, bool enabled);
+const void *packed_head(const struct virtq *queue);
+void split_prefetch_places(const struct virtq *queue);
 bool split_has_requests(const struct virtq *queue);
 bool packed_has_requests(const struct virtq *queue);
 

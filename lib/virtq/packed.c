@@ -26,6 +26,11 @@ static ALWAYS_INLINE bool read_available(const struct virtq *queue, uint16_t pos
 	return true;
 }
 
+const void *packed_head(const struct virtq *queue)
+{
+	return place_at(queue, queue->next_avail);
+}
+
 bool packed_has_requests(const struct virtq *queue)
 {
 	struct descriptor copy;

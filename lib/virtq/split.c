@@ -29,6 +29,15 @@ bool split_has_requests(const struct virtq *queue)
 	return load_acquire(avail_of(queue)->idx) != queue->next_avail;
 }
 
+void split_prefetch_places(const struct virtq *queue)
+{
+	uint32_t mask = queue->size - 1;
+
+	prefetch_for_read(&avail_of(queue)->ring[queue->next_avail & mask]);
+	prefetch_for_write(&used_of(queue)->ring[queue->next_used & mask]);
+	prefetch_for_write(&used_of(queue)->idx);
+}
+
 /* The driver's index is on a line that the driver keeps taking back, so it is read only in need. */
 static unsigned count_waiting(struct virtq *queue, unsigned wanted)
 {

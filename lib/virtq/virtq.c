@@ -116,6 +116,27 @@ uint32_t virtq_base(const struct virtq *queue)
 	return queue->packed ? position << 16 | position : position;
 }
 
+static bool has_requests(const struct virtq *queue)
+{
+	return queue->packed ? packed_has_requests(queue) : split_has_requests(queue);
+}
+
+void virtq_prefetch_head(const struct virtq *queue)
+{
+	prefetch_for_read(queue->packed ? packed_head(queue) : queue->areas.driver);
+}
+
+/* Only once there is one: before that, the lines would be taken from a driver that is filling them.
+ */
+void virtq_prefetch_request(const struct virtq *queue)
+{
+	if (queue->fault || !has_requests(queue))
+		return;
+	if (!queue->packed)
+		split_prefetch_places(queue);
+	follow_trail(&queue->trail);
+}
+
 static COLD unsigned fetch_replays(struct virtq *queue, struct virtq_request **requests,
 				   unsigned max)
 {
@@ -210,8 +231,7 @@ bool virtq_enable_kicks(struct virtq *queue)
 	full_barrier();
 	if (queue->fault)
 		return false;
-	return queue->replays_left ||
-	       (queue->packed ? packed_has_requests(queue) : split_has_requests(queue));
+	return queue->replays_left || has_requests(queue);
 }
 
 void virtq_disable_kicks(struct virtq *queue)
