@@ -20,6 +20,8 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
+#define SLOW_STOP_US UINT64_C(10000000)
+
 static struct {
 	const struct app_options *options;
 	struct rpc_config *config;
@@ -169,13 +171,24 @@ static int work_wait(struct error *err)
 	return 0;
 }
 
+static void explain_slow_stop(struct timer *timer)
+{
+	(void)timer;
+	log_warning(
+		"still stopping: a device has not finished its requests. SIGKILL is safe for stored data");
+}
+
 static void stop_wait(void)
 {
+	struct timer slow = {.expired = explain_slow_stop};
+
+	timer_start(&slow, env_ticks() + env_ticks_from_us(SLOW_STOP_US));
 	app_stop();
 	if (app.server)
 		rpc_server_close_wait(app.server);
 	rpc_state_close();
 	rpc_subsystems_stop_wait();
+	timer_stop(&slow);
 	reactors_stop();
 	watch_stop(&app.signals);
 	if (app.wrote_pid)
