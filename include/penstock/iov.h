@@ -4,8 +4,6 @@
 #include <penstock/util.h>
 #include <sys/uio.h>
 
-uint64_t iov_length(const struct iovec *iov, unsigned count);
-
 /* These start `skip` bytes into the list, stop at its end, and return the bytes handled. */
 size_t iov_gather(const struct iovec *iov, unsigned count, size_t skip, void *to, size_t length);
 size_t iov_scatter(const struct iovec *iov, unsigned count, size_t skip, const void *from,

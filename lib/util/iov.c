@@ -29,15 +29,6 @@ static bool next_part(struct cursor *cursor, struct iovec *part)
 	return false;
 }
 
-uint64_t iov_length(const struct iovec *iov, unsigned count)
-{
-	uint64_t length = 0;
-
-	for (unsigned i = 0; i < count; i++)
-		length += iov[i].iov_len;
-	return length;
-}
-
 size_t iov_gather(const struct iovec *iov, unsigned count, size_t skip, void *to, size_t length)
 {
 	struct cursor cursor = {iov, count, skip, length};

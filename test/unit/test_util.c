@@ -53,7 +53,6 @@ TEST(a_list_of_buffers_acts_like_one_buffer)
 			memcpy(flat + total, memory[i], iov[i].iov_len);
 		}
 		inside = skip < total ? MIN(length, total - skip) : 0;
-		CHECK_EQ(iov_length(iov, count), total);
 		CHECK_EQ(iov_gather(iov, count, skip, got, length), inside);
 		CHECK_BYTES(got, flat + skip, inside);
 		used = iov_slice(iov, count, skip, length, slice);

@@ -28,6 +28,15 @@ static bool crosses(const struct bdev_io *io, uint64_t boundary)
 	return boundary && io->offset / boundary != (io->offset + io->length - 1) / boundary;
 }
 
+static uint64_t total_length(const struct bdev_io *io)
+{
+	uint64_t length = 0;
+
+	for (unsigned i = 0; i < io->iov_count; i++)
+		length += io->iov[i].iov_len;
+	return length;
+}
+
 static void check_request(const struct bdev *bdev, const struct bdev_io *io)
 {
 	const struct bdev_limits *limits = &bdev->limits;
@@ -44,7 +53,7 @@ static void check_request(const struct bdev *bdev, const struct bdev_io *io)
 	if (io->op != BDEV_READ && io->op != BDEV_WRITE)
 		return;
 	CHECK(!crosses(io, limits->boundary));
-	CHECK_EQ(iov_length(io->iov, io->iov_count), io->length);
+	CHECK_EQ(total_length(io), io->length);
 	CHECK(!limits->max_segments || io->iov_count <= limits->max_segments);
 	for (unsigned i = 0; limits->alignment && i < io->iov_count; i++)
 		CHECK_EQ(((uintptr_t)io->iov[i].iov_base | io->iov[i].iov_len) % limits->alignment,
