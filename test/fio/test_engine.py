@@ -112,6 +112,16 @@ def test_writes_reach_the_file_through_a_slow_bdev(fio, tmp_path):
     assert image.read_bytes() == b"\x77" * (1 << 20)
 
 
+def test_a_job_keeps_off_the_reactors_core(fio, tmp_path):
+    done = fio(
+        [malloc("A", 1)], "[j]\nfilename=A\nexec_postrun=grep Cpus_allowed: /proc/self/status"
+    )
+    assert moved_mib(done, "read") == [1]
+    allowed = sorted(os.sched_getaffinity(0))
+    found = (tmp_path / "j.postrun.txt").read_text().split()[1].replace(",", "")
+    assert hex(int(found, 16)) == mask(allowed[:-1] or allowed)
+
+
 @pytest.mark.parametrize(
     ("error", "words"), [("corrupt_data", "verify failed"), ("failure", "Input/output error")]
 )
