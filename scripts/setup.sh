@@ -20,8 +20,8 @@ usage() {
 		reset    give the drives back to the kernel
 
 		PCI_ALLOWED   only these addresses, such as "0000:5e:00.0 0000:5f:00.0", or "none".
-		              A virtio disk, or a drive with a file system or partitions on it, is
-		              taken only if it is named here.
+		              A virtio disk, a drive with a file system or partitions on it, or one
+		              on a driver such as uio_pci_generic, is taken only if it is named here.
 		PCI_BLOCKED   never these addresses
 		TARGET_USER   who may use the drives and the huge pages; by default who ran sudo
 		HUGEMEM       MiB of huge pages to have at least; 2048 by default
@@ -50,7 +50,7 @@ disks_of() {
 # Those of the character devices that send commands to it.
 controls_of() {
 	local disk
-	printf '%s\n' "$devices/$1"/{nvme/*,virtio*/host*/target*/*/scsi_generic/*}
+	printf '%s\n' "$devices/$1"/{nvme/*,uio/*,virtio*/host*/target*/*/scsi_generic/*}
 	for disk in $(disks_of "$1"); do
 		[[ ! -e /sys/class/nvme-generic/ng${disk##*/nvme} ]] ||
 			echo "/sys/class/nvme-generic/ng${disk##*/nvme}"
@@ -80,11 +80,16 @@ can_open_alone() {
 
 # Prints why a device that the kernel drives must be left alone, or nothing.
 kernel_use() {
-	local nodes folder node place
+	local nodes folder node place driver
 	nodes=$(open_nodes)
 	for folder in $(controls_of "$1"); do
 		! opener_of "$nodes" c "$folder" || return 0
 	done
+	# Under any other driver it has no disks, so neither its users nor its data would show.
+	driver=$(link_name "$1" driver)
+	if [[ ! $driver =~ ^(none|nvme|virtio-pci)$ ]] && ! is_in "$1" "$PCI_ALLOWED"; then
+		echo "it is bound to $driver; name the drive in PCI_ALLOWED to take it" && return
+	fi
 	for folder in $(disks_of "$1"); do
 		node=/dev/${folder##*/}
 		if place=$(findmnt --noheadings --first-only --output TARGET --source "$node"); then

@@ -18,6 +18,15 @@ from harness.daemon import BINARY, ROOT
 
 SETUP = f"HUGEMEM=128 {ROOT}/scripts/setup.sh"
 CONFIG = "/run/nvme.json"
+MODULES = [
+    "nvme",
+    "vfio-pci",
+    "vfio_iommu_type1",
+    "uio_pci_generic",
+    "crc32c_generic",
+    "ext4",
+    "loop",
+]
 
 DEVICES = [
     "intel-iommu,intremap=on,aw-bits=39",
@@ -46,7 +55,7 @@ def guest(shared_boot, images):
     subprocess.run(["/sbin/mkfs.ext4", "-q", images / "mounted"], check=True)
     guest = shared_boot(
         *arguments,
-        modules=["nvme", "vfio-pci", "vfio_iommu_type1", "crc32c_generic", "ext4", "loop"],
+        modules=MODULES,
         kernel_arguments="intel_iommu=on",
     )
     guest.wait_until("[ $(ls /dev/nvme*n1 | wc -l) = 3 ]")
@@ -116,6 +125,20 @@ def test_setup_leaves_a_drive_that_is_used_in_other_ways(guest):
     assert "nvme -> vfio-pci" in guest.output(named)
     assert "vfio-pci -> nvme" in guest.output(f"{named} reset")
     assert driver(guest, MAIN) == "vfio-pci"
+
+
+def test_setup_leaves_a_drive_that_another_driver_has(guest):
+    """Such a drive has no disks to look at: SPDK may be running on it."""
+    device, named = f"/sys/bus/pci/devices/{MOUNTED}", f"PCI_ALLOWED={MOUNTED} {SETUP}"
+    guest.run(f"""
+        echo uio_pci_generic > {device}/driver_override
+        echo {MOUNTED} > {device}/driver/unbind
+        echo {MOUNTED} > /sys/bus/pci/drivers_probe
+    """)
+    assert "it is bound to uio_pci_generic" in guest.output(SETUP)
+    assert "uio0 is open in process" in guest.output(f"{named} 3< /dev/uio0")
+    assert "uio_pci_generic -> vfio-pci" in guest.output(named)
+    assert "vfio-pci -> nvme" in guest.output(f"{named} reset")
 
 
 @pytest.mark.parametrize("huge_pages", [False, True], ids=["small_pages", "huge_pages"])
