@@ -87,8 +87,13 @@ int registers_read_capabilities(struct nvme_controller *controller, struct error
 
 int registers_check(struct nvme_controller *controller, struct error *err)
 {
-	uint32_t status = read32(controller, NVME_REG_CSTS);
 	const char *fault = load_once(controller->fault);
+
+	/* It may have stopped decoding its BAR, and VFIO answers an access then with SIGBUS. */
+	if (controller->isolated)
+		return error_set(err, -EIO, "%s", fault);
+
+	uint32_t status = read32(controller, NVME_REG_CSTS);
 
 	if (status == GONE)
 		return gone(err);

@@ -406,6 +406,7 @@ TEST(a_controller_that_will_not_stop_is_reset_from_outside_or_isolated)
 	model_set(model, never_stops, true);
 	nvme_halt(controller);
 	CHECK(model_get(model, isolated));
+	CHECK_EQ(nvme_read_health(controller, &(struct nvme_health_log){0}, &err), -EIO);
 	reclaim_three_reads();
 	finish();
 }

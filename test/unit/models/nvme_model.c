@@ -475,6 +475,7 @@ static uint32_t model_read32(struct nvme_link *link, uint32_t offset)
 {
 	LOCKED struct nvme_model *model = lock(link);
 
+	CHECK(!model->isolated); /* VFIO may answer that with SIGBUS */
 	/* So that a thread that is starved does not make the controller miss a deadline. */
 	step(model);
 	memcpy(&REGISTER(model, CAP), &model->cap, sizeof(model->cap));
