@@ -12,6 +12,8 @@ import pytest
 from harness.back_ends import Puppet
 from harness.blk import attach_blk
 from harness.daemon import RpcError
+from harness.layout import Layout
+from harness.memory import GIB, MIB, Region
 from harness.serving import serve_blk
 from harness.vhost_user import Message
 from harness.wait import TIMEOUT_S, wait_until
@@ -138,6 +140,22 @@ def test_a_full_kick_descriptor_does_not_block_the_reactor(stage):
     request = disk.submit_write(0, bytes(512))
     puppet.complete(puppet.take_request())
     disk.result(request)
+
+
+def test_a_write_whose_memory_is_lost_while_it_waits_is_not_sent(stage):
+    old, disk = stage.attach()
+    region = disk.front_end.plug(Region(8 * GIB, MIB))
+    write = disk.submit_write(0, b"w" * 512, layout=Layout(data_address=region.address))
+    old.take_request()
+    os.ftruncate(region.fd, 0)
+    old.close()
+    new = stage.accept()
+    # Waiting requests go out between the question that knows the disk again and that of the scan.
+    for _ in range(2):
+        chain = new.take()
+        new.complete(chain)
+        assert chain.kind == Puppet.GET_ID
+    assert disk.status(write)
 
 
 def reply(message, payload, flags=5, size=None):

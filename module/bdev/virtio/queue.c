@@ -8,6 +8,7 @@
 #include "initiator.h"
 
 #include <penstock/env.h>
+#include <penstock/guest_memory.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -158,13 +159,16 @@ static void issue(struct initiator_queue *queue, struct bdev_io *io)
 	unsigned tag = slot - queue->slots;
 	struct exchange exchange = exchange_at(queue, tag);
 
+	if (io->op == BDEV_WRITE &&
+	    peer_buffers_gather(io->iov, io->iov_count, 0, exchange.data, io->length)) {
+		finish(queue, io, -EIO);
+		return;
+	}
 	list_remove(&slot->link);
 	list_append(&queue->busy, &slot->link);
 	slot->io = io;
 	if (io->op == BDEV_READ || io->op == BDEV_WRITE)
 		exchange.data_bytes = io->length;
-	if (io->op == BDEV_WRITE)
-		iov_gather(io->iov, io->iov_count, 0, exchange.data, io->length);
 	queue->dialect->encode(disk, io, &exchange);
 	offer(queue, tag, &exchange, io->op == BDEV_READ);
 }
