@@ -18,7 +18,8 @@ from .process import PATIENCE_S
 from .targets import Served
 
 MODULES = {"blk": ["virtio_blk"], "scsi": ["virtio_scsi", "sd_mod"], "nvme": ["nvme"]}
-DISKS = "ls /sys/block | grep -E '^(vd|sd|nvme)'"
+# Not /sys/block, which also lists each path to an NVMe namespace.
+DISKS = "ls /dev | grep -Ex '[vs]d[a-z]+|nvme[0-9]+n[0-9]+'"
 FIRST_SLOT = 3
 FUNCTIONS_IN_SLOT = 8
 RING_SIZE = 256
