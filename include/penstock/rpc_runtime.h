@@ -72,7 +72,7 @@ int rpc_state_restore_wait(const bool *cancel, struct error *err);
 /* The calls that are kept, each with its error. */
 json_t *rpc_state_pending(void);
 
-/* When no call is running any more: leaves the file to a successor. */
+/* Leaves the file to a successor, which expects every socket and disk to be free by then. */
 void rpc_state_close(void);
 
 /* The server */

@@ -186,7 +186,6 @@ static void stop_wait(void)
 	app_stop();
 	if (app.server)
 		rpc_server_close_wait(app.server);
-	rpc_state_close();
 	rpc_subsystems_stop_wait();
 	timer_stop(&slow);
 	reactors_stop();

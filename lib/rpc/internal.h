@@ -35,7 +35,7 @@ void pending_clear(void);
 int pending_run_wait(const bool *cancel);
 
 /* Drops the calls for an object that this one deletes. Returns true if only they had made it. */
-bool pending_note_call(const char *method, const json_t *params, bool succeeded);
+bool pending_note_call(const char *method, json_t *params, bool succeeded);
 
 /* Adds them to the saved subsystems, having dropped any that a call there replaces. */
 void pending_merge_into(json_t *subsystems);

@@ -22,28 +22,64 @@ struct pending {
 
 static struct list calls = LIST_INIT(calls);
 
-/* The parameters that name a call's object. */
-static const char *const object_keys[] = {"ctrlr", "nqn", "name"};
+static const char *method_of(const json_t *call)
+{
+	return json_string_value(json_object_get(call, "method"));
+}
+
+static const json_t *param_of(const json_t *call, const char *name)
+{
+	return json_object_get(json_object_get(call, "params"), name);
+}
+
+/* Objects of different kinds may have the same `name`. Returns a bit for each that it stands for.
+ */
+static unsigned kinds_of(const json_t *call)
+{
+	static const char *const words[] = {"_qos_group", "_cluster", "_nvme_", "_virtio_"};
+	const unsigned bdev = BIT(ARRAY_SIZE(words));
+	const char *type = json_string_value(param_of(call, "dev_type"));
+
+	for (size_t i = 0; i < ARRAY_SIZE(words); i++)
+		if (strstr(method_of(call), words[i]))
+			return BIT(i) | (type && !strcmp(type, "blk") ? bdev : 0);
+	return bdev;
+}
 
 static bool same_object(const json_t *a, const json_t *b)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(object_keys); i++) {
-		const json_t *name = json_object_get(a, object_keys[i]);
+	static const char *const keys[] = {"ctrlr", "nqn", "name"};
 
-		if (name)
-			return json_equal(name, json_object_get(b, object_keys[i]));
-	}
+	for (size_t i = 0; i < ARRAY_SIZE(keys); i++)
+		if (param_of(a, keys[i]))
+			return json_equal(param_of(a, keys[i]), param_of(b, keys[i])) &&
+			       kinds_of(a) & kinds_of(b);
 	return false;
+}
+
+/* Which of its object's targets, namespaces or listeners a call is about, or NULL. */
+static const json_t *part_of(const json_t *call)
+{
+	return param_of(call, "scsi_target_num") ?: param_of(call, "nsid")
+	       ?: json_object_get(param_of(call, "namespace"), "nsid")
+	       ?: json_object_get(param_of(call, "listen_address"), "traddr");
+}
+
+static bool same_part(const json_t *a, const json_t *b)
+{
+	return same_object(a, b) && json_equal(part_of(a), part_of(b));
 }
 
 static bool creates(const char *method)
 {
-	return strstr(method, "_create") || strstr(method, "_attach");
+	return strstr(method, "_create") || strstr(method, "_attach") ||
+	       strstr(method, "_register");
 }
 
 static bool deletes(const char *method)
 {
-	return strstr(method, "_delete") || strstr(method, "_detach");
+	return strstr(method, "_delete") || strstr(method, "_detach") ||
+	       strstr(method, "_unregister");
 }
 
 static bool opens_socket(const char *method)
@@ -70,7 +106,7 @@ void pending_clear(void)
 
 static int add(const char *subsystem, json_t *call, struct error *err)
 {
-	const char *method = json_string_value(json_object_get(call, "method"));
+	const char *method = method_of(call);
 
 	if (!method || !strcmp(method, "framework_start_init") ||
 	    !strcmp(method, "framework_wait_init") || !strcmp(method, "framework_retry_state"))
@@ -116,7 +152,7 @@ static int check_turn(const struct pending *pending, struct error *err)
 	list_for_each(earlier, &calls, link) {
 		if (earlier == pending || !opens_socket(pending->method))
 			break;
-		if (same_object(pending->params, earlier->params))
+		if (same_object(pending->call, earlier->call))
 			return error_set(err, -EAGAIN, "it waits for %s", earlier->method);
 	}
 	return 0;
@@ -133,7 +169,15 @@ static bool is_due(const struct pending *pending)
 	       rpc_signature(method)->flags & RPC_STARTUP;
 }
 
-int pending_run_wait(const bool *cancel)
+/* A peer that is down can take half a minute to say so. */
+static bool needs_peer(const char *method)
+{
+	return strstr(method, "_rbd_") || strstr(method, "_virtio_");
+}
+
+/* In the round that leaves peers out, a failure is no news: the call may need one of their disks.
+ */
+static int run_round_wait(bool with_peers, const bool *cancel)
 {
 	struct pending *pending;
 	struct error err;
@@ -141,7 +185,7 @@ int pending_run_wait(const bool *cancel)
 	list_for_each_safe(pending, &calls, link) {
 		json_auto_t *result = NULL;
 
-		if (!is_due(pending))
+		if (!is_due(pending) || (!with_peers && needs_peer(pending->method)))
 			continue;
 		fiber_yield_wait();
 		if (*cancel)
@@ -151,6 +195,8 @@ int pending_run_wait(const bool *cancel)
 			drop(pending);
 			continue;
 		}
+		if (!with_peers)
+			continue;
 		log_error(
 			"state file: %s failed, and is kept: %s; cure that and call framework_retry_state",
 			pending->method, err.message);
@@ -160,18 +206,25 @@ int pending_run_wait(const bool *cancel)
 	return *cancel ? -ECANCELED : 0;
 }
 
-static bool same_target(const json_t *a, const json_t *b)
+/* Guests on local disks are served first. */
+int pending_run_wait(const bool *cancel)
 {
-	return same_object(a, b) && json_equal(json_object_get(a, "scsi_target_num"),
-					       json_object_get(b, "scsi_target_num"));
+	const struct pending *pending;
+	bool has_peers = false;
+
+	list_for_each(pending, &calls, link)
+		has_peers |= needs_peer(pending->method);
+	if (has_peers && run_round_wait(false, cancel))
+		return -ECANCELED;
+	return run_round_wait(true, cancel);
 }
 
-static bool drop_target(const json_t *params)
+static bool drop_part(const json_t *call)
 {
 	struct pending *pending;
 
 	list_for_each(pending, &calls, link) {
-		if (same_target(pending->params, params)) {
+		if (same_part(pending->call, call)) {
 			drop(pending);
 			return true;
 		}
@@ -179,36 +232,52 @@ static bool drop_target(const json_t *params)
 	return false;
 }
 
-bool pending_note_call(const char *method, const json_t *params, bool succeeded)
+static void drop_object(const json_t *call)
 {
 	struct pending *pending;
-	bool was_missing = false;
 
-	if (strstr(method, "_remove_target"))
-		return drop_target(params);
+	list_for_each_safe(pending, &calls, link)
+		if (same_object(pending->call, call))
+			drop(pending);
+}
+
+bool pending_note_call(const char *method, json_t *params, bool succeeded)
+{
+	json_auto_t *call = json_pack("{ss sO*}", "method", method, "params", params);
+	const struct pending *pending;
+
+	if (strstr(method, "_remove_"))
+		return drop_part(call);
+	/* Only where the operator names the place: one that is chosen for a new part is chance. */
+	if (succeeded && strstr(method, "_add_"))
+		drop_part(call);
 	if (!deletes(method))
 		return false;
-	list_for_each(pending, &calls, link)
-		was_missing |= creates(pending->method) && same_object(pending->params, params);
-	list_for_each_safe(pending, &calls, link)
-		if ((succeeded || was_missing) && same_object(pending->params, params))
-			drop(pending);
-	return was_missing;
+	list_for_each(pending, &calls, link) {
+		if (creates(pending->method) && same_object(pending->call, call)) {
+			/* It knows better than the deletion what kinds of object have this name. */
+			json_auto_t *creation = json_incref(pending->call);
+
+			drop_object(creation);
+			return true;
+		}
+	}
+	if (succeeded)
+		drop_object(call);
+	return false;
 }
 
 static bool replaces(const json_t *call, const struct pending *pending)
 {
-	const char *method = json_string_value(json_object_get(call, "method"));
-	const json_t *params = json_object_get(call, "params");
+	const char *method = method_of(call);
 
-	if (!same_object(pending->params, params))
+	if (!same_object(pending->call, call))
 		return json_equal(call, pending->call);
 	if (creates(method) && creates(pending->method))
 		return true;
 	if (strcmp(method, pending->method))
 		return false;
-	return !strstr(method, "_add_") || same_target(pending->params, params) ||
-	       json_equal(call, pending->call);
+	return !strstr(method, "_add_") || json_equal(call, pending->call);
 }
 
 /* Adds a subsystem that this build lacks. */

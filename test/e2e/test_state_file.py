@@ -1,7 +1,10 @@
 """--state-file: every answered change outlives the daemon, and a missing device loses nothing."""
 
+import fcntl
 import json
+import os
 import resource
+import signal
 import threading
 from contextlib import suppress
 
@@ -9,9 +12,10 @@ import pytest
 
 from harness.blk import attach_blk
 from harness.daemon import DaemonError, RpcError
+from harness.nvme_host import NQN, Host, add_namespace, address_of, serve_nvme
 from harness.scsi import ScsiDisk, attach_scsi, remove_target, serve_scsi
 from harness.serving import create_bdev, image_path, serve_blk
-from harness.survival import STATE_FILE
+from harness.survival import STATE_FILE, requests_in_flight
 from harness.wait import wait_until
 
 
@@ -157,6 +161,111 @@ def test_a_missing_device_can_be_replaced(daemon, missing):
     crash(daemon)
     assert daemon.rpc("bdev_get_bdevs", name="gone")[0]["product_name"] == "Malloc disk"
     assert daemon.rpc("framework_retry_state") == []
+
+
+def test_a_missing_bdev_outlasts_a_qos_group_of_its_name(daemon, missing):
+    daemon.rpc("bdev_set_qos_group", name="gone", rw_ios_per_sec=1000)
+    daemon.rpc("bdev_delete_qos_group", name="gone")
+    missing()
+    assert daemon.rpc("framework_retry_state") == []
+    assert "gone" in bdev_names(daemon)
+
+
+def attach_virtio(daemon, socket, kind):
+    where = {"trtype": "user", "traddr": str(socket), "dev_type": kind}
+    return daemon.rpc("bdev_virtio_attach_controller", name="vm", **where)[0]
+
+
+def test_a_missing_controller_outlasts_a_bdev_of_its_name(daemon, start_daemon):
+    back = start_daemon()
+    attach_virtio(daemon, serve_scsi(back, create_bdev(back)), "scsi")
+    create_bdev(daemon, "null", "vm")
+    back.stop()
+    crash(daemon)
+    daemon.rpc("bdev_null_delete", name="vm")
+    (failed,) = daemon.rpc("framework_retry_state")
+    assert failed["method"] == "bdev_virtio_attach_controller"
+
+
+@pytest.mark.parametrize("cure", ["detach", "replace"])
+def test_a_missing_virtio_disk_is_a_controller_and_a_bdev(daemon, start_daemon, cure):
+    back = start_daemon()
+    bdev = attach_virtio(daemon, serve_blk(back, create_bdev(back)), "blk")
+    daemon.rpc("bdev_set_qos_limit", name=bdev, rw_ios_per_sec=1000)
+    back.stop()
+    crash(daemon)
+    assert len(daemon.rpc("framework_retry_state")) == 2
+    if cure == "detach":
+        daemon.rpc("bdev_virtio_detach_controller", name=bdev)
+    else:
+        create_bdev(daemon, "null", bdev)
+    assert daemon.rpc("framework_retry_state") == []
+
+
+@pytest.mark.parametrize("cure", ["remove", "replace", "unlisten"])
+def test_a_missing_namespace_can_be_given_up(daemon, cure):
+    socket = serve_nvme(daemon, *(create_bdev(daemon, "uring", name) for name in ("here", "gone")))
+    daemon.stop()
+    image_path(daemon, "gone").unlink()
+    daemon.start()
+    daemon.rpc("bdev_uring_delete", name="gone")
+    assert len(daemon.rpc("framework_retry_state")) == 2
+    if cure == "replace":
+        add_namespace(daemon, create_bdev(daemon, "null", "other"), nsid=2)
+    else:
+        daemon.rpc("nvmf_subsystem_remove_ns", nqn=NQN, nsid=2)
+    if cure == "unlisten":
+        address = address_of(socket.parent)
+        daemon.rpc("nvmf_subsystem_remove_listener", nqn=NQN, listen_address=address)
+    assert daemon.rpc("framework_retry_state") == []
+    assert socket.exists() == (cure != "unlisten")
+    if socket.exists():
+        with Host(socket) as host:
+            host.start().write(0, b"n" * 512)
+
+
+def test_a_new_namespace_does_not_push_a_missing_one_out(daemon):
+    serve_nvme(daemon, create_bdev(daemon, "uring", "gone"))
+    daemon.stop()
+    image_path(daemon, "gone").unlink()
+    daemon.start()
+    assert add_namespace(daemon, create_bdev(daemon, "null", "other")) == 1
+    assert daemon.rpc("framework_retry_state")[1]["params"]["namespace"]["bdev_name"] == "gone"
+
+
+def test_a_silent_peer_keeps_no_local_disk_waiting(daemon, start_daemon):
+    back = start_daemon()
+    serve_blk(daemon, attach_virtio(daemon, serve_blk(back, create_bdev(back)), "blk"), "remote")
+    local = serve_blk(daemon, create_bdev(daemon), "local")
+    daemon.stop()
+    os.kill(back.pid, signal.SIGSTOP)
+    try:
+        daemon.spawn()
+        wait_until(local.exists, "the local disk's socket")
+    finally:
+        os.kill(back.pid, signal.SIGCONT)
+    daemon.rpc("framework_wait_init")
+    assert len(daemon.rpc("vhost_get_controllers")) == 2
+    assert "is kept" not in daemon.log
+
+
+def test_a_daemon_that_is_draining_keeps_the_file(daemon, start_daemon):
+    """A successor would find the sockets in use, and take their controllers for missing."""
+    back = start_daemon()
+    bdev = attach_virtio(daemon, serve_blk(back, create_bdev(back)), "blk")
+    serve_blk(daemon, create_bdev(daemon, "null", "other"), "idle")
+    with attach_blk(serve_blk(daemon, bdev)) as disk:
+        os.kill(back.pid, signal.SIGSTOP)
+        try:
+            disk.submit_write(0, b"x" * 512)
+            wait_until(lambda: requests_in_flight(daemon), "the write to be fetched")
+            os.kill(daemon.pid, signal.SIGTERM)
+            wait_until(lambda: not daemon.socket_path("idle").exists(), "the stop to begin")
+            with (daemon.dir / "state.json.lock").open() as lock, pytest.raises(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        finally:
+            os.kill(back.pid, signal.SIGCONT)
+        assert daemon.wait() == 0
 
 
 def test_a_call_that_this_release_lacks_is_kept(daemon):
