@@ -106,6 +106,7 @@ BAD_MESSAGES = {
     "kick is no eventfd": (message(Message.SET_VRING_KICK, U64.pack(0)), 1, "an eventfd"),
     "call is no eventfd": (message(Message.SET_VRING_CALL, U64.pack(0)), 1, "an eventfd"),
     "error is no eventfd": (message(Message.SET_VRING_ERR, U64.pack(0)), 1, "an eventfd"),
+    "channel is no socket": (message(Message.SET_BACKEND_REQ_FD), 1, "a UNIX socket"),
 }
 
 
