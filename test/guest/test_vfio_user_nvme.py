@@ -75,6 +75,42 @@ def undisturbed(shared_daemon, neighbour):
     assert neighbour.running, neighbour.output
 
 
+# These two come first, so that they do not compete with the guests that the others share.
+def test_mapped_doorbells_and_intx(start_daemon, boot):
+    """Linux is denied MSI-X for the second function, and so falls back on INTx."""
+    mapped, trapped = start_daemon(), start_daemon()
+    arguments = []
+    for daemon, mode, nqn in ((mapped, "mapped", MAPPED_NQN), (trapped, "shadow", NQN)):
+        bdev = create_bdev(daemon, "uring", size=SIZE)
+        arguments += device_arguments(serve_nvme(daemon, bdev, mode=mode, nqn=nqn))
+    guest = boot(*arguments, qemu=newer_qemu())
+    guest.run("""
+        second=$(grep -l 0x010802 /sys/bus/pci/devices/*/class | tail -n 1)
+        echo 0 > ${second%/*}/msi_bus
+        modprobe nvme
+    """)
+    fio_verify(guest, find_disk(guest, MAPPED_NQN), image_path(mapped))
+    [controller] = controllers(mapped, MAPPED_NQN)
+    assert (controller["doorbells"], len(controller["queues"])) == ("mapped", 2)
+    assert (
+        controller["doorbell_writes"] < sum(queue["requests"] for queue in controller["queues"]) / 4
+    )
+    name = find_controller(guest, MAPPED_NQN).removeprefix("/dev/")
+    guest.run(f"echo 1 > /sys/class/nvme/{name}/device/remove")
+    assert controllers(mapped, MAPPED_NQN)[0]["state"] != "running"
+
+    fio_verify(guest, find_disk(guest), image_path(trapped))
+    assert controllers(trapped)[0]["doorbells"] == "trapped"
+    assert "nvme" in guest.output("grep IO-APIC /proc/interrupts")
+    assert not guest.run("dmesg | grep -E 'nobody cared|nvme.*timeout'", check=False).output
+
+
+def test_firmware_boots_from_it(daemon):
+    write_boot_disk(image_path(daemon), "booted from NVMe")
+    socket = serve_nvme(daemon, create_bdev(daemon, "uring"))
+    boot_firmware(*device_arguments(socket), expect="booted from NVMe", qemu=newer_qemu())
+
+
 def test_idle_guest_leaves_the_daemon_idle(shared_daemon, guest):
     guest.run(f"dd if={find_disk(guest)} of=/dev/null bs=4k count=64 iflag=direct")
 
@@ -144,38 +180,3 @@ def test_reboot(shared_daemon, guest, undisturbed):
     assert guest.output(f"head -n 1 {find_disk(guest)}") == "before"
     fio_verify(guest, find_disk(guest), image_path(shared_daemon))
     assert controllers(shared_daemon)[0]["doorbells"] == "shadow"
-
-
-def test_mapped_doorbells_and_intx(start_daemon, boot):
-    """Linux is denied MSI-X for the second function, and so falls back on INTx."""
-    mapped, trapped = start_daemon(), start_daemon()
-    arguments = []
-    for daemon, mode, nqn in ((mapped, "mapped", MAPPED_NQN), (trapped, "shadow", NQN)):
-        bdev = create_bdev(daemon, "uring", size=SIZE)
-        arguments += device_arguments(serve_nvme(daemon, bdev, mode=mode, nqn=nqn))
-    guest = boot(*arguments, qemu=newer_qemu())
-    guest.run("""
-        second=$(grep -l 0x010802 /sys/bus/pci/devices/*/class | tail -n 1)
-        echo 0 > ${second%/*}/msi_bus
-        modprobe nvme
-    """)
-    fio_verify(guest, find_disk(guest, MAPPED_NQN), image_path(mapped))
-    [controller] = controllers(mapped, MAPPED_NQN)
-    assert (controller["doorbells"], len(controller["queues"])) == ("mapped", 2)
-    assert (
-        controller["doorbell_writes"] < sum(queue["requests"] for queue in controller["queues"]) / 4
-    )
-    name = find_controller(guest, MAPPED_NQN).removeprefix("/dev/")
-    guest.run(f"echo 1 > /sys/class/nvme/{name}/device/remove")
-    assert controllers(mapped, MAPPED_NQN)[0]["state"] != "running"
-
-    fio_verify(guest, find_disk(guest), image_path(trapped))
-    assert controllers(trapped)[0]["doorbells"] == "trapped"
-    assert "nvme" in guest.output("grep IO-APIC /proc/interrupts")
-    assert not guest.run("dmesg | grep -E 'nobody cared|nvme.*timeout'", check=False).output
-
-
-def test_firmware_boots_from_it(daemon):
-    write_boot_disk(image_path(daemon), "booted from NVMe")
-    socket = serve_nvme(daemon, create_bdev(daemon, "uring"))
-    boot_firmware(*device_arguments(socket), expect="booted from NVMe", qemu=newer_qemu())
