@@ -69,20 +69,33 @@ static bool take_any(struct virtq *queue, struct virtq_request *request, uint16_
 	return true;
 }
 
-/* The first loop starts the cache misses that the second will need, for the whole batch at once. */
-unsigned packed_fetch(struct virtq *queue, struct virtq_request **requests, unsigned max)
+/* Copies the first descriptor of each waiting request, and starts the miss on what it points to. */
+static unsigned read_heads(const struct virtq *queue, struct descriptor *heads, unsigned max)
 {
 	struct guest_region window = queue->window;
-	struct descriptor heads[VIRTQ_BATCH];
-	uint32_t size = queue->size, free_count = queue->free_count, order = queue->order;
+	uint32_t size = queue->size, room = queue->free_count;
 	uint16_t position = queue->next_avail;
-	unsigned seen, taken = 0;
+	struct descriptor descriptor;
+	unsigned seen = 0;
 
-	max = MIN(max, free_count);
-	for (seen = 0; seen < max && read_available(queue, position, &heads[seen]); seen++) {
-		prefetch_for_read(guess_table(&window, heads[seen]));
+	for (bool is_head = true;
+	     room && seen < max && read_available(queue, position, &descriptor); room--) {
+		if (likely(is_head)) {
+			heads[seen++] = descriptor;
+			prefetch_for_read(guess_table(&window, descriptor));
+		}
+		is_head = !(flags_of(descriptor, true) & VRING_DESC_F_NEXT);
 		position = packed_advance(position, 1, size);
 	}
+	return seen;
+}
+
+unsigned packed_fetch(struct virtq *queue, struct virtq_request **requests, unsigned max)
+{
+	struct descriptor heads[VIRTQ_BATCH];
+	unsigned seen = read_heads(queue, heads, max), taken = 0;
+	uint32_t size = queue->size, free_count = queue->free_count, order = queue->order;
+
 	if (!seen) {
 		if (unlikely(!free_count && packed_has_requests(queue)))
 			set_fault(queue, "the driver offers more requests than the ring holds");
@@ -90,19 +103,21 @@ unsigned packed_fetch(struct virtq *queue, struct virtq_request **requests, unsi
 	}
 
 	struct virtq_record *records = queue->records->slots;
+	struct guest_region window = queue->window;
+	uint16_t position = queue->next_avail;
 
 	if (seen == 1)
 		follow_trail(&queue->trail);
-	position = queue->next_avail;
-	for (unsigned i = 0, span; i < seen; i += span) {
+	/* The slots can run out only where the driver has changed a chain since it was counted. */
+	for (unsigned span; taken < seen && free_count;) {
 		uint16_t slot = queue->free_slots[free_count - 1];
 		struct virtq_request *request = request_in(queue, slot);
 
-		if (likely(chain_take_common(&window, request, heads[i], true))) {
-			request->id = packed_id_of(heads[i]);
+		if (likely(chain_take_common(&window, request, heads[taken], true))) {
+			request->id = packed_id_of(heads[taken]);
 			request->span = span = 1;
-			records[slot].descriptor = heads[i];
-		} else if (take_any(queue, request, position, heads[i], free_count)) {
+			records[slot].descriptor = heads[taken];
+		} else if (take_any(queue, request, position, heads[taken], free_count)) {
 			span = request->span;
 			window = queue->window;
 		} else {
