@@ -25,10 +25,10 @@ struct reactor *reactor_at(unsigned index)
 	return reactor_self();
 }
 
-unsigned reactor_core(const struct reactor *reactor)
+bool reactors_avoid(cpu_set_t *cores)
 {
-	(void)reactor;
-	return 0;
+	(void)cores;
+	return false;
 }
 
 static enum crash random_crash(void)
