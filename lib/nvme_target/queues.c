@@ -256,17 +256,34 @@ void nvmet_queues_destroy_wait(struct nvmet_controller *controller)
 	on_each_cq_wait(controller, destroy_cq_wait);
 }
 
-/* The shadow doorbells stay as the host has them: Linux writes them before it sends this. */
+/* The page may hold zeros, or the values from before a reset. Either would rerun old commands. */
+static void carry_doorbells_over(const struct nvmet_controller *controller, const uint32_t *from,
+				 uint32_t *to)
+{
+	for (size_t id = 1; id < NVMET_MAX_QUEUES; id++) {
+		if (controller->sqs[id])
+			store_once(to[2 * id], load_once(from[2 * id]));
+		if (controller->cqs[id])
+			store_once(to[2 * id + 1], load_once(from[2 * id + 1]));
+	}
+}
+
 int nvmet_shadow_doorbells_wait(struct nvmet_admin *admin)
 {
 	struct nvmet_controller *controller = admin->controller;
 	const struct nvme_command *command = &admin->command;
-	const uint32_t *doorbells = nvmet_host_pointer(controller, command->prp1, SHADOW_SIZE);
+	uint32_t *doorbells = nvmet_host_pointer(controller, command->prp1, SHADOW_SIZE);
+	const uint32_t *old = controller->doorbells;
 
+	if (controller->shadow.configured)
+		old = nvmet_host_pointer(controller, controller->shadow.doorbells_address,
+					 SHADOW_SIZE);
 	if ((command->prp1 | command->prp2) % NVMET_PAGE_SIZE || command->prp1 == command->prp2 ||
-	    !doorbells || !nvmet_host_pointer(controller, command->prp2, SHADOW_SIZE))
+	    !old || !doorbells || !nvmet_host_pointer(controller, command->prp2, SHADOW_SIZE))
 		return NVME_INVALID_FIELD;
 	nvmet_queues_halt_wait(controller);
+	if (old != doorbells)
+		carry_doorbells_over(controller, old, doorbells);
 	controller->shadow = (struct nvmet_shadow){
 		.configured = true,
 		.doorbells_address = command->prp1,

@@ -12,6 +12,7 @@ from harness.nvme_host import (
     CC,
     DATASET,
     DELETE_SQ,
+    DOORBELL_BUFFER,
     ENABLED,
     FATAL,
     FLUSH,
@@ -202,6 +203,22 @@ def test_idle_queue_parks_and_its_doorbell_wakes_it(daemon, host):
     [controller] = controllers(daemon)
     assert controller["doorbells"] == "shadow"
     assert (controller["queues"][0]["requests"], controller["queues"][0]["kicks"]) == (70, 70)
+
+
+@pytest.mark.parametrize("stale", [0, 40])
+def test_what_a_shadow_page_held_before_runs_no_command_again(daemon, stale):
+    with Host(serve_nvme(daemon, create_bdev(daemon))) as host:
+        host.enable()
+        host.io = host.create_sq(1, host.create_cq(1))
+        for fill in range(70):  # more than a lap, so that every entry holds an old write
+            host.write(0, bytes([fill]) * 512)
+        pages = (host.allocate(PAGE_BYTES), host.allocate(PAGE_BYTES))
+        host.memory.write(pages[0], struct.pack("<4I", 0, 0, stale, stale))
+        host.admin.check(DOORBELL_BUFFER, prp=pages)
+        host.shadow = tuple(host.memory.view(page, PAGE_BYTES).cast("I") for page in pages)
+        wait_until_parked(daemon)
+        assert iostat(daemon)["num_write_ops"] == 70
+        assert host.read(0, 512) == bytes([69]) * 512
 
 
 def test_polled_queue_needs_no_doorbell(start_daemon):
