@@ -112,6 +112,12 @@ void listener_set_guest_access(struct socket_access access);
 void listener_close_wait(struct listener *listener);
 
 /*
+ * close_fd(), for descriptors that a peer has sent, and for a socket in which some may lie unread.
+ * The peer can make that slow: with a socket that lingers, say.
+ */
+void peer_fds_close_wait(int *fds, unsigned count);
+
+/*
  * Exactly `length` bytes over a non-blocking UNIX socket, or an error: -ECONNRESET where the peer
  * has gone. Descriptors that arrive are added to fds[*fd_count], up to `fd_max`; any more are
  * closed and give -EMSGSIZE. The caller closes those that were added, after an error too.

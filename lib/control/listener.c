@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/file.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -67,8 +68,20 @@ static void resume_accepting(struct timer *retry)
 static void connection_free(struct connection *connection)
 {
 	list_remove(&connection->link);
-	close(connection->fd);
+	close_fd(&connection->fd);
 	free(connection);
+}
+
+/* Descriptors may have come with what was not read. */
+static void close_if_unread_wait(struct connection *connection)
+{
+	int fd = connection->fd, unread_bytes = 0;
+
+	shutdown(fd, SHUT_RD);
+	if (ioctl(fd, FIONREAD, &unread_bytes) || !unread_bytes)
+		return;
+	connection->fd = -1;
+	peer_fds_close_wait(&fd, 1);
 }
 
 static void serve_connection(void *arg)
@@ -77,6 +90,7 @@ static void serve_connection(void *arg)
 	struct listener *listener = connection->listener;
 
 	listener->options.serve_wait(connection->fd, listener->options.arg);
+	close_if_unread_wait(connection);
 	connection_free(connection);
 	if (listener->fd < 0)
 		condition_broadcast(&listener->connection_ended);

@@ -30,7 +30,29 @@ static int retry_wait(int fd, int error, uint32_t events, uint64_t deadline_tick
 	return MIN(rc, 0);
 }
 
-static int take_fds(struct msghdr *message, int *fds, unsigned *fd_count, unsigned fd_max)
+struct fd_array {
+	int *fds;
+	unsigned count;
+};
+
+static int close_all(void *arg)
+{
+	const struct fd_array *array = arg;
+
+	for (unsigned i = 0; i < array->count; i++)
+		close_fd(&array->fds[i]);
+	return 0;
+}
+
+void peer_fds_close_wait(int *fds, unsigned count)
+{
+	while (count && fds[count - 1] < 0)
+		count--;
+	if (count)
+		blocking_call_wait(close_all, &(struct fd_array){fds, count});
+}
+
+static int take_fds_wait(struct msghdr *message, int *fds, unsigned *fd_count, unsigned fd_max)
 {
 	/* There was room for any number, so the kernel can only have run into our limit. */
 	int rc = message->msg_flags & MSG_CTRUNC ? -EMFILE : 0;
@@ -45,7 +67,7 @@ static int take_fds(struct msghdr *message, int *fds, unsigned *fd_count, unsign
 			if (fd_count && *fd_count < fd_max) {
 				fds[(*fd_count)++] = fd;
 			} else {
-				close(fd);
+				peer_fds_close_wait(&fd, 1);
 				rc = -EMSGSIZE;
 			}
 		}
@@ -75,7 +97,7 @@ int socket_receive_wait(int fd, void *data, size_t length, int *fds, unsigned *f
 		} else if (!count) {
 			rc = -ECONNRESET;
 		} else {
-			rc = take_fds(&message, fds, fd_count, fd_max);
+			rc = take_fds_wait(&message, fds, fd_count, fd_max);
 			done += count;
 		}
 	}

@@ -77,8 +77,7 @@ static int serve_command_wait(struct vfio_user_client *client, struct error *err
 
 	int rc = receive_wait(client->fd, message, err) ?: answer_wait(client, err);
 
-	for (unsigned i = 0; i < message->fd_count; i++)
-		close_fd(&message->fds[i]);
+	peer_fds_close_wait(message->fds, message->fd_count);
 	return rc;
 }
 

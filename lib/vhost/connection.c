@@ -86,15 +86,6 @@ static int handle_and_reply_wait(struct vhost_connection *connection, struct vho
 	return rc;
 }
 
-static int close_fds(void *arg)
-{
-	struct vhost_message *message = arg;
-
-	for (unsigned i = 0; i < message->fd_count; i++)
-		close_fd(&message->fds[i]);
-	return 0;
-}
-
 static int serve_message_wait(struct vhost_connection *connection, struct error *err)
 {
 	struct vhost_message message;
@@ -106,9 +97,7 @@ static int serve_message_wait(struct vhost_connection *connection, struct error 
 
 	if (!rc)
 		rc = handle_and_reply_wait(connection, &message, err);
-	/* A stray descriptor can take long to close: a socket that lingers, say. */
-	if (message.fd_count > 1 || (message.fd_count && message.fds[0] >= 0))
-		blocking_call_wait(close_fds, &message);
+	peer_fds_close_wait(message.fds, message.fd_count);
 	close_fd(&message.reply_fd);
 	return rc;
 }
@@ -153,7 +142,7 @@ static void disconnect_wait(struct vhost_connection *connection)
 		device->ops->driver_gone(device);
 	vhost_device_unlock(device);
 
-	close_fd(&connection->backend_fd);
+	peer_fds_close_wait(&connection->backend_fd, 1);
 	peer_unmap_wait(&connection->inflight);
 	peer_unmap_wait(&connection->memory.log);
 	guest_memory_clear_wait(&connection->memory);

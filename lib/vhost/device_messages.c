@@ -77,7 +77,6 @@ int handle_get_queue_num(struct vhost_connection *connection, struct vhost_messa
 	return reply_with_number(message, VHOST_MAX_RINGS);
 }
 
-/* We close it on the control thread, and one of another family could linger. */
 int handle_set_backend_req_fd(struct vhost_connection *connection, struct vhost_message *message,
 			      struct error *err)
 {
@@ -87,8 +86,11 @@ int handle_set_backend_req_fd(struct vhost_connection *connection, struct vhost_
 		       &(socklen_t){sizeof(family)}) ||
 	    family != AF_UNIX)
 		return error_set(err, -EINVAL, "its descriptor must be a UNIX socket");
-	close_fd(&connection->backend_fd);
+
+	int old_fd = connection->backend_fd;
+
 	connection->backend_fd = take_fd(message);
+	message->fds[0] = old_fd; /* to be closed with the message */
 	return 0;
 }
 
