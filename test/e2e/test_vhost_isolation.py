@@ -340,10 +340,14 @@ def test_a_slow_drain_delays_nobody_else(daemon, neighbour, protocol):
 
 
 def test_a_slow_drain_holds_up_no_other_controller_at_a_stop(start_daemon):
-    daemon = start_daemon()
-    slow = serve_blk(daemon, delay(daemon, create_bdev(daemon), 0, LONG_US))
+    """The delay is in another daemon, since one that stops lets its own delayed requests go."""
+    daemon, back = start_daemon(), start_daemon()
+    path = serve_blk(back, delay(back, create_bdev(back), 0, LONG_US))
+    where = {"trtype": "user", "traddr": str(path), "dev_type": "blk"}
+    [bdev] = daemon.rpc("bdev_virtio_attach_controller", name="far", **where)
+    slow = serve_blk(daemon, bdev)
     others = [serve(daemon, p, create_bdev(daemon, name=p), p) for p in ("blk", "scsi")]
-    slow_scsi = serve(daemon, "scsi", f"slow_{BDEV}", "slow")
+    slow_scsi = serve(daemon, "scsi", bdev, "slow")
     with attach_blk(slow) as first, attach("scsi", slow_scsi) as second:
         second.read(0, 512)
         writes = [disk.submit_write(0, DATA) for disk in (first, second)]
