@@ -7,6 +7,7 @@ import struct
 
 import pytest
 
+from harness.host import CORES
 from harness.memory import GIB, KIB, MIB, PAGE_BYTES
 from harness.nvme_host import (
     CC,
@@ -31,6 +32,7 @@ from harness.nvme_host import (
     serve_nvme,
 )
 from harness.serving import BDEV, DISK_BYTES, create_bdev, image_path, iostat
+from harness.survival import TWO_REACTORS, delay
 from harness.vfio_user import BAR0, DATA_EVENTFD, DATA_NONE, INTX, TRIGGER, UNMASK, Command
 from harness.wait import TIMEOUT_S, wait_until
 
@@ -219,6 +221,32 @@ def test_what_a_shadow_page_held_before_runs_no_command_again(daemon, stale):
         wait_until_parked(daemon)
         assert iostat(daemon)["num_write_ops"] == 70
         assert host.read(0, 512) == bytes([69]) * 512
+
+
+def test_a_queue_moves_between_reactors_with_writes_under_way(start_daemon, mode):
+    daemon = start_daemon(*TWO_REACTORS)
+    path = serve_nvme(daemon, delay(daemon, create_bdev(daemon), 0, 2000), mode=mode)
+    with Host(path) as host:
+        host.start()
+        interrupts, buffer = host.route_vector(1), host.allocate(PAGE_BYTES)
+        for turn in range(12):
+            data = bytes([turn + 1]) * 512
+            host.memory.write(buffer, data)
+            cids = [host.io.submit(WRITE, at, nsid=1, prp=(buffer, 0)) for at in range(40)]
+            other = sum(CORES) - controllers(daemon)[0]["queues"][0]["lcore"]
+            daemon.rpc("queue_move", ctrlr=str(path), queue=1, lcore=other)
+            completions = [host.io.cq.wait() for _ in cids]
+            assert sorted((each.cid, each.status) for each in completions) == [(c, 0) for c in cids]
+            if turn % 2 and mode != "mapped":
+                wait_until_parked(daemon)
+            if is_signalled(interrupts):
+                take_interrupt(interrupts)
+            cid = host.io.submit(FLUSH, nsid=1)
+            take_interrupt(interrupts)
+            assert host.io.cq.wait().cid == cid
+            assert host.read(0, 40 * 512) == data * 40
+        assert controllers(daemon)[0]["queues"][0]["moves"] >= 12
+    assert iostat(daemon)["num_write_ops"] == 12 * 40
 
 
 def test_polled_queue_needs_no_doorbell(start_daemon):
