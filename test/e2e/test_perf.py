@@ -163,11 +163,12 @@ def test_a_workload_does_what_it_says_within_its_span(endless, tmp_path, workloa
         assert blocks == {before[:4096] if workload == "read" else bytes(4096)}
 
 
-def test_the_percentiles_show_a_slow_tail(endless):
+def test_the_percentiles_show_a_slow_tail(perf):
     latencies = {"avg_read_latency": 200, "p99_read_latency": 50_000}
     latencies |= {"avg_write_latency": 0, "p99_write_latency": 0}
     slow = ("bdev_delay_create", {"name": "Slow", "base_bdev_name": "A", **latencies})
-    total = endless([malloc("A", 1), slow], "-w", "randread").stop_after(2000)["total"]
+    # Not ended by a signal, at which the bdev would stop delaying.
+    total = perf([malloc("A", 1), slow], "-w", "randread", "-t", "2").wait()["total"]
     times = total["latency_us"]
     ordered = [times[name] for name in ("min", "p50", "p90", "p99", "p99.9", "p99.99", "max")]
     assert ordered == sorted(ordered)
