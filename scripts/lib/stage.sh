@@ -72,3 +72,6 @@ run_pytest() {
 	record $((total - failed - skipped)) $((failed + skipped)) "pytest $*"
 	((status == 0 || failed > 0)) || record 0 1 "pytest $* ended with status $status"
 }
+
+# These spend most of their time waiting for a daemon, so there are two to a core.
+run_e2e_tests() { jobs=$((2 * jobs)) run_pytest test/e2e; }

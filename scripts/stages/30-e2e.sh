@@ -2,4 +2,4 @@
 # shellcheck shell=bash
 
 build tests
-run_pytest test/e2e
+run_e2e_tests

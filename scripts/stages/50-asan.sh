@@ -6,4 +6,4 @@ variant build-asan --enable-asan --enable-ubsan
 export UBSAN_OPTIONS=print_stacktrace=1
 build tests
 run_unit_tests
-run_pytest test/e2e
+run_e2e_tests
