@@ -93,6 +93,7 @@ $(UNIT_TESTS): $(BUILD)/test/%: $(OBJ)/test/unit/%.o $(call objects,test/unit/su
 install: all
 	install -D -t $(BINDIR) $(PROGRAMS)
 	install -D -m 644 -t $(DATADIR)/doc/penstock LICENSE $(wildcard README.md doc/*.md)
+	install -D -m 644 -t $(DATADIR)/doc/penstock/plots doc/plots/*.svg
 
 clean:
 	rm -rf $(OBJ) $(BUILD)/bin $(BUILD)/test $(LIB_ARCHIVE)
