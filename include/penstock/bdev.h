@@ -106,14 +106,12 @@ struct bdev {
 	struct bdev_desc *claim;
 	struct bdev_channel **channels; /* by reactor, while it is open */
 	struct bdev_stats past_stats;	/* of channels that are gone */
-	struct mutex lock; /* over `channels` and activation; held while it is paused */
-	/* Keeps `channels` still for counters and settings, which cannot wait for `lock`. */
+	struct ref ref; /* its lock is over `channels` and activation, and held during a pause */
+	/* Keeps `channels` still for counters and settings, which cannot wait for that lock. */
 	struct mutex channels_lock;
 	struct bdev_qos *qos;
 	struct bdev_histogram *histogram;
-	unsigned holds, activations;
-	bool removing;
-	struct condition released;
+	unsigned activations;
 };
 
 /* Finding bdevs. The pointers are good until the next wait, or while they are held. */
@@ -134,8 +132,15 @@ const char *bdev_alias_at(const struct bdev *bdev, unsigned index);
 struct bdev *bdev_get_wait(const char *name, uint64_t timeout_us, struct error *err);
 
 /* A hold keeps a bdev's memory, and its place for bdev_next(), across a wait. */
-void bdev_hold(struct bdev *bdev);
-void bdev_release(struct bdev *bdev);
+static inline void bdev_hold(struct bdev *bdev)
+{
+	ref_hold(&bdev->ref);
+}
+
+static inline void bdev_release(struct bdev *bdev)
+{
+	ref_release(&bdev->ref);
+}
 
 static inline bool bdev_supports(const struct bdev *bdev, enum bdev_op op)
 {

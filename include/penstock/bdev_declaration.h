@@ -15,8 +15,7 @@ struct bdev_declaration {
 	struct bdev_desc *base; /* NULL while there is none */
 
 	struct list link; /* until it is withdrawn */
-	struct mutex lock;
-	unsigned references;
+	struct ref ref;
 	struct condition bdev_gone;
 	struct list bdevs;
 	struct mutex activation_lock;

@@ -18,6 +18,11 @@
  */
 int control_run(int (*main)(void *arg), void *arg);
 
+extern __thread bool on_control_thread;
+
+/* For the doors of whatever the control thread owns. It is checked in every build. */
+#define ASSERT_CONTROL_THREAD() assert(on_control_thread)
+
 /* Moves the control thread and its helpers off the reactors' cores, if it may use any other. */
 void control_avoid_reactors(void);
 
@@ -30,6 +35,9 @@ int fiber_spawn(void (*run)(void *arg), void *arg);
 /* Lets everything else that is ready run, descriptors and timers too. */
 void fiber_yield_wait(void);
 void fiber_sleep_wait(uint64_t us);
+
+/* Yields if the fiber has had the thread for long. For loops that may never have to wait. */
+void fiber_share_wait(void);
 
 #define WAIT_FOREVER UINT64_MAX
 
@@ -50,6 +58,33 @@ struct mutex {
 
 void mutex_lock_wait(struct mutex *mutex);
 void mutex_unlock(struct mutex *mutex);
+
+/*
+ * Embedded in an object that fibers use across waits. All zeros to begin with.
+ *
+ * A hold keeps the object's memory. The lock, which includes a hold, lets one operation run at a
+ * time; whoever has waited for it looks at `going` next. An object ends in one of two ways. Either
+ * whoever retires it calls ref_drain_wait() and then frees it, or its last holder frees it.
+ */
+struct ref {
+	unsigned holders;
+	bool going; /* its end has begun: look-ups pass it over, and no new work starts on it */
+	struct mutex lock;
+	struct condition released;
+};
+
+void ref_hold(struct ref *ref);
+void ref_lock_wait(struct ref *ref);
+
+/* These return whether the caller was the last holder. */
+bool ref_release(struct ref *ref);
+bool ref_unlock(struct ref *ref);
+
+/* Sets `going`. Returns false where it was set already, so that only one caller ends the object. */
+bool ref_retire(struct ref *ref);
+
+/* Returns when a retired object has no holder. The caller is not one. */
+void ref_drain_wait(struct ref *ref);
 
 /* One fiber waits for one thing that another thread finishes. All zeros to begin with. */
 struct completion {

@@ -39,9 +39,9 @@ struct nvmet_subsystem {
 	struct nvmet_namespace *namespaces; /* by NSID less one; change with every queue paused */
 
 	/* The library's. */
-	struct mutex lock; /* over the namespaces, and whatever a controller does that may wait */
+	struct ref
+		ref; /* locked for the namespaces, and whatever a controller does that may wait */
 	struct list controllers;
-	unsigned holds;
 	unsigned writers; /* controllers that are running */
 };
 

@@ -72,9 +72,8 @@ struct queue {
 	unsigned index;
 	struct reactor *reactor; /* where it runs or last ran; NULL before it first has */
 	unsigned pauses;
-	struct mutex drain_lock; /* held throughout a pause, a resumption or a move; taken first */
-	struct mutex lock;	 /* keeps it on its reactor, or off it */
-	unsigned movers;	 /* moves that have been asked for and have not ended */
+	struct ref ref;	   /* locked throughout a pause, a resumption or a move; taken first */
+	struct mutex lock; /* keeps it on its reactor, or off it */
 	uint64_t moves;
 	uint64_t rest_until_ticks; /* the balancer leaves it alone until then */
 	uint64_t sampled_requests;

@@ -93,6 +93,13 @@ static inline unsigned reactor_index(void)
 	return reactor_local.index;
 }
 
+/*
+ * For the doors of the data path: the caller is one of the pinned reactors, or that very loop.
+ * Neither costs an optimised build anything.
+ */
+#define ASSERT_REACTOR() debug_assert(reactor_self() && reactor_index() < REACTOR_MAX)
+#define ASSERT_ON_REACTOR(owner) debug_assert(reactor_self() == (owner))
+
 /* env_ticks() as it stood when this round of the loop began. */
 static inline uint64_t reactor_now(void)
 {

@@ -17,6 +17,23 @@
 #define CONSTRUCTOR __attribute__((constructor))
 #define AUTO_FREE __attribute__((cleanup(free_pointee)))
 
+#ifndef __has_feature
+#define __has_feature(feature) 0
+#endif
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
+#define BUILT_WITH_ASAN
+#endif
+#if defined(__SANITIZE_THREAD__) || __has_feature(thread_sanitizer)
+#define BUILT_WITH_TSAN
+#endif
+
+/* For the data path: checked in debug and sanitizer builds, and free in an optimised one. */
+#if !defined(__OPTIMIZE__) || defined(BUILT_WITH_ASAN) || defined(BUILT_WITH_TSAN)
+#define debug_assert(condition) assert(condition)
+#else
+#define debug_assert(condition) ((void)sizeof(!(condition)))
+#endif
+
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 #undef MIN

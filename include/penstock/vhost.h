@@ -31,7 +31,7 @@ struct vhost_ring {
 	 * as one of events, a controller keeps this at the number it can fill, and calls
 	 * queue_wake().
 	 */
-	unsigned appetite;
+	unsigned fetch_limit;
 	void (*serve)(struct vhost_ring *ring, struct virtq_request **requests, unsigned count);
 	struct deferred publish;
 	uint64_t rested_ticks; /* when it is next polled */
@@ -42,8 +42,8 @@ struct vhost_ring {
 		uint64_t gap_ticks, next_ticks;
 		uint64_t window_start_ticks, window_start_requests;
 	} spacing;
-	const char *fault;   /* as reported; any thread may load it */
-	struct timer glance; /* runs while a ring that gets no kicks is parked */
+	const char *fault;    /* as reported; any thread may load it */
+	struct timer recheck; /* runs while a ring that gets no kicks is parked */
 
 	/* Constant while it runs. */
 	struct vhost_device *device;
@@ -62,7 +62,8 @@ struct vhost_ring {
 struct vhost_device_ops {
 	size_t ring_size, request_size; /* of the controller's own structures */
 
-	/* On the ring's reactor, each time it arrives there. It may change `serve` and `appetite`.
+	/* On the ring's reactor, each time it arrives there. It may change `serve` and
+	 * `fetch_limit`.
 	 */
 	void (*attach)(struct vhost_ring *ring);
 	/* Each request is ended with vhost_ring_complete(), on this reactor, now or later. */
@@ -101,10 +102,7 @@ struct vhost_device {
 	struct vhost_connection *connection;
 	char *last_error; /* until a ring next starts */
 	struct log_limit log_limit;
-	struct mutex lock;
-	unsigned holds;
-	struct condition released;
-	bool deleting;
+	struct ref ref;
 	struct list link;
 };
 
@@ -130,7 +128,7 @@ struct vhost_device *vhost_device_get(const char *name, const struct vhost_devic
 
 /*
  * The lock is held for every message and every change. Waiting for it keeps the device's memory,
- * but the device may have been closed by then; see `deleting`.
+ * but the device may have been closed by then; see `ref.going`.
  */
 void vhost_device_lock_wait(struct vhost_device *device);
 void vhost_device_unlock(struct vhost_device *device);

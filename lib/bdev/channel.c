@@ -163,7 +163,7 @@ static void release_requests(void *bdev)
 
 void bdev_pause_wait(struct bdev *bdev)
 {
-	mutex_lock_wait(&bdev->lock);
+	ref_lock_wait(&bdev->ref);
 	on_each_channel_wait(bdev, hold_requests);
 	for (unsigned i = 0; bdev->channels && i < reactor_count(); i++)
 		throttle_drain_wait(reactor_at(i), &bdev->channels[i]->gate, WAIT_FOREVER);
@@ -172,7 +172,7 @@ void bdev_pause_wait(struct bdev *bdev)
 void bdev_resume_wait(struct bdev *bdev)
 {
 	on_each_channel_wait(bdev, release_requests);
-	mutex_unlock(&bdev->lock);
+	ref_unlock(&bdev->ref);
 }
 
 static void begin_drain(void *bdev)
@@ -231,7 +231,7 @@ static int check_new_size(const struct bdev *bdev, uint64_t size, struct error *
 int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err)
 {
 	bdev_hold(bdev);
-	mutex_lock_wait(&bdev->lock);
+	ref_lock_wait(&bdev->ref);
 
 	int rc = check_new_size(bdev, size, err);
 	bool changes = !rc && size != bdev->size;
@@ -240,7 +240,7 @@ int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err)
 		bdev->size = size;
 		on_each_channel_wait(bdev, configure);
 	}
-	mutex_unlock(&bdev->lock);
+	ref_unlock(&bdev->ref);
 	if (changes)
 		descs_notify_wait(bdev, BDEV_EVENT_RESIZE);
 	bdev_release(bdev);

@@ -98,17 +98,21 @@ void declared_bdev_destroy_wait(struct bdev *bdev)
 
 void bdev_declaration_lock_wait(struct bdev_declaration *declaration)
 {
-	declaration->references++;
-	mutex_lock_wait(&declaration->lock);
+	ref_lock_wait(&declaration->ref);
 }
 
 void bdev_declaration_unlock(struct bdev_declaration *declaration)
 {
-	mutex_unlock(&declaration->lock);
-	if (!--declaration->references && !list_is_linked(&declaration->link)) {
+	if (ref_unlock(&declaration->ref) && declaration->ref.going) {
 		free(declaration->base_name);
 		declaration->ops->destroy(declaration);
 	}
+}
+
+static void retire(struct bdev_declaration *declaration)
+{
+	ref_retire(&declaration->ref);
+	list_remove(&declaration->link);
 }
 
 static void dismantle_wait(struct bdev_declaration *declaration)
@@ -120,7 +124,7 @@ static void dismantle_wait(struct bdev_declaration *declaration)
 	if (declaration->ops->dismantling_wait)
 		declaration->ops->dismantling_wait(declaration);
 	while ((disk = list_first(&declaration->bdevs, struct declared_bdev, link))) {
-		if (disk->bdev.removing)
+		if (disk->bdev.ref.going)
 			condition_wait(&declaration->bdev_gone, WAIT_FOREVER);
 		else
 			bdev_unregister_wait(&disk->bdev);
@@ -146,7 +150,7 @@ static int build_wait(struct bdev_declaration *declaration, struct error *err)
 {
 	struct bdev *base = bdev_find(declaration->base_name);
 
-	if (!base || declaration->base || !list_is_linked(&declaration->link))
+	if (!base || declaration->base || declaration->ref.going)
 		return 0;
 
 	struct bdev_open_options options = {
@@ -177,7 +181,7 @@ int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_de
 	int rc = build_wait(declaration, err);
 
 	if (rc)
-		list_remove(&declaration->link);
+		retire(declaration);
 	bdev_declaration_unlock(declaration);
 	return rc;
 }
@@ -186,7 +190,7 @@ void bdev_withdraw_wait(struct bdev_declaration *declaration)
 {
 	bdev_declaration_lock_wait(declaration);
 	dismantle_wait(declaration);
-	list_remove(&declaration->link);
+	retire(declaration);
 	bdev_declaration_unlock(declaration);
 }
 

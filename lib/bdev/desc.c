@@ -15,7 +15,7 @@ static int check_access(const struct bdev *bdev, enum bdev_access access, struct
 {
 	const struct bdev_desc *other;
 
-	if (bdev->removing)
+	if (bdev->ref.going)
 		return error_set(err, -ENODEV, "bdev %s is being removed", bdev->name);
 	list_for_each(other, &bdev->descs, link) {
 		if (writes(access) && claims(other->options.access))
@@ -45,7 +45,7 @@ int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 		   struct bdev_desc **desc, struct error *err)
 {
 	bdev_hold(bdev);
-	mutex_lock_wait(&bdev->lock);
+	ref_lock_wait(&bdev->ref);
 
 	int rc = check_access(bdev, options->access, err);
 
@@ -60,7 +60,7 @@ int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 		list_append(&bdev->descs, &(*desc)->link);
 	}
 	settle_wait(bdev);
-	mutex_unlock(&bdev->lock);
+	ref_unlock(&bdev->ref);
 	if (rc)
 		bdev_release(bdev);
 	return rc;
@@ -72,10 +72,10 @@ void bdev_close_wait(struct bdev_desc *desc)
 
 	desc->closing = true;
 	bdev_deactivate_wait(desc);
-	mutex_lock_wait(&bdev->lock);
+	ref_lock_wait(&bdev->ref);
 	list_remove(&desc->link);
 	settle_wait(bdev);
-	mutex_unlock(&bdev->lock);
+	ref_unlock(&bdev->ref);
 	bdev_release(bdev);
 	free((char *)desc->options.user);
 	free(desc);
@@ -140,14 +140,14 @@ int bdev_activate_wait(struct bdev_desc *desc, struct error *err)
 	struct bdev *bdev = desc->bdev;
 	int rc = 0;
 
-	mutex_lock_wait(&bdev->lock);
+	ref_lock_wait(&bdev->ref);
 	if (!bdev->activations && bdev->ops->activate_wait)
 		rc = bdev->ops->activate_wait(bdev, err);
 	if (!rc && !desc->active) {
 		desc->active = true;
 		bdev->activations++;
 	}
-	mutex_unlock(&bdev->lock);
+	ref_unlock(&bdev->ref);
 	return rc;
 }
 
@@ -155,11 +155,11 @@ void bdev_deactivate_wait(struct bdev_desc *desc)
 {
 	struct bdev *bdev = desc->bdev;
 
-	mutex_lock_wait(&bdev->lock);
+	ref_lock_wait(&bdev->ref);
 	if (desc->active && !--bdev->activations && bdev->ops->deactivate_wait)
 		bdev->ops->deactivate_wait(bdev);
 	desc->active = false;
-	mutex_unlock(&bdev->lock);
+	ref_unlock(&bdev->ref);
 }
 
 int bdev_extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t *length)

@@ -32,10 +32,10 @@ static void examine_wait(struct bdev *bdev, bool is_new)
 
 	examinations++;
 	list_for_each(module, &modules, link)
-		if (is_new && module->appeared_wait && !bdev->removing)
+		if (is_new && module->appeared_wait && !bdev->ref.going)
 			module->appeared_wait(bdev);
 	list_for_each(module, &modules, link)
-		if (module->examine_wait && !bdev->removing && !bdev->claim &&
+		if (module->examine_wait && !bdev->ref.going && !bdev->claim &&
 		    (bdev_auto_examine || was_asked_for(bdev)))
 			module->examine_wait(bdev);
 	examinations--;

@@ -33,7 +33,7 @@ struct bdev *bdev_find(const char *name)
 {
 	struct bdev *bdev = look_up(name);
 
-	return bdev && !bdev->removing ? bdev : NULL;
+	return bdev && !bdev->ref.going ? bdev : NULL;
 }
 
 struct bdev *bdev_get(const char *name, struct error *err)
@@ -75,7 +75,7 @@ int bdev_add_alias(struct bdev *bdev, const char *alias, struct error *err)
 				 LONGEST_NAME);
 	if (other)
 		return error_set(err, -EEXIST, "File exists: '%s' already names bdev %s%s", alias,
-				 other->name, other->removing ? ", which is being removed" : "");
+				 other->name, other->ref.going ? ", which is being removed" : "");
 
 	struct bdev_name *name = zalloc(sizeof(*name)), **end = &bdev->names;
 

@@ -22,13 +22,13 @@ static struct list groups = LIST_INIT(groups);
 static struct qos_buckets *share(struct qos_buckets *buckets)
 {
 	if (buckets)
-		buckets->references++;
+		ref_hold(&buckets->ref);
 	return buckets;
 }
 
 static void drop(struct qos_buckets *buckets)
 {
-	if (buckets && !--buckets->references)
+	if (buckets && ref_release(&buckets->ref))
 		free(buckets);
 }
 
@@ -100,7 +100,7 @@ static void join(struct bdev_qos *qos, struct qos_group *group)
 
 void qos_set_wait(struct bdev *bdev, const struct qos_limits *limits, struct qos_group *group)
 {
-	assert(!bdev->removing);
+	assert(!bdev->ref.going);
 	if (!bdev->qos)
 		bdev->qos = zalloc(sizeof(*bdev->qos));
 	replace(&bdev->qos->own, limits, OWN_SLICE_US);

@@ -15,7 +15,7 @@ struct qos_limits {
 struct qos_buckets {
 	struct throttle_bucket of[QOS_KIND_COUNT];
 	struct qos_limits limits;
-	unsigned references;
+	struct ref ref;
 };
 
 struct qos_group {

@@ -15,22 +15,10 @@ struct bdev *bdev_next(const struct bdev *previous)
 	     node = node->next) {
 		struct bdev *bdev = container_of(node, struct bdev, link);
 
-		if (!bdev->removing)
+		if (!bdev->ref.going)
 			return bdev;
 	}
 	return NULL;
-}
-
-void bdev_hold(struct bdev *bdev)
-{
-	bdev->holds++;
-}
-
-void bdev_release(struct bdev *bdev)
-{
-	assert(bdev->holds);
-	if (!--bdev->holds)
-		condition_broadcast(&bdev->released);
 }
 
 static int check_geometry(const struct bdev *bdev, struct error *err)
@@ -108,13 +96,11 @@ void bdev_unregister_wait(struct bdev *bdev)
 {
 	char *name = bdev->name;
 
-	if (bdev->removing)
+	if (!ref_retire(&bdev->ref))
 		return;
-	bdev->removing = true;
 	qos_lift_wait(bdev);
 	descs_notify_wait(bdev, BDEV_EVENT_REMOVE);
-	while (bdev->holds)
-		condition_wait(&bdev->released, WAIT_FOREVER);
+	ref_drain_wait(&bdev->ref);
 
 	names_remove_all(bdev);
 	list_remove(&bdev->link);
@@ -154,7 +140,7 @@ void registry_empty_wait(void)
 	while (!list_is_empty(&bdevs) || being_destroyed) {
 		struct bdev *newest = container_of(bdevs.prev, struct bdev, link);
 
-		if (list_is_empty(&bdevs) || newest->removing)
+		if (list_is_empty(&bdevs) || newest->ref.going)
 			condition_wait(&bdev_gone, WAIT_FOREVER);
 		else
 			bdev_unregister_wait(newest);

@@ -8,6 +8,8 @@
 static void collect_posts(struct message *message);
 static void spawn_posts(struct timer *timer);
 
+__thread bool on_control_thread;
+
 /* Shared with other threads. */
 static struct reactor *control_reactor;
 static unsigned senders;       /* threads that may be using control_reactor */
@@ -101,6 +103,7 @@ int control_run(int (*main)(void *arg), void *arg)
 		log_error("cannot start the control thread: %s", err.message);
 		return err.code;
 	}
+	on_control_thread = true;
 	store_once(posted, NULL);
 	__atomic_store_n(&control_reactor, reactor, __ATOMIC_SEQ_CST);
 	control_post(&call.start);
@@ -115,6 +118,7 @@ int control_run(int (*main)(void *arg), void *arg)
 	backlog = NULL;
 	backlog_end = &backlog;
 	reactor_destroy();
+	on_control_thread = false;
 	return call.result;
 }
 

@@ -9,11 +9,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-#ifndef __has_feature
-#define __has_feature(feature) 0
-#endif
-
-#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
+#ifdef BUILT_WITH_ASAN
 #include <sanitizer/asan_interface.h>
 #include <sanitizer/lsan_interface.h>
 #define IF_ASAN(...) __VA_ARGS__
@@ -21,7 +17,7 @@
 #define IF_ASAN(...)
 #endif
 
-#if defined(__SANITIZE_THREAD__) || __has_feature(thread_sanitizer)
+#ifdef BUILT_WITH_TSAN
 #include <sanitizer/tsan_interface.h>
 #define IF_TSAN(...) __VA_ARGS__
 #else

@@ -13,9 +13,6 @@ void fiber_wake(struct fiber *fiber);
 /* Returns after fiber_wake(), or at the deadline, which may be WAIT_FOREVER. */
 void fiber_suspend_wait(uint64_t deadline_ticks);
 
-/* Yields if the fiber has had the thread for long. For loops that may never have to wait. */
-void fiber_share_wait(void);
-
 /* Forgets the fibers that have not finished. */
 void fibers_drop(void);
 

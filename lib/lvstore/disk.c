@@ -17,15 +17,12 @@ static struct disk *disk_of(const struct bdev *bdev)
 
 void disk_lock_wait(struct lvol *volume)
 {
-	volume->disk_lock_users++;
-	mutex_lock_wait(&volume->disk_lock);
+	ref_lock_wait(&volume->ref);
 }
 
 void disk_unlock(struct lvol *volume)
 {
-	mutex_unlock(&volume->disk_lock);
-	volume->disk_lock_users--;
-	condition_broadcast(&volume->changed);
+	ref_unlock(&volume->ref);
 }
 
 static void channel_start(struct bdev_channel *base)
@@ -120,7 +117,7 @@ struct bdev *lvol_bdev(const struct lvol *volume)
 {
 	struct bdev *bdev = volume->disk ? &volume->disk->bdev : NULL;
 
-	return bdev && bdev->names && !bdev->removing ? bdev : NULL;
+	return bdev && bdev->names && !bdev->ref.going ? bdev : NULL;
 }
 
 static struct lvol *find_in(const struct lvstore *store, const char *name)
@@ -207,7 +204,7 @@ int disk_check_image(const struct lvstore *store, const struct bdev *image, uint
 
 static void await_image(struct lvol *volume)
 {
-	if (!volume->withdrawn && !list_is_linked(&volume->awaiting_link))
+	if (!volume->ref.going && !list_is_linked(&volume->awaiting_link))
 		list_append(&awaiting_image, &volume->awaiting_link);
 }
 
@@ -282,7 +279,7 @@ static struct disk *new_disk(struct lvol *volume)
 
 void disk_register_wait(struct lvol *volume)
 {
-	if (volume->disk || volume->withdrawn)
+	if (volume->disk || volume->ref.going)
 		return;
 
 	struct disk *disk = volume->disk = new_disk(volume);
@@ -319,12 +316,11 @@ void disk_offer_wait(struct lvol *volume)
 
 void disk_withdraw_wait(struct lvol *volume)
 {
-	volume->withdrawn = true;
+	ref_retire(&volume->ref);
 	disk_lock_wait(volume);
 	disk_unregister_wait(volume);
 	disk_unlock(volume);
-	while (volume->disk_lock_users)
-		condition_wait(&volume->changed, WAIT_FOREVER);
+	ref_drain_wait(&volume->ref);
 }
 
 /* This module comes before the others, which may be waiting for a volume under its alias. */

@@ -67,9 +67,8 @@ struct lvstore {
 
 	/* The control thread's. */
 	struct list link;
-	struct mutex lock;
-	unsigned references;
-	bool is_open;
+	struct ref ref;
+	bool is_loaded;
 	uint32_t replayed_blocks, dropped_blocks;
 	unsigned damage_count;
 };
@@ -84,11 +83,9 @@ struct lvol {
 	uint32_t promised_count; /* the writer's */
 
 	/* The control thread's. */
-	struct mutex disk_lock; /* over the coming and going of `disk`, and over operations */
-	unsigned disk_lock_users;
+	struct ref ref; /* its lock is over the coming and going of `disk`, and over operations */
 	struct condition changed;
 	struct list awaiting_link; /* while its image is missing */
-	bool withdrawn;
 };
 
 /* A volume as a bdev. */

@@ -242,7 +242,7 @@ int lvol_delete_wait(struct lvol *volume, struct error *err)
 	rc = journal_commit_wait(store, &block, err);
 	mapper_release_wait(store);
 	if (rc < 0) {
-		volume->withdrawn = false;
+		volume->ref.going = false;
 		disk_offer_wait(volume);
 		return rc;
 	}

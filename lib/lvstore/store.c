@@ -18,7 +18,7 @@ struct lvstore *lvstore_next(const struct lvstore *previous)
 	     node = node->next) {
 		struct lvstore *store = container_of(node, struct lvstore, link);
 
-		if (store->is_open)
+		if (store->is_loaded && !store->ref.going)
 			return store;
 	}
 	return NULL;
@@ -26,9 +26,8 @@ struct lvstore *lvstore_next(const struct lvstore *previous)
 
 int lvstore_lock_wait(struct lvstore *store, struct error *err)
 {
-	store->references++;
-	mutex_lock_wait(&store->lock);
-	if (store->is_open)
+	ref_lock_wait(&store->ref);
+	if (!store->ref.going)
 		return 0;
 	error_set(err, -ENODEV, "No such device: volume store %s has gone", store->super.name);
 	lvstore_unlock(store);
@@ -37,8 +36,7 @@ int lvstore_lock_wait(struct lvstore *store, struct error *err)
 
 void lvstore_unlock(struct lvstore *store)
 {
-	mutex_unlock(&store->lock);
-	if (--store->references == 0 && !store->is_open)
+	if (ref_unlock(&store->ref) && store->ref.going)
 		free(store);
 }
 
@@ -105,7 +103,7 @@ static void withdraw_volumes_wait(struct lvstore *store)
 /* Of a store in any state. */
 static void dismantle_wait(struct lvstore *store)
 {
-	store->is_open = false;
+	ref_retire(&store->ref);
 	if (store->mapper)
 		mapper_stop_wait(store);
 	if (store->base)
@@ -188,12 +186,11 @@ int lvstore_destroy_wait(struct lvstore *store, struct error *err)
 
 /* What making and opening have in common. */
 
-static struct lvstore *new_store(void)
+static struct lvstore *new_store_wait(void)
 {
 	struct lvstore *store = zalloc_aligned(sizeof(*store));
 
-	store->references = 1;
-	store->lock.held = true;
+	ref_lock_wait(&store->ref);
 	list_append(&stores, &store->link);
 	return store;
 }
@@ -272,7 +269,7 @@ static int conclude_wait(struct lvstore *store, int rc, struct lvstore **result)
 		lvstore_unlock(store);
 		return rc;
 	}
-	store->is_open = true;
+	store->is_loaded = true;
 	*result = store;
 	return 0;
 }
@@ -354,7 +351,7 @@ int lvstore_create_wait(struct bdev *base, const struct lvstore_options *options
 			struct lvstore **result, struct error *err)
 {
 	AUTO_FREE char *base_name = string_copy(base->name);
-	struct lvstore *store = new_store();
+	struct lvstore *store = new_store_wait();
 	int rc;
 
 	uuid_generate_random(store->super.uuid);
@@ -492,7 +489,7 @@ int lvstore_open_wait(struct bdev *base, enum lvstore_use use, struct lvstore **
 	int rc = probe_wait(base, use, err);
 
 	if (rc == 0) {
-		struct lvstore *store = new_store();
+		struct lvstore *store = new_store_wait();
 
 		store->read_only = use == LVSTORE_INSPECT || base->read_only;
 		rc = conclude_wait(store, load_wait(store, base, use, err), result);

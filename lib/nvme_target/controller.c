@@ -100,12 +100,12 @@ static void work_wait(void *arg)
 
 	while (!controller->ending) {
 		controller->work_waits = false;
-		mutex_lock_wait(&controller->subsystem->lock);
+		ref_lock_wait(&controller->subsystem->ref);
 
 		bool worked = step_wait(controller);
 		bool polls = controller->host->doorbells && controller->state == NVMET_RUNNING;
 
-		mutex_unlock(&controller->subsystem->lock);
+		ref_unlock(&controller->subsystem->ref);
 		if (worked)
 			fiber_yield_wait();
 		else if (!controller->work_waits)
@@ -238,23 +238,23 @@ bool nvmet_interrupt_asserted(const struct nvmet_controller *controller)
 
 void nvmet_reset_wait(struct nvmet_controller *controller)
 {
-	mutex_lock_wait(&controller->subsystem->lock);
+	ref_lock_wait(&controller->subsystem->ref);
 	disable_wait(controller);
 	controller->cc = controller->aqa = 0;
 	controller->asq = controller->acq = 0;
-	mutex_unlock(&controller->subsystem->lock);
+	ref_unlock(&controller->subsystem->ref);
 }
 
 void nvmet_pause_wait(struct nvmet_controller *controller)
 {
-	mutex_lock_wait(&controller->subsystem->lock);
+	ref_lock_wait(&controller->subsystem->ref);
 	nvmet_queues_halt_wait(controller);
 }
 
 void nvmet_resume_wait(struct nvmet_controller *controller)
 {
 	nvmet_queues_run_wait(controller);
-	mutex_unlock(&controller->subsystem->lock);
+	ref_unlock(&controller->subsystem->ref);
 	nvmet_wake(controller);
 }
 
@@ -296,11 +296,11 @@ struct nvmet_controller *nvmet_controller_create_wait(struct nvmet_subsystem *su
 	controller->host = host;
 	controller->doorbells = host->doorbells ?: controller->trapped_doorbells;
 	nvmet_features_reset(&controller->features);
-	mutex_lock_wait(&subsystem->lock);
+	ref_lock_wait(&subsystem->ref);
 
 	int rc = join_subsystem(controller, err);
 
-	mutex_unlock(&subsystem->lock);
+	ref_unlock(&subsystem->ref);
 	if (!rc)
 		return controller;
 	free(controller);
@@ -314,10 +314,10 @@ void nvmet_controller_destroy_wait(struct nvmet_controller *controller)
 	while (!controller->ended)
 		condition_wait(&controller->changed, WAIT_FOREVER);
 
-	mutex_lock_wait(&controller->subsystem->lock);
+	ref_lock_wait(&controller->subsystem->ref);
 	disable_wait(controller);
 	list_remove(&controller->link);
-	mutex_unlock(&controller->subsystem->lock);
+	ref_unlock(&controller->subsystem->ref);
 	queue_group_destroy(&controller->group);
 	free(controller);
 }

@@ -60,14 +60,13 @@ struct nvmet_subsystem *nvmet_subsystem_create(const struct nvmet_subsystem_opti
 	subsystem->options.serial_number = string_copy(options->serial_number);
 	subsystem->options.model_number = string_copy(options->model_number);
 	subsystem->namespaces = zalloc(options->max_namespaces * sizeof(struct nvmet_namespace));
-	subsystem->holds = 1;
 	list_init(&subsystem->controllers);
 	return subsystem;
 }
 
-static void release(struct nvmet_subsystem *subsystem)
+static void unlock(struct nvmet_subsystem *subsystem)
 {
-	if (--subsystem->holds)
+	if (!ref_unlock(&subsystem->ref) || !subsystem->ref.going)
 		return;
 	free((char *)subsystem->options.nqn);
 	free((char *)subsystem->options.serial_number);
@@ -126,17 +125,15 @@ static void bdev_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 				nvmet_namespace_changed(subsystem, namespace->ids.nsid);
 		return;
 	}
-	subsystem->holds++;
-	mutex_lock_wait(&subsystem->lock);
+	ref_lock_wait(&subsystem->ref);
 	nvmet_for_each_namespace(namespace, subsystem) {
-		if (!bdev_of(namespace->desc)->removing)
+		if (!bdev_of(namespace->desc)->ref.going)
 			continue;
 		log_notice("%s: bdev %s is going, and namespace %u with it", subsystem->options.nqn,
 			   bdev_of(namespace->desc)->name, namespace->ids.nsid);
 		remove_wait(subsystem, namespace);
 	}
-	mutex_unlock(&subsystem->lock);
-	release(subsystem);
+	unlock(subsystem);
 }
 
 void nvmet_subsystem_destroy_wait(struct nvmet_subsystem *subsystem)
@@ -144,11 +141,11 @@ void nvmet_subsystem_destroy_wait(struct nvmet_subsystem *subsystem)
 	const struct nvmet_namespace *namespace;
 
 	assert(list_is_empty(&subsystem->controllers));
-	mutex_lock_wait(&subsystem->lock);
+	ref_retire(&subsystem->ref);
+	ref_lock_wait(&subsystem->ref);
 	nvmet_for_each_namespace(namespace, subsystem)
 		remove_wait(subsystem, namespace);
-	mutex_unlock(&subsystem->lock);
-	release(subsystem);
+	unlock(subsystem);
 }
 
 static int choose_nsid(const struct nvmet_subsystem *subsystem, uint32_t *nsid, struct error *err)
@@ -226,23 +223,23 @@ static int add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name,
 int nvmet_namespace_add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name,
 			     struct nvmet_namespace_ids ids, struct error *err)
 {
-	mutex_lock_wait(&subsystem->lock);
+	ref_lock_wait(&subsystem->ref);
 
 	int rc = add_wait(subsystem, bdev_name, (struct nvmet_namespace){.ids = ids}, err);
 
-	mutex_unlock(&subsystem->lock);
+	unlock(subsystem);
 	return rc;
 }
 
 int nvmet_namespace_remove_wait(struct nvmet_subsystem *subsystem, uint32_t nsid, struct error *err)
 {
-	mutex_lock_wait(&subsystem->lock);
+	ref_lock_wait(&subsystem->ref);
 
 	const struct nvmet_namespace *namespace = nvmet_namespace_find(subsystem, nsid);
 
 	if (namespace)
 		remove_wait(subsystem, namespace);
-	mutex_unlock(&subsystem->lock);
+	unlock(subsystem);
 	return namespace ? 0 : error_set(err, -ENOENT, "it has no namespace %u", nsid);
 }
 

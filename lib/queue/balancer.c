@@ -167,7 +167,7 @@ static void count_group(struct census *census, struct queue_group *group)
 			.controller = controller,
 			.reactor = index_of(queue->reactor),
 			.load = (double)(queue->sampled_requests - earlier),
-			.fixed = queue->movers || env_ticks() < queue->rest_until_ticks ||
+			.fixed = queue->ref.holders || env_ticks() < queue->rest_until_ticks ||
 				 group_pin_of(group, queue->index),
 		};
 	}
@@ -214,7 +214,7 @@ static void begin_move(struct queue *queue, struct reactor *to)
 	log_info("%s: moving queue %u from core %u, which is saturated, to core %u",
 		 queue->group->name, queue->index, reactor_core(queue->reactor), reactor_core(to));
 	if (fiber_spawn(move_wait, move) == 0)
-		queue->movers++;
+		ref_hold(&queue->ref);
 	else
 		free(move);
 }

@@ -9,7 +9,7 @@
 struct reactor *group_pin_of(const struct queue_group *group, unsigned index); /* or NULL */
 void group_set_pin(struct queue_group *group, unsigned index, struct reactor *reactor);
 
-/* queue.c: whoever raises `movers` calls this, and the queue is not destroyed until it returns. */
+/* queue.c: takes over a hold on the queue from its caller. */
 int queue_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us);
 
 /* trim.c: on the reactor of a queue that parks. Unlinking `untrimmed_link` cancels it. */

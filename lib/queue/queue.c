@@ -9,8 +9,6 @@
 /* A guest that waits for a rate limit has little more to send, and is not worth spinning for. */
 #define HELD_LINGER_SHIFT 4
 
-static struct condition move_ended;
-
 static void park(struct queue *queue)
 {
 	queue->last_work_ticks = reactor_now();
@@ -125,14 +123,14 @@ static void detach(void *arg)
 
 static void lock_wait(struct queue *queue)
 {
-	mutex_lock_wait(&queue->drain_lock);
+	ref_lock_wait(&queue->ref);
 	mutex_lock_wait(&queue->lock);
 }
 
 static void unlock(struct queue *queue)
 {
 	mutex_unlock(&queue->lock);
-	mutex_unlock(&queue->drain_lock);
+	ref_unlock(&queue->ref);
 }
 
 void queue_pause_wait(struct queue *queue)
@@ -198,7 +196,7 @@ int queue_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us
 {
 	int rc = 0;
 
-	mutex_lock_wait(&queue->drain_lock);
+	ref_lock_wait(&queue->ref);
 
 	/* It may have been pinned since this was asked for. */
 	struct reactor *pin = group_pin_of(queue->group, queue->index);
@@ -209,9 +207,8 @@ int queue_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us
 	else if (queue->reactor != to)
 		rc = drain_and_move_wait(queue, to, timeout_us);
 	balancer_leave_alone(queue);
-	mutex_unlock(&queue->drain_lock);
-	queue->movers--;
-	condition_broadcast(&move_ended);
+	ref_unlock(&queue->ref);
+	ref_release(&queue->ref);
 	return rc;
 }
 
@@ -245,8 +242,8 @@ void queue_init(struct queue *queue, struct queue_group *group, unsigned index,
 void queue_destroy_wait(struct queue *queue)
 {
 	list_remove(&queue->link);
-	while (queue->movers)
-		condition_wait(&move_ended, WAIT_FOREVER);
+	ref_retire(&queue->ref);
+	ref_drain_wait(&queue->ref);
 	lock_wait(queue); /* after whoever was already waiting for it */
 	assert(queue->pauses);
 	unlock(queue);

@@ -97,7 +97,7 @@ static struct queue *find_queue(const struct queue_group *group, unsigned index)
 /* Returns -EBUSY where the queue has not drained in time. */
 static int move_by_hand_wait(struct queue *queue, struct reactor *to)
 {
-	queue->movers++;
+	ref_hold(&queue->ref);
 	return queue_move_wait(queue, to, DRAIN_TIMEOUT_S * UINT64_C(1000000));
 }
 

@@ -123,7 +123,7 @@ static bool next_message_wait(struct vhost_connection *connection)
 
 	char byte;
 
-	return events > 0 && !device->deleting && !peer_is_lost(&connection->peer) &&
+	return events > 0 && !device->ref.going && !peer_is_lost(&connection->peer) &&
 	       recv(connection->fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT) > 0;
 }
 
@@ -183,7 +183,7 @@ void connection_serve_wait(int fd, void *arg)
 
 	while (!rc && next_message_wait(connection))
 		rc = serve_message_wait(connection, &err);
-	if (rc && !device->deleting && !peer_is_lost(&connection->peer)) {
+	if (rc && !device->ref.going && !peer_is_lost(&connection->peer)) {
 		error_prefix(&err, "dropped the front end");
 		device_report(device, &err);
 	}

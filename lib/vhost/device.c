@@ -39,7 +39,7 @@ struct vhost_device *vhost_device_get(const char *name, const struct vhost_devic
 {
 	struct vhost_device *device = find(name);
 
-	if (!device || device->deleting)
+	if (!device || device->ref.going)
 		error_set(err, -ENODEV, "No such device: there is no controller named '%s'", name);
 	else if (ops && device->ops != ops)
 		error_set(err, -EINVAL, "controller %s is of another kind", name);
@@ -123,15 +123,12 @@ int vhost_device_listen(struct vhost_device *device, struct error *err)
 
 void vhost_device_lock_wait(struct vhost_device *device)
 {
-	device->holds++;
-	mutex_lock_wait(&device->lock);
+	ref_lock_wait(&device->ref);
 }
 
 void vhost_device_unlock(struct vhost_device *device)
 {
-	mutex_unlock(&device->lock);
-	if (!--device->holds)
-		condition_broadcast(&device->released);
+	ref_unlock(&device->ref);
 }
 
 void device_report(struct vhost_device *device, const struct error *err)
@@ -158,8 +155,7 @@ static void dismantle_wait(void *arg)
 	vhost_device_lock_wait(device);
 	device->ops->close_wait(device);
 	vhost_device_unlock(device);
-	while (device->holds)
-		condition_wait(&device->released, WAIT_FOREVER);
+	ref_drain_wait(&device->ref);
 
 	list_remove(&device->link);
 	queue_group_destroy(&device->group);
@@ -171,10 +167,8 @@ static void dismantle_wait(void *arg)
 
 void vhost_device_delete_wait(struct vhost_device *device)
 {
-	if (device->deleting)
-		return;
-	device->deleting = true;
-	dismantle_wait(device);
+	if (ref_retire(&device->ref))
+		dismantle_wait(device);
 }
 
 void vhost_save_config(const struct vhost_device_ops *ops, json_t *calls)
@@ -184,7 +178,7 @@ void vhost_save_config(const struct vhost_device_ops *ops, json_t *calls)
 	list_for_each(device, &devices, link) {
 		const struct vhost_coalescing *coalescing = &device->coalescing;
 
-		if (device->ops != ops || device->deleting || !ops->save_config(device, calls))
+		if (device->ops != ops || device->ref.going || !ops->save_config(device, calls))
 			continue;
 		queue_group_save_config(&device->group, calls);
 		if (coalescing->delay_base_us)
@@ -211,11 +205,10 @@ void vhost_shutdown_wait(const struct vhost_device_ops *ops)
 	struct vhost_device *device = device_next(NULL);
 
 	while (device) {
-		if (device->deleting) {
+		if (!ref_retire(&device->ref)) {
 			device = device_next(device);
 			continue;
 		}
-		device->deleting = true;
 		crew_add_wait(&crew, dismantle_wait, device);
 		device = device_next(NULL);
 	}

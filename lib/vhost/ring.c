@@ -138,7 +138,7 @@ void ring_run_wait(struct vhost_ring *ring)
 	struct vhost_connection *connection = ring->device->connection;
 	struct error err = {0};
 
-	if (!ring->started || ring->running || ring->device->deleting || peer_is_lost(ring->peer))
+	if (!ring->started || ring->running || ring->device->ref.going || peer_is_lost(ring->peer))
 		return;
 
 	bool was_open = ring->open;

@@ -4,7 +4,7 @@
 #include <penstock/env.h>
 
 #define RATE_WINDOW_US 10000
-#define GLANCE_PERIOD_US 1000
+#define RECHECK_PERIOD_US 1000
 #define RESTED_REQUESTS_PER_US 8
 
 static struct vhost_ring *ring_of(struct queue *queue)
@@ -78,7 +78,7 @@ static unsigned serve_batch(struct vhost_ring *ring)
 	if (unlikely(ring->virtq.unpublished))
 		publish(&ring->publish);
 
-	unsigned count = virtq_fetch(&ring->virtq, requests, MIN(ring->appetite, VIRTQ_BATCH));
+	unsigned count = virtq_fetch(&ring->virtq, requests, MIN(ring->fetch_limit, VIRTQ_BATCH));
 
 	/* They may be made of zeros and stale descriptors. The records keep any that are real. */
 	if (peer_is_lost(ring->peer)) {
@@ -135,13 +135,13 @@ static bool enable_kicks(struct queue *queue)
 	struct vhost_ring *ring = ring_of(queue);
 
 	if (!ring->gets_kicks)
-		timer_start(&ring->glance, reactor_now() + env_ticks_from_us(GLANCE_PERIOD_US));
-	return virtq_enable_kicks(&ring->virtq) && ring->appetite;
+		timer_start(&ring->recheck, reactor_now() + env_ticks_from_us(RECHECK_PERIOD_US));
+	return virtq_enable_kicks(&ring->virtq) && ring->fetch_limit;
 }
 
-static void glance(struct timer *timer)
+static void recheck(struct timer *timer)
 {
-	struct queue *queue = &container_of(timer, struct vhost_ring, glance)->queue;
+	struct queue *queue = &container_of(timer, struct vhost_ring, recheck)->queue;
 
 	if (enable_kicks(queue))
 		queue_wake(queue);
@@ -149,7 +149,7 @@ static void glance(struct timer *timer)
 
 static void disable_kicks(struct queue *queue)
 {
-	timer_stop(&ring_of(queue)->glance);
+	timer_stop(&ring_of(queue)->recheck);
 	virtq_disable_kicks(&ring_of(queue)->virtq);
 }
 
@@ -180,7 +180,7 @@ static void detach(struct queue *queue)
 	struct vhost_ring *ring = ring_of(queue);
 
 	defer_cancel(&ring->publish);
-	timer_stop(&ring->glance);
+	timer_stop(&ring->recheck);
 	timer_stop(&ring->spacing.timer);
 	ring->spacing.next_ticks = 0;
 	interrupt_if_wanted(ring, true);
@@ -204,11 +204,11 @@ const struct queue_ops ring_queue_ops = {
 
 void ring_io_init(struct vhost_ring *ring)
 {
-	ring->appetite = VIRTQ_BATCH;
+	ring->fetch_limit = VIRTQ_BATCH;
 	ring->serve = ring->device->ops->serve;
 	ring->queue.poller.prefetch = prefetch_poll;
 	ring->publish.run = publish;
 	ring->spacing.timer.expired = gap_ended;
-	ring->glance.expired = glance;
+	ring->recheck.expired = recheck;
 	ring->call_fd = ring->error_fd = -1;
 }

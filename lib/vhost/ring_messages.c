@@ -100,7 +100,7 @@ int handle_set_vring_kick_wait(struct vhost_connection *connection, struct vhost
 
 	bool gets_kicks = fd >= 0;
 
-	/* With one that stays silent, the queue parks like any other, and we glance at it. */
+	/* With one that stays silent, the queue parks like any other, and a timer rechecks it. */
 	if (!gets_kicks && (fd = eventfd(0, EFD_CLOEXEC)) < 0)
 		return error_set(err, -errno, "cannot make an eventfd: %m");
 	ring_halt_wait(ring);

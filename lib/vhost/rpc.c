@@ -97,7 +97,7 @@ static int get_controllers(const void *data, json_t **result, struct error *err)
 		return RPC_INTERNAL_ERROR;
 	*result = json_array();
 	for (struct vhost_device *device = device_next(NULL); device; device = device_next(device))
-		if (only ? device == only : !device->deleting)
+		if (only ? device == only : !device->ref.going)
 			json_array_append_new(*result, describe(device));
 	return 0;
 }

@@ -56,6 +56,34 @@ TEST(a_mutex_is_granted_in_order)
 	CHECK(ended == 21 && !mutex.held);
 }
 
+static void operate_wait(void *arg)
+{
+	struct ref *ref = arg;
+
+	ref_lock_wait(ref);
+	CHECK_EQ(begun++, ended);
+	CHECK(ref->going);
+	fiber_yield_wait();
+	ended++;
+	CHECK_EQ(ref_unlock(ref), ended == 3);
+}
+
+TEST(a_reference_drains_only_after_those_who_wait_for_its_lock)
+{
+	struct ref ref = {0};
+
+	ref_lock_wait(&ref);
+	for (int i = 0; i < 3; i++)
+		test_spawn(operate_wait, &ref);
+	WAIT_UNTIL(ref.holders == 4);
+	CHECK(ref_retire(&ref));
+	CHECK(!ref_retire(&ref));
+	CHECK(!ref_unlock(&ref));
+	CHECK_EQ(begun, 0);
+	ref_drain_wait(&ref);
+	CHECK_EQ(ended, 3);
+}
+
 static void block_signal(void *unused)
 {
 	sigset_t set;

@@ -98,7 +98,7 @@ static void move_wait(void *arg)
 
 static void begin_move(struct model *model)
 {
-	model->queue.movers++;
+	ref_hold(&model->queue.ref);
 	fibers++;
 	test_spawn(move_wait, &model->queue);
 }
@@ -143,7 +143,7 @@ TEST(a_move_that_cannot_drain_holds_up_no_call_and_is_dropped)
 	struct queue *queue = &model->queue;
 	struct reactor *first = queue->reactor;
 
-	queue->movers++;
+	ref_hold(&queue->ref);
 	CHECK_EQ(queue_move_wait(queue, elsewhere(queue), 0), -EBUSY);
 	CHECK(queue->reactor == first);
 	store_once(model->stalled, false);

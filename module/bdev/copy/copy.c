@@ -63,7 +63,7 @@ static int check_still_wanted_wait(const struct copy *copy, struct error *err)
 
 	if (rpc_condition_wait(&never, 0) == -ECANCELED)
 		return error_set(err, -ECANCELED, "the daemon is stopping");
-	if (bdev_of(copy->from)->removing || bdev_of(copy->to)->removing)
+	if (bdev_of(copy->from)->ref.going || bdev_of(copy->to)->ref.going)
 		return error_set(err, -ENODEV, "one of the bdevs is being removed");
 	return 0;
 }

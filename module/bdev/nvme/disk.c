@@ -238,7 +238,7 @@ static struct disk *disk_between(struct drive *drive, uint32_t first, uint32_t l
 	struct disk *disk, *found = NULL;
 
 	list_for_each(disk, &drive->disks, link)
-		if (!disk->bdev.removing && disk->ns.id >= first && disk->ns.id <= last) {
+		if (!disk->bdev.ref.going && disk->ns.id >= first && disk->ns.id <= last) {
 			found = disk;
 			last = disk->ns.id;
 		}
@@ -292,7 +292,7 @@ static int scan_wait(struct drive *drive, bool first, struct error *err)
 	struct nvme_namespace ns = {0};
 	struct error refusal = {0};
 
-	while (!drive->leaving) {
+	while (!drive->ref.going) {
 		uint32_t from = ns.id + 1;
 		int status = drive_call_wait(drive, next_namespace, &ns, err);
 

@@ -11,17 +11,6 @@
 struct list drives = LIST_INIT(drives);
 static struct condition drive_gone;
 
-void drive_hold(struct drive *drive)
-{
-	drive->holds++;
-}
-
-void drive_release(struct drive *drive)
-{
-	if (!--drive->holds)
-		condition_broadcast(&drive->changed);
-}
-
 static struct drive *find(const char *name)
 {
 	struct drive *drive;
@@ -36,7 +25,7 @@ struct drive *drive_get(const char *name, struct error *err)
 {
 	struct drive *drive = find(name);
 
-	if (drive && drive->attached && !drive->leaving)
+	if (drive && drive->attached && !drive->ref.going)
 		return drive;
 	error_set(err, -ENODEV,
 		  "No such device: no NVMe controller is named %s; bdev_nvme_get_controllers lists "
@@ -66,11 +55,11 @@ int drive_call_locked_wait(struct drive *drive, drive_job *job, void *arg, struc
 
 int drive_call_wait(struct drive *drive, drive_job *job, void *arg, struct error *err)
 {
-	mutex_lock_wait(&drive->lock);
+	ref_lock_wait(&drive->ref);
 
 	int status = drive_call_locked_wait(drive, job, arg, err);
 
-	mutex_unlock(&drive->lock);
+	ref_unlock(&drive->ref);
 	return status;
 }
 
@@ -123,8 +112,7 @@ static void destroy_wait(void *arg)
 
 	disks_remove_wait(drive);
 	keeper_dismiss(drive);
-	while (drive->holds)
-		condition_wait(&drive->changed, WAIT_FOREVER);
+	ref_drain_wait(&drive->ref);
 	lanes_stop_wait(drive);
 	drive_call_wait(drive, close_controller, NULL, NULL);
 
@@ -140,9 +128,8 @@ static void destroy_wait(void *arg)
 
 void drive_detach_soon(struct drive *drive)
 {
-	if (drive->leaving)
+	if (!ref_retire(&drive->ref))
 		return;
-	drive->leaving = true;
 	while (fiber_spawn(destroy_wait, drive))
 		fiber_sleep_wait(SPAWN_RETRY_US);
 }
@@ -152,7 +139,7 @@ void drive_detach_wait(struct drive *drive)
 	AUTO_FREE char *name = string_copy(drive->settings.name);
 
 	drive_detach_soon(drive);
-	while ((drive = find(name)) && drive->leaving)
+	while ((drive = find(name)) && drive->ref.going)
 		condition_wait(&drive_gone, WAIT_FOREVER);
 }
 
@@ -187,17 +174,17 @@ int drive_attach_wait(const struct drive_settings *settings, struct drive **atta
 
 	struct drive *drive = create(settings, transport);
 
-	drive_hold(drive);
+	ref_hold(&drive->ref);
 
 	int status =
 		drive_call_wait(drive, open_controller, drive, err) ?: keeper_start(drive, err);
 
 	if (!status)
 		status = disks_scan_wait(drive, true, err);
-	if (!status && drive->leaving)
+	if (!status && drive->ref.going)
 		status = error_set(err, -ENODEV, "it has been removed");
 	if (status) {
-		drive_release(drive);
+		ref_release(&drive->ref);
 		drive_detach_wait(drive);
 		return error_prefix(err, "cannot attach %s", settings->name);
 	}
@@ -222,7 +209,7 @@ static void save_config(json_t *calls)
 
 	drive_options_save(calls);
 	list_for_each(drive, &drives, link) {
-		if (!drive->attached || drive->leaving)
+		if (!drive->attached || drive->ref.going)
 			continue;
 
 		const struct drive_settings *settings = &drive->settings;
@@ -245,7 +232,7 @@ static void shutdown_wait(void)
 
 	while (!list_is_empty(&drives)) {
 		list_for_each(drive, &drives, link)
-			if (!drive->leaving)
+			if (!drive->ref.going)
 				break;
 		if (&drive->link != &drives)
 			drive_detach_soon(drive);

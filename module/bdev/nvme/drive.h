@@ -54,11 +54,13 @@ struct drive {
 	struct list link;
 	struct list disks;
 	enum drive_state state;
-	bool attached, leaving;
-	unsigned holds;
+	bool attached;
 	struct condition changed;
-	/* Over calls into the driver. Nobody waits for a request while holding it. */
-	struct mutex lock;
+	/*
+	 * A hold keeps the controller too. The lock is over calls into the driver, and nobody waits
+	 * for a request while holding it.
+	 */
+	struct ref ref;
 	/* Over adding and removing disks, which does wait for requests. */
 	struct mutex disks_lock;
 
@@ -130,10 +132,6 @@ void drive_detach_soon(struct drive *drive);
 
 /* NULL and an error (-ENODEV) unless it is attached and staying. */
 struct drive *drive_get(const char *name, struct error *err);
-
-/* A hold keeps a drive and its controller across a wait. */
-void drive_hold(struct drive *drive);
-void drive_release(struct drive *drive);
 
 /* Calls into the driver on a helper thread. The first takes the lock; the second needs it held. */
 typedef int drive_job(struct nvme_controller *controller, void *arg, struct error *err);

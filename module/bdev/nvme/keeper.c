@@ -34,13 +34,13 @@ static void rescan_wait(void *arg)
 	if (disks_scan_wait(drive, false, &err))
 		log_error("NVMe controller %s: cannot list its namespaces: %s",
 			  drive->settings.name, err.message);
-	drive_release(drive);
+	ref_release(&drive->ref);
 }
 
 static void rescan_soon(struct drive *drive)
 {
 	if (!fiber_spawn(rescan_wait, drive))
-		drive_hold(drive);
+		ref_hold(&drive->ref);
 }
 
 static int halt(struct nvme_controller *controller, void *arg, struct error *err)
@@ -217,10 +217,10 @@ static void keep_wait(void *arg)
 	struct drive *drive = arg;
 
 	while (!drive->dismissed && !drive->removed) {
-		mutex_lock_wait(&drive->lock);
+		ref_lock_wait(&drive->ref);
 		if (drive->state == DRIVE_ENABLED)
 			inspect_wait(drive);
-		mutex_unlock(&drive->lock);
+		ref_unlock(&drive->ref);
 		if (!drive->dismissed && !drive->removed)
 			condition_wait(&drive->changed, rest_us(drive));
 	}
@@ -228,12 +228,12 @@ static void keep_wait(void *arg)
 	if (!drive->dismissed) {
 		log_error("NVMe controller %s at %s is being removed, and its bdevs with it",
 			  drive->settings.name, drive->settings.traddr);
-		mutex_lock_wait(&drive->lock);
+		ref_lock_wait(&drive->ref);
 		give_up_wait(drive, -ENODEV);
-		mutex_unlock(&drive->lock);
+		ref_unlock(&drive->ref);
 		drive_detach_soon(drive);
 	}
-	drive_release(drive);
+	ref_release(&drive->ref);
 }
 
 static void notice_removal(struct watch *watch, uint32_t events)
@@ -256,7 +256,7 @@ int keeper_start(struct drive *drive, struct error *err)
 		watch_stop(&drive->removal);
 		return error_set(err, -ENOMEM, "no memory is left to watch it");
 	}
-	drive_hold(drive);
+	ref_hold(&drive->ref);
 	return 0;
 }
 
@@ -268,13 +268,13 @@ void keeper_dismiss(struct drive *drive)
 
 int keeper_reset_wait(struct drive *drive, struct error *err)
 {
-	mutex_lock_wait(&drive->lock);
+	ref_lock_wait(&drive->ref);
 	drive->strikes = 0;
 
 	int status = drive->removed ? error_set(err, -ENODEV, "it is being removed")
 				    : reset_wait(drive, err);
 
-	mutex_unlock(&drive->lock);
+	ref_unlock(&drive->ref);
 	condition_broadcast(&drive->changed);
 	return status;
 }

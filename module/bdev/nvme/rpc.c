@@ -23,7 +23,7 @@ static int attach_wait(const void *data, json_t **result, struct error *err)
 	*result = json_array();
 	list_for_each(disk, &drive->disks, link)
 		json_array_append_new(*result, json_string(disk->bdev.name));
-	drive_release(drive);
+	ref_release(&drive->ref);
 	return 0;
 }
 
@@ -111,12 +111,12 @@ static int get_controllers_wait(const void *data, json_t **result, struct error 
 		return -EINVAL;
 	*result = json_array();
 	list_for_each(drive, &drives, link) {
-		if (!drive->attached || drive->leaving ||
+		if (!drive->attached || drive->ref.going ||
 		    (name && strcmp(name, drive->settings.name)))
 			continue;
-		drive_hold(drive);
+		ref_hold(&drive->ref);
 		json_array_append_new(*result, describe_wait(drive));
-		drive_release(drive);
+		ref_release(&drive->ref);
 	}
 	return 0;
 }
@@ -141,11 +141,11 @@ static int reset_wait(const void *data, json_t **result, struct error *err)
 	if (args->cntlid && args->cntlid != drive->info->identify.cntlid)
 		return error_set(err, -ENODEV, "NVMe controller %s has cntlid %u, not %u",
 				 args->name, drive->info->identify.cntlid, args->cntlid);
-	drive_hold(drive);
+	ref_hold(&drive->ref);
 
 	int status = keeper_reset_wait(drive, err);
 
-	drive_release(drive);
+	ref_release(&drive->ref);
 	return status ? error_prefix(err, "cannot reset NVMe controller %s", args->name) : 0;
 }
 
@@ -201,13 +201,13 @@ static int get_health_wait(const void *data, json_t **result, struct error *err)
 
 	if (!drive)
 		return RPC_INTERNAL_ERROR;
-	drive_hold(drive);
+	ref_hold(&drive->ref);
 
 	int status = drive_call_wait(drive, drive_read_health, &log, err);
 
 	if (!status)
 		*result = describe_health(drive->info, &log);
-	drive_release(drive);
+	ref_release(&drive->ref);
 	return status ? error_prefix(err, "cannot read the health of NVMe controller %s", name) : 0;
 }
 

@@ -194,7 +194,7 @@ struct cluster *cluster_connect_wait(const struct cluster_options *options, stru
 		free(cluster);
 		return NULL;
 	}
-	cluster->users = 1;
+	ref_hold(&cluster->ref);
 	cluster->quit.deliver = quit;
 	cluster->params = json_pack("{ss* ss* sO* ss* ss* ss*}", "name", options->name, "user_id",
 				    options->user_id, "config_param", options->config_param,
@@ -205,7 +205,7 @@ struct cluster *cluster_connect_wait(const struct cluster_options *options, stru
 
 void cluster_put_wait(struct cluster *cluster)
 {
-	if (--cluster->users)
+	if (!ref_release(&cluster->ref))
 		return;
 	list_remove(&cluster->link);
 	reactor_post(cluster->submitter, &cluster->quit);
@@ -235,7 +235,7 @@ struct cluster *cluster_get(const char *name, struct error *err)
 	struct cluster *cluster = find(name, err);
 
 	if (cluster)
-		cluster->users++;
+		ref_hold(&cluster->ref);
 	return cluster;
 }
 
@@ -320,7 +320,7 @@ static int unregister_wait(const void *data, json_t **result, struct error *err)
 	(void)result;
 	if (!cluster)
 		return err->code;
-	if (cluster->users > 1)
+	if (cluster->ref.holders > 1)
 		return error_set(err, -EBUSY, "Ceph cluster %s is in use; delete its bdevs first",
 				 name_of(cluster));
 	cluster_put_wait(cluster);

@@ -22,7 +22,7 @@ struct cluster {
 
 	/* The control thread's. */
 	json_t *params; /* the options; one that has no name belongs to a single bdev */
-	unsigned users;
+	struct ref ref;
 	pthread_t thread;
 	struct message quit;
 	struct list link;

@@ -149,7 +149,7 @@ static void follow_change_wait(struct message *message)
 
 	store_release(image->change_posted, false);
 	condition_broadcast(&image->change_seen);
-	if (list_is_linked(&image->bdev.link) && !image->bdev.removing &&
+	if (list_is_linked(&image->bdev.link) && !image->bdev.ref.going &&
 	    resize_wait(image, read_size, 0, &err))
 		log_error("%s", err.message);
 }

@@ -147,7 +147,7 @@ static void tend_wait(struct initiator *initiator)
 	struct virtio_blk_config config;
 	struct error err;
 
-	while (initiator->link->config_changed && !initiator->detaching) {
+	while (initiator->link->config_changed && !initiator->ref.going) {
 		initiator->link->config_changed = false;
 		if (read_config_wait(initiator, &config, &err))
 			return;

@@ -130,7 +130,7 @@ int initiator_connect_wait(struct initiator *initiator, struct error *err)
 				 "the last back end may still be writing; it must release our "
 				 "memory or exit");
 	close_fd(&initiator->fence_fd);
-	if (initiator->detaching)
+	if (initiator->ref.going)
 		return error_set(err, -ECANCELED, "it is being detached");
 	initiator->link = virtio_link_create(
 		strcmp(options->trtype, virtio_pci.name) ? &virtio_user : &virtio_pci,

@@ -18,7 +18,7 @@ struct initiator *initiator_next(const struct initiator *previous)
 	     node != &initiators; node = node->next) {
 		struct initiator *initiator = container_of(node, struct initiator, entry);
 
-		if (initiator->attached && !initiator->detaching)
+		if (initiator->attached && !initiator->ref.going)
 			return initiator;
 	}
 	return NULL;
@@ -38,7 +38,7 @@ json_t *initiator_describe(const struct initiator *initiator)
 
 static void release(struct initiator *initiator)
 {
-	if (--initiator->references)
+	if (!ref_release(&initiator->ref))
 		return;
 	close_fd(&initiator->news_fd);
 	free((char *)initiator->options.name);
@@ -59,7 +59,7 @@ static uint64_t timeout_us(const struct initiator *initiator)
 
 static void begin_detaching(struct initiator *initiator)
 {
-	initiator->detaching = true;
+	ref_retire(&initiator->ref);
 	if (initiator->link && !initiator->connected)
 		virtio_link_lose(initiator->link, -ECANCELED, "it is being detached");
 	eventfd_write(initiator->news_fd, 1);
@@ -72,7 +72,7 @@ static void serve_wait(struct initiator *initiator)
 {
 	for (;;) {
 		initiator->driver->tend_wait(initiator);
-		if (initiator->detaching || !initiator_check_link(initiator))
+		if (initiator->ref.going || !initiator_check_link(initiator))
 			return;
 		initiator_news_wait(initiator, WAIT_FOREVER);
 	}
@@ -94,9 +94,9 @@ static void reconnect_wait(struct initiator *initiator)
 	for (;;) {
 		uint64_t next_ticks = ticks_after(overdue ? SLOW_RETRY_US : RETRY_US);
 
-		while (!initiator->detaching && env_ticks() < next_ticks)
+		while (!initiator->ref.going && env_ticks() < next_ticks)
 			initiator_news_wait(initiator, next_ticks);
-		if (initiator->detaching)
+		if (initiator->ref.going)
 			return;
 		if (!initiator_connect_wait(initiator, &err))
 			break;
@@ -137,14 +137,14 @@ static void run_wait(void *arg)
 {
 	struct initiator *initiator = arg;
 
-	while (!initiator->detaching) {
+	while (!initiator->ref.going) {
 		serve_wait(initiator);
 		if (initiator->link->unplugged) {
 			log_warning("virtio controller %s: detaching, since %s is being unplugged",
 				    initiator->options.name, initiator->options.traddr);
 			begin_detaching(initiator);
 		}
-		if (!initiator->detaching)
+		if (!initiator->ref.going)
 			reconnect_wait(initiator);
 	}
 	dismantle_wait(initiator);
@@ -155,7 +155,7 @@ static void run_wait(void *arg)
 
 void initiator_detach_wait(struct initiator *initiator)
 {
-	initiator->references++;
+	ref_hold(&initiator->ref);
 	begin_detaching(initiator);
 	while (!initiator->ended)
 		condition_wait(&initiator->changed, WAIT_FOREVER);
@@ -191,12 +191,12 @@ static struct initiator *create(const struct initiator_options *options, int new
 	*initiator = (struct initiator){
 		.options = *options,
 		.driver = strcmp(options->dev_type, "blk") ? &initiator_scsi : &initiator_blk,
-		.references = 1,
 		.news_fd = news_fd,
 		.fence_fd = -1,
 	};
 	initiator->options.name = string_copy(options->name);
 	initiator->options.traddr = string_copy(options->traddr);
+	ref_hold(&initiator->ref);
 	list_init(&initiator->disks);
 	list_append(&initiators, &initiator->entry);
 	return initiator;
@@ -213,7 +213,7 @@ static int launch_wait(struct initiator *initiator, struct error *err)
 		begin_detaching(initiator);
 		dismantle_wait(initiator);
 	} else {
-		initiator->references++;
+		ref_hold(&initiator->ref);
 	}
 	return rc;
 }

@@ -90,9 +90,9 @@ static void run_wait(void *arg)
 
 	register_wait(disk);
 	while (disk->state != DISK_ENDED) {
-		if (!disk->bdev.removing && (disk->gone || initiator->detaching))
+		if (!disk->bdev.ref.going && (disk->gone || initiator->ref.going))
 			bdev_unregister_wait(&disk->bdev);
-		else if (!disk->bdev.removing && disk->facts.size != size)
+		else if (!disk->bdev.ref.going && disk->facts.size != size)
 			resize_wait(disk, size = disk->facts.size);
 		else
 			condition_wait(&initiator->changed, WAIT_FOREVER);
@@ -222,7 +222,7 @@ int initiator_refresh_wait(struct initiator *initiator, unsigned target, struct 
 
 int initiator_scan_wait(struct initiator *initiator, struct error *err)
 {
-	for (unsigned target = 0; target < initiator->target_count && !initiator->detaching;
+	for (unsigned target = 0; target < initiator->target_count && !initiator->ref.going;
 	     target++)
 		if (initiator_refresh_wait(initiator, target, err))
 			return err->code;

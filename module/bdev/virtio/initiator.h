@@ -48,8 +48,8 @@ struct initiator {
 	struct initiator_options options; /* with strings of its own */
 	const struct initiator_driver *driver;
 	struct list entry;
-	unsigned references;
-	bool attached, detaching, ended;
+	struct ref ref;
+	bool attached, ended;
 	struct error registration_error; /* the first */
 	struct condition changed;	 /* for the disks' fibers, and for those who wait on them */
 	int news_fd;			 /* wakes the controller's fiber */

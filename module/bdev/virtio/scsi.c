@@ -330,7 +330,7 @@ static void handle_event_wait(struct initiator *initiator, const struct virtio_s
 
 static void tend_wait(struct initiator *initiator)
 {
-	while (!initiator->detaching && initiator_check_link(initiator)) {
+	while (!initiator->ref.going && initiator_check_link(initiator)) {
 		int tag = virtio_ring_take(initiator->event_ring);
 		struct virtio_scsi_event event;
 

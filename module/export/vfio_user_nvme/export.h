@@ -22,11 +22,10 @@ struct endpoint {
 };
 
 struct subsystem {
-	struct nvmet_subsystem *target; /* NULL once it is being deleted */
+	struct nvmet_subsystem *target;
 	bool allow_any_host;
 	struct list endpoints;
-	struct mutex lock; /* held by the method that is changing it */
-	unsigned holds;
+	struct ref ref; /* locked by the method that is changing it */
 	struct list link;
 };
 

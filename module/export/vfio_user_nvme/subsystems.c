@@ -26,14 +26,12 @@ int nvmf_subsystem_change_wait(const char *nqn, subsystem_change *change_wait, c
 
 	if (!subsystem)
 		return RPC_INVALID_PARAMS;
-	subsystem->holds++;
-	mutex_lock_wait(&subsystem->lock);
+	ref_lock_wait(&subsystem->ref);
 
-	int rc = subsystem->target ? change_wait(subsystem, args, result, err)
-				   : error_set(err, -ENODEV, "it has been deleted");
+	int rc = subsystem->ref.going ? error_set(err, -ENODEV, "it has been deleted")
+				      : change_wait(subsystem, args, result, err);
 
-	mutex_unlock(&subsystem->lock);
-	if (!--subsystem->holds && !subsystem->target)
+	if (ref_unlock(&subsystem->ref) && subsystem->ref.going)
 		free(subsystem);
 	if (rc)
 		error_prefix(err, "subsystem %s", nqn);
@@ -97,15 +95,14 @@ RPC_METHOD(nvmf_create_subsystem, create, struct subsystem_args, RPC_RUNTIME | R
 static int delete_wait(struct subsystem *subsystem, const void *args, json_t **result,
 		       struct error *err)
 {
-	struct nvmet_subsystem *target = subsystem->target;
 	struct endpoint *endpoint;
 
 	(void)args, (void)result, (void)err;
 	list_remove(&subsystem->link);
-	subsystem->target = NULL;
+	ref_retire(&subsystem->ref);
 	list_for_each_safe(endpoint, &subsystem->endpoints, link)
 		nvmf_endpoint_close_wait(endpoint);
-	nvmet_subsystem_destroy_wait(target);
+	nvmet_subsystem_destroy_wait(subsystem->target);
 	return 0;
 }
 

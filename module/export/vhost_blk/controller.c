@@ -88,7 +88,7 @@ static void bdev_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 		vhost_device_config_changed(device);
 		return;
 	}
-	if (!device->deleting)
+	if (!device->ref.going)
 		log_notice("%s: bdev %s is going; its requests will fail", device->name,
 			   bdev_of(desc)->name);
 	vhost_device_lock_wait(device);

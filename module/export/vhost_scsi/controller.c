@@ -113,7 +113,7 @@ static void bdev_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 		announce_wait(controller, target.number, NEWS_RESIZED);
 		return;
 	}
-	if (!controller->device.deleting)
+	if (!controller->device.ref.going)
 		log_notice("%s: bdev %s is going, and target %u with it", controller->device.name,
 			   bdev_of(desc)->name, target.number);
 	vhost_device_lock_wait(&controller->device);
@@ -182,7 +182,7 @@ static struct scsi_controller *lock_controller_wait(const char *name, struct err
 	if (!device)
 		return NULL;
 	vhost_device_lock_wait(device);
-	if (!device->deleting)
+	if (!device->ref.going)
 		return controller_of(device);
 	vhost_device_unlock(device);
 	error_set(err, -ENODEV, "No such device: controller %s has been deleted", name);

@@ -4,13 +4,13 @@
  */
 #include "controller.h"
 
-static void set_appetite(struct vhost_ring *ring)
+static void set_fetch_limit(struct vhost_ring *ring)
 {
 	const struct scsi_controller *controller = controller_of(ring->device);
 
-	ring->appetite = ring->virtq.replays_left;
+	ring->fetch_limit = ring->virtq.replays_left;
 	for (unsigned i = 0; i < MAX_TARGETS; i++)
-		ring->appetite += __builtin_popcount(load_once(controller->news[i]));
+		ring->fetch_limit += __builtin_popcount(load_once(controller->news[i]));
 }
 
 /* The LUN is a plain 0: Linux does not expect flat addressing here. */
@@ -70,20 +70,20 @@ static void serve_events(struct vhost_ring *ring, struct virtq_request **request
 		vhost_ring_complete(ring, requests[i],
 				    chain_reply(requests[i], &event, sizeof(event)));
 	}
-	set_appetite(ring);
+	set_fetch_limit(ring);
 }
 
 void events_attach(struct vhost_ring *ring)
 {
 	ring->serve = serve_events;
-	set_appetite(ring);
+	set_fetch_limit(ring);
 }
 
 static void wake(void *arg)
 {
 	struct vhost_ring *ring = arg;
 
-	set_appetite(ring);
+	set_fetch_limit(ring);
 	queue_wake(&ring->queue);
 }
 

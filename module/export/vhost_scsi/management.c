@@ -70,7 +70,7 @@ static void back_on_reactor(struct message *message)
 {
 	struct scsi_request *request = request_of(message);
 
-	request->ring->appetite++;
+	request->ring->fetch_limit++;
 	queue_wake(&request->ring->queue);
 	reply(request, &request->management.response, sizeof(request->management.response));
 }
@@ -114,7 +114,7 @@ static void serve_one(struct scsi_request *request)
 		   !chain->writable_bytes) {
 		reply(request, &(uint8_t){VIRTIO_SCSI_S_FAILURE}, 1);
 	} else {
-		request->ring->appetite--; /* which bounds the fibers that a guest can start */
+		request->ring->fetch_limit--; /* which bounds the fibers that a guest can start */
 		request->management.reactor = reactor_self();
 		request->management.message.deliver = run_wait;
 		control_post(&request->management.message);
