@@ -47,7 +47,8 @@ struct bdev_io {
 	/*
 	 * Called once, on the submitting reactor, perhaps before bdev_submit() returns. `status` is
 	 * 0, -EINVAL (not whole blocks), -ERANGE (past the end), -EROFS, -ENOSPC (a thin store is
-	 * full), -ENODEV (the device has gone) or -EIO.
+	 * full), -ENODEV (the device has gone), -ENOTRECOVERABLE (a cache was lost, so trying
+	 * again would succeed and prove nothing) or -EIO.
 	 */
 	void (*done)(struct bdev_io *io, int status);
 
@@ -98,6 +99,9 @@ struct bdev {
 	int numa_node;		      /* or ENV_ANY_NODE */
 	unsigned height;	      /* 0, or one more than that of the bdevs it forwards to */
 	struct bdev_limits limits;
+
+	/* The bdev layer's, and atomic; see bdev_cache_lost(). */
+	uint64_t cache_lost_ticks, flushes_fail_until_ticks;
 
 	/* The bdev layer's, on the control thread. */
 	struct list link;
@@ -172,6 +176,13 @@ struct bdev_open_options {
 	 * alive itself. NULL suits a short-lived user: removal then waits for the close.
 	 */
 	void (*event_wait)(struct bdev_desc *desc, enum bdev_event event, void *arg);
+	/*
+	 * Writes that had completed and were not flushed may be gone. This runs on the control
+	 * thread before the device serves another request, and may not wait. A writer that leaves
+	 * it NULL learns of the loss from its next flush, which fails. One that sets it gets no
+	 * such failure, not even of a flush that is under way, and answers for the loss itself.
+	 */
+	void (*cache_lost)(struct bdev_desc *desc, void *arg);
 	void *arg;
 };
 

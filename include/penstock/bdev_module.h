@@ -144,6 +144,15 @@ int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err);
 /* From its return on, writes fail with -EROFS. */
 void bdev_set_read_only_wait(struct bdev *bdev);
 
+/*
+ * For a device that has been reset or replaced, before it serves requests again: `unflushed` writes
+ * that it had completed may be gone. Logs that, and tells the users. With none, it does nothing.
+ */
+void bdev_cache_lost(struct bdev *bdev, uint64_t unflushed, const char *why);
+
+/* From `cache_lost` in bdev_open_options, for each bdev that keeps its data on that base. */
+void bdev_pass_cache_loss(struct bdev *bdev);
+
 /* Only a module that watches for other bdevs, or has state beyond its own bdevs, needs this. */
 struct bdev_module {
 	/* Every new bdev, held. For what the configuration declared before its base existed. */

@@ -145,6 +145,16 @@ static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 	bdev_declaration_unlock(declaration);
 }
 
+static void base_lost_cache(struct bdev_desc *desc, void *arg)
+{
+	struct bdev_declaration *declaration = arg;
+	struct declared_bdev *disk;
+
+	(void)desc;
+	list_for_each(disk, &declaration->bdevs, link)
+		bdev_pass_cache_loss(&disk->bdev);
+}
+
 /* Makes all of the bdevs or none. Does nothing without a base. */
 static int build_wait(struct bdev_declaration *declaration, struct error *err)
 {
@@ -157,6 +167,7 @@ static int build_wait(struct bdev_declaration *declaration, struct error *err)
 		.access = base->read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
 		.user = declaration->ops->user,
 		.event_wait = base_event_wait,
+		.cache_lost = base_lost_cache,
 		.arg = declaration,
 	};
 	int rc = bdev_open_wait(base, &options, &declaration->base, err);

@@ -1,11 +1,6 @@
 /* Descriptors: who has a bdev open, with what rights, and what a fiber can do through one. */
 #include "internal.h"
 
-static bool writes(enum bdev_access access)
-{
-	return access == BDEV_ACCESS_WRITE || access == BDEV_ACCESS_CLAIM;
-}
-
 static bool claims(enum bdev_access access)
 {
 	return access == BDEV_ACCESS_CLAIM || access == BDEV_ACCESS_CLAIM_READ;
@@ -18,10 +13,10 @@ static int check_access(const struct bdev *bdev, enum bdev_access access, struct
 	if (bdev->ref.going)
 		return error_set(err, -ENODEV, "bdev %s is being removed", bdev->name);
 	list_for_each(other, &bdev->descs, link) {
-		if (writes(access) && claims(other->options.access))
+		if (access_writes(access) && claims(other->options.access))
 			return error_set(err, -EPERM, "bdev %s is claimed by %s", bdev->name,
 					 other->options.user);
-		if (claims(access) && writes(other->options.access))
+		if (claims(access) && access_writes(other->options.access))
 			return error_set(err, -EPERM, "bdev %s is open for writing by %s",
 					 bdev->name, other->options.user);
 	}

@@ -11,6 +11,11 @@ struct bdev_desc {
 	bool active, closing;
 };
 
+static inline bool access_writes(enum bdev_access access)
+{
+	return access == BDEV_ACCESS_WRITE || access == BDEV_ACCESS_CLAIM;
+}
+
 /* request.c: hands a valid request to the module, or to the first stage that it needs. */
 void request_route(struct bdev_channel *channel, struct bdev_io *io);
 
@@ -52,6 +57,9 @@ void channel_choose_direct_ops(struct bdev_channel *channel);
 /* channel.c: the caller holds the bdev's lock. */
 int channels_create_wait(struct bdev *bdev, struct error *err);
 void channels_destroy_wait(struct bdev *bdev);
+
+/* cache.c: the status of a flush, or a request with FUA, that the device has carried out. */
+int cache_vouch(const struct bdev_io *io);
 
 /* stats.c */
 void stats_init(struct bdev_stats *stats);

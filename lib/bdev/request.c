@@ -34,10 +34,17 @@ static ALWAYS_INLINE void leave(struct bdev_channel *channel, const struct bdev_
 	gate_leave(&channel->gate, 1);
 }
 
+static ALWAYS_INLINE bool vouches(const struct bdev_io *io)
+{
+	return io->op == BDEV_FLUSH || io->flags & BDEV_IO_FUA;
+}
+
 /* Apart from bdev_complete(), which would otherwise save registers for a call that is rare. */
 static __attribute__((noinline)) void complete_with_care(struct bdev_io *io, uint32_t depth,
 							 int status)
 {
+	if (!status && vouches(io))
+		status = cache_vouch(io);
 	while (depth--) {
 		struct bdev_channel *channel = io->path[depth];
 
@@ -52,6 +59,10 @@ void bdev_complete(struct bdev_io *io, int status)
 {
 	uint64_t ticks = reactor_now() - io->submitted_ticks;
 
+	if (unlikely(vouches(io))) {
+		complete_with_care(io, io->depth, status);
+		return;
+	}
 	for (uint32_t depth = io->depth; depth; depth--) {
 		struct bdev_channel *channel = io->path[depth - 1];
 

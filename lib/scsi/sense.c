@@ -38,6 +38,8 @@ enum progress fail_io(struct scsi_task *task, enum bdev_op op, int status)
 		return fail(task, SCSI_SENSE_LBA_OUT_OF_RANGE);
 	case -ENODEV:
 		return fail(task, SCSI_SENSE_NEEDS_INTERVENTION);
+	case -ENOTRECOVERABLE: /* Linux would repeat the command after a medium error */
+		return fail(task, SCSI_SENSE_TARGET_FAILURE);
 	default:
 		__atomic_fetch_add(op == BDEV_READ ? &lun->read_errors : &lun->write_errors, 1,
 				   __ATOMIC_RELAXED);
