@@ -11,6 +11,7 @@
 #include <penstock/dma.h>
 #include <penstock/env.h>
 #include <penstock/log.h>
+#include <penstock/spin.h>
 #include <semaphore.h>
 
 #define SPIN_US 200
@@ -47,7 +48,7 @@ struct port {
 
 	/* The reactor's. */
 	_Alignas(CACHE_LINE) struct poller linger;
-	uint64_t last_batch_ticks;
+	struct spin spin;
 	struct deferred hand_back;
 	struct slot_list completed; /* newest first */
 
@@ -80,6 +81,8 @@ static void hand_back(struct deferred *deferred)
 	struct slot *older = load_once(port->returned);
 
 	port->completed.first = NULL;
+	if (spin_expect(&port->spin))
+		poller_start(&port->linger);
 	do
 		done.last->next = older;
 	while (!__atomic_compare_exchange_n(&port->returned, &older, done.first, true,
@@ -100,9 +103,9 @@ static void completed(struct bdev_io *io, int status)
 
 static unsigned linger(struct poller *poller)
 {
-	const struct port *port = container_of(poller, struct port, linger);
+	struct port *port = container_of(poller, struct port, linger);
 
-	if (reactor_now() - port->last_batch_ticks > reactor_linger_ticks())
+	if (spin_is_over(&port->spin))
 		poller_stop(poller);
 	return 0;
 }
@@ -111,8 +114,7 @@ static void submit_batch(struct message *message)
 {
 	struct slot *slot = container_of(message, struct slot, batch), *next;
 
-	slot->port->last_batch_ticks = reactor_now();
-	poller_start(&slot->port->linger);
+	spin_found(&slot->port->spin);
 	for (; slot; slot = next) {
 		next = slot->next;
 		bdev_submit(bdev_channel(slot->desc), &slot->io);

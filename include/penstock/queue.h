@@ -1,8 +1,8 @@
 /*
  * A guest's queue of requests, of whatever kind, as the thing that is placed on a reactor.
  *
- * A queue is polled, with the guest's kicks off, for as long as it is busy. After a silence it
- * turns them on and parks, and then costs its reactor nothing until the next one.
+ * A queue is polled, with the guest's kicks off, for as long as that pays; see spin.h. Then it
+ * turns them on and parks, and costs its reactor nothing until the next one.
  *
  * A paused queue is on no reactor and has no request out. Its state then belongs to the control
  * thread, which is how anything about it changes. One that is not paused may be detached from its
@@ -11,6 +11,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <penstock/spin.h>
 #include <penstock/throttle.h>
 
 /* The queues of one controller. */
@@ -53,7 +54,7 @@ struct queue {
 	/* The reactor's. */
 	struct poller poller;
 	const struct queue_ops *ops;
-	uint64_t last_work_ticks;
+	struct spin spin; /* for the request that follows an answer */
 	struct gate gate;
 	struct queue_stats stats;
 	struct throttle_source source;
@@ -61,8 +62,7 @@ struct queue {
 	struct timer bar_review; /* runs in place of the poller while its source is barred */
 	struct list untrimmed_link;
 	bool attached;
-	bool is_limited; /* a request of its last batch had to wait for a rate limit */
-	bool leaving;	 /* a move is draining it */
+	bool leaving; /* a move is draining it */
 
 	/* The owner's, while paused: an eventfd, which is never read; or -1 to be polled always. */
 	int kick_fd;
@@ -114,6 +114,12 @@ json_t *queue_describe(const struct queue *queue, json_t *object);
 
 /* On its reactor: has a parked queue polled again. Does nothing to one that is not attached. */
 void queue_wake(struct queue *queue);
+
+/*
+ * On its reactor, before the guest is told of a batch of answers. A guest that is quick to follow
+ * them with a request is polled for it, and need not kick.
+ */
+void queue_answered(struct queue *queue);
 
 /* On its reactor: whether another poll is sure to come. */
 static inline bool queue_is_polled(const struct queue *queue)

@@ -115,6 +115,7 @@ void nvmet_cq_publish(struct deferred *publish)
 	uint32_t count = cq->staged_count, size = cq->ring.size, slot = cq->ring.tail;
 	uint64_t phase = cq->phase;
 
+	queue_answered(&cq->queue);
 	/* First, so that nvmet_interrupt_asserted() never sees the host ahead of it. */
 	store_once(cq->ring.tail, slot + count - (slot + count >= size ? size : 0));
 	for (uint32_t i = 0; i < count; i++) {

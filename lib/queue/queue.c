@@ -6,12 +6,8 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-/* A guest that waits for a rate limit has little more to send, and is not worth spinning for. */
-#define HELD_LINGER_SHIFT 4
-
 static void park(struct queue *queue)
 {
-	queue->last_work_ticks = reactor_now();
 	if (!queue->kick.started)
 		return;
 	if (queue->ops->enable_kicks(queue)) {
@@ -20,12 +16,6 @@ static void park(struct queue *queue)
 		poller_stop(&queue->poller);
 		trim_later(queue);
 	}
-}
-
-static bool has_lingered(const struct queue *queue)
-{
-	return reactor_now() - queue->last_work_ticks > reactor_linger_ticks() >>
-	       (queue->is_limited ? HELD_LINGER_SHIFT : 0);
 }
 
 static COLD void sit_out_bar(struct queue *queue)
@@ -50,15 +40,16 @@ static unsigned poll_queue(struct poller *poller)
 
 	throttle_source = NULL;
 	if (count) {
-		queue->last_work_ticks = reactor_now();
-		queue->is_limited = queue->source.was_held;
-		queue->source.was_held = false;
+		spin_found(&queue->spin);
 		queue_count(queue, requests, count);
-		if (unlikely(queue->is_limited) && throttle_is_barred(&queue->source))
-			sit_out_bar(queue);
+		if (unlikely(queue->source.was_held)) {
+			queue->source.was_held = false;
+			if (throttle_is_barred(&queue->source))
+				sit_out_bar(queue);
+		}
 		if (unlikely(reactor_now() >= balancer_report_ticks))
 			balancer_report();
-	} else if (unlikely(has_lingered(queue))) {
+	} else if (spin_is_over(&queue->spin)) {
 		park(queue);
 	}
 	return count;
@@ -72,9 +63,14 @@ void queue_wake(struct queue *queue)
 		sit_out_bar(queue);
 		return;
 	}
-	queue->last_work_ticks = reactor_now();
 	queue->ops->disable_kicks(queue);
 	poller_start(&queue->poller);
+}
+
+void queue_answered(struct queue *queue)
+{
+	if (spin_expect(&queue->spin))
+		queue_wake(queue);
 }
 
 static void kicked(struct watch *watch, uint32_t events)

@@ -23,7 +23,7 @@ static void take_turn(struct timer *timer)
 
 	list_for_each_safe(queue, &untrimmed, untrimmed_link) {
 		if (queue_is_polled(queue) || queue->gate.inside ||
-		    reactor_now() - queue->last_work_ticks < silence_ticks)
+		    reactor_now() - queue->spin.since_ticks < silence_ticks)
 			continue;
 		list_remove(&queue->untrimmed_link);
 		queue->ops->trim(queue);

@@ -5,13 +5,19 @@
 #include "loop.h"
 
 #include <penstock/env.h>
-#include <poll.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
 /* An empty epoll_wait() takes about 0.2 microseconds, so looking this often costs under 1%. */
 #define LOOK_PERIOD_US 25
+
+/* A loop that has found nothing for this long has time to spare, and looks as often. */
+#define IDLE_LOOK_PERIOD_US 2
+
+/* A timer that is due sooner than this is waited for awake: setting an alarm takes as long. */
+#define SHORTEST_SLEEP_US 5
 
 /* Deferred work may defer more. What is left after this many passes waits for the next round. */
 #define DEFERRED_PASSES 4
@@ -209,19 +215,32 @@ static unsigned run_ready(struct reactor *reactor)
 	return work;
 }
 
-/* epoll_wait() counts in milliseconds, which is too coarse for rate limits. */
-static void collect_ready_until(struct reactor *reactor, uint64_t deadline_ticks)
+/*
+ * epoll_wait() counts in milliseconds, which is too coarse for rate limits, and a timeout would
+ * have to be set for every sleep. The alarm stays set across them. A deadline of 0 clears it.
+ */
+static void set_alarm(struct reactor *reactor, uint64_t deadline_ticks)
 {
-	uint64_t now = env_ticks();
+	struct itimerspec setting = {0};
 
-	if (deadline_ticks > now) {
-		uint64_t ns = env_ticks_to_ns(deadline_ticks - now);
-		struct timespec timeout = {(time_t)(ns / 1000000000), (long)(ns % 1000000000)};
+	if (deadline_ticks == reactor->alarm_ticks)
+		return;
+	if (deadline_ticks) {
+		uint64_t now = MIN(env_ticks(), deadline_ticks);
+		uint64_t ns = MAX(env_ticks_to_ns(deadline_ticks - now), 1);
 
-		if (ppoll(&(struct pollfd){reactor->epoll_fd, POLLIN, 0}, 1, &timeout, NULL) <= 0)
-			return;
+		setting.it_value =
+			(struct timespec){(time_t)(ns / 1000000000), (long)(ns % 1000000000)};
 	}
-	collect_ready(reactor, 0);
+	timerfd_settime(reactor->alarm.fd, 0, &setting, NULL);
+	reactor->alarm_ticks = deadline_ticks;
+}
+
+/* The kernel's clock is not ours, so the timer may not be due yet, and need the alarm again. */
+static void alarm_rang(struct watch *watch, uint32_t events)
+{
+	(void)events;
+	container_of(watch, struct reactor, alarm)->alarm_ticks = 0;
 }
 
 static bool replace_inbox(struct reactor *reactor, struct message *old, struct message *new)
@@ -236,28 +255,40 @@ static void advance_clock(struct reactor *reactor, bool was_busy)
 
 	*(was_busy ? &reactor->busy_ticks : &reactor->idle_ticks) += now - reactor_now();
 	reactor_local.now_ticks = now;
+	if (was_busy)
+		reactor->worked_ticks = now;
 }
 
 static void sleep_until_needed(struct reactor *reactor)
 {
-	struct timer *timer = list_first(&reactor->timers, struct timer, link);
+	const struct timer *timer = list_first(&reactor->timers, struct timer, link);
+	bool is_due =
+		timer && timer->deadline_ticks <= reactor_now() + reactor->shortest_sleep_ticks;
 
-	if (!replace_inbox(reactor, NULL, &asleep)) {
+	if (is_due || !replace_inbox(reactor, NULL, &asleep)) {
 		collect_ready(reactor, 0);
-		return;
-	}
-	if (timer)
-		collect_ready_until(reactor, timer->deadline_ticks);
-	else
+	} else {
+		set_alarm(reactor, timer ? timer->deadline_ticks : 0);
 		collect_ready(reactor, -1);
-	replace_inbox(reactor, &asleep, NULL);
+		replace_inbox(reactor, &asleep, NULL);
+	}
 	advance_clock(reactor, false);
+	reactor->looked_ticks = reactor_now();
 }
 
 static bool may_sleep(const struct reactor *reactor)
 {
 	return list_is_empty(&reactor->pollers) && list_is_empty(&reactor_local.deferred) &&
 	       !reactor->never_sleeps;
+}
+
+static bool is_time_to_look(const struct reactor *reactor)
+{
+	uint64_t since_ticks = reactor_now() - reactor->looked_ticks;
+
+	return since_ticks >= reactor->look_period_ticks ||
+	       MIN(since_ticks, reactor_now() - reactor->worked_ticks) >=
+		       reactor->idle_look_period_ticks;
 }
 
 void reactor_run(void)
@@ -267,8 +298,8 @@ void reactor_run(void)
 	while (!reactor->quitting) {
 		if (may_sleep(reactor)) {
 			sleep_until_needed(reactor);
-		} else if (reactor_now() >= reactor->next_look_ticks) {
-			reactor->next_look_ticks = reactor_now() + reactor->look_period_ticks;
+		} else if (is_time_to_look(reactor)) {
+			reactor->looked_ticks = reactor_now();
 			collect_ready(reactor, 0);
 		}
 
@@ -279,6 +310,7 @@ void reactor_run(void)
 		run_deferred();
 		work += run_pollers(reactor);
 		advance_clock(reactor, work);
+		spin_end_round(work);
 	}
 	reactor->quitting = false;
 }
@@ -313,16 +345,22 @@ struct reactor_stats reactor_stats(void)
 struct reactor *loop_create(unsigned index, struct error *err)
 {
 	struct reactor *reactor = zalloc_aligned(sizeof(*reactor));
-	/* Edge-triggered, so that the counter never needs reading. */
+	/* Edge-triggered, so that the counters never need reading. */
 	struct epoll_event wake = {.events = EPOLLIN | EPOLLET};
+	struct epoll_event alarm = {.events = EPOLLIN | EPOLLET, .data.ptr = &reactor->alarm};
 
 	list_init(&reactor->pollers);
 	list_init(&reactor->timers);
 	reactor->index = index;
 	reactor->look_period_ticks = env_ticks_from_us(LOOK_PERIOD_US);
+	reactor->idle_look_period_ticks = env_ticks_from_us(IDLE_LOOK_PERIOD_US);
+	reactor->shortest_sleep_ticks = env_ticks_from_us(SHORTEST_SLEEP_US);
+	reactor->alarm.ready = alarm_rang;
+	reactor->alarm.fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
 	reactor->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
 	reactor->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	if (reactor->epoll_fd < 0 || reactor->wake_fd < 0 ||
+	if (reactor->epoll_fd < 0 || reactor->wake_fd < 0 || reactor->alarm.fd < 0 ||
+	    epoll_ctl(reactor->epoll_fd, EPOLL_CTL_ADD, reactor->alarm.fd, &alarm) ||
 	    epoll_ctl(reactor->epoll_fd, EPOLL_CTL_ADD, reactor->wake_fd, &wake)) {
 		error_set(err, -errno, "cannot create an event loop: %s", strerror(errno));
 		loop_destroy(reactor);
@@ -343,6 +381,7 @@ void loop_destroy(struct reactor *reactor)
 {
 	close_fd(&reactor->epoll_fd);
 	close_fd(&reactor->wake_fd);
+	close_fd(&reactor->alarm.fd);
 	free(reactor);
 }
 

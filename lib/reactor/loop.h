@@ -10,8 +10,10 @@ struct reactor {
 	struct list pollers;
 	struct list *next_poller; /* so that a poller may stop any other during a round */
 	struct list timers;	  /* the earliest first */
-	uint64_t next_look_ticks; /* when a busy loop next looks at its descriptors */
-	uint64_t look_period_ticks;
+	uint64_t looked_ticks;	  /* when it last looked at its descriptors */
+	uint64_t worked_ticks;	  /* when it last found work */
+	struct watch alarm;	  /* a timerfd */
+	uint64_t alarm_ticks;	  /* for when that is set, or 0 */
 	uint64_t busy_ticks, idle_ticks;
 	bool quitting;
 	int ready_count;
@@ -19,6 +21,7 @@ struct reactor {
 
 	/* Constant. */
 	bool never_sleeps;
+	uint64_t look_period_ticks, idle_look_period_ticks, shortest_sleep_ticks;
 	int epoll_fd, wake_fd;
 	unsigned index, core;
 	pthread_t thread;
@@ -31,3 +34,7 @@ struct reactor {
 struct reactor *loop_create(unsigned index, struct error *err);
 void loop_bind(struct reactor *reactor);
 void loop_destroy(struct reactor *reactor);
+
+/* spin.c */
+void spin_configure(const struct reactor_options *options);
+void spin_end_round(bool found_work);

@@ -3,7 +3,6 @@
 
 #include <penstock/env.h>
 #include <stdio.h>
-#include <sys/prctl.h>
 
 /*
  * A kick costs the guest an exit and us a wake-up, some 10 microseconds in all. Lingering for 500
@@ -11,8 +10,6 @@
  */
 #define LINGER_US 500
 #define SHORT_LINGER_US 10
-
-#define TIMER_SLACK_NS 1000
 
 static struct reactor *reactors[REACTOR_MAX];
 static unsigned count;
@@ -50,7 +47,6 @@ uint64_t reactor_linger_ticks(void)
 
 static void run_thread(void *reactor)
 {
-	prctl(PR_SET_TIMERSLACK, TIMER_SLACK_NS);
 	loop_bind(reactor);
 	reactor_run();
 }
@@ -89,6 +85,7 @@ int reactors_start(const struct reactor_options *options, struct error *err)
 	if (CPU_COUNT(&options->cores) > REACTOR_MAX)
 		return error_set(err, -E2BIG, "the core mask has %d cores, and %d is the most",
 				 CPU_COUNT(&options->cores), REACTOR_MAX);
+	spin_configure(options);
 	if (options->poll_always)
 		linger_ticks = INT64_MAX;
 	else

@@ -53,14 +53,21 @@ static void gap_ended(struct timer *timer)
 }
 
 /* While the ring is polled, the barrier that makes a "no" final is left to its next empty poll. */
-static void publish(struct deferred *deferred)
+static void publish(struct vhost_ring *ring)
 {
-	struct vhost_ring *ring = container_of(deferred, struct vhost_ring, publish);
 	uint32_t count = ring->virtq.unpublished;
 
 	virtq_publish(&ring->virtq);
 	interrupt_if_wanted(ring, !queue_is_polled(&ring->queue));
 	gate_leave(&ring->queue.gate, count);
+}
+
+static void end_batch(struct deferred *deferred)
+{
+	struct vhost_ring *ring = container_of(deferred, struct vhost_ring, publish);
+
+	queue_answered(&ring->queue);
+	publish(ring);
 }
 
 static COLD void report_fault(struct vhost_ring *ring)
@@ -76,7 +83,7 @@ static unsigned serve_batch(struct vhost_ring *ring)
 	struct virtq_request *requests[VIRTQ_BATCH];
 
 	if (unlikely(ring->virtq.unpublished))
-		publish(&ring->publish);
+		publish(ring);
 
 	unsigned count = virtq_fetch(&ring->virtq, requests, MIN(ring->fetch_limit, VIRTQ_BATCH));
 
@@ -168,6 +175,9 @@ static void attach(struct queue *queue)
 	struct vhost_ring *ring = ring_of(queue);
 
 	log_ring(&ring->virtq);
+	if (!ring->gets_kicks)
+		queue->spin.least_ticks =
+			MAX(queue->spin.least_ticks, env_ticks_from_us(RECHECK_PERIOD_US / 2));
 	ring->device->ops->attach(ring);
 	/* All at once: a stop could not tell the front end which of these were still to do. */
 	while (ring->virtq.replays_left && serve_batch(ring))
@@ -207,7 +217,7 @@ void ring_io_init(struct vhost_ring *ring)
 	ring->fetch_limit = VIRTQ_BATCH;
 	ring->serve = ring->device->ops->serve;
 	ring->queue.poller.prefetch = prefetch_poll;
-	ring->publish.run = publish;
+	ring->publish.run = end_batch;
 	ring->spacing.timer.expired = gap_ended;
 	ring->recheck.expired = recheck;
 	ring->call_fd = ring->error_fd = -1;

@@ -123,18 +123,10 @@ static unsigned aio_reap(struct file_queue *queue)
 	return count;
 }
 
-static void aio_clear_ready(struct file_queue *queue)
-{
-	eventfd_t count;
-
-	eventfd_read(queue->ready_fd, &count);
-}
-
 const struct file_engine file_aio_engine = {
 	.create = aio_create,
 	.destroy = aio_destroy,
 	.add = aio_add,
 	.submit = aio_submit,
 	.reap = aio_reap,
-	.clear_ready = aio_clear_ready,
 };

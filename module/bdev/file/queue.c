@@ -1,6 +1,6 @@
 /*
  * When a reactor talks to the kernel about files. It submits once a batch, and polls only while
- * something is in flight; after a silence it watches a descriptor instead, so that it can sleep.
+ * something is in flight and polling pays. Otherwise a descriptor wakes it.
  */
 #include "queue.h"
 
@@ -15,36 +15,26 @@ static void submit_batch(struct deferred *batch)
 	struct file_queue *queue = container_of(batch, struct file_queue, batch);
 
 	queue->must_submit = !queue->engine->submit(queue);
-	queue->last_work_ticks = reactor_now();
-	watch_stop(&queue->watch);
+	spin_expect(&queue->spin);
 	poller_start(&queue->poller);
 }
 
-static unsigned reap(struct file_queue *queue)
-{
-	unsigned count = queue->engine->reap(queue);
-
-	queue->in_flight -= count;
-	if (count)
-		queue->last_work_ticks = reactor_now();
-	return count;
-}
-
+/* Whatever finishes after an empty look is an edge for the watch, so there is nothing to arm. */
 static unsigned poll_queue(struct poller *poller)
 {
 	struct file_queue *queue = container_of(poller, struct file_queue, poller);
-	bool silent = reactor_now() - queue->last_work_ticks > reactor_linger_ticks();
+	unsigned count = queue->engine->reap(queue);
 
-	/* Before the last look, so that no completion falls between that and the watch. */
-	if (silent && queue->engine->clear_ready)
-		queue->engine->clear_ready(queue);
-
-	unsigned count = reap(queue);
-
+	queue->in_flight -= count;
+	if (count) {
+		spin_found(&queue->spin);
+		if (queue->in_flight)
+			spin_expect(&queue->spin);
+	}
 	if (unlikely(queue->must_submit))
 		defer(&queue->batch);
 	else if (!queue->in_flight ||
-		 (silent && !count && watch_start(&queue->watch, queue->ready_fd, EPOLLIN) == 0))
+		 (!count && queue->watch.started && spin_is_over(&queue->spin)))
 		poller_stop(poller);
 	return count;
 }
@@ -54,8 +44,8 @@ static void resume_polling(struct watch *watch, uint32_t events)
 	struct file_queue *queue = container_of(watch, struct file_queue, watch);
 
 	(void)events;
-	watch_stop(watch);
-	poller_start(&queue->poller);
+	if (queue->in_flight)
+		poller_start(&queue->poller);
 }
 
 bool file_queue_add(struct file_queue *queue, const struct image *image, struct bdev_io *io)
@@ -92,11 +82,15 @@ static struct file_queue *create_queue(void)
 	return queue;
 }
 
-static void place_workers(void *cores)
+static void attach_queue(void *cores)
 {
 	struct file_queue *queue = file_queue_self();
 
-	if (queue && queue->engine->place_workers)
+	if (!queue)
+		return;
+	/* Without its watch, the queue is polled for as long as anything is in flight. */
+	watch_start(&queue->watch, queue->ready_fd, EPOLLIN | EPOLLET);
+	if (cores && queue->engine->place_workers)
 		queue->engine->place_workers(queue, cores);
 }
 
@@ -115,8 +109,8 @@ void file_queues_start_wait(void)
 					reactor_core(reactor_at(i)), strerror(errno));
 		}
 		/* The control thread already keeps off the reactors' cores where it can. */
-		if (sched_getaffinity(0, sizeof(cores), &cores) == 0)
-			reactors_call_wait(place_workers, &cores);
+		reactors_call_wait(attach_queue,
+				   sched_getaffinity(0, sizeof(cores), &cores) ? NULL : &cores);
 		started = true;
 	}
 	mutex_unlock(&start_lock);

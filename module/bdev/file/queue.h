@@ -3,6 +3,8 @@
 
 #include "file.h"
 
+#include <penstock/spin.h>
+
 /* The most that a reactor copies itself for one request to a file in memory. */
 #define FILE_MAX_INLINE_BYTES (256 * KiB)
 
@@ -18,8 +20,6 @@ struct file_engine {
 	bool (*submit)(struct file_queue *queue);
 	/* Calls file_queue_answered() for some finished requests, and returns how many. */
 	unsigned (*reap)(struct file_queue *queue);
-	/* Optional. Makes `ready_fd` forget the completions so far. */
-	void (*clear_ready)(struct file_queue *queue);
 };
 
 extern const struct file_engine file_uring_engine, file_aio_engine;
@@ -28,8 +28,8 @@ struct file_queue {
 	const struct file_engine *engine;
 	unsigned in_flight;
 	bool must_submit;
-	int ready_fd; /* readable when there is something to reap */
-	uint64_t last_work_ticks;
+	int ready_fd; /* has an edge for each completion, and is never read */
+	struct spin spin;
 	struct deferred batch;
 	struct poller poller;
 	struct watch watch;

@@ -1,0 +1,35 @@
+/*
+ * Whether to go on polling a queue or a device, or to arm its event so that the reactor can sleep.
+ *
+ * Spinning pays only if the event comes sooner than a sleep and a wake-up would take. So each
+ * source keeps a balance: an event earns the cost of a wake-up, and the wait for it is spent. A
+ * source in credit keeps its reactor awake for as long as the credit lasts. One in debt is polled
+ * only while the reactor is awake anyway.
+ *
+ * A poller that learns that the spin is over arms its event, looks once more, since the event may
+ * have come in between, and only then stops. The event's watch starts the poller again.
+ */
+#pragma once
+
+#include <penstock/reactor.h>
+
+/* Belongs to one reactor at a time. All zeros to begin with. */
+struct spin {
+	uint64_t least_ticks; /* the owner's to set: it spins this long, whether that pays or not */
+	uint64_t since_ticks, until_ticks;
+	int64_t balance_ticks;
+	unsigned waits_in_debt;
+	bool is_waiting;
+};
+
+/*
+ * A wait begins: a device has been given requests or still has some, or a guest has been answered.
+ * Returns whether the wait is worth spinning for.
+ */
+bool spin_expect(struct spin *spin);
+
+/* A poll has found work. This ends the wait, if there is one. */
+void spin_found(struct spin *spin);
+
+/* A poll has found nothing. Returns whether to arm the event and stop polling. */
+bool spin_is_over(struct spin *spin);
