@@ -46,7 +46,8 @@ static void deliver_call_wait(struct message *message)
 
 int runtime_call(int (*run_wait)(void *arg), void *arg)
 {
-	struct call call = {.message.deliver = deliver_call_wait, .run_wait = run_wait, .arg = arg};
+	struct call call = {
+		.message.deliver_wait = deliver_call_wait, .run_wait = run_wait, .arg = arg};
 
 	sem_init(&call.done, 0, 0);
 	control_post(&call.message);

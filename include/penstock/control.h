@@ -3,6 +3,8 @@
  *
  * A fiber runs until it calls a function whose name ends in _wait, so between those it needs no
  * lock. Across one, anything may have changed: hold a reference to what you use, and its lock.
+ * scripts/check_waits.py holds the names to that.
+ *
  * Everything here is for the control thread only, unless it says otherwise.
  *
  * The thread runs a reactor's loop, unpinned and with no pollers, so timers and watches work on it.
@@ -13,10 +15,10 @@
 #include <sys/types.h>
 
 /*
- * Makes the calling thread the control thread, runs `main` as its first fiber, and returns what
- * that returns. Fibers that are still waiting then are dropped.
+ * Makes the calling thread the control thread, runs `main_wait` as its first fiber, and returns
+ * what that returns. Fibers that are still waiting then are dropped.
  */
-int control_run(int (*main)(void *arg), void *arg);
+int control_run(int (*main_wait)(void *arg), void *arg);
 
 extern __thread bool on_control_thread;
 
@@ -26,11 +28,11 @@ extern __thread bool on_control_thread;
 /* Moves the control thread and its helpers off the reactors' cores, if it may use any other. */
 void control_avoid_reactors(void);
 
-/* From any thread: has the message delivered in a new fiber, so `deliver` may wait. */
+/* From any thread: has the message delivered in a new fiber, by its `deliver_wait`. */
 void control_post(struct message *message);
 
 /* The fiber starts once the caller has yielded. Fails only for lack of memory. */
-int fiber_spawn(void (*run)(void *arg), void *arg);
+int fiber_spawn(void (*run_wait)(void *arg), void *arg);
 
 /* Lets everything else that is ready run, descriptors and timers too. */
 void fiber_yield_wait(void);

@@ -56,7 +56,10 @@ int watch_start(struct watch *watch, int fd, uint32_t events);
 void watch_stop(struct watch *watch);
 
 struct message {
-	void (*deliver)(struct message *message);
+	union {
+		void (*deliver)(struct message *message);
+		void (*deliver_wait)(struct message *message); /* for control_post() */
+	};
 	struct message *next;
 };
 

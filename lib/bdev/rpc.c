@@ -21,7 +21,7 @@ static json_t *describe_io_types(const struct bdev *bdev)
 					    "nvme_iov_md",
 					    "nvme_nssr",
 					    "write_uncorrectable"};
-	bool writes = !bdev->read_only, seeks = bdev->ops->extent_wait;
+	bool writes = !bdev->read_only, seeks = bdev->ops->extent_wait != NULL;
 	json_t *types = json_pack("{s:b, s:b, s:b, s:b, s:b, s:b, s:b, s:b}", "read", true, "write",
 				  writes, "unmap", writes && bdev_supports(bdev, BDEV_UNMAP),
 				  "flush", bdev_supports(bdev, BDEV_FLUSH), "reset", true,

@@ -22,7 +22,7 @@ static struct timer spawn_retry = {.expired = spawn_posts};
 
 struct main_call {
 	struct message start;
-	int (*run)(void *arg);
+	int (*run_wait)(void *arg);
 	void *arg;
 	int result;
 };
@@ -50,17 +50,17 @@ void control_post(struct message *message)
 		control_send(&doorbell);
 }
 
-static void deliver_post(void *arg)
+static void deliver_post_wait(void *arg)
 {
 	struct message *message = arg;
 
-	message->deliver(message);
+	message->deliver_wait(message);
 }
 
 static void spawn_posts(struct timer *timer)
 {
 	for (; backlog; backlog = backlog->next) {
-		if (fiber_spawn(deliver_post, backlog)) {
+		if (fiber_spawn(deliver_post_wait, backlog)) {
 			timer_start(timer, deadline_after(SPAWN_RETRY_US));
 			return;
 		}
@@ -85,17 +85,18 @@ static void collect_posts(struct message *message)
 	spawn_posts(&spawn_retry);
 }
 
-static void run_main(struct message *message)
+static void run_main_wait(struct message *message)
 {
 	struct main_call *call = container_of(message, struct main_call, start);
 
-	call->result = call->run(call->arg);
+	call->result = call->run_wait(call->arg);
 	reactor_quit();
 }
 
-int control_run(int (*main)(void *arg), void *arg)
+int control_run(int (*main_wait)(void *arg), void *arg)
 {
-	struct main_call call = {.start.deliver = run_main, .run = main, .arg = arg};
+	struct main_call call = {
+		.start.deliver_wait = run_main_wait, .run_wait = main_wait, .arg = arg};
 	struct error err;
 	struct reactor *reactor = reactor_create(&err);
 

@@ -39,7 +39,7 @@ struct context {
 
 struct fiber {
 	struct context context;
-	void (*run)(void *arg);
+	void (*run_wait)(void *arg);
 	void *arg;
 	bool finished;
 	struct deferred resume;
@@ -91,7 +91,7 @@ static void fiber_main(void)
 
 	arrive(NULL);
 	for (;;) {
-		fiber->run(fiber->arg);
+		fiber->run_wait(fiber->arg);
 		fiber->finished = true;
 		switch_context(&fiber->context, &loop, spare_count == SPARE_MAX);
 	}
@@ -158,7 +158,7 @@ static struct fiber *fiber_create(void)
 	return fiber;
 }
 
-int fiber_spawn(void (*run)(void *arg), void *arg)
+int fiber_spawn(void (*run_wait)(void *arg), void *arg)
 {
 	struct fiber *fiber = list_first(&spare, struct fiber, link);
 
@@ -168,7 +168,7 @@ int fiber_spawn(void (*run)(void *arg), void *arg)
 	} else if (!(fiber = fiber_create())) {
 		return -ENOMEM;
 	}
-	fiber->run = run;
+	fiber->run_wait = run_wait;
 	fiber->arg = arg;
 	fiber->finished = false;
 	list_append(&live, &fiber->link);

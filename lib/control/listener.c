@@ -84,7 +84,7 @@ static void close_if_unread_wait(struct connection *connection)
 	peer_fds_close_wait(&fd, 1);
 }
 
-static void serve_connection(void *arg)
+static void serve_connection_wait(void *arg)
 {
 	struct connection *connection = arg;
 	struct listener *listener = connection->listener;
@@ -113,7 +113,7 @@ static void accept_peer(struct watch *watch, uint32_t events)
 	connection = zalloc(sizeof(*connection));
 	*connection = (struct connection){.listener = listener, .fd = fd};
 	list_append(&listener->connections, &connection->link);
-	if (fiber_spawn(serve_connection, connection)) {
+	if (fiber_spawn(serve_connection_wait, connection)) {
 		connection_free(connection);
 		back_off(listener, -ENOMEM);
 	} else if (listener->options.one_at_a_time) {

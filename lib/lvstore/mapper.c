@@ -316,7 +316,7 @@ int mapper_start(struct lvstore *store)
 	mapper->reactor = reactor_at(started++ % reactor_count());
 	mapper->mapped_size = size;
 	mapper->hold_request.deliver = want_hold;
-	mapper->chores.deliver = do_chores_wait;
+	mapper->chores.deliver_wait = do_chores_wait;
 	mapper->turn.run = take_turn;
 	mapper->settle_timer.expired = settle_timer_expired;
 	pool_init(&mapper->change_pool, mapper->changes, sizeof(struct change), MAX_CHANGES);

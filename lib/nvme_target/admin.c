@@ -1,7 +1,7 @@
 /* The admin commands that a controller has. */
 #include "internal.h"
 
-static int (*const handlers[UINT8_MAX + 1])(struct nvmet_admin *admin) = {
+static int (*const handlers_wait[UINT8_MAX + 1])(struct nvmet_admin *admin) = {
 	[NVME_ADMIN_DELETE_SQ] = nvmet_delete_sq_wait,
 	[NVME_ADMIN_CREATE_SQ] = nvmet_create_sq_wait,
 	[NVME_ADMIN_GET_LOG_PAGE] = nvmet_get_log_wait,
@@ -21,7 +21,7 @@ bool nvmet_admin_supports(const struct nvmet_controller *controller, uint8_t opc
 
 	if (opcode == NVME_ADMIN_DOORBELL_BUFFER)
 		return !host->doorbells && host->may_shadow_doorbells(host);
-	return handlers[opcode];
+	return handlers_wait[opcode] != NULL;
 }
 
 int nvmet_admin_run_wait(struct nvmet_admin *admin)
@@ -30,5 +30,5 @@ int nvmet_admin_run_wait(struct nvmet_admin *admin)
 		return NVME_INVALID_OPCODE;
 	if (admin->command.flags) /* fused, or with an SGL */
 		return NVME_INVALID_FIELD;
-	return handlers[admin->command.opcode](admin);
+	return handlers_wait[admin->command.opcode](admin);
 }

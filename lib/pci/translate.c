@@ -220,7 +220,7 @@ static COLD void ask_for(const void *address)
 
 	if (reactor_now() < question->next_ticks || load_acquire(question->open))
 		return;
-	question->message.deliver = answer_wait;
+	question->message.deliver_wait = answer_wait;
 	question->address = address;
 	question->next_ticks = reactor_now() + env_ticks_from_us(ASK_INTERVAL_US);
 	question->open = true;

@@ -27,7 +27,7 @@ __thread uint64_t balancer_report_ticks;
 
 static bool awake; /* set by a reactor; the fiber is running, or about to */
 static void balance_wait(struct message *message);
-static struct message alarm_call = {.deliver = balance_wait};
+static struct message alarm_call = {.deliver_wait = balance_wait};
 
 void balancer_report(void)
 {

@@ -32,8 +32,8 @@ static command_handler succeed, report_supported_opcodes;
 #define CACHING (SCSI_CDB_DPO | SCSI_CDB_FUA | 0x02) /* and FUA_NV */
 #define VERIFYING (SCSI_CDB_DPO | 0x06)		     /* and BYTCHK */
 
-#define QUICK(handler) handler, NULL
-#define SLOW(handler) task_hand_to_fiber, handler
+#define QUICK(handler) .start = (handler), .run_wait = NULL
+#define SLOW(handler) .start = task_hand_to_fiber, .run_wait = (handler)
 
 static const struct command commands[] = {
 	{QUICK(succeed), 0, {SCSI_TEST_UNIT_READY}},
@@ -54,7 +54,10 @@ static const struct command commands[] = {
 	{QUICK(write_blocks), 0, {SCSI_WRITE_10, CACHING, BLOCKS_10}},
 	{SLOW(verify_wait), 0, {SCSI_VERIFY_10, VERIFYING, BLOCKS_10}},
 	{QUICK(synchronize_cache), 0, {SCSI_SYNCHRONIZE_CACHE_10, 0x06, BLOCKS_10}},
-	{write_same, write_same_wait, 0, {SCSI_WRITE_SAME_10, SCSI_CDB_UNMAP, BLOCKS_10}},
+	{write_same,
+	 .run_wait = write_same_wait,
+	 0,
+	 {SCSI_WRITE_SAME_10, SCSI_CDB_UNMAP, BLOCKS_10}},
 	{QUICK(unmap), THIN_ONLY, {SCSI_UNMAP, 0, 0, 0, 0, 0, GROUP, ANY_2}},
 	{QUICK(log_sense), PASSES_RESERVATION, {SCSI_LOG_SENSE, 0, ANY_2, 0, ANY_2, ANY_2}},
 	{QUICK(mode_select), 0, {SCSI_MODE_SELECT_10, 0x10, 0, 0, 0, 0, 0, ANY_2}},
@@ -68,7 +71,10 @@ static const struct command commands[] = {
 	{QUICK(write_blocks), 0, {SCSI_WRITE_16, CACHING, BLOCKS_16}},
 	{SLOW(verify_wait), 0, {SCSI_VERIFY_16, VERIFYING, BLOCKS_16}},
 	{QUICK(synchronize_cache), 0, {SCSI_SYNCHRONIZE_CACHE_16, 0x06, BLOCKS_16}},
-	{write_same, write_same_wait, 0, {SCSI_WRITE_SAME_16, SCSI_CDB_UNMAP | 0x01, BLOCKS_16}},
+	{write_same,
+	 .run_wait = write_same_wait,
+	 0,
+	 {SCSI_WRITE_SAME_16, SCSI_CDB_UNMAP | 0x01, BLOCKS_16}},
 	{QUICK(read_capacity_16),
 	 HAS_ACTION | PASSES_RESERVATION,
 	 {SCSI_SERVICE_ACTION_IN_16, SCSI_READ_CAPACITY_16, ANY_8, ANY_4, 0x01}},

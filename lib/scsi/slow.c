@@ -33,7 +33,7 @@ static void work_wait(struct message *message)
 
 enum progress task_hand_to_fiber(struct scsi_task *task)
 {
-	task->message.deliver = work_wait;
+	task->message.deliver_wait = work_wait;
 	control_post(&task->message);
 	return UNDER_WAY;
 }

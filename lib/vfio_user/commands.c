@@ -130,16 +130,20 @@ static const struct {
 	vfio_user_handler *run_wait;
 	size_t min_size;
 } commands[] = {
-	[VFIO_USER_VERSION] = {greet, sizeof(struct vfio_user_version)},
-	[VFIO_USER_DMA_MAP] = {map_wait, sizeof(struct vfio_user_dma_map)},
-	[VFIO_USER_DMA_UNMAP] = {unmap_wait, sizeof(struct vfio_user_dma_unmap)},
-	[VFIO_USER_GET_INFO] = {device_info, sizeof(struct vfio_user_device_info)},
-	[VFIO_USER_GET_REGION_INFO] = {vfio_user_region_info, sizeof(struct vfio_region_info)},
-	[VFIO_USER_GET_IRQ_INFO] = {vfio_user_irq_info, sizeof(struct vfio_irq_info)},
-	[VFIO_USER_SET_IRQS] = {vfio_user_set_irqs_wait, sizeof(struct vfio_user_irq_set)},
-	[VFIO_USER_REGION_READ] = {vfio_user_region_read, sizeof(struct vfio_user_access)},
-	[VFIO_USER_REGION_WRITE] = {vfio_user_region_write_wait, sizeof(struct vfio_user_access)},
-	[VFIO_USER_RESET] = {reset_wait, 0},
+	[VFIO_USER_VERSION] = {.run_wait = greet, sizeof(struct vfio_user_version)},
+	[VFIO_USER_DMA_MAP] = {.run_wait = map_wait, sizeof(struct vfio_user_dma_map)},
+	[VFIO_USER_DMA_UNMAP] = {.run_wait = unmap_wait, sizeof(struct vfio_user_dma_unmap)},
+	[VFIO_USER_GET_INFO] = {.run_wait = device_info, sizeof(struct vfio_user_device_info)},
+	[VFIO_USER_GET_REGION_INFO] = {.run_wait = vfio_user_region_info,
+				       sizeof(struct vfio_region_info)},
+	[VFIO_USER_GET_IRQ_INFO] = {.run_wait = vfio_user_irq_info, sizeof(struct vfio_irq_info)},
+	[VFIO_USER_SET_IRQS] = {.run_wait = vfio_user_set_irqs_wait,
+				sizeof(struct vfio_user_irq_set)},
+	[VFIO_USER_REGION_READ] = {.run_wait = vfio_user_region_read,
+				   sizeof(struct vfio_user_access)},
+	[VFIO_USER_REGION_WRITE] = {.run_wait = vfio_user_region_write_wait,
+				    sizeof(struct vfio_user_access)},
+	[VFIO_USER_RESET] = {.run_wait = reset_wait, 0},
 };
 
 int vfio_user_handle_wait(struct vfio_user_client *client, struct vfio_user_message *message,

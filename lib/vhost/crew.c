@@ -20,7 +20,7 @@ void crew_add_wait(struct crew *crew, void (*run_wait)(void *arg), void *arg)
 {
 	struct job *job = zalloc(sizeof(*job));
 
-	*job = (struct job){crew, run_wait, arg};
+	*job = (struct job){.crew = crew, .run_wait = run_wait, .arg = arg};
 	crew->working++;
 	if (fiber_spawn(work_wait, job))
 		work_wait(job);

@@ -1,7 +1,7 @@
-# clang-format, ruff, mypy, shellcheck and, except with --quick, clang-tidy
+# clang-format, the _wait rule, ruff, mypy, shellcheck and, except with --quick, clang-tidy
 # shellcheck shell=bash disable=SC2154
 
-c_files=() tidy_targets=() python_files=() shell_files=() typed=no whole_tree=no
+c_files=() product_files=() tidy_targets=() python_files=() shell_files=() typed=no whole_tree=no
 if ((${#files[@]} == 0)); then
 	mapfile -t files < <(find configure .ci app include lib module scripts test -type f)
 	whole_tree=yes
@@ -14,6 +14,7 @@ for file in "${files[@]}"; do
 	*.py) python_files+=("$file") ;;
 	*.sh | configure | .ci/run) shell_files+=("$file") ;;
 	esac
+	[[ $file != *.[ch] || $file == test/* ]] || product_files+=("$file")
 done
 # That target leaves out the optional parts that this machine cannot compile.
 [[ $whole_tree == no ]] || tidy_targets=(tidy)
@@ -24,6 +25,7 @@ if ((${#c_files[@]})); then
 	[[ $fix == no ]] || "$(pinned clang-format)" -i "${c_files[@]}"
 	check clang-format "$(pinned clang-format)" --dry-run --Werror "${c_files[@]}"
 fi
+((${#product_files[@]} == 0)) || check "the _wait rule" scripts/check_waits.py "${product_files[@]}"
 if ((${#python_files[@]})); then
 	if [[ $fix == yes ]]; then
 		ruff check --quiet --fix-only "${python_files[@]}"

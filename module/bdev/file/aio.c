@@ -111,8 +111,8 @@ static unsigned aio_reap(struct file_queue *queue)
 {
 	struct aio_queue *aio = aio_of(queue);
 	struct io_event events[BATCH];
-	struct timespec no_wait = {0};
-	long finished = syscall(SYS_io_getevents, aio->context, 0L, (long)BATCH, events, &no_wait);
+	struct timespec at_once = {0};
+	long finished = syscall(SYS_io_getevents, aio->context, 0L, (long)BATCH, events, &at_once);
 	unsigned count = 0;
 
 	for (; count < finished; count++)

@@ -67,7 +67,7 @@ static void start_job(struct file_channel *channel, struct bdev_io *io)
 		bdev_io_list_append(&channel->awaiting_job, io);
 		return;
 	}
-	*job = (struct file_job){.message.deliver = run_job_wait, .io = io};
+	*job = (struct file_job){.message.deliver_wait = run_job_wait, .io = io};
 	control_post(&job->message);
 }
 

@@ -126,7 +126,7 @@ static void destroy_wait(void *arg)
 	condition_broadcast(&drive_gone);
 }
 
-void drive_detach_soon(struct drive *drive)
+void drive_begin_detach_wait(struct drive *drive)
 {
 	if (!ref_retire(&drive->ref))
 		return;
@@ -138,7 +138,7 @@ void drive_detach_wait(struct drive *drive)
 {
 	AUTO_FREE char *name = string_copy(drive->settings.name);
 
-	drive_detach_soon(drive);
+	drive_begin_detach_wait(drive);
 	while ((drive = find(name)) && drive->ref.going)
 		condition_wait(&drive_gone, WAIT_FOREVER);
 }
@@ -235,7 +235,7 @@ static void shutdown_wait(void)
 			if (!drive->ref.going)
 				break;
 		if (&drive->link != &drives)
-			drive_detach_soon(drive);
+			drive_begin_detach_wait(drive);
 		else
 			condition_wait(&drive_gone, WAIT_FOREVER);
 	}

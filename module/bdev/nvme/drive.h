@@ -128,7 +128,7 @@ int drive_attach_wait(const struct drive_settings *settings, struct drive **driv
 /* The caller does not hold it. Where another fiber has begun this, waits for that one. */
 void drive_detach_wait(struct drive *drive);
 /* The same, in a fiber of its own. */
-void drive_detach_soon(struct drive *drive);
+void drive_begin_detach_wait(struct drive *drive);
 
 /* NULL and an error (-ENODEV) unless it is attached and staying. */
 struct drive *drive_get(const char *name, struct error *err);

@@ -231,7 +231,7 @@ static void keep_wait(void *arg)
 		ref_lock_wait(&drive->ref);
 		give_up_wait(drive, -ENODEV);
 		ref_unlock(&drive->ref);
-		drive_detach_soon(drive);
+		drive_begin_detach_wait(drive);
 	}
 	ref_release(&drive->ref);
 }

@@ -233,7 +233,7 @@ static struct image *new_image(const struct create_args *args, struct cluster *c
 	image->cluster = cluster;
 	image->pool_name = string_copy(args->pool_name);
 	image->rbd_name = string_copy(args->rbd_name);
-	image->changed.deliver = follow_change_wait;
+	image->changed.deliver_wait = follow_change_wait;
 	/* Ceph acknowledges what every replica has stored, so there is nothing to flush. */
 	image->bdev = (struct bdev){
 		.ops = &image_ops,

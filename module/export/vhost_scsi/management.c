@@ -116,7 +116,7 @@ static void serve_one(struct scsi_request *request)
 	} else {
 		request->ring->fetch_limit--; /* which bounds the fibers that a guest can start */
 		request->management.reactor = reactor_self();
-		request->management.message.deliver = run_wait;
+		request->management.message.deliver_wait = run_wait;
 		control_post(&request->management.message);
 	}
 }
