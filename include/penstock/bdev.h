@@ -31,6 +31,12 @@ enum bdev_io_flag {
 	BDEV_IO_PAUSER = 1 << 2,    /* comes from the fiber that has paused this bdev, and passes */
 };
 
+struct bdev_channel;
+struct bdev_io;
+
+/* Something that is done with a request, for the channel that it was submitted to. */
+typedef void bdev_step(struct bdev_channel *channel, struct bdev_io *io);
+
 /*
  * One request, from the ring to the device. A stacked bdev changes `offset` and passes it on, so
  * only `op`, `length`, the buffers and `done` are as submitted when it comes back.
@@ -40,7 +46,9 @@ struct bdev_io {
 	uint8_t op;
 	uint8_t flags;
 	uint16_t iov_count;
-	uint32_t depth; /* not the submitter's: the entries of `path` in use */
+	uint8_t depth;	/* not the submitter's: the entries of `path` in use */
+	uint8_t home;	/* nor this: the index of the reactor that it has hopped from */
+	int16_t status; /* nor this: its result so far, for whoever holds it */
 	uint64_t offset;
 	uint64_t length; /* for a read or a write, exactly that of `iov` */
 	const struct iovec *iov;
@@ -57,8 +65,20 @@ struct bdev_io {
 	struct bdev_channel *path[BDEV_MAX_HEIGHT];
 
 	/* For whoever holds the request at the moment. */
-	struct bdev_io *next;
-	uint64_t scratch[3];
+	union {
+		struct {
+			struct bdev_io *next;
+			uint64_t scratch[3];
+		};
+		struct { /* see bdev_hop.h */
+			struct message message;
+			struct bdev_channel *channel;
+			union {
+				bdev_step *step;    /* on the way */
+				uint32_t counts[2]; /* the owner's, to set on arrival */
+			};
+		} hop;
+	};
 };
 
 struct bdev_op_stats {
@@ -186,6 +206,16 @@ struct bdev_open_options {
 	void *arg;
 };
 
+/* Its members are the bdev layer's. */
+struct bdev_desc {
+	struct bdev *bdev;
+	struct list link;
+	struct bdev_open_options options;
+	unsigned pending_events; /* BIT(enum bdev_event) */
+	bool active, closing;
+	struct bdev_channel *channels[]; /* each is its reactor's */
+};
+
 /* *desc is set before any event can arrive. -EPERM means a conflict with a claim or a writer. */
 int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 		   struct bdev_desc **desc, struct error *err);
@@ -203,8 +233,14 @@ struct bdev *bdev_of(const struct bdev_desc *desc);
 int bdev_activate_wait(struct bdev_desc *desc, struct error *err);
 void bdev_deactivate_wait(struct bdev_desc *desc);
 
-/* The calling reactor's channel. It lasts as long as the descriptor. */
-struct bdev_channel *bdev_channel(const struct bdev_desc *desc);
+/*
+ * The calling reactor's channel. Look it up for each request or batch, and do not keep it: the
+ * descriptor may point at another bdev once the reactor has returned to its loop.
+ */
+static inline struct bdev_channel *bdev_channel(const struct bdev_desc *desc)
+{
+	return desc->channels[reactor_index()];
+}
 
 /* On the channel's reactor. */
 void bdev_submit(struct bdev_channel *channel, struct bdev_io *io);

@@ -43,7 +43,7 @@ struct bdev_channel {
 	struct gate gate;
 	struct bdev *bdev;
 	struct bdev_histogram *histogram;
-	struct qos_lane *lanes;
+	struct qos_queue *qos_queues;
 	struct bdev_stats stats;
 	struct bdev_pieces *pieces;
 	bool read_only;

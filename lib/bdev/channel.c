@@ -13,11 +13,6 @@ static struct bdev_channel *own_channel(const struct bdev *bdev)
 	return bdev->channels[reactor_index()];
 }
 
-struct bdev_channel *bdev_channel(const struct bdev_desc *desc)
-{
-	return own_channel(desc->bdev);
-}
-
 void channel_choose_direct_ops(struct bdev_channel *channel)
 {
 	const struct bdev *bdev = channel->bdev;
@@ -76,7 +71,7 @@ static void free_channels(struct bdev_channel **channels)
 {
 	for (unsigned i = 0; i < reactor_count() && channels[i]; i++) {
 		pieces_destroy(channels[i]->pieces);
-		free(channels[i]->lanes);
+		free(channels[i]->qos_queues);
 		free(channels[i]);
 	}
 	free(channels);
@@ -94,7 +89,8 @@ static struct bdev_channel **allocate_channels(struct bdev *bdev)
 		channel->bdev = bdev;
 		channel->submit = bdev->ops->submit;
 		stats_init(&channel->stats);
-		channel->lanes = zalloc_aligned(QOS_LANE_COUNT * sizeof(*channel->lanes));
+		channel->qos_queues =
+			zalloc_aligned(QOS_QUEUE_COUNT * sizeof(*channel->qos_queues));
 		channel->pieces = pieces_create(channel);
 		if (!channel->pieces) {
 			free_channels(channels);

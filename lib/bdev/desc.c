@@ -1,6 +1,8 @@
 /* Descriptors: who has a bdev open, with what rights, and what a fiber can do through one. */
 #include "internal.h"
 
+#include <string.h>
+
 static bool claims(enum bdev_access access)
 {
 	return access == BDEV_ACCESS_CLAIM || access == BDEV_ACCESS_CLAIM_READ;
@@ -39,6 +41,8 @@ static void settle_wait(struct bdev *bdev)
 int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 		   struct bdev_desc **desc, struct error *err)
 {
+	size_t channels_bytes = reactor_count() * sizeof(struct bdev_channel *);
+
 	bdev_hold(bdev);
 	ref_lock_wait(&bdev->ref);
 
@@ -49,8 +53,9 @@ int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 	if (!rc) /* again, since a removal may have begun meanwhile */
 		rc = check_access(bdev, options->access, err);
 	if (!rc) {
-		*desc = zalloc(sizeof(**desc));
+		*desc = zalloc(sizeof(**desc) + channels_bytes);
 		**desc = (struct bdev_desc){.bdev = bdev, .options = *options};
+		memcpy((*desc)->channels, bdev->channels, channels_bytes);
 		(*desc)->options.user = string_copy(options->user ? options->user : "another user");
 		list_append(&bdev->descs, &(*desc)->link);
 	}

@@ -3,14 +3,6 @@
 
 #include <penstock/bdev_module.h>
 
-struct bdev_desc {
-	struct bdev *bdev;
-	struct list link;
-	struct bdev_open_options options;
-	unsigned pending_events; /* BIT(enum bdev_event) */
-	bool active, closing;
-};
-
 static inline bool access_writes(enum bdev_access access)
 {
 	return access == BDEV_ACCESS_WRITE || access == BDEV_ACCESS_CLAIM;

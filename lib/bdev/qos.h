@@ -51,7 +51,7 @@ static inline struct qos_group *qos_group_of(const struct bdev *bdev)
 }
 
 /* qos_channel.c. Reads and writes wait apart, so that a limit on one does not hold the other. */
-struct qos_lane {
+struct qos_queue {
 	struct bdev_io_list waiting;
 	struct throttle_account account;
 	struct bdev_channel *channel;
@@ -61,7 +61,7 @@ struct qos_lane {
 	bool owes_twice;	    /* the last of them came before the one before was paid for */
 };
 
-#define QOS_LANE_COUNT 2 /* by op */
+#define QOS_QUEUE_COUNT 2 /* by op */
 
 void qos_channel_update(struct bdev_channel *channel,
 			struct qos_buckets *const buckets[QOS_LEVEL_COUNT]);

@@ -1,6 +1,6 @@
 /*
  * Reads and writes that wait for a rate limit, on their reactor, in the order of their arrival.
- * They are inside the channel's gate, so a pause waits for them. A lane's timer runs exactly while
+ * They are inside the channel's gate, so a pause waits for them. A queue's timer runs exactly while
  * it has any.
  */
 #include "internal.h"
@@ -10,16 +10,16 @@
 
 #define RELEASES_PER_TURN 64
 
-_Static_assert(BDEV_READ < QOS_LANE_COUNT && BDEV_WRITE < QOS_LANE_COUNT, "an op is its lane");
+_Static_assert(BDEV_READ < QOS_QUEUE_COUNT && BDEV_WRITE < QOS_QUEUE_COUNT, "an op is its queue");
 
 /* In a waiting request's scratch space. */
-struct __attribute__((may_alias)) ticket {
+struct __attribute__((may_alias)) origin {
 	const struct gate *source;
 };
 
-static struct ticket *ticket_of(struct bdev_io *io)
+static struct origin *origin_of(struct bdev_io *io)
 {
-	return (struct ticket *)io->scratch;
+	return (struct origin *)io->scratch;
 }
 
 /* A request inside a paused channel is the pauser's own, or one that the pauser waits for. */
@@ -28,84 +28,84 @@ static bool is_awaited(struct bdev_io *io)
 	for (unsigned i = 0; i < io->depth; i++)
 		if (io->path[i]->paused || io->path[i]->drains)
 			return true;
-	return throttle_is_awaited(ticket_of(io)->source);
+	return throttle_is_awaited(origin_of(io)->source);
 }
 
-static void release_awaited(struct qos_lane *lane)
+static void release_awaited(struct qos_queue *queue)
 {
-	struct bdev_io_list all = lane->waiting, awaited = {0};
+	struct bdev_io_list all = queue->waiting, awaited = {0};
 	struct bdev_io *io;
 
-	lane->waiting = (struct bdev_io_list){0};
+	queue->waiting = (struct bdev_io_list){0};
 	while ((io = bdev_io_list_take(&all)))
-		bdev_io_list_append(is_awaited(io) ? &awaited : &lane->waiting, io);
+		bdev_io_list_append(is_awaited(io) ? &awaited : &queue->waiting, io);
 	if (!awaited.first)
 		return;
-	lane->owes_twice = reactor_now() < lane->owing_until_ticks;
+	queue->owes_twice = reactor_now() < queue->owing_until_ticks;
 	while ((io = bdev_io_list_take(&awaited))) {
-		throttle_overdraw(&lane->account, io->length, reactor_now());
-		request_route(lane->channel, io);
+		throttle_overdraw(&queue->account, io->length, reactor_now());
+		request_route(queue->channel, io);
 	}
-	lane->owing_until_ticks = lane->account.ready_ticks;
+	queue->owing_until_ticks = queue->account.ready_ticks;
 }
 
-static void schedule(struct qos_lane *lane)
+static void schedule(struct qos_queue *queue)
 {
-	if (lane->waiting.first)
-		timer_start(&lane->timer, MIN(lane->account.ready_ticks, lane->review_ticks));
+	if (queue->waiting.first)
+		timer_start(&queue->timer, MIN(queue->account.ready_ticks, queue->review_ticks));
 	else
-		timer_stop(&lane->timer);
+		timer_stop(&queue->timer);
 }
 
-static void put_off_review(struct qos_lane *lane)
+static void put_off_review(struct qos_queue *queue)
 {
-	lane->review_ticks = reactor_now() + env_ticks_from_us(THROTTLE_REVIEW_US);
+	queue->review_ticks = reactor_now() + env_ticks_from_us(THROTTLE_REVIEW_US);
 }
 
 static void take_turn(struct timer *timer)
 {
-	struct qos_lane *lane = container_of(timer, struct qos_lane, timer);
+	struct qos_queue *queue = container_of(timer, struct qos_queue, timer);
 
-	for (unsigned i = 0; i < RELEASES_PER_TURN && lane->waiting.first; i++) {
-		if (!throttle_admit(&lane->account, lane->waiting.first->length, reactor_now()))
+	for (unsigned i = 0; i < RELEASES_PER_TURN && queue->waiting.first; i++) {
+		if (!throttle_admit(&queue->account, queue->waiting.first->length, reactor_now()))
 			break;
-		request_route(lane->channel, bdev_io_list_take(&lane->waiting));
+		request_route(queue->channel, bdev_io_list_take(&queue->waiting));
 	}
-	if (reactor_now() >= lane->review_ticks) {
-		put_off_review(lane);
-		release_awaited(lane);
+	if (reactor_now() >= queue->review_ticks) {
+		put_off_review(queue);
+		release_awaited(queue);
 	}
-	schedule(lane);
+	schedule(queue);
 }
 
-static void hold(struct qos_lane *lane, struct bdev_io *io)
+static void hold(struct qos_queue *queue, struct bdev_io *io)
 {
-	bool is_first = !lane->waiting.first;
+	bool is_first = !queue->waiting.first;
 
 	if (throttle_source) {
 		throttle_source->was_held = true;
-		if (lane->owes_twice && reactor_now() < lane->owing_until_ticks)
-			throttle_bar(throttle_source, lane->owing_until_ticks);
+		if (queue->owes_twice && reactor_now() < queue->owing_until_ticks)
+			throttle_bar(throttle_source, queue->owing_until_ticks);
 	}
-	bdev_io_list_append(&lane->waiting, io);
+	bdev_io_list_append(&queue->waiting, io);
 	if (is_first) {
-		put_off_review(lane);
-		schedule(lane);
+		put_off_review(queue);
+		schedule(queue);
 	}
 }
 
 void qos_submit(struct bdev_channel *channel, struct bdev_io *io)
 {
-	struct qos_lane *lane = &channel->lanes[io->op];
+	struct qos_queue *queue = &channel->qos_queues[io->op];
 
-	ticket_of(io)->source = throttle_source ? throttle_source->gate : NULL;
-	if (!lane->waiting.first && throttle_admit(&lane->account, io->length, reactor_now())) {
+	origin_of(io)->source = throttle_source ? throttle_source->gate : NULL;
+	if (!queue->waiting.first && throttle_admit(&queue->account, io->length, reactor_now())) {
 		request_route(channel, io);
 	} else if (is_awaited(io)) {
-		throttle_overdraw(&lane->account, io->length, reactor_now());
+		throttle_overdraw(&queue->account, io->length, reactor_now());
 		request_route(channel, io);
 	} else {
-		hold(lane, io);
+		hold(queue, io);
 	}
 }
 
@@ -126,16 +126,16 @@ void qos_channel_update(struct bdev_channel *channel,
 			struct qos_buckets *const buckets[QOS_LEVEL_COUNT])
 {
 	channel->limited_ops = 0;
-	for (enum bdev_op op = 0; op < QOS_LANE_COUNT; op++) {
-		struct qos_lane *lane = &channel->lanes[op];
+	for (enum bdev_op op = 0; op < QOS_QUEUE_COUNT; op++) {
+		struct qos_queue *queue = &channel->qos_queues[op];
 
-		lane->channel = channel;
-		lane->timer.expired = take_turn;
-		lane->owing_until_ticks = 0;
-		open_account(&lane->account, op, buckets);
-		if (lane->account.count)
+		queue->channel = channel;
+		queue->timer.expired = take_turn;
+		queue->owing_until_ticks = 0;
+		open_account(&queue->account, op, buckets);
+		if (queue->account.count)
 			channel->limited_ops |= BIT(op);
-		schedule(lane);
+		schedule(queue);
 	}
 	channel_choose_direct_ops(channel);
 	throttle_lift_bars();

@@ -7,6 +7,7 @@
 #include "qos.h"
 
 _Static_assert(sizeof(struct bdev_io) <= 144, "a request is meant to stay small");
+_Static_assert(REACTOR_MAX - 1 <= UINT8_MAX, "`home` is a byte");
 
 static ALWAYS_INLINE void enter(struct bdev_channel *channel, struct bdev_io *io)
 {

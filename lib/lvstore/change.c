@@ -41,7 +41,7 @@ void change_end(struct change *change, int status)
 	}
 	pool_put(&mapper->change_pool, change);
 	mapper->change_count--;
-	request_finish(request, status);
+	bdev_hop_complete(request, status);
 }
 
 static void await_journal(struct change *change)
@@ -208,7 +208,7 @@ static void lack_space(struct mapper *mapper, const struct plan *plan)
 		&mapper->full_log_limit, LOG_LEVEL_ERROR,
 		"volume store %s is full: a write to %s failed; delete or unmap something, or grow the store",
 		mapper->store->super.name, plan->volume->state.name);
-	request_finish(plan->request, -ENOSPC);
+	bdev_hop_complete(plan->request, -ENOSPC);
 }
 
 static struct change *new_change(struct mapper *mapper, const struct plan *plan, uint64_t claimed,
@@ -242,14 +242,14 @@ static void begin_erasure(struct mapper *mapper, const struct plan *plan)
 	bool has_image = is_from_image(plan->volume, plan->cluster, SOURCE_NONE);
 
 	if (!(plan->covered & ~plan->layout.zeros)) {
-		request_finish(plan->request, 0);
+		bdev_hop_complete(plan->request, 0);
 		return;
 	}
 	if (has_space(mapper, plan, false, takes_nodes(mapper->store, plan, plan->covered)))
 		await_journal(new_change(mapper, plan, UINT64_MAX, plan->covered,
 					 has_image ? SOURCE_ZERO : SOURCE_NONE));
 	else if (plan->request->op == BDEV_UNMAP) /* only a hint */
-		request_finish(plan->request, 0);
+		bdev_hop_complete(plan->request, 0);
 	else
 		lack_space(mapper, plan);
 }
@@ -266,7 +266,7 @@ static void begin_fill(struct mapper *mapper, const struct plan *plan)
 	 */
 	if (!(plan->touched & ~layout->owned) || padded & layout->owned ||
 	    (!one_granule && plan->request->iov_count > BDEV_MAX_SEGMENTS - 2)) {
-		request_return(plan->request);
+		bdev_hop_back(plan->request, disk_resume);
 		return;
 	}
 	if (!has_space(mapper, plan, !target, takes_nodes(mapper->store, plan, to_fill))) {
@@ -287,7 +287,7 @@ void change_begin(struct mapper *mapper, struct bdev_io *request)
 	struct plan plan;
 
 	plan.request = request;
-	plan.volume = errand_of(request)->channel->volume;
+	plan.volume = disk_channel_of(request->hop.channel)->volume;
 	plan.cluster = request->offset >> store->cluster_shift;
 	plan.touched = granules_touched(store, request->offset, request->length);
 	plan.covered = granules_covered(store, request->offset, request->length);

@@ -27,12 +27,11 @@ void disk_unlock(struct lvol *volume)
 
 static void channel_start(struct bdev_channel *base)
 {
-	struct disk_channel *channel = container_of(base, struct disk_channel, base);
+	struct disk_channel *channel = disk_channel_of(base);
 
 	channel->volume = disk_of(base->bdev)->volume;
 	channel->store = channel->volume->store;
-	channel->lower = bdev_channel(channel->store->base);
-	channel->reactor = reactor_self();
+	channel->lower = channel->store->base;
 }
 
 static int activate_wait(struct bdev *bdev, struct error *err)

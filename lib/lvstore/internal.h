@@ -102,9 +102,13 @@ struct disk_channel {
 	struct bdev_channel base;
 	struct lvol *volume;
 	const struct lvstore *store;
-	struct bdev_channel *lower;
-	struct reactor *reactor;
+	const struct bdev_desc *lower;
 };
+
+static inline struct disk_channel *disk_channel_of(struct bdev_channel *base)
+{
+	return container_of(base, struct disk_channel, base);
+}
 
 /* Bitmaps. */
 
@@ -333,7 +337,7 @@ void disk_submit(struct bdev_channel *base, struct bdev_io *io);
 
 /* Takes up a request that the mapper has found to need no change of the map, or to need dividing.
  */
-void disk_resume(struct disk_channel *channel, struct bdev_io *io);
+void disk_resume(struct bdev_channel *base, struct bdev_io *io);
 
 /* mapper.c */
 

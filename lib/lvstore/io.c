@@ -14,7 +14,7 @@ static ALWAYS_INLINE void forward_to(struct disk_channel *channel, struct bdev_i
 	const struct lvstore *store = channel->store;
 
 	io->offset = cluster_offset(store, source) + (io->offset & (store->cluster_size - 1));
-	bdev_forward(channel->lower, io);
+	bdev_forward(bdev_channel(channel->lower), io);
 }
 
 static bool crosses(const struct bdev_io *io, uint64_t boundary)
@@ -134,7 +134,7 @@ static __attribute__((noinline)) void submit_with_care(struct disk_channel *chan
 	if (io->op == BDEV_FLUSH && load_acquire(store->uncommitted))
 		mapper_submit(channel, io);
 	else if (io->op == BDEV_FLUSH)
-		bdev_forward(channel->lower, io);
+		bdev_forward(bdev_channel(channel->lower), io);
 	else if (io->op != BDEV_READ && load_once(store->read_only))
 		bdev_complete(io, -EROFS);
 	else if (io->op == BDEV_UNMAP)
@@ -147,7 +147,7 @@ static __attribute__((noinline)) void submit_with_care(struct disk_channel *chan
 
 void disk_submit(struct bdev_channel *base, struct bdev_io *io)
 {
-	struct disk_channel *channel = container_of(base, struct disk_channel, base);
+	struct disk_channel *channel = disk_channel_of(base);
 	const struct lvstore *store = channel->store;
 
 	if (likely(io->op <= BDEV_WRITE && !crosses(io, store->cluster_size))) {
@@ -165,10 +165,12 @@ void disk_submit(struct bdev_channel *base, struct bdev_io *io)
 	submit_with_care(channel, io);
 }
 
-void disk_resume(struct disk_channel *channel, struct bdev_io *io)
+void disk_resume(struct bdev_channel *base, struct bdev_io *io)
 {
+	struct disk_channel *channel = disk_channel_of(base);
+
 	if (io->op == BDEV_FLUSH)
-		bdev_forward(channel->lower, io);
+		bdev_forward(bdev_channel(channel->lower), io);
 	else if (crosses(io, channel->store->granule_size))
 		bdev_divide(&channel->base, io, channel->store->granule_size);
 	else

@@ -14,33 +14,14 @@
 #define PENDING_TO_SETTLE (1U << 14)
 #define PENDING_TO_STALL (1U << 18)
 
-_Static_assert(sizeof(struct errand) <= sizeof(((struct bdev_io *)0)->scratch), "must fit");
 _Static_assert(MAX_CHANGES * sizeof(struct map_record) <= sizeof(((struct meta_block *)0)->records),
 	       "a group is one block");
 
 /* Between reactors. */
 
-static struct bdev_io *request_of(struct message *message)
+static void arrive(struct bdev_channel *channel, struct bdev_io *request)
 {
-	return container_of(message, struct bdev_io, scratch);
-}
-
-static void dispatch(struct reactor *reactor, struct bdev_io *request,
-		     void (*deliver)(struct message *))
-{
-	struct message *message = &errand_of(request)->message;
-
-	message->deliver = deliver;
-	if (reactor == reactor_self())
-		deliver(message);
-	else
-		reactor_post(reactor, message);
-}
-
-static void arrive(struct message *message)
-{
-	struct bdev_io *request = request_of(message);
-	struct mapper *mapper = errand_of(request)->channel->store->mapper;
+	struct mapper *mapper = disk_channel_of(channel)->store->mapper;
 
 	bdev_io_list_append(&mapper->waiting, request);
 	defer(&mapper->turn);
@@ -48,31 +29,7 @@ static void arrive(struct message *message)
 
 void mapper_submit(struct disk_channel *channel, struct bdev_io *io)
 {
-	errand_of(io)->channel = channel;
-	dispatch(channel->store->mapper->reactor, io, arrive);
-}
-
-static void finish_at_home(struct message *message)
-{
-	bdev_complete(request_of(message), errand_of(request_of(message))->status);
-}
-
-void request_finish(struct bdev_io *request, int status)
-{
-	struct reactor *home = errand_of(request)->channel->reactor;
-
-	errand_of(request)->status = status;
-	dispatch(home, request, finish_at_home);
-}
-
-static void resume_at_home(struct message *message)
-{
-	disk_resume(errand_of(request_of(message))->channel, request_of(message));
-}
-
-void request_return(struct bdev_io *request)
-{
-	dispatch(errand_of(request)->channel->reactor, request, resume_at_home);
+	bdev_hop(&channel->base, io, channel->store->mapper->reactor, arrive);
 }
 
 static void put_in_front(struct bdev_io_list *list, struct bdev_io_list *requests)
@@ -108,9 +65,9 @@ static void end_batch(struct mapper *mapper, int status)
 	}
 	for (struct bdev_io *flush; (flush = bdev_io_list_take(&mapper->batch_flushes));) {
 		if (status)
-			request_finish(flush, status);
+			bdev_hop_complete(flush, status);
 		else
-			request_return(flush);
+			bdev_hop_back(flush, disk_resume);
 	}
 	mapper->journal_busy = false;
 	defer(&mapper->turn);
@@ -200,7 +157,7 @@ static void begin_requests(struct mapper *mapper)
 		if (request->op == BDEV_FLUSH)
 			bdev_io_list_append(&mapper->flushes, request);
 		else if (mapper->store->read_only)
-			request_finish(request, -EROFS);
+			bdev_hop_complete(request, -EROFS);
 		else
 			change_begin(mapper, request);
 	}

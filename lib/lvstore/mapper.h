@@ -3,6 +3,8 @@
 
 #include "internal.h"
 
+#include <penstock/bdev_hop.h>
+
 #define MAX_CHANGES 128
 #define CLAIM_BUCKETS 256
 
@@ -73,24 +75,6 @@ struct mapper {
 	struct change changes[MAX_CHANGES];
 	_Alignas(4096) char buffers[]; /* two granules for each change */
 };
-
-/* In a request's scratch space, while it is away from its reactor. */
-struct __attribute__((may_alias)) errand {
-	struct message message;
-	union {
-		struct disk_channel *channel;
-		int status;
-	};
-};
-
-static inline struct errand *errand_of(struct bdev_io *request)
-{
-	return (struct errand *)request->scratch;
-}
-
-/* mapper.c: these send a request home, to end or to go on there. */
-void request_finish(struct bdev_io *request, int status);
-void request_return(struct bdev_io *request);
 
 /* Moves requests to the front of those that wait. */
 void mapper_requeue(struct mapper *mapper, struct bdev_io_list *requests);

@@ -43,9 +43,9 @@ struct nvmet_sq {
 	struct list link;
 };
 
-/* A namespace as one reactor reaches it. */
+/* A queue's copy of what it needs of a namespace. */
 struct nvmet_path {
-	struct bdev_channel *channel; /* or NULL */
+	const struct bdev_desc *desc; /* or NULL */
 	uint32_t block_shift;
 };
 

@@ -53,7 +53,7 @@ static int submit(struct nvmet_request *request, const struct nvmet_path *path, 
 	io->flags = flags;
 	io->offset = nvmet_block_offset(path, block);
 	io->length = blocks << path->block_shift;
-	bdev_submit(path->channel, io);
+	bdev_submit(bdev_channel(path->desc), io);
 	return NVMET_UNDER_WAY;
 }
 
@@ -109,7 +109,7 @@ static int start(struct nvmet_request *request, const struct nvme_command *comma
 
 	if (command->flags) /* fused, or with an SGL */
 		return NVME_INVALID_FIELD;
-	if (command->nsid - 1 >= cq->path_count || !cq->paths[command->nsid - 1].channel)
+	if (command->nsid - 1 >= cq->path_count || !cq->paths[command->nsid - 1].desc)
 		return NVME_INVALID_NAMESPACE;
 
 	const struct nvmet_path *path = &cq->paths[command->nsid - 1];

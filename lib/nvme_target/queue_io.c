@@ -168,7 +168,7 @@ static ALWAYS_INLINE bool start_plain(struct nvmet_cq *cq, struct nvmet_request 
 	uint64_t offset = command->prp1 % NVMET_PAGE_SIZE, end = offset + length;
 	void *data = guest_region_translate(&cq->window, command->prp1, length);
 
-	if (unlikely(!path->channel || !data || offset % sizeof(uint32_t)))
+	if (unlikely(!path->desc || !data || offset % sizeof(uint32_t)))
 		return false;
 	if (end > NVMET_PAGE_SIZE && (end > 2 * NVMET_PAGE_SIZE ||
 				      command->prp2 != command->prp1 - offset + NVMET_PAGE_SIZE))
@@ -184,7 +184,7 @@ static ALWAYS_INLINE bool start_plain(struct nvmet_cq *cq, struct nvmet_request 
 	io->length = length;
 	io->iov = request->short_iov;
 	io->done = nvmet_io_done;
-	bdev_submit(path->channel, io);
+	bdev_submit(bdev_channel(path->desc), io);
 	return true;
 }
 
@@ -320,8 +320,8 @@ static void attach(struct queue *queue)
 
 		cq->paths[i] = (struct nvmet_path){0};
 		if (desc)
-			cq->paths[i] = (struct nvmet_path){
-				bdev_channel(desc), __builtin_ctz(bdev_of(desc)->block_size)};
+			cq->paths[i] =
+				(struct nvmet_path){desc, __builtin_ctz(bdev_of(desc)->block_size)};
 	}
 }
 

@@ -91,7 +91,7 @@ struct nvmet_namespace *nvmet_namespace_after(const struct nvmet_subsystem *subs
 	return NULL;
 }
 
-/* Reactors look their channels up when a queue resumes. */
+/* A queue copies the namespaces when it resumes. */
 static void replace_wait(struct nvmet_subsystem *subsystem, uint32_t nsid,
 			 struct nvmet_namespace namespace)
 {

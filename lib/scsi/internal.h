@@ -36,7 +36,7 @@ enum lun_state {
 /* A LUN's part on one reactor. */
 struct scsi_channel {
 	_Alignas(CACHE_LINE) struct scsi_lun *lun;
-	struct bdev_channel *bdev; /* NULL before the first command */
+	const struct bdev_desc *desc;
 	struct gate gate;
 	struct list held; /* tasks that came while the LUN was paused */
 };

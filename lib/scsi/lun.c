@@ -58,6 +58,7 @@ struct scsi_lun *scsi_lun_create(struct bdev_desc *desc)
 	list_init(&lun->backlog);
 	for (unsigned i = 0; i < reactor_count(); i++) {
 		lun->channels[i].lun = lun;
+		lun->channels[i].desc = desc;
 		list_init(&lun->channels[i].held);
 	}
 	scsi_lun_resized(lun, false);

@@ -44,7 +44,7 @@ enum progress task_start_io(struct scsi_task *task, enum bdev_op op, unsigned fl
 	io->offset = offset;
 	io->length = length;
 	io->done = done;
-	bdev_submit(task->channel->bdev, io);
+	bdev_submit(bdev_channel(task->channel->desc), io);
 	return UNDER_WAY;
 }
 
@@ -82,7 +82,6 @@ static __attribute__((noinline)) void submit_any(struct scsi_lun *lun, struct sc
 		list_append(&channel->held, &task->link);
 		return;
 	}
-	channel->bdev = bdev_channel(lun->desc);
 	task->moved_bytes = 0;
 	gate_enter(&channel->gate, 1);
 	if (command_start(task) == ENDED)
@@ -115,8 +114,7 @@ void scsi_submit(struct scsi_lun *lun, struct scsi_task *task)
 	task->status = SCSI_GOOD;
 	if (unlikely(!decode_plain(task, &range) ||
 		     state & ~(MODE_DESCRIPTOR_SENSE | WRITES_THROUGH) || task->absent_lun ||
-		     !channel->bdev || range.count << lun->block_shift != bytes ||
-		     bytes - 1 >= MAX_TRANSFER_BYTES ||
+		     range.count << lun->block_shift != bytes || bytes - 1 >= MAX_TRANSFER_BYTES ||
 		     !range_fits(range.lba, range.count, load_once(lun->blocks)))) {
 		submit_any(lun, task);
 		return;

@@ -8,7 +8,7 @@ struct delay_line {
 	struct timer timer;
 	struct bdev_io_list waiting;
 	uint64_t latency_ticks;
-	struct bdev_channel *lower;
+	const struct bdev_desc *lower;
 };
 
 /*
@@ -28,7 +28,7 @@ struct corrupter {
 struct fault_channel {
 	struct bdev_channel base;
 	struct fault *fault;
-	struct bdev_channel *lower;
+	const struct bdev_desc *lower;
 	struct error_rule rules[BDEV_OP_COUNT];
 	bool holds_back;
 	uint32_t transfers[2]; /* reads and writes */
@@ -54,7 +54,7 @@ static void run_line(struct timer *timer)
 			timer_start(timer, due_ticks);
 			return;
 		}
-		bdev_forward(line->lower, bdev_io_list_take(&line->waiting));
+		bdev_forward(bdev_channel(line->lower), bdev_io_list_take(&line->waiting));
 	}
 }
 
@@ -109,7 +109,7 @@ static void corrupt_next(struct deferred *next)
 		corrupter->copy.iov = corrupter->iov;
 		corrupter->copy.iov_count = end - corrupter->iov;
 	}
-	bdev_submit(channel->lower, &corrupter->copy);
+	bdev_submit(bdev_channel(channel->lower), &corrupter->copy);
 }
 
 static bool is_transfer(const struct bdev_io *io)
@@ -156,7 +156,7 @@ static void submit(struct bdev_channel *base, struct bdev_io *io)
 	} else if (is_transfer(io)) {
 		delay(channel, io);
 	} else {
-		bdev_forward(channel->lower, io);
+		bdev_forward(bdev_channel(channel->lower), io);
 	}
 }
 
@@ -166,7 +166,7 @@ static void resume_pending(void *arg)
 	struct bdev_io *io;
 
 	while (channel && (io = bdev_io_list_take(&channel->pending)))
-		bdev_forward(channel->lower, io);
+		bdev_forward(bdev_channel(channel->lower), io);
 }
 
 /* A new latency holds for the requests that are already waiting, too. */
@@ -204,7 +204,7 @@ static void channel_start(struct bdev_channel *base)
 
 	channel->fault =
 		fault_of(container_of(base->bdev, struct declared_bdev, bdev)->declaration);
-	channel->lower = bdev_channel(declared_bdev_base(base->bdev));
+	channel->lower = declared_bdev_base(base->bdev);
 	channel->corrupter.next.run = corrupt_next;
 	for (enum latency i = 0; i < LATENCY_COUNT; i++)
 		channel->lines[i] =

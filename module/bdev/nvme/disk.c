@@ -55,9 +55,8 @@ static int open_wait(struct bdev *bdev, struct error *err)
 	for (unsigned i = 0; i < reactor_count(); i++) {
 		struct disk_channel *channel = channel_at(disk, i);
 
-		channel->lane = drive->lanes[i % drive->lane_count];
-		channel->reactor = reactor_at(i);
-		channel->local = i < drive->lane_count;
+		channel->pair = drive->pairs[i % drive->pair_count];
+		channel->owner = channel->pair->reactor;
 		channel->direct = drive->direct;
 		channel->nsid = disk->ns.id;
 		channel->block_shift = disk->ns.block_shift;
@@ -129,7 +128,7 @@ static void destroy_wait(struct bdev *bdev)
 /* It has no reset: one guest's wish must not stall the others that share the drive. */
 static const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct disk_channel),
-	.submit = lane_submit,
+	.submit = pair_submit,
 	.open_wait = open_wait,
 	.close_wait = close_wait,
 	.describe = describe,

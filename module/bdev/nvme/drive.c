@@ -4,7 +4,7 @@
 #include <penstock/rpc.h>
 #include <string.h>
 
-/* Enough to keep any drive busy. Further requests wait their turn in the lane. */
+/* Enough to keep any drive busy. Further requests wait their turn. */
 #define QUEUE_DEPTH 255
 #define SPAWN_RETRY_US 100000
 
@@ -85,14 +85,14 @@ static int open_controller(struct nvme_controller *none, void *arg, struct error
 		return status;
 	drive->info = nvme_info(drive->controller);
 	drive->direct = drive->info->link->transport->shares_dma_space && !settings->bounce_only;
-	while (drive->lane_count < drive->info->queue_count) {
+	while (drive->pair_count < drive->info->queue_count) {
 		struct nvme_queue *queue;
 
 		status = nvme_queue_create(drive->controller, QUEUE_DEPTH, &queue, err);
 		if (status)
 			return status;
-		drive->lanes[drive->lane_count] = lane_create(drive, queue, drive->lane_count);
-		drive->lane_count++;
+		drive->pairs[drive->pair_count] = pair_create(drive, queue, drive->pair_count);
+		drive->pair_count++;
 	}
 	return 0;
 }
@@ -113,13 +113,13 @@ static void destroy_wait(void *arg)
 	disks_remove_wait(drive);
 	keeper_dismiss(drive);
 	ref_drain_wait(&drive->ref);
-	lanes_stop_wait(drive);
+	pairs_stop_wait(drive);
 	drive_call_wait(drive, close_controller, NULL, NULL);
 
 	list_remove(&drive->link);
-	for (unsigned i = 0; i < drive->lane_count; i++)
-		free(drive->lanes[i]);
-	free(drive->lanes);
+	for (unsigned i = 0; i < drive->pair_count; i++)
+		free(drive->pairs[i]);
+	free(drive->pairs);
 	free((char *)drive->settings.name);
 	free((char *)drive->settings.traddr);
 	free(drive);
@@ -153,7 +153,7 @@ static struct drive *create(const struct drive_settings *settings,
 	drive->settings.trtype = transport->name;
 	drive->settings.traddr = string_copy(settings->traddr);
 	drive->options = drive_options_in_force();
-	drive->lanes = zalloc(reactor_count() * sizeof(struct lane *));
+	drive->pairs = zalloc(reactor_count() * sizeof(struct queue_pair *));
 	list_init(&drive->disks);
 	list_append(&drives, &drive->link);
 	return drive;
@@ -188,10 +188,10 @@ int drive_attach_wait(const struct drive_settings *settings, struct drive **atta
 		drive_detach_wait(drive);
 		return error_prefix(err, "cannot attach %s", settings->name);
 	}
-	if (drive->lane_count < reactor_count())
+	if (drive->pair_count < reactor_count())
 		log_notice("NVMe controller %s has queues for %u of %u reactors; the others pass "
 			   "their requests to those",
-			   settings->name, drive->lane_count, reactor_count());
+			   settings->name, drive->pair_count, reactor_count());
 	drive->attached = true;
 	*attached = drive;
 	return 0;

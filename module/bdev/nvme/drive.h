@@ -1,6 +1,6 @@
 /*
- * NVMe bdevs. A drive is one controller, and a disk is one of its namespaces. A lane is one of its
- * queue pairs, driven by the reactor of the same index, and shared by all of its disks.
+ * NVMe bdevs. A drive is one controller, and a disk is one of its namespaces. Each of its queue
+ * pairs is driven by the reactor of the same index, and shared by all of its disks.
  */
 #pragma once
 
@@ -10,12 +10,12 @@
 #include <penstock/log.h>
 #include <penstock/nvme.h>
 
-struct lane_stats {
+struct pair_stats {
 	struct nvme_queue_stats queue;
 	uint64_t bounced, retried;
 };
 
-struct lane {
+struct queue_pair {
 	/* Its reactor's. */
 	struct nvme_queue *queue;
 	bool stopped; /* the queue is to be left alone */
@@ -46,8 +46,8 @@ struct drive {
 	struct drive_options options;
 	struct nvme_controller *controller;
 	const struct nvme_info *info;
-	struct lane **lanes;
-	unsigned lane_count;
+	struct queue_pair **pairs;
+	unsigned pair_count;
 	bool direct; /* it may reach requests' own buffers */
 
 	/* The control thread's. */
@@ -80,31 +80,31 @@ struct disk {
 	struct list link;
 };
 
-/* Constant while the disk is open, so another reactor's lane may read it. */
+/* Constant while the disk is open, so another reactor's queue pair may read it. */
 struct disk_channel {
 	struct bdev_channel channel;
-	_Alignas(CACHE_LINE) struct lane *lane;
-	struct reactor *reactor;
+	_Alignas(CACHE_LINE) struct queue_pair *pair;
+	struct reactor *owner; /* of `pair` */
 	uint32_t nsid;
 	uint8_t block_shift;
-	bool local, direct, zeroes_may_deallocate;
+	bool direct, zeroes_may_deallocate;
 	struct iovec bounce_area;
 	uint64_t bounce_iova; /* valid where bounce_area is not empty */
 };
 
-/* lane.c. Those that wait need the drive's lock, but for lanes_stats_wait(). */
+/* pair.c. Those that wait need the drive's lock, but for pairs_stats_wait(). */
 
-struct lane *lane_create(const struct drive *drive, struct nvme_queue *queue, unsigned index);
-void lane_submit(struct bdev_channel *channel, struct bdev_io *io);
+struct queue_pair *pair_create(const struct drive *drive, struct nvme_queue *queue, unsigned index);
+void pair_submit(struct bdev_channel *channel, struct bdev_io *io);
 
 /* On return no reactor touches a queue, and new requests wait. */
-void lanes_stop_wait(struct drive *drive);
+void pairs_stop_wait(struct drive *drive);
 /* After a reset or a halt: sends every request again or, with a `failure`, fails all from now on.
  */
-void lanes_resume_wait(struct drive *drive, int failure);
+void pairs_resume_wait(struct drive *drive, int failure);
 /* nvme_queue_age(). It does not wake a reactor that has nothing outstanding. */
-unsigned lane_age_wait(struct lane *lane, uint16_t *oldest_cid);
-struct lane_stats lanes_stats_wait(struct drive *drive);
+unsigned pair_age_wait(struct queue_pair *pair, uint16_t *oldest_cid);
+struct pair_stats pairs_stats_wait(struct drive *drive);
 
 /* disk.c */
 

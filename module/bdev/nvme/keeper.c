@@ -79,9 +79,9 @@ static int abort_command(struct nvme_controller *controller, void *arg, struct e
 
 static void give_up_wait(struct drive *drive, int failure)
 {
-	lanes_stop_wait(drive);
+	pairs_stop_wait(drive);
 	drive_call_locked_wait(drive, halt, NULL, NULL);
-	lanes_resume_wait(drive, failure);
+	pairs_resume_wait(drive, failure);
 	drive->state = DRIVE_FAILED;
 }
 
@@ -97,7 +97,7 @@ static int reset_wait(struct drive *drive, struct error *err)
 {
 	drive->state = DRIVE_RESETTING;
 	drive->resets++;
-	lanes_stop_wait(drive);
+	pairs_stop_wait(drive);
 
 	int status = drive_call_locked_wait(drive, reset, NULL, err);
 
@@ -107,7 +107,7 @@ static int reset_wait(struct drive *drive, struct error *err)
 	} else if (status) {
 		fail_wait(drive, err->message);
 	} else {
-		lanes_resume_wait(drive, 0);
+		pairs_resume_wait(drive, 0);
 		drive->state = DRIVE_ENABLED;
 		rescan_soon(drive);
 	}
@@ -138,9 +138,9 @@ static int enforce_deadlines_wait(struct drive *drive, struct error *err)
 	unsigned most = drive->options.action_on_timeout == TIMEOUT_RESET ? AGES_PER_TIMEOUT
 									  : 2 * AGES_PER_TIMEOUT;
 
-	for (unsigned i = 0; i < drive->lane_count; i++) {
-		struct late_command late = {.queue = drive->lanes[i]->queue};
-		unsigned age = lane_age_wait(drive->lanes[i], &late.cid);
+	for (unsigned i = 0; i < drive->pair_count; i++) {
+		struct late_command late = {.queue = drive->pairs[i]->queue};
+		unsigned age = pair_age_wait(drive->pairs[i], &late.cid);
 
 		if (age > most)
 			return error_set(err, -ETIMEDOUT,

@@ -86,7 +86,7 @@ RPC_METHOD(bdev_nvme_detach_controller, detach_wait, struct drive_settings,
 static json_t *describe_wait(struct drive *drive)
 {
 	static const char *const states[] = {"enabled", "resetting", "failed"};
-	struct lane_stats stats = lanes_stats_wait(drive);
+	struct pair_stats stats = pairs_stats_wait(drive);
 	const struct nvme_info *info = drive->info;
 	json_t *counters = json_pack(
 		"{so so so so so so so}", "prp_transfers", rpc_json_u64(stats.queue.prp_transfers),
@@ -98,7 +98,7 @@ static json_t *describe_wait(struct drive *drive)
 	return json_pack("{ss s[{ss so si s{ss ss ss} si si sb so}]}", "name", drive->settings.name,
 			 "ctrlrs", "state", states[drive->state], "trid", drive_json_trid(drive),
 			 "cntlid", info->identify.cntlid, "host", "nqn", "", "addr", "", "svcid",
-			 "", "numa_id", info->link->numa_node, "num_io_queues", drive->lane_count,
+			 "", "numa_id", info->link->numa_node, "num_io_queues", drive->pair_count,
 			 "shadow_doorbells", info->shadow_doorbells, "counters", counters);
 }
 

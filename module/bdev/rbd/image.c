@@ -200,7 +200,6 @@ static void destroy_wait(struct bdev *bdev)
 static const struct bdev_ops image_ops = {
 	.channel_size = sizeof(struct image_channel),
 	.submit = image_submit,
-	.channel_start = image_channel_start,
 	.activate_wait = activate_wait,
 	.describe = describe,
 	.save_config = save_config,

@@ -25,21 +25,11 @@ struct image {
 	struct mutex resize_lock;
 };
 
-/* It goes from a reactor to the cluster's thread, to one of librbd's, and back. */
-struct image_request {
-	struct message message;
-	struct image_channel *channel;
-	struct bdev_io *io;
-	ssize_t result;
-};
-
 struct image_channel {
 	struct bdev_channel base;
-	struct reactor *reactor;
-	struct bdev_io_list waiting; /* for a request to be free */
+	unsigned in_flight;
+	struct bdev_io_list waiting; /* for there to be fewer in flight */
 	struct log_limit log_limit;
-	struct pool free;
-	struct image_request requests[REQUESTS_PER_CHANNEL];
 };
 
 static inline struct image *image_of(const struct bdev *bdev)
@@ -48,5 +38,4 @@ static inline struct image *image_of(const struct bdev *bdev)
 }
 
 /* io.c */
-void image_channel_start(struct bdev_channel *base);
 void image_submit(struct bdev_channel *base, struct bdev_io *io);

@@ -1,59 +1,48 @@
-/* An RBD bdev's requests. They travel as messages, so a reactor that waits for Ceph can sleep. */
+/*
+ * An RBD bdev's requests. Each hops to the cluster's thread, and comes back from one of librbd's,
+ * so a reactor that waits for Ceph can sleep.
+ */
 #include "image.h"
 
+#include <penstock/bdev_hop.h>
 #include <penstock/guest_memory.h>
 #include <string.h>
 
-static struct image_request *request_of(struct message *message)
-{
-	return container_of(message, struct image_request, message);
-}
-
-static int status_of(const struct image_request *request)
-{
-	ssize_t result = request->result;
-
-	if (result == -ENOSPC || result == -EDQUOT)
-		return -ENOSPC;
-	/* A short read means that the image has shrunk. */
-	if (result < 0 || (request->io->op == BDEV_READ && (uint64_t)result != request->io->length))
-		return -EIO;
-	return 0;
-}
+#define SHORT_READ 1 /* beside errors, in a request's `status`: the image has shrunk */
 
 /* Back on the reactor. */
-static void finish(struct message *message)
+static void finish(struct bdev_channel *base, struct bdev_io *io)
 {
-	struct image_request *request = request_of(message);
-	struct image_channel *channel = request->channel;
-	struct bdev_io *io = request->io;
-	int status = status_of(request);
+	struct image_channel *channel = container_of(base, struct image_channel, base);
+	int status = io->status;
 
-	if (status)
+	if (status) {
 		log_limited(&channel->log_limit, LOG_LEVEL_ERROR,
-			    "bdev %s: a request to Ceph failed: %s", channel->base.bdev->name,
-			    request->result < 0 ? strerror((int)-request->result)
-						: "the image has shrunk");
-	pool_put(&channel->free, request);
+			    "bdev %s: a request to Ceph failed: %s", base->bdev->name,
+			    status == SHORT_READ ? "the image has shrunk" : strerror(-status));
+		status = status == -ENOSPC || status == -EDQUOT ? -ENOSPC : -EIO;
+	}
+	channel->in_flight--;
 	if (channel->waiting.first)
-		image_submit(&channel->base, bdev_io_list_take(&channel->waiting));
+		image_submit(base, bdev_io_list_take(&channel->waiting));
 	bdev_complete(io, status);
 }
 
-static void send_back(struct image_request *request, ssize_t result)
+static void send_back(struct bdev_io *io, ssize_t result)
 {
-	request->result = result;
-	request->message.deliver = finish;
-	reactor_post(request->channel->reactor, &request->message);
+	bool is_short = io->op == BDEV_READ && (uint64_t)result != io->length;
+
+	io->status = (int16_t)(result < 0 ? result : is_short ? SHORT_READ : 0);
+	bdev_hop_back(io, finish);
 }
 
 /* On one of librbd's threads. */
-static void completed(rbd_completion_t completion, void *request)
+static void completed(rbd_completion_t completion, void *io)
 {
 	ssize_t result = ceph.rbd_aio_get_return_value(completion);
 
 	ceph.rbd_aio_release(completion);
-	send_back(request, result);
+	send_back(io, result);
 }
 
 /* librbd would copy the zeros that cover lost memory, so any fault is brought on beforehand. */
@@ -83,40 +72,28 @@ static int call_librbd(rbd_image_t image, const struct bdev_io *io, rbd_completi
 }
 
 /* On the cluster's thread. */
-static void start(struct message *message)
+static void start(struct bdev_channel *channel, struct bdev_io *io)
 {
-	struct image_request *request = request_of(message);
 	rbd_completion_t completion;
-	int rc = ceph.rbd_aio_create_completion(request, completed, &completion);
+	int rc = ceph.rbd_aio_create_completion(io, completed, &completion);
 
 	if (!rc) {
-		rc = call_librbd(image_of(request->channel->base.bdev)->handle, request->io,
-				 completion);
+		rc = call_librbd(image_of(channel->bdev)->handle, io, completion);
 		if (rc)
 			ceph.rbd_aio_release(completion);
 	}
 	if (rc)
-		send_back(request, rc);
+		send_back(io, rc);
 }
 
 void image_submit(struct bdev_channel *base, struct bdev_io *io)
 {
 	struct image_channel *channel = container_of(base, struct image_channel, base);
-	struct image_request *request = pool_get(&channel->free);
 
-	if (!request) {
+	if (channel->in_flight == REQUESTS_PER_CHANNEL) {
 		bdev_io_list_append(&channel->waiting, io);
 		return;
 	}
-	*request = (struct image_request){.message.deliver = start, .channel = channel, .io = io};
-	reactor_post(image_of(base->bdev)->cluster->submitter, &request->message);
-}
-
-void image_channel_start(struct bdev_channel *base)
-{
-	struct image_channel *channel = container_of(base, struct image_channel, base);
-
-	channel->reactor = reactor_self();
-	pool_init(&channel->free, channel->requests, sizeof(struct image_request),
-		  REQUESTS_PER_CHANNEL);
+	channel->in_flight++;
+	bdev_hop(base, io, image_of(base->bdev)->cluster->submitter, start);
 }

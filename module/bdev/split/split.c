@@ -19,7 +19,7 @@ struct part {
 
 struct part_channel {
 	struct bdev_channel base;
-	struct bdev_channel *lower;
+	const struct bdev_desc *lower;
 	uint64_t offset;
 };
 
@@ -36,14 +36,14 @@ static void part_submit(struct bdev_channel *base, struct bdev_io *io)
 
 	if (likely(io->op != BDEV_FLUSH))
 		io->offset += channel->offset;
-	bdev_forward(channel->lower, io);
+	bdev_forward(bdev_channel(channel->lower), io);
 }
 
 static void part_channel_start(struct bdev_channel *base)
 {
 	struct part_channel *channel = container_of(base, struct part_channel, base);
 
-	channel->lower = bdev_channel(declared_bdev_base(base->bdev));
+	channel->lower = declared_bdev_base(base->bdev);
 	channel->offset = offset_of(base->bdev);
 }
 

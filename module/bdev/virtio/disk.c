@@ -14,7 +14,6 @@ static void channel_start(struct bdev_channel *base)
 	const struct initiator *initiator = initiator_disk_of(base->bdev)->initiator;
 
 	channel->queue = initiator->queues[reactor_index() % initiator->queue_count];
-	channel->reactor = reactor_self();
 }
 
 static void describe(const struct bdev *bdev, json_t *specific)

@@ -7,6 +7,7 @@
  */
 #include "initiator.h"
 
+#include <penstock/bdev_hop.h>
 #include <penstock/env.h>
 #include <penstock/guest_memory.h>
 #include <string.h>
@@ -48,54 +49,11 @@ struct initiator_queue {
 	struct slot slots[MAX_SLOTS];
 };
 
-/* In a request's scratch space. */
-struct __attribute__((may_alias)) ticket {
-	union {
-		struct message message; /* on the way to another reactor's queue, and back */
-		struct {
-			uint32_t retries, replays;
-		};
-	};
-	union {
-		struct initiator_channel *channel;
-		int status; /* on the way back */
-	};
-};
+enum { RETRIES, REPLAYS }; /* a request's hop.counts */
 
-_Static_assert(sizeof(struct ticket) <= sizeof(((struct bdev_io *)0)->scratch), "must fit");
-
-static struct ticket *ticket_of(struct bdev_io *io)
+static struct initiator_disk *disk_of(const struct bdev_io *io)
 {
-	return (struct ticket *)io->scratch;
-}
-
-static struct bdev_io *io_of(struct message *message)
-{
-	return container_of(message, struct bdev_io, scratch);
-}
-
-static struct initiator_disk *disk_of(struct bdev_io *io)
-{
-	return initiator_disk_of(ticket_of(io)->channel->base.bdev);
-}
-
-static void came_home(struct message *message)
-{
-	bdev_complete(io_of(message), ticket_of(io_of(message))->status);
-}
-
-static void finish(struct initiator_queue *queue, struct bdev_io *io, int status)
-{
-	struct ticket *ticket = ticket_of(io);
-	struct reactor *home = ticket->channel->reactor;
-
-	if (likely(home == queue->reactor)) {
-		bdev_complete(io, status);
-		return;
-	}
-	ticket->status = status;
-	ticket->message.deliver = came_home;
-	reactor_post(home, &ticket->message);
+	return initiator_disk_of(io->hop.channel->bdev);
 }
 
 /* To the device. */
@@ -151,7 +109,7 @@ static void issue(struct initiator_queue *queue, struct bdev_io *io)
 
 	/* Another disk may have taken its place. */
 	if (unlikely(load_once(disk->gone))) {
-		finish(queue, io, -ENODEV);
+		bdev_hop_complete(io, -ENODEV);
 		return;
 	}
 
@@ -161,7 +119,7 @@ static void issue(struct initiator_queue *queue, struct bdev_io *io)
 
 	if (io->op == BDEV_WRITE &&
 	    peer_buffers_gather(io->iov, io->iov_count, 0, exchange.data, io->length)) {
-		finish(queue, io, -EIO);
+		bdev_hop_complete(io, -EIO);
 		return;
 	}
 	list_remove(&slot->link);
@@ -184,34 +142,27 @@ static void issue_waiting(struct initiator_queue *queue)
 		issue(queue, bdev_io_list_take(&queue->waiting));
 }
 
-static void admit(struct initiator_queue *queue, struct bdev_io *io)
+static struct initiator_queue *queue_of(const struct bdev_channel *channel)
 {
-	ticket_of(io)->retries = ticket_of(io)->replays = 0;
+	return container_of(channel, struct initiator_channel, base)->queue;
+}
+
+static void admit(struct bdev_channel *channel, struct bdev_io *io)
+{
+	struct initiator_queue *queue = queue_of(channel);
+
+	io->hop.counts[RETRIES] = io->hop.counts[REPLAYS] = 0;
 	if (likely(has_room(queue) && !queue->waiting.first))
 		issue(queue, io);
 	else if (queue->failing)
-		finish(queue, io, -EIO);
+		bdev_hop_complete(io, -EIO);
 	else
 		bdev_io_list_append(&queue->waiting, io);
 }
 
-static void arrived(struct message *message)
+void initiator_submit(struct bdev_channel *channel, struct bdev_io *io)
 {
-	admit(ticket_of(io_of(message))->channel->queue, io_of(message));
-}
-
-void initiator_submit(struct bdev_channel *base, struct bdev_io *io)
-{
-	struct initiator_channel *channel = container_of(base, struct initiator_channel, base);
-	struct ticket *ticket = ticket_of(io);
-
-	ticket->channel = channel;
-	if (likely(channel->queue->reactor == channel->reactor)) {
-		admit(channel->queue, io);
-	} else {
-		ticket->message.deliver = arrived;
-		reactor_post(channel->queue->reactor, &ticket->message);
-	}
+	bdev_hop(channel, io, queue_of(channel)->reactor, admit);
 }
 
 /* From the device. */
@@ -257,11 +208,11 @@ static void request_returned(struct initiator_queue *queue, unsigned tag)
 	if (likely(!status) && io->op == BDEV_READ)
 		iov_scatter(io->iov, io->iov_count, 0, exchange.data, io->length);
 	if (likely(status != -EAGAIN))
-		finish(queue, io, status);
-	else if (++ticket_of(io)->retries < MAX_RETRIES)
+		bdev_hop_complete(io, status);
+	else if (++io->hop.counts[RETRIES] < MAX_RETRIES)
 		retry_later(queue, io);
 	else
-		finish(queue, io, -EIO);
+		bdev_hop_complete(io, -EIO);
 }
 
 static void command_returned(struct initiator_queue *queue)
@@ -461,7 +412,7 @@ static void give_up(struct timer *timer)
 
 	queue->failing = true;
 	for (struct bdev_io *io; (io = bdev_io_list_take(&queue->waiting));)
-		finish(queue, io, -EIO);
+		bdev_hop_complete(io, -EIO);
 }
 
 /* Puts what the device had before what waits. Returns whether any of it changes data. */
@@ -474,10 +425,10 @@ static bool take_back(struct initiator_queue *queue)
 		struct bdev_io *io = vacate(queue, slot);
 
 		had_changes |= io->op != BDEV_READ && io->op != BDEV_FLUSH;
-		if (++ticket_of(io)->replays < MAX_REPLAYS)
+		if (++io->hop.counts[REPLAYS] < MAX_REPLAYS)
 			bdev_io_list_append(&all, io);
 		else
-			finish(queue, io, -EIO);
+			bdev_hop_complete(io, -EIO);
 	}
 	move_all(&queue->retrying, &all);
 	move_all(&queue->waiting, &all);

@@ -44,7 +44,6 @@ struct initiator_command {
 struct initiator_channel {
 	struct bdev_channel base;
 	struct initiator_queue *queue;
-	struct reactor *reactor;
 };
 
 /* On the channel's reactor. */

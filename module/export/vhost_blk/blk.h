@@ -22,7 +22,7 @@ struct blk_controller {
 
 struct blk_ring {
 	struct vhost_ring ring;
-	struct bdev_channel *channel; /* or NULL */
+	const struct bdev_desc *desc; /* or NULL */
 	uint32_t plain_types; /* requests of a type below this can go straight to the bdev */
 	uint8_t write_flags;
 };

@@ -14,8 +14,8 @@ void blk_attach(struct vhost_ring *vhost_ring)
 
 	/* A driver that cannot flush is owed a disk with no volatile cache. */
 	ring->write_flags = vhost_ring->features & BIT(VIRTIO_BLK_F_FLUSH) ? 0 : BDEV_IO_FUA;
-	ring->channel = blk->desc ? bdev_channel(blk->desc) : NULL;
-	if (!ring->channel)
+	ring->desc = blk->desc;
+	if (!ring->desc)
 		ring->plain_types = 0;
 	else if (blk->read_only || ring->write_flags)
 		ring->plain_types = VIRTIO_BLK_T_IN + 1;
@@ -40,8 +40,9 @@ static void io_done(struct bdev_io *io, int status)
 		finish(request, VIRTIO_BLK_S_IOERR, 0);
 }
 
-static ALWAYS_INLINE void submit(struct blk_request *request, enum bdev_op op, unsigned flags,
-				 uint64_t sector, uint64_t length)
+static ALWAYS_INLINE void submit_to(struct bdev_channel *channel, struct blk_request *request,
+				    enum bdev_op op, unsigned flags, uint64_t sector,
+				    uint64_t length)
 {
 	struct bdev_io *io = &request->io;
 
@@ -51,7 +52,13 @@ static ALWAYS_INLINE void submit(struct blk_request *request, enum bdev_op op, u
 	io->offset = MIN(sector, UINT64_MAX >> SECTOR_SHIFT) << SECTOR_SHIFT;
 	io->length = length;
 	io->done = io_done;
-	bdev_submit(request->ring->channel, io);
+	bdev_submit(channel, io);
+}
+
+static void submit(struct blk_request *request, enum bdev_op op, unsigned flags, uint64_t sector,
+		   uint64_t length)
+{
+	submit_to(bdev_channel(request->ring->desc), request, op, flags, sector, length);
 }
 
 /* The functions below return a status to end the request with, or this. */
@@ -109,7 +116,7 @@ static int start_any(struct blk_request *request)
 	struct virtio_blk_outhdr header;
 
 	if (iov_gather(chain->iov, chain->readable_count, 0, &header, HEADER_SIZE) < HEADER_SIZE ||
-	    !request->ring->channel)
+	    !request->ring->desc)
 		return VIRTIO_BLK_S_IOERR;
 	request->io.iov_count = 0;
 
@@ -161,7 +168,8 @@ struct __attribute__((packed, may_alias)) shared_header {
 };
 
 /* A read or a write in three segments. Nothing here branches on which, since guests mix them. */
-static ALWAYS_INLINE bool serve_plain(struct blk_request *request, uint32_t plain_types)
+static ALWAYS_INLINE bool serve_plain(struct bdev_channel *channel, struct blk_request *request,
+				      uint32_t plain_types)
 {
 	const struct virtq_request *chain = &request->request;
 	const struct iovec *iov = chain->short_iov;
@@ -179,13 +187,14 @@ static ALWAYS_INLINE bool serve_plain(struct blk_request *request, uint32_t plai
 	request->status = iov[2].iov_base;
 	request->io.iov = &iov[1];
 	request->io.iov_count = 1;
-	submit(request, type, 0, sector, iov[1].iov_len);
+	submit_to(channel, request, type, 0, sector, iov[1].iov_len);
 	return true;
 }
 
 void blk_serve(struct vhost_ring *vhost_ring, struct virtq_request **requests, unsigned count)
 {
 	struct blk_ring *ring = container_of(vhost_ring, struct blk_ring, ring);
+	struct bdev_channel *channel = likely(ring->desc) ? bdev_channel(ring->desc) : NULL;
 	uint32_t plain_types = ring->plain_types;
 
 	for (unsigned i = 0; i < count; i++) {
@@ -193,7 +202,7 @@ void blk_serve(struct vhost_ring *vhost_ring, struct virtq_request **requests, u
 			container_of(requests[i], struct blk_request, request);
 
 		request->ring = ring;
-		if (unlikely(!serve_plain(request, plain_types)))
+		if (unlikely(!serve_plain(channel, request, plain_types)))
 			serve_any(request);
 	}
 }

@@ -1,0 +1,274 @@
+/*
+ * The data path: from a request to a command, and back.
+ *
+ * Where a drive has fewer queues than there are reactors, the requests of a reactor without one
+ * hop to one that has. A queue pair is polled only while it has commands outstanding.
+ */
+#include "drive.h"
+
+#include <inttypes.h>
+#include <penstock/bdev_hop.h>
+
+#define REAP_BATCH 32
+#define FAILURES 0 /* of a request's hop.counts */
+
+static const struct disk_channel *channel_of(const struct bdev_io *io)
+{
+	return container_of(io->hop.channel, struct disk_channel, channel);
+}
+
+static ALWAYS_INLINE int queue_transfer(struct queue_pair *pair, const struct disk_channel *channel,
+					struct bdev_io *io)
+{
+	struct dma_segment segments[NVME_MAX_SEGMENTS];
+	size_t offset = (uintptr_t)io->iov[0].iov_base - (uintptr_t)channel->bounce_area.iov_base;
+	int count = -EFAULT;
+
+	if (offset < channel->bounce_area.iov_len) {
+		segments[0] = (struct dma_segment){channel->bounce_iova + offset, io->length};
+		count = 1;
+	} else if (channel->direct) {
+		count = dma_translate(io->iov, io->iov_count, segments, NVME_MAX_SEGMENTS);
+	}
+	if (unlikely(count < 0))
+		return -EFAULT;
+	return nvme_queue_transfer(
+		pair->queue, io->op == BDEV_READ ? NVME_IO_READ : NVME_IO_WRITE, channel->nsid,
+		io->offset >> channel->block_shift, io->length >> channel->block_shift,
+		io->flags & BDEV_IO_FUA && io->op == BDEV_WRITE ? NVME_RW_FUA : 0, segments, count,
+		io);
+}
+
+static __attribute__((noinline)) int
+queue_other(struct queue_pair *pair, const struct disk_channel *channel, struct bdev_io *io)
+{
+	uint64_t lba = io->offset >> channel->block_shift;
+	uint32_t blocks = io->length >> channel->block_shift;
+	bool deallocate = io->flags & BDEV_IO_MAY_UNMAP && channel->zeroes_may_deallocate;
+
+	if (io->op == BDEV_FLUSH)
+		return nvme_queue_flush(pair->queue, channel->nsid, io);
+	if (io->op == BDEV_UNMAP)
+		return nvme_queue_deallocate(pair->queue, channel->nsid, lba, blocks, io);
+	return nvme_queue_write_zeroes(pair->queue, channel->nsid, lba, blocks,
+				       deallocate ? NVME_RW_DEALLOCATE : 0, io);
+}
+
+static void issue(struct queue_pair *pair, struct bdev_io *io)
+{
+	const struct disk_channel *channel = channel_of(io);
+	int status = likely(io->op == BDEV_READ || io->op == BDEV_WRITE)
+			     ? queue_transfer(pair, channel, io)
+			     : queue_other(pair, channel, io);
+
+	if (likely(!status)) {
+		defer(&pair->ring);
+	} else if (status == -EAGAIN) {
+		bdev_io_list_append(&pair->waiting, io);
+	} else {
+		pair->bounced++;
+		bdev_hop_back(io, bdev_bounce);
+	}
+}
+
+static ALWAYS_INLINE void admit(struct bdev_channel *channel, struct bdev_io *io)
+{
+	struct queue_pair *pair = container_of(channel, struct disk_channel, channel)->pair;
+
+	io->hop.counts[FAILURES] = 0;
+	if (likely(!pair->stopped && !pair->waiting.first))
+		issue(pair, io);
+	else if (pair->failure)
+		bdev_hop_complete(io, pair->failure);
+	else
+		bdev_io_list_append(&pair->waiting, io);
+}
+
+void pair_submit(struct bdev_channel *channel, struct bdev_io *io)
+{
+	bdev_hop(channel, io, container_of(channel, struct disk_channel, channel)->owner, admit);
+}
+
+static void issue_waiting(struct queue_pair *pair)
+{
+	while (pair->waiting.first &&
+	       nvme_queue_outstanding(pair->queue) < nvme_queue_depth(pair->queue))
+		issue(pair, bdev_io_list_take(&pair->waiting));
+}
+
+static int errno_of(uint16_t status)
+{
+	switch (status & NVME_STATUS_CODE) {
+	case NVME_CAPACITY_EXCEEDED:
+		return -ENOSPC;
+	case NVME_WRITE_PROTECTED:
+	case NVME_WRITE_TO_READ_ONLY_RANGE:
+		return -EROFS;
+	default:
+		return -EIO;
+	}
+}
+
+static COLD void retry_or_fail(struct queue_pair *pair, struct bdev_io *io, uint16_t status)
+{
+	static const char *const names[BDEV_OP_COUNT] = {"read", "write", "flush", "unmap",
+							 "write zeroes"};
+	int32_t retries = pair->drive->options.bdev_retry_count;
+	/* An abort is our own doing, whatever the drive advises. */
+	bool hopeless =
+		status & NVME_STATUS_DNR && (status & NVME_STATUS_CODE) != NVME_ABORT_REQUESTED;
+
+	if (!hopeless && (retries < 0 || io->hop.counts[FAILURES]++ < (uint32_t)retries)) {
+		pair->retried++;
+		bdev_io_list_append(&pair->waiting, io);
+		return;
+	}
+	log_limited(&pair->log_limit, LOG_LEVEL_ERROR,
+		    "bdev %s: %s of %" PRIu64 " bytes at %" PRIu64 " failed: %s (NVMe status %#x)",
+		    io->hop.channel->bdev->name, names[io->op], io->length, io->offset,
+		    nvme_status_text(status), status);
+	bdev_hop_complete(io, errno_of(status));
+}
+
+static void stop_polling(struct queue_pair *pair)
+{
+	poller_stop(&pair->poller);
+	store_once(pair->polling, false);
+}
+
+static unsigned poll_pair(struct poller *poller)
+{
+	struct queue_pair *pair = container_of(poller, struct queue_pair, poller);
+	struct nvme_result results[REAP_BATCH];
+	unsigned count = nvme_queue_reap(pair->queue, results, REAP_BATCH);
+
+	if (!count)
+		return 0;
+	for (unsigned i = 0; i < count; i++) {
+		if (likely(!results[i].status))
+			bdev_hop_complete(results[i].tag, 0);
+		else
+			retry_or_fail(pair, results[i].tag, results[i].status);
+	}
+	issue_waiting(pair);
+	if (!nvme_queue_outstanding(pair->queue))
+		stop_polling(pair);
+	return count;
+}
+
+static void ring(struct deferred *deferred)
+{
+	struct queue_pair *pair = container_of(deferred, struct queue_pair, ring);
+
+	nvme_queue_ring(pair->queue);
+	if (!pair->polling) {
+		store_once(pair->polling, true);
+		poller_start(&pair->poller);
+	}
+}
+
+struct queue_pair *pair_create(const struct drive *drive, struct nvme_queue *queue, unsigned index)
+{
+	struct queue_pair *pair = zalloc_aligned(sizeof(*pair));
+
+	pair->queue = queue;
+	pair->ring.run = ring;
+	pair->poller.poll = poll_pair;
+	pair->drive = drive;
+	pair->reactor = reactor_at(index);
+	return pair;
+}
+
+/* What the control thread asks of queue pairs. */
+
+struct order {
+	struct queue_pair *pair;
+	int failure;
+	unsigned age;
+	uint16_t cid;
+	struct pair_stats stats;
+};
+
+static void on_each_pair_wait(struct drive *drive, void (*run)(void *order), struct order *order)
+{
+	for (unsigned i = 0; i < drive->pair_count; i++) {
+		order->pair = drive->pairs[i];
+		reactor_call_wait(order->pair->reactor, run, order);
+	}
+}
+
+static void stop(void *arg)
+{
+	struct queue_pair *pair = ((struct order *)arg)->pair;
+
+	pair->stopped = true;
+	defer_cancel(&pair->ring);
+	stop_polling(pair);
+}
+
+void pairs_stop_wait(struct drive *drive)
+{
+	on_each_pair_wait(drive, stop, &(struct order){0});
+}
+
+static void resume(void *arg)
+{
+	const struct order *order = arg;
+	struct queue_pair *pair = order->pair;
+	struct bdev_io_list later = pair->waiting;
+	struct bdev_io *io;
+
+	pair->waiting = (struct bdev_io_list){0};
+	while ((io = nvme_queue_reclaim(pair->queue)))
+		bdev_io_list_append(&pair->waiting, io);
+	while ((io = bdev_io_list_take(&later)))
+		bdev_io_list_append(&pair->waiting, io);
+
+	pair->failure = order->failure;
+	pair->stopped = pair->failure;
+	while (pair->failure && (io = bdev_io_list_take(&pair->waiting)))
+		bdev_hop_complete(io, pair->failure);
+	issue_waiting(pair);
+}
+
+void pairs_resume_wait(struct drive *drive, int failure)
+{
+	on_each_pair_wait(drive, resume, &(struct order){.failure = failure});
+}
+
+static void age(void *arg)
+{
+	struct order *order = arg;
+
+	order->age = nvme_queue_age(order->pair->queue, &order->cid);
+}
+
+unsigned pair_age_wait(struct queue_pair *pair, uint16_t *oldest_cid)
+{
+	struct order order = {.pair = pair};
+
+	if (load_once(pair->polling))
+		reactor_call_wait(pair->reactor, age, &order);
+	*oldest_cid = order.cid;
+	return order.age;
+}
+
+static void add_stats(void *arg)
+{
+	struct order *order = arg;
+	struct nvme_queue_stats queue = nvme_queue_stats(order->pair->queue);
+
+	order->stats.queue.prp_transfers += queue.prp_transfers;
+	order->stats.queue.sgl_transfers += queue.sgl_transfers;
+	order->stats.queue.doorbells += queue.doorbells;
+	order->stats.bounced += order->pair->bounced;
+	order->stats.retried += order->pair->retried;
+}
+
+struct pair_stats pairs_stats_wait(struct drive *drive)
+{
+	struct order order = {0};
+
+	on_each_pair_wait(drive, add_stats, &order);
+	return order.stats;
+}
