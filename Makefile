@@ -21,15 +21,14 @@ all:
 
 fragments = $(wildcard $(foreach top,lib module app scripts test,$(top)/$1 $(top)/*/$1 $(top)/*/*/$1))
 
+# Only the probes know what they depend on, so they run each time, with the options of the last run.
 ifneq ($(MAKECMDGOALS),clean)
 ifeq ($(wildcard $(BUILD)/configured),)
 CONFIGURE := ./configure --build-dir=$(BUILD)
-else ifneq ($(shell find configure $(call fragments,configure.sh) -newer $(BUILD)/configured),)
-CONFIGURE := bash $(BUILD)/configured
+else
+CONFIGURE := bash -c "$$(cat $(BUILD)/configured) --build-dir=$(BUILD) --recheck"
 endif
-ifdef CONFIGURE
 $(if $(shell $(CONFIGURE) >&2 || echo failed),$(error configure failed))
-endif
 include $(BUILD)/config.mk
 endif
 
@@ -38,6 +37,8 @@ CPPFLAGS := -D_GNU_SOURCE -Iinclude $(DEPENDENCY_CFLAGS)
 CFLAGS := -std=gnu11 -pthread -Wall -Wextra $(WERROR) $(CODE_FLAGS) -ffile-prefix-map=$(CURDIR)=.
 LDFLAGS := -Wl,--as-needed $(LINK_FLAGS)
 LDLIBS := $(DPDK_LIBS) $(DEPENDENCY_LIBS) -lm
+# Not in config.mk: it changes no object, so its coming or going should rebuild none.
+CCACHE := $(if $(findstring ccache,$(CC)),,$(shell command -v ccache))
 CLANG_TIDY := clang-tidy
 BINDIR := $(DESTDIR)$(PREFIX)/bin
 DATADIR := $(DESTDIR)$(PREFIX)/share

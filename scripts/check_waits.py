@@ -213,7 +213,8 @@ class Checker:
                     if caller and not is_wait(caller) and caller != FIBER_ENTRY:
                         yield code.lines[i], f"{caller} calls {word}, so name it {caller}_wait"
                 elif is_wait(word) and not code.is_called(i):
-                    if place := self.wrong_place(code, i):
+                    place = self.wrong_place(code, i)
+                    if place:
                         yield code.lines[i], f"{word} goes to {place}, and not to a _wait name"
 
 

@@ -11,7 +11,7 @@ build="build-package"
 root=$PWD/$build/debian/penstock
 
 stage_files() {
-	install_apt scripts/packages/build.apt <(echo librbd-dev)
+	install_apt scripts/packages/build.apt <(./configure --list-packages)
 	./configure --prefix=/usr --build-dir=$build
 	rm -rf "$root"
 	make --silent --jobs "$(nproc)" BUILD=$build V=1 install DESTDIR="$root"

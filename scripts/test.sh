@@ -36,7 +36,7 @@ usage() {
 }
 
 install_tools() {
-	install_apt scripts/packages/*.apt
+	install_apt scripts/packages/*.apt <(./configure --list-packages)
 	use_venv scripts/packages/*.pip
 }
 
@@ -64,6 +64,11 @@ for argument; do
 	esac
 done
 ((${#stages[@]})) || stages=(scripts/stages/*.sh)
+
+if [[ ${stages[*]} =~ -(e2e|guest).sh ]] && grep -qs -e --without- "$PENSTOCK_BUILD/configured"; then
+	die "$PENSTOCK_BUILD was configured --without a part that is tested;" \
+		"run ./configure again, or set PENSTOCK_BUILD to another folder"
+fi
 
 install_tools
 scratch=$(mktemp -d)

@@ -14,6 +14,20 @@ from harness.blk import attach_blk
 from harness.daemon import ROOT
 from harness.load import Load
 
+# By name, since a checkout may also hold its user's disk images.
+SOURCES = [
+    "lib",
+    "module",
+    "app",
+    "include",
+    "scripts",
+    "test",
+    "doc",
+    "configure",
+    "Makefile",
+    "LICENSE",
+    "README.md",
+]
 STATE = "/var/lib/penstock"
 
 
@@ -23,10 +37,8 @@ def products():
     # Guests do not see the host's /tmp.
     with tempfile.TemporaryDirectory(dir=ROOT, prefix="build-install") as name:
         folder, sources = Path(name), Path(name) / "sources"
-        listing = output_of("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT)
-        for path in filter(None, listing.split("\0")):
-            (sources / path).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(ROOT / path, sources / path)
+        sources.mkdir()
+        output_of("cp", "--archive", *SOURCES, sources, cwd=ROOT)
         output_of("./configure", f"--prefix={folder}/prefix", cwd=sources)
         output_of("make", f"--jobs={os.cpu_count()}", "BUILD=build", "install", cwd=sources)
         Path(output_of("scripts/package.sh", cwd=sources).strip()).rename(folder / "penstock.deb")
