@@ -53,7 +53,7 @@ void spin_configure(const struct reactor_options *options)
 }
 
 /* A wait costs at most a whole spin and the wake-up after it, however long it was. */
-static void end_wait(struct spin *spin, int64_t wake_up_ticks, int64_t earned_ticks)
+static void end_gap(struct spin *spin, int64_t wake_up_ticks, int64_t earned_ticks)
 {
 	uint64_t most_ticks = MAX(spin->balance_ticks, 0) + 2 * wake_up_ticks;
 	int64_t spent_ticks = MIN(reactor_now() - spin->since_ticks, most_ticks);
@@ -63,7 +63,7 @@ static void end_wait(struct spin *spin, int64_t wake_up_ticks, int64_t earned_ti
 	spin->balance_ticks = MIN(balance_ticks, limits.most_credit_ticks);
 }
 
-static bool begin_wait(struct spin *spin, int64_t wake_up_ticks)
+static bool begin_gap(struct spin *spin, int64_t wake_up_ticks)
 {
 	if (spin->balance_ticks < 0 && ++spin->waits_in_debt % WAITS_PER_TRIAL == 0)
 		spin->balance_ticks = 0;
@@ -79,18 +79,18 @@ static bool begin_wait(struct spin *spin, int64_t wake_up_ticks)
 bool spin_expect(struct spin *spin)
 {
 	if (spin->is_waiting)
-		end_wait(spin, limits.wake_up_ticks, 0);
-	return begin_wait(spin, limits.wake_up_ticks);
+		end_gap(spin, limits.wake_up_ticks, 0);
+	return begin_gap(spin, limits.wake_up_ticks);
 }
 
 void spin_found(struct spin *spin)
 {
 	if (reactor_now() >= spin->until_ticks) {
-		end_wait(&awake.crowd, limits.crowd_wake_up_ticks, limits.crowd_wake_up_ticks);
-		begin_wait(&awake.crowd, limits.crowd_wake_up_ticks);
+		end_gap(&awake.crowd, limits.crowd_wake_up_ticks, limits.crowd_wake_up_ticks);
+		begin_gap(&awake.crowd, limits.crowd_wake_up_ticks);
 	}
 	if (spin->is_waiting)
-		end_wait(spin, limits.wake_up_ticks, limits.wake_up_ticks);
+		end_gap(spin, limits.wake_up_ticks, limits.wake_up_ticks);
 	spin->is_waiting = false;
 	spin->since_ticks = reactor_now();
 	spin->until_ticks = reactor_now() + spin->least_ticks;
