@@ -29,6 +29,7 @@ enum bdev_io_flag {
 	BDEV_IO_FUA = 1 << 0,	    /* durable when it completes; for any op that changes data */
 	BDEV_IO_MAY_UNMAP = 1 << 1, /* write zeroes may free the space */
 	BDEV_IO_PAUSER = 1 << 2,    /* comes from the fiber that has paused this bdev, and passes */
+	BDEV_IO_LESSEE = 1 << 7,    /* comes from the fiber that renews its lease, and passes */
 };
 
 struct bdev_channel;
@@ -116,6 +117,7 @@ struct bdev {
 	uint32_t native_ops;	      /* BIT(op) for each op that `submit` takes; see bdev_ops */
 	bool native_fua;	      /* `submit` honours BDEV_IO_FUA on a write */
 	bool read_only;		      /* changed by bdev_set_read_only_wait() */
+	bool exclusive;		      /* while it is active, no other process can activate it */
 	int numa_node;		      /* or ENV_ANY_NODE */
 	unsigned height;	      /* 0, or one more than that of the bdevs it forwards to */
 	struct bdev_limits limits;
@@ -241,6 +243,17 @@ static inline struct bdev_channel *bdev_channel(const struct bdev_desc *desc)
 {
 	return desc->channels[reactor_index()];
 }
+
+/*
+ * For one that has claimed a device which other hosts can reach, and that loses its right to the
+ * device unless it renews that in time. All zeros ends the arrangement, as must precede closing.
+ */
+struct bdev_lease {
+	uint64_t until_ticks; /* later requests wait for the next call */
+	bool fails;	      /* or else end with -EIO */
+};
+
+void bdev_lease_wait(struct bdev_desc *desc, struct bdev_lease lease);
 
 /* On the channel's reactor. */
 void bdev_submit(struct bdev_channel *channel, struct bdev_io *io);

@@ -48,7 +48,8 @@ struct bdev_channel {
 	struct bdev_pieces *pieces;
 	bool read_only;
 	unsigned drains;	  /* calls of bdev_drain_wait() that are under way */
-	struct bdev_io_list held; /* arrived during a pause */
+	struct bdev_io_list held; /* arrived during a pause, or after the lease had run out */
+	struct bdev_lease lease;
 };
 
 struct bdev_ops {

@@ -21,7 +21,7 @@ struct lvstore_options {
 	const char *name;
 	uint32_t cluster_size;
 	enum lvstore_clear clear;
-	bool force; /* even over another store */
+	bool force; /* even over another store, unless a daemon is seen to use that */
 };
 
 /* These two return with the store locked. It lasts until it is closed, or its base is removed. */
@@ -30,10 +30,14 @@ int lvstore_create_wait(struct bdev *base, const struct lvstore_options *options
 
 enum lvstore_use {
 	LVSTORE_SERVE,	 /* recover it and register its volumes, if it was made on this base */
+	LVSTORE_TAKE,	 /* the same, even from a daemon that has fallen silent but may be alive */
 	LVSTORE_INSPECT, /* only read its metadata, wherever it was made */
 };
 
-/* -ENOENT where the base holds no store, and -EXDEV where that belongs to another device. */
+/*
+ * -ENOENT where the base holds no store, -EXDEV where that belongs to another device, and -EBUSY
+ * where another daemon has it.
+ */
 int lvstore_open_wait(struct bdev *base, enum lvstore_use use, struct lvstore **store,
 		      struct error *err);
 

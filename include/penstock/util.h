@@ -122,6 +122,12 @@ static inline void free_pointee(void *pointer)
 /* Closes *fd unless it is negative, and sets it to -1. */
 void close_fd(int *fd);
 
+/* For the kernel's small files. The line keeps its end. False, and "", where there is none. */
+bool read_first_line(const char *path, char *line, size_t size);
+
+/* The 16 bytes of a UUID that the kernel makes anew at each boot. False where it does not say. */
+bool read_boot_id(unsigned char *id);
+
 /*
  * Blocks every signal but those of a fault. Threads that are started before the mask is restored
  * inherit that, which leaves SIGTERM and its like to the control thread.

@@ -24,7 +24,7 @@ void channel_choose_direct_ops(struct bdev_channel *channel)
 		ops &= ~BIT(BDEV_UNMAP);
 	if (bdev->limits.max_write_zeroes)
 		ops &= ~BIT(BDEV_WRITE_ZEROES);
-	channel->direct_ops = channel->paused ? 0 : ops;
+	channel->direct_ops = channel->paused || channel->lease.until_ticks ? 0 : ops;
 }
 
 static void configure(void *arg)
@@ -146,15 +146,22 @@ static void hold_requests(void *bdev)
 	configure(bdev);
 }
 
+void channel_release_held(struct bdev_channel *channel)
+{
+	struct bdev_io_list held = channel->held;
+
+	channel->held = (struct bdev_io_list){0};
+	for (struct bdev_io *io; (io = bdev_io_list_take(&held));)
+		bdev_forward(channel, io);
+}
+
 static void release_requests(void *bdev)
 {
 	struct bdev_channel *channel = own_channel(bdev);
-	struct bdev_io *io;
 
 	channel->paused = false;
 	configure(bdev);
-	while ((io = bdev_io_list_take(&channel->held)))
-		bdev_forward(channel, io);
+	channel_release_held(channel);
 }
 
 void bdev_pause_wait(struct bdev *bdev)

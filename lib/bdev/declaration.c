@@ -28,6 +28,7 @@ void *declared_bdev_create(struct bdev_declaration *declaration, size_t size,
 		.native_ops = base->native_ops,
 		.native_fua = true,
 		.read_only = base->read_only,
+		.exclusive = base->exclusive,
 		.numa_node = base->numa_node,
 		.height = base->height + 1,
 	};

@@ -46,6 +46,9 @@ static inline bool has_data(enum bdev_op op)
 /* channel.c: works out what the hot path may hand to the module with no further look. */
 void channel_choose_direct_ops(struct bdev_channel *channel);
 
+/* channel.c: submits the held requests again; any that must still wait is held again. */
+void channel_release_held(struct bdev_channel *channel);
+
 /* channel.c: the caller holds the bdev's lock. */
 int channels_create_wait(struct bdev *bdev, struct error *err);
 void channels_destroy_wait(struct bdev *bdev);

@@ -6,6 +6,8 @@
 #include "internal.h"
 #include "qos.h"
 
+#include <penstock/env.h>
+
 _Static_assert(sizeof(struct bdev_io) <= 144, "a request is meant to stay small");
 _Static_assert(REACTOR_MAX - 1 <= UINT8_MAX, "`home` is a byte");
 
@@ -137,15 +139,19 @@ static int check(const struct bdev_channel *channel, const struct bdev_io *io)
 static __attribute__((noinline)) void forward_with_care(struct bdev_channel *channel,
 							struct bdev_io *io)
 {
-	if (channel->paused && !(io->flags & BDEV_IO_PAUSER)) {
+	bool lapsed = channel->lease.until_ticks && !(io->flags & BDEV_IO_LESSEE) &&
+		      env_ticks() > channel->lease.until_ticks;
+
+	if ((channel->paused && !(io->flags & BDEV_IO_PAUSER)) ||
+	    (lapsed && !channel->lease.fails)) {
 		bdev_io_list_append(&channel->held, io);
 		return;
 	}
-	io->flags &= ~BDEV_IO_PAUSER;
+	io->flags &= ~(BDEV_IO_PAUSER | BDEV_IO_LESSEE);
 	channel->stats.fua_count += !!(io->flags & BDEV_IO_FUA);
 	enter(channel, io);
 
-	int status = check(channel, io);
+	int status = lapsed ? -EIO : check(channel, io);
 
 	if (status || (!io->length && io->op != BDEV_FLUSH))
 		bdev_complete(io, status);

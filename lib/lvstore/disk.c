@@ -268,6 +268,7 @@ static struct disk *new_disk(struct lvol *volume)
 		.unmap_granularity = store->granule_size,
 		.native_ops = base->read_only ? BIT(BDEV_READ) : BIT(BDEV_OP_COUNT) - 1,
 		.read_only = volume->state.flags & VOLUME_READ_ONLY || load_once(store->read_only),
+		.exclusive = true,
 		.numa_node = base->numa_node,
 		.height = base->height + 1,
 	};

@@ -69,6 +69,7 @@ struct lvstore {
 	struct list link;
 	struct ref ref;
 	bool is_loaded;
+	struct store_claim *claim; /* NULL where it is only read */
 	uint32_t replayed_blocks, dropped_blocks;
 	unsigned damage_count;
 };

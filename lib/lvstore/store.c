@@ -1,4 +1,5 @@
 /* The life of a store: making, opening, closing and destroying it. */
+#include "claim.h"
 #include "internal.h"
 
 #include <inttypes.h>
@@ -106,6 +107,8 @@ static void dismantle_wait(struct lvstore *store)
 	ref_retire(&store->ref);
 	if (store->mapper)
 		mapper_stop_wait(store);
+	if (store->claim)
+		claim_release_wait(store->claim);
 	if (store->base)
 		bdev_close_wait(store->base);
 	volumes_free(store);
@@ -144,6 +147,30 @@ static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 		return;
 	lvstore_close_wait(store);
 	lvstore_unlock(store);
+}
+
+static void close_lost_wait(void *arg)
+{
+	struct lvstore *store = arg;
+	int rc = lvstore_lock_wait(store, NULL);
+
+	if (rc == 0) {
+		lvstore_close_wait(store);
+		lvstore_unlock(store);
+	}
+	if (ref_release(&store->ref) && store->ref.going)
+		free(store);
+}
+
+static void claim_lost(void *arg)
+{
+	struct lvstore *store = arg;
+
+	log_error("volume store %s has been taken by another daemon, and is closed here",
+		  store->super.name);
+	store_once(store->read_only, true);
+	if (fiber_spawn(close_lost_wait, store) == 0)
+		ref_hold(&store->ref);
 }
 
 static void give_all_back(struct lvstore *store)
@@ -195,7 +222,7 @@ static struct lvstore *new_store_wait(void)
 	return store;
 }
 
-static int claim_base_wait(struct lvstore *store, struct bdev *base, struct error *err)
+static int open_base_wait(struct lvstore *store, struct bdev *base, struct error *err)
 {
 	struct bdev_open_options options = {
 		.access = store->read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
@@ -203,9 +230,21 @@ static int claim_base_wait(struct lvstore *store, struct bdev *base, struct erro
 		.event_wait = base_event_wait,
 		.arg = store,
 	};
-	int rc = bdev_open_wait(base, &options, &store->base, err);
 
-	return rc < 0 || store->read_only ? rc : bdev_activate_wait(store->base, err);
+	return bdev_open_wait(base, &options, &store->base, err);
+}
+
+/* Nothing is written before this, and nothing that was read before it counts. */
+static int claim_wait(struct lvstore *store, bool take, struct error *err)
+{
+	struct claim_options options = {.take = take, .lost = claim_lost, .arg = store};
+	struct error holder;
+
+	if (!store->read_only)
+		return claim_acquire_wait(store->base, &options, &store->claim, err);
+	if (claim_check_wait(store->base, &holder) < 0)
+		log_warning("bdev %s: %s", bdev_of(store->base)->name, holder.message);
+	return 0;
 }
 
 int store_check_name(const char *name, struct error *err)
@@ -358,11 +397,15 @@ int lvstore_create_wait(struct bdev *base, const struct lvstore_options *options
 	if ((rc = check_options(base, options, err)) == 0 &&
 	    (rc = check_unique(store, options->name, store->super.uuid, err)) == 0) {
 		set_name(store, options->name);
-		rc = claim_base_wait(store, base, err);
+		rc = open_base_wait(store, base, err);
 	}
 	if (rc == 0)
 		rc = lay_out(store, options, err);
 	if (rc == 0 && !options->force)
+		rc = check_unused_wait(store, err);
+	if (rc == 0)
+		rc = claim_wait(store, options->force, err);
+	if (rc == 0 && !options->force) /* another daemon may have been quicker */
 		rc = check_unused_wait(store, err);
 	if (rc == 0)
 		rc = erase_superblocks_wait(store, err);
@@ -425,7 +468,7 @@ static int identify_wait(struct bdev_desc *desc, enum lvstore_use use, struct su
 {
 	int copy = superblock_read_wait(desc, super, err), rc = MIN(copy, 0);
 
-	if (rc == 0 && use == LVSTORE_SERVE)
+	if (rc == 0 && use != LVSTORE_INSPECT)
 		rc = check_home(super, bdev_of(desc), err);
 	if (rc == 0)
 		rc = check_fit(super, bdev_of(desc), err);
@@ -449,7 +492,7 @@ static int probe_wait(struct bdev *base, enum lvstore_use use, struct error *err
 		return rc;
 	rc = identify_wait(desc, use, &super, err);
 	bdev_close_wait(desc);
-	return MIN(rc, 0);
+	return rc < 0 ? rc : check_unique(NULL, super.name, super.uuid, err);
 }
 
 /*
@@ -467,7 +510,7 @@ static int load_wait(struct lvstore *store, struct bdev *base, enum lvstore_use 
 		     struct error *err)
 {
 	struct superblock super;
-	int rc = claim_base_wait(store, base, err);
+	int rc = open_base_wait(store, base, err) ?: claim_wait(store, use == LVSTORE_TAKE, err);
 
 	if (rc < 0 || (rc = identify_wait(store->base, use, &super, err)) < 0)
 		return rc;
@@ -495,7 +538,7 @@ int lvstore_open_wait(struct bdev *base, enum lvstore_use use, struct lvstore **
 		rc = conclude_wait(store, load_wait(store, base, use, err), result);
 	}
 	bdev_release(base);
-	for (size_t i = 0; rc == 0 && use == LVSTORE_SERVE && i < (*result)->volume_count; i++)
+	for (size_t i = 0; rc == 0 && use != LVSTORE_INSPECT && i < (*result)->volume_count; i++)
 		disk_offer_wait((*result)->volumes[i]);
 	return rc;
 }

@@ -6,12 +6,33 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#include <uuid/uuid.h>
 
 void close_fd(int *fd)
 {
 	if (*fd >= 0)
 		close(*fd);
 	*fd = -1;
+}
+
+bool read_first_line(const char *path, char *line, size_t size)
+{
+	FILE *file = fopen(path, "re");
+	bool found = file && fgets(line, size, file);
+
+	if (file)
+		fclose(file);
+	if (!found)
+		line[0] = '\0';
+	return found;
+}
+
+bool read_boot_id(unsigned char *id)
+{
+	char text[UUID_STR_LEN];
+
+	return read_first_line("/proc/sys/kernel/random/boot_id", text, sizeof(text)) &&
+	       uuid_parse(text, id) == 0;
 }
 
 void block_async_signals(sigset_t *previous)

@@ -16,14 +16,17 @@ from harness.daemon import BUILD, RpcError
 from harness.disk import DiskError
 from harness.load import Load
 from harness.lvol import (
+    CLAIMS,
     STORE_BYTES,
     attached,
     contents,
+    crc32c,
     create_store,
     create_volume,
     open_base,
     snapshot,
     store_info,
+    store_names,
     store_tool,
     volumes,
     write,
@@ -37,15 +40,6 @@ JOURNAL = 128 * KIB
 VERSION_1 = Path(__file__).with_name("lvstore_v1.img.xz")
 
 
-def crc32c(data):
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    return crc ^ 0xFFFFFFFF
-
-
 def overwrite(path, offset, data):
     with path.open("r+b") as image:
         os.pwrite(image.fileno(), data, offset)
@@ -56,8 +50,8 @@ def checkpoint_offset(image):
     return data_offset + (cluster - 3) * cluster_size
 
 
-def store_names(daemon):
-    return [store["name"] for store in daemon.rpc("bdev_lvol_get_lvstores")]
+def without_claim(image):
+    return image[: CLAIMS[0]] + image[CLAIMS[-1] + BLOCK :]
 
 
 @pytest.mark.parametrize("power_cuts", [300, pytest.param(10_000, marks=pytest.mark.slow)])
@@ -236,7 +230,7 @@ def test_damage_costs_only_what_it_touches(daemon):
     assert 10 <= len(served) < 20
     assert set(served) == {b"x" * 512}
     daemon.stop()
-    assert path.read_bytes() == damaged
+    assert without_claim(path.read_bytes()) == without_claim(damaged)
 
 
 def test_a_gap_in_the_journal_shows_no_other_volumes_data(daemon):

@@ -9,12 +9,22 @@ from typing import Any
 
 from harness.blk import BlkDisk, attach_blk
 from harness.daemon import BUILD, Daemon
-from harness.memory import MIB
+from harness.memory import KIB, MIB
 from harness.serving import BDEV, create_bdev, serve_blk
 
 STORE_BYTES = 32 * MIB
+CLAIMS = range(32 * KIB, 48 * KIB, 4 * KIB)
 
 _controllers = itertools.count()
+
+
+def crc32c(data: bytes) -> int:
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+    return crc ^ 0xFFFFFFFF
 
 
 def open_base(daemon: Daemon, kind: str = "uring", size: int = STORE_BYTES) -> str:
@@ -37,6 +47,10 @@ def snapshot(daemon: Daemon, volume: str, name: str) -> str:
 
 def clone(daemon: Daemon, source: str, name: str) -> str:
     return str(daemon.rpc("bdev_lvol_clone", snapshot_name=f"lvs/{source}", clone_name=name))
+
+
+def store_names(daemon: Daemon) -> list[str]:
+    return [store["name"] for store in daemon.rpc("bdev_lvol_get_lvstores")]
 
 
 def store_info(daemon: Daemon) -> dict[str, Any]:

@@ -238,6 +238,8 @@ static void describe_image(struct bdev *bdev, const struct image *image)
 				    BIT(BDEV_WRITE_ZEROES);
 	/* On cached pages, RWF_DSYNC could take the error that is due to the next flush. */
 	bdev->native_fua = image->direct;
+	/* No lock reaches a device's other hosts, or for certain those of a remote file. */
+	bdev->exclusive = !image->is_device && !uuid_is_null(image->cache_id);
 }
 
 int file_create_wait(const struct file_options *options, const struct bdev_ops *ops,

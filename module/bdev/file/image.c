@@ -24,11 +24,8 @@ static uint32_t sector_size_under(dev_t device)
 	for (size_t i = 0; i < ARRAY_SIZE(folders); i++) {
 		AUTO_FREE char *path = string_printf("/sys/dev/block/%u:%u/%s/logical_block_size",
 						     major(device), minor(device), folders[i]);
-		int fd = open(path, O_RDONLY | O_CLOEXEC);
-		bool found = fd >= 0 && read(fd, text, sizeof(text) - 1) > 0;
 
-		close_fd(&fd);
-		if (found)
+		if (read_first_line(path, text, sizeof(text)))
 			break;
 	}
 	return strtoul(text, NULL, 10);
@@ -97,16 +94,6 @@ static int choose_caching(struct image *image, uint32_t alignment)
 	fcntl(image->fd, F_SETFL, direct_flags | O_NOATIME);
 	image->alignment = alignment > 1 ? alignment : 0;
 	return 0;
-}
-
-static bool read_boot_id(uuid_t id)
-{
-	char text[UUID_STR_LEN] = "";
-	int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
-	bool found = fd >= 0 && read(fd, text, sizeof(text) - 1) > 0 && uuid_parse(text, id) == 0;
-
-	close_fd(&fd);
-	return found;
 }
 
 /* Others have a cache on another machine, or device numbers that change with each container. */

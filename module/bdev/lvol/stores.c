@@ -102,6 +102,31 @@ RPC_METHOD(bdev_lvol_create_lvstore, create_wait, struct create_args, RPC_RUNTIM
 	   RPC_OPTIONAL(force, "Overwrite a store that is there, ours or SPDK's"),
 	   RPC_IGNORED(num_md_pages_per_cluster_ratio), RPC_IGNORED(md_page_size));
 
+struct take_args {
+	const char *bdev_name;
+};
+
+static int take_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct take_args *args = data;
+	struct bdev *base = bdev_get(args->bdev_name, err);
+	struct lvstore *store;
+
+	if (!base)
+		return -ENODEV;
+	if (lvstore_open_wait(base, LVSTORE_TAKE, &store, err) < 0)
+		return error_prefix(err, "cannot take the volume store on bdev %s", args->bdev_name);
+	report_opening(store);
+	*result = rpc_json_uuid(lvstore_uuid(store));
+	lvstore_unlock(store);
+	return 0;
+}
+
+RPC_METHOD(
+	bdev_lvol_take_lvstore, take_wait, struct take_args, RPC_RUNTIME,
+	"Opens a volume store that another daemon had, and returns its UUID. That daemon has stopped, or its host has died; one that is seen to be running keeps its store.",
+	RPC_REQUIRED(bdev_name, "The base bdev"));
+
 static int with_store_wait(const struct store_args *args,
 			   int (*run_wait)(struct lvstore *store, struct error *err),
 			   struct error *err)

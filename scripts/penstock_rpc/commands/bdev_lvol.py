@@ -28,6 +28,12 @@ COMMANDS = [
         show=as_text,
     ),
     Command(
+        "bdev_lvol_take_lvstore",
+        "Open a volume store whose daemon has stopped, or whose host has died.",
+        arg("bdev_name", "the base bdev"),
+        show=as_text,
+    ),
+    Command(
         "bdev_lvol_rename_lvstore",
         "Rename a volume store.",
         arg("old_name", "the store's name"),

@@ -82,6 +82,7 @@ struct bdev *hollow_create_wait(uint64_t size, struct error *err)
 			      .name = string_copy("hollow"),
 			      .size = size,
 			      .block_size = META_BLOCK_SIZE,
+			      .exclusive = true,
 			      .native_ops = BIT(BDEV_READ) | BIT(BDEV_WRITE)};
 	if (bdev_register_wait(bdev, err) < 0)
 		die(err->message);

@@ -192,6 +192,7 @@ static struct bdev *register_wait(struct bdev *bdev, const struct bdev_ops *ops,
 			      .name = string_copy(name),
 			      .size = size,
 			      .block_size = SECTOR_SIZE,
+			      .exclusive = true,
 			      .native_ops = BIT(BDEV_OP_COUNT) - 1};
 	CHECK_EQ(bdev_register_wait(bdev, NULL), 0);
 	return bdev;

@@ -65,9 +65,13 @@ static struct lvstore *recover_wait(void)
 	struct lvstore *store;
 
 	for (;;) {
-		device_arm(random_one_in(2) ? random_crash() : CRASH_NONE, random_below(14));
-		if (lvstore_open_wait(base, LVSTORE_SERVE, &store, &err) < 0)
-			FAIL("%s", err.message);
+		device_arm(random_one_in(2) ? random_crash() : CRASH_NONE, random_below(22));
+		if (lvstore_open_wait(base, LVSTORE_SERVE, &store, &err) < 0) {
+			if (!device_crashed())
+				FAIL("%s", err.message);
+			count_crash(true);
+			continue;
+		}
 		CHECK_EQ(lvstore_info(store).damage_count, 0);
 		if (!device_crashed())
 			break;
