@@ -226,8 +226,9 @@ static void set_alarm(struct reactor *reactor, uint64_t deadline_ticks)
 	if (deadline_ticks == reactor->alarm_ticks)
 		return;
 	if (deadline_ticks) {
-		uint64_t now = MIN(env_ticks(), deadline_ticks);
-		uint64_t ns = MAX(env_ticks_to_ns(deadline_ticks - now), 1);
+		uint64_t now = env_ticks();
+		/* A setting of 0 would clear it. */
+		uint64_t ns = now < deadline_ticks ? env_ticks_to_ns(deadline_ticks - now) | 1 : 1;
 
 		setting.it_value =
 			(struct timespec){(time_t)(ns / 1000000000), (long)(ns % 1000000000)};
@@ -251,7 +252,7 @@ static bool replace_inbox(struct reactor *reactor, struct message *old, struct m
 
 static void advance_clock(struct reactor *reactor, bool was_busy)
 {
-	uint64_t now = MAX(env_ticks(), reactor_now());
+	uint64_t ticks = env_ticks(), now = MAX(ticks, reactor_now());
 
 	*(was_busy ? &reactor->busy_ticks : &reactor->idle_ticks) += now - reactor_now();
 	reactor_local.now_ticks = now;
