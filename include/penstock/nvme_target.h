@@ -9,6 +9,7 @@
 
 #include <penstock/bdev.h>
 #include <penstock/guest_memory.h>
+#include <penstock/queue.h>
 
 #define NVMET_MAX_NAMESPACES 1024
 #define NVMET_MAX_QUEUES 128 /* with the admin queue; there are as many interrupt vectors */
@@ -77,6 +78,8 @@ struct nvmet_controller;
 /* What a controller has of its host. All of it outlives the controller. */
 struct nvmet_host {
 	const char *name; /* for messages */
+	struct queue_group
+		*group; /* for its queues; it outlasts the controller, with its settings */
 	uint16_t vendor_id;
 	const struct guest_memory *memory; /* which has a `peer` */
 	/*

@@ -20,6 +20,8 @@ struct queue_group {
 	cpu_set_t cores; /* where they may run */
 	/* The owner sets these where it knows them; ENV_ANY_NODE to begin with. */
 	int memory_node, drive_node;
+	uint32_t poll_us; /* each is polled for this long after its last work, whether that pays or
+			     not */
 	struct list queues;
 	struct list pins; /* by index, so they outlast a connection */
 	struct list link;
@@ -64,8 +66,9 @@ struct queue {
 	bool attached;
 	bool leaving; /* a move is draining it */
 
-	/* The owner's, while paused: an eventfd, which is never read; or -1 to be polled always. */
-	int kick_fd;
+	/* The owner's, while paused. */
+	int kick_fd;		/* an eventfd, which is never read; or -1 to be polled always */
+	uint32_t least_poll_us; /* holds where its group's `poll_us` is less */
 
 	/* The control thread's. */
 	struct queue_group *group;
@@ -77,6 +80,8 @@ struct queue {
 	uint64_t moves;
 	uint64_t rest_until_ticks; /* the balancer leaves it alone until then */
 	uint64_t sampled_requests;
+	struct reactor *home;  /* from where the balancer has spread it, or NULL */
+	unsigned calm_windows; /* in a row, in which it could have gone back there */
 	struct list link;
 };
 
@@ -88,7 +93,8 @@ void queue_group_destroy(struct queue_group *group);
 /* In the order of their creation; NULL gives the first. Good until the next wait. */
 struct queue_group *queue_group_next(const struct queue_group *previous);
 
-/* Appends the calls that pin its queues again, for after the call that makes its controller. */
+/* Appends the calls that pin and poll its queues again, for after the call that makes its
+ * controller. */
 void queue_group_save_config(const struct queue_group *group, json_t *calls);
 
 /* A queue begins paused, once, and is paused when it is destroyed. */

@@ -15,7 +15,10 @@
 
 /* Belongs to one reactor at a time. All zeros to begin with. */
 struct spin {
-	uint64_t least_ticks; /* the owner's to set: it spins this long, whether that pays or not */
+	/* The owner's to set. */
+	uint64_t least_ticks; /* it spins this long, whether that pays or not; from any thread */
+	unsigned relays;      /* other threads that its event must wake on the way to the reactor */
+
 	uint64_t since_ticks, until_ticks;
 	int64_t balance_ticks;
 	unsigned waits_in_debt;

@@ -275,12 +275,8 @@ static int join_subsystem(struct nvmet_controller *controller, struct error *err
 	if (id > subsystem->options.max_cntlid)
 		return error_set(err, -ENOSPC, "subsystem %s has no ID left up to its max_cntlid",
 				 subsystem->options.nqn);
-	if (queue_group_init(&controller->group, controller->host->name, NULL, err))
-		return err->code;
-	if (fiber_spawn(work_wait, controller)) {
-		queue_group_destroy(&controller->group);
+	if (fiber_spawn(work_wait, controller))
 		return error_set(err, -ENOMEM, "no memory is left for a controller");
-	}
 	controller->id = id;
 	list_insert_after(place, &controller->link);
 	return 0;
@@ -318,7 +314,6 @@ void nvmet_controller_destroy_wait(struct nvmet_controller *controller)
 	disable_wait(controller);
 	list_remove(&controller->link);
 	ref_unlock(&controller->subsystem->ref);
-	queue_group_destroy(&controller->group);
 	free(controller);
 }
 

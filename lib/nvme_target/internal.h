@@ -129,7 +129,6 @@ struct nvmet_controller {
 	/* The rest is the control thread's. */
 	uint16_t id __attribute__((aligned(CACHE_LINE)));
 	struct list link;
-	struct queue_group group;
 	struct log_limit log_limit;
 
 	uint32_t cc, aqa, interrupt_mask;

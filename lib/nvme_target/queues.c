@@ -83,7 +83,7 @@ void nvmet_queues_run_wait(struct nvmet_controller *controller)
 
 bool nvmet_has_io_queues(const struct nvmet_controller *controller)
 {
-	return !list_is_empty(&controller->group.queues);
+	return !list_is_empty(&controller->host->group->queues);
 }
 
 /* The barrier pairs with the one in enable_kicks(): one side sees what the other has stored. */
@@ -177,7 +177,9 @@ int nvmet_create_cq(struct nvmet_admin *admin)
 	cq->paths = zalloc_aligned(cq->path_count * sizeof(*cq->paths));
 	pool_init(&cq->pool, cq->requests, sizeof(*cq->requests), ring.size);
 	list_init(&cq->sqs);
-	queue_init(&cq->queue, &controller->group, ring.id, &nvmet_queue_ops);
+	queue_init(&cq->queue, controller->host->group, ring.id, &nvmet_queue_ops);
+	/* A doorbell comes by way of the front end and the control thread. */
+	cq->queue.spin.relays = 2;
 	/* Without a descriptor to spare, the queue is polled always. */
 	if (!controller->host->doorbells)
 		cq->queue.kick_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -202,8 +204,9 @@ int nvmet_create_sq_wait(struct nvmet_admin *admin)
 	const struct nvmet_namespace *first = nvmet_namespace_after(controller->subsystem, 0);
 
 	*sq = (struct nvmet_sq){.ring = ring, .cq = cq};
-	controller->group.memory_node = env_memory_node(ring.entries);
-	controller->group.drive_node = first ? bdev_of(first->desc)->numa_node : ENV_ANY_NODE;
+	controller->host->group->memory_node = env_memory_node(ring.entries);
+	controller->host->group->drive_node =
+		first ? bdev_of(first->desc)->numa_node : ENV_ANY_NODE;
 	halt_wait(cq);
 	list_append(&cq->sqs, &sq->link);
 	controller->sqs[ring.id] = sq;

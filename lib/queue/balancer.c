@@ -2,7 +2,8 @@
  * Measuring the reactors' loads, and carrying out what the policy makes of them.
  *
  * Each reactor measures itself while its queues have work, and starts the balancer's fiber when it
- * is saturated. That ends when none is, so a daemon that copes is never woken for balancing.
+ * is saturated. That ends when none is and the queues that it spread have gathered again, so a
+ * daemon that copes is never woken for balancing.
  */
 #include "internal.h"
 
@@ -11,6 +12,7 @@
 
 #define WINDOW_US 100000
 #define SATURATED_WINDOWS 3 /* in a row, before anything moves */
+#define CALM_WINDOWS 10	    /* in a row, before a queue goes back */
 #define REST_US 5000000	    /* between the moves of one queue */
 
 /* A queue takes no new request while it drains, so a move that would keep it waiting is dropped. */
@@ -29,6 +31,12 @@ static bool awake; /* set by a reactor; the fiber is running, or about to */
 static void balance_wait(struct message *message);
 static struct message alarm_call = {.deliver_wait = balance_wait};
 
+void balancer_wake(void)
+{
+	if (!__atomic_exchange_n(&awake, true, __ATOMIC_ACQUIRE))
+		control_post(&alarm_call);
+}
+
 void balancer_report(void)
 {
 	struct report *report = &reports[reactor_index()];
@@ -40,9 +48,8 @@ void balancer_report(void)
 	store_once(report->load, busy_ticks * 100 / MAX(all_ticks, 1));
 	store_once(report->ticks, reactor_now());
 	balancer_report_ticks = reactor_now() + env_ticks_from_us(WINDOW_US);
-	if (report->load >= POLICY_SATURATED && reactor_count() > 1 &&
-	    !__atomic_exchange_n(&awake, true, __ATOMIC_ACQUIRE))
-		control_post(&alarm_call);
+	if (report->load >= POLICY_SATURATED && reactor_count() > 1)
+		balancer_wake();
 }
 
 static unsigned index_of(const struct reactor *reactor)
@@ -169,6 +176,8 @@ static void count_group(struct census *census, struct queue_group *group)
 			.load = (double)(queue->sampled_requests - earlier),
 			.fixed = queue->ref.holders || env_ticks() < queue->rest_until_ticks ||
 				 group_pin_of(group, queue->index),
+			.is_spread = queue->home,
+			.home = queue->home ? index_of(queue->home) : 0,
 		};
 	}
 }
@@ -206,13 +215,13 @@ static void move_wait(void *arg)
 }
 
 /* In a fiber of its own, so that a slow drain holds up no other. */
-static void begin_move(struct queue *queue, struct reactor *to)
+static void begin_move(struct queue *queue, struct reactor *to, const char *why)
 {
 	struct move *move = zalloc(sizeof(*move));
 
 	*move = (struct move){queue, to};
-	log_info("%s: moving queue %u from core %u, which is saturated, to core %u",
-		 queue->group->name, queue->index, reactor_core(queue->reactor), reactor_core(to));
+	log_info("%s: moving queue %u from core %u to core %u, since %s", queue->group->name,
+		 queue->index, reactor_core(queue->reactor), reactor_core(to), why);
 	if (fiber_spawn(move_wait, move) == 0)
 		ref_hold(&queue->ref);
 	else
@@ -221,31 +230,64 @@ static void begin_move(struct queue *queue, struct reactor *to)
 
 /* `streaks` counts the windows for which each reactor has been saturated. Returns whether any is.
  */
+static bool spread(struct policy_topology *topology, struct census *census,
+		   unsigned streaks[REACTOR_MAX])
+{
+	bool any = false;
+
+	for (unsigned i = 0; i < topology->count; i++) {
+		streaks[i] = topology->reactors[i].load >= POLICY_SATURATED ? streaks[i] + 1 : 0;
+		any |= streaks[i] > 0;
+		if (streaks[i] >= SATURATED_WINDOWS)
+			policy_relieve(topology, i, census->described, census->count);
+	}
+	for (size_t i = 0; i < census->count; i++) {
+		struct queue *queue = census->queues[i];
+		struct reactor *to = reactor_at(census->described[i].reactor);
+
+		if (to == queue->reactor)
+			continue;
+		queue->home = queue->home ?: queue->reactor;
+		begin_move(queue, to, "the first is saturated");
+		/* The loads are out of date until they have been measured afresh. */
+		for (unsigned j = 0; j < topology->count; j++)
+			streaks[j] = 0;
+	}
+	return any;
+}
+
+/* Returns whether any queue is still away from home. */
+static bool gather(struct policy_topology *topology, struct census *census)
+{
+	bool any = false;
+
+	policy_gather(topology, census->described, census->count);
+	for (size_t i = 0; i < census->count; i++) {
+		const struct policy_queue *described = &census->described[i];
+		struct queue *queue = census->queues[i];
+		bool fits = described->is_spread && !described->fixed &&
+			    described->reactor == described->home;
+
+		any |= queue->home != NULL;
+		queue->calm_windows = fits ? queue->calm_windows + 1 : 0;
+		if (queue->calm_windows >= CALM_WINDOWS)
+			begin_move(queue, queue->home, "the load has fallen");
+	}
+	return any;
+}
+
+/* Returns whether there is reason to look again. */
 static bool balance_once(unsigned streaks[REACTOR_MAX])
 {
 	struct census census __attribute__((cleanup(free_census))) = {0};
 	struct policy_topology topology;
-	bool any = false;
 
 	describe_machine(&topology);
 	take_census(&census, &topology);
-	for (unsigned i = 0; i < topology.count; i++) {
-		streaks[i] = topology.reactors[i].load >= POLICY_SATURATED ? streaks[i] + 1 : 0;
-		any |= streaks[i] > 0;
-		if (streaks[i] >= SATURATED_WINDOWS)
-			policy_relieve(&topology, i, census.described, census.count);
-	}
-	for (size_t i = 0; i < census.count; i++) {
-		struct reactor *to = reactor_at(census.described[i].reactor);
 
-		if (to == census.queues[i]->reactor)
-			continue;
-		begin_move(census.queues[i], to);
-		/* The loads are out of date until they have been measured afresh. */
-		for (unsigned j = 0; j < topology.count; j++)
-			streaks[j] = 0;
-	}
-	return any;
+	bool any_saturated = spread(&topology, &census, streaks);
+
+	return gather(&topology, &census) || any_saturated;
 }
 
 static void balance_wait(struct message *message)

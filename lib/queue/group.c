@@ -90,6 +90,10 @@ void queue_group_save_config(const struct queue_group *group, json_t *calls)
 {
 	const struct pin *pin;
 
+	if (group->poll_us)
+		rpc_config_add(
+			calls, "queue_set_polling",
+			json_pack("{ss si}", "ctrlr", group->name, "poll_us", group->poll_us));
 	list_for_each(pin, &group->pins, link)
 		rpc_config_add(calls, "queue_pin",
 			       json_pack("{ss si si}", "ctrlr", group->name, "queue", pin->index,

@@ -12,12 +12,15 @@ void group_set_pin(struct queue_group *group, unsigned index, struct reactor *re
 /* queue.c: takes over a hold on the queue from its caller. */
 int queue_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us);
 
+void queue_apply_poll_us(struct queue *queue); /* paused or not */
+
 /* trim.c: on the reactor of a queue that parks. Unlinking `untrimmed_link` cancels it. */
 void trim_later(struct queue *queue);
 
 /* balancer.c */
 struct reactor *balancer_place(const struct queue *queue); /* one that is about to run */
 void balancer_leave_alone(struct queue *queue);		   /* it has moved, or failed to */
+void balancer_wake(void);				   /* from any thread */
 
 /* A reactor whose queues have work calls this, from that time on. An idle one reports nothing. */
 extern __thread uint64_t balancer_report_ticks;

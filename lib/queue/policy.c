@@ -163,3 +163,15 @@ void policy_relieve(struct policy_topology *topology, unsigned from, struct poli
 		}
 	}
 }
+
+void policy_gather(struct policy_topology *topology, struct policy_queue *queues, size_t count)
+{
+	for (struct policy_queue *queue = queues; queue < queues + count; queue++) {
+		if (!queue->is_spread || queue->fixed ||
+		    topology->reactors[queue->home].load + queue->load > POLICY_CALM)
+			continue;
+		topology->reactors[queue->reactor].load -= queue->load;
+		topology->reactors[queue->home].load += queue->load;
+		queue->reactor = queue->home;
+	}
+}

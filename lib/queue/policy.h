@@ -9,6 +9,7 @@
 #define POLICY_SATURATED 90 /* from here on, a reactor gives queues away */
 #define POLICY_FULL 80	    /* a move takes no reactor past this; the gap prevents flapping */
 #define POLICY_RELIEVED 55  /* it gives them away until it is down to this */
+#define POLICY_CALM 45	    /* and takes them back while it stays below this */
 
 struct policy_reactor {
 	unsigned core;
@@ -35,7 +36,9 @@ struct policy_queue {
 	const struct policy_controller *controller; /* a controller's queues are adjacent */
 	unsigned reactor;
 	double load;
-	bool fixed; /* it is pinned, or has just moved */
+	bool fixed;	/* it is pinned, or has just moved */
+	bool is_spread; /* it was moved to relieve reactor `home` */
+	unsigned home;
 };
 
 /*
@@ -44,3 +47,6 @@ struct policy_queue {
  */
 void policy_relieve(struct policy_topology *topology, unsigned from, struct policy_queue *queues,
 		    size_t count);
+
+/* Likewise, but sends spread queues home where there is ample room, so that reactors can sleep. */
+void policy_gather(struct policy_topology *topology, struct policy_queue *queues, size_t count);

@@ -140,12 +140,21 @@ void queue_pause_wait(struct queue *queue)
 	unlock(queue);
 }
 
+void queue_apply_poll_us(struct queue *queue)
+{
+	store_once(queue->spin.least_ticks,
+		   env_ticks_from_us(MAX(queue->group->poll_us, queue->least_poll_us)));
+}
+
 void queue_resume_wait(struct queue *queue)
 {
 	lock_wait(queue);
 	assert(queue->pauses);
 	if (!--queue->pauses) {
 		queue->reactor = balancer_place(queue);
+		if (queue->home)
+			balancer_wake();
+		queue_apply_poll_us(queue);
 		reactor_call_wait(queue->reactor, attach, queue);
 	}
 	unlock(queue);
@@ -202,6 +211,8 @@ int queue_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us
 		queue->reactor = to;
 	else if (queue->reactor != to)
 		rc = drain_and_move_wait(queue, to, timeout_us);
+	if (pin || queue->reactor == queue->home)
+		queue->home = NULL;
 	balancer_leave_alone(queue);
 	ref_unlock(&queue->ref);
 	ref_release(&queue->ref);

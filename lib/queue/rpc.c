@@ -1,4 +1,4 @@
-/* The methods that show queues and place them by hand, whatever kind of controller has them. */
+/* The methods that show queues, place them and poll them, whatever kind of controller has them. */
 #include "internal.h"
 
 #include <penstock/rpc.h>
@@ -6,6 +6,7 @@
 
 #define DRAIN_TIMEOUT_S 5
 #define LAST_QUEUE UINT16_MAX
+#define LONGEST_POLL_US 60000000
 
 json_t *queue_describe(const struct queue *queue, json_t *object)
 {
@@ -32,9 +33,10 @@ static json_t *describe_group(const struct queue_group *group)
 			json_array_append_new(
 				queues,
 				queue_describe(queue, json_pack("{si}", "index", queue->index)));
-	return json_pack("{so so si si so}", "ctrlr", rpc_json_text(group->name), "cpumask",
+	return json_pack("{so so si si si so}", "ctrlr", rpc_json_text(group->name), "cpumask",
 			 rpc_json_cores(&group->cores, "0x"), "memory_numa_id", group->memory_node,
-			 "drive_numa_id", group->drive_node, "queues", queues);
+			 "drive_numa_id", group->drive_node, "poll_us", group->poll_us, "queues",
+			 queues);
 }
 
 static struct queue_group *get_group(const char *name, struct error *err)
@@ -50,7 +52,7 @@ static struct queue_group *get_group(const char *name, struct error *err)
 
 struct queue_args {
 	const char *ctrlr;
-	uint32_t queue, lcore;
+	uint32_t queue, lcore, poll_us;
 };
 
 static int get_stats(const void *data, json_t **result, struct error *err)
@@ -97,6 +99,7 @@ static struct queue *find_queue(const struct queue_group *group, unsigned index)
 /* Returns -EBUSY where the queue has not drained in time. */
 static int move_by_hand_wait(struct queue *queue, struct reactor *to)
 {
+	queue->home = NULL;
 	ref_hold(&queue->ref);
 	return queue_move_wait(queue, to, DRAIN_TIMEOUT_S * UINT64_C(1000000));
 }
@@ -177,3 +180,27 @@ static int unpin(const void *data, json_t **result, struct error *err)
 
 RPC_METHOD(queue_unpin, unpin, struct queue_args, RPC_RUNTIME | RPC_CHANGES,
 	   "Lets a pinned queue move again.", QUEUE_PARAMS);
+
+static int set_polling(const void *data, json_t **result, struct error *err)
+{
+	const struct queue_args *args = data;
+	struct queue_group *group = get_group(args->ctrlr, err);
+	struct queue *queue;
+
+	(void)result;
+	if (!group)
+		return err->code;
+	group->poll_us = args->poll_us;
+	list_for_each(queue, &group->queues, link)
+		queue_apply_poll_us(queue);
+	return 0;
+}
+
+RPC_METHOD(
+	queue_set_polling, set_polling, struct queue_args, RPC_RUNTIME | RPC_CHANGES,
+	"Spends CPU time to give one controller the lowest latency.",
+	RPC_REQUIRED(ctrlr, "The controller"),
+	RPC_REQUIRED(
+		poll_us,
+		"For how long a queue is polled after its last request or answer; with 0, only while that pays",
+		RPC_RANGE(0, LONGEST_POLL_US)));

@@ -53,7 +53,7 @@ void spin_configure(const struct reactor_options *options)
 }
 
 /* A wait costs at most a whole spin and the wake-up after it, however long it was. */
-static void end_gap(struct spin *spin, int64_t wake_up_ticks, int64_t earned_ticks)
+static void settle(struct spin *spin, int64_t wake_up_ticks, int64_t earned_ticks)
 {
 	uint64_t most_ticks = MAX(spin->balance_ticks, 0) + 2 * wake_up_ticks;
 	int64_t spent_ticks = MIN(reactor_now() - spin->since_ticks, most_ticks);
@@ -63,42 +63,51 @@ static void end_gap(struct spin *spin, int64_t wake_up_ticks, int64_t earned_tic
 	spin->balance_ticks = MIN(balance_ticks, limits.most_credit_ticks);
 }
 
-static bool begin_gap(struct spin *spin, int64_t wake_up_ticks)
+static void start_clock(struct spin *spin, int64_t wake_up_ticks)
 {
 	if (spin->balance_ticks < 0 && ++spin->waits_in_debt % WAITS_PER_TRIAL == 0)
 		spin->balance_ticks = 0;
-
-	uint64_t ticks = spin->balance_ticks < 0 ? 0 : spin->balance_ticks + wake_up_ticks;
-
 	spin->is_waiting = true;
-	spin->since_ticks = reactor_now();
-	spin->until_ticks = reactor_now() + MAX(ticks, spin->least_ticks);
-	return spin->until_ticks > reactor_now();
+	spin->since_ticks = spin->until_ticks = reactor_now();
+	if (spin->balance_ticks >= 0)
+		spin->until_ticks += spin->balance_ticks + wake_up_ticks;
+}
+
+static int64_t wake_up_ticks_of(const struct spin *spin)
+{
+	return limits.wake_up_ticks * (1 + spin->relays);
+}
+
+static bool is_spinning(const struct spin *spin)
+{
+	return reactor_now() < spin->until_ticks ||
+	       reactor_now() - spin->since_ticks < load_once(spin->least_ticks) ||
+	       limits.poll_always;
 }
 
 bool spin_expect(struct spin *spin)
 {
 	if (spin->is_waiting)
-		end_gap(spin, limits.wake_up_ticks, 0);
-	return begin_gap(spin, limits.wake_up_ticks);
+		settle(spin, wake_up_ticks_of(spin), 0);
+	start_clock(spin, wake_up_ticks_of(spin));
+	return is_spinning(spin);
 }
 
 void spin_found(struct spin *spin)
 {
-	if (reactor_now() >= spin->until_ticks) {
-		end_gap(&awake.crowd, limits.crowd_wake_up_ticks, limits.crowd_wake_up_ticks);
-		begin_gap(&awake.crowd, limits.crowd_wake_up_ticks);
+	if (!is_spinning(spin)) {
+		settle(&awake.crowd, limits.crowd_wake_up_ticks, limits.crowd_wake_up_ticks);
+		start_clock(&awake.crowd, limits.crowd_wake_up_ticks);
 	}
 	if (spin->is_waiting)
-		end_gap(spin, limits.wake_up_ticks, limits.wake_up_ticks);
+		settle(spin, wake_up_ticks_of(spin), wake_up_ticks_of(spin));
 	spin->is_waiting = false;
-	spin->since_ticks = reactor_now();
-	spin->until_ticks = reactor_now() + spin->least_ticks;
+	spin->since_ticks = spin->until_ticks = reactor_now();
 }
 
 bool spin_is_over(struct spin *spin)
 {
-	if (reactor_now() < spin->until_ticks || limits.poll_always) {
+	if (is_spinning(spin)) {
 		awake.is_wanted = true;
 		return false;
 	}

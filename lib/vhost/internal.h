@@ -108,5 +108,6 @@ void ring_close(struct vhost_ring *ring);
 void ring_destroy_wait(struct vhost_ring *ring);
 
 /* ring_io.c */
+#define RECHECK_PERIOD_US 1000 /* of a parked ring that gets no kicks */
 extern const struct queue_ops ring_queue_ops;
 void ring_io_init(struct vhost_ring *ring);

@@ -4,7 +4,6 @@
 #include <penstock/env.h>
 
 #define RATE_WINDOW_US 10000
-#define RECHECK_PERIOD_US 1000
 #define RESTED_REQUESTS_PER_US 8
 
 static struct vhost_ring *ring_of(struct queue *queue)
@@ -175,9 +174,6 @@ static void attach(struct queue *queue)
 	struct vhost_ring *ring = ring_of(queue);
 
 	log_ring(&ring->virtq);
-	if (!ring->gets_kicks)
-		queue->spin.least_ticks =
-			MAX(queue->spin.least_ticks, env_ticks_from_us(RECHECK_PERIOD_US / 2));
 	ring->device->ops->attach(ring);
 	/* All at once: a stop could not tell the front end which of these were still to do. */
 	while (ring->virtq.replays_left && serve_batch(ring))

@@ -107,6 +107,7 @@ int handle_set_vring_kick_wait(struct vhost_connection *connection, struct vhost
 	close_fd(&ring->queue.kick_fd);
 	ring->queue.kick_fd = fd;
 	ring->gets_kicks = gets_kicks;
+	ring->queue.least_poll_us = gets_kicks ? 0 : RECHECK_PERIOD_US / 2;
 	ring->started = true;
 	ring_run_wait(ring);
 	return 0;

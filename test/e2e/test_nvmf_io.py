@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from harness.host import CORES
+from harness.host import CORES, restart_from_saved
 from harness.memory import GIB, KIB, MIB, PAGE_BYTES
 from harness.nvme_host import (
     CC,
@@ -221,6 +221,23 @@ def test_what_a_shadow_page_held_before_runs_no_command_again(daemon, stale):
         wait_until_parked(daemon)
         assert iostat(daemon)["num_write_ops"] == 70
         assert host.read(0, 512) == bytes([69]) * 512
+
+
+def test_polling_and_pins_are_kept_with_the_listener(start_daemon):
+    daemon = start_daemon(*TWO_REACTORS)
+    path = serve_nvme(daemon, create_bdev(daemon))
+    daemon.rpc("queue_set_polling", ctrlr=str(path), poll_us=60_000_000)
+    daemon.rpc("queue_pin", ctrlr=str(path), queue=1, lcore=CORES[1])
+    restart_from_saved(daemon)
+    for _ in range(2):
+        with Host(path) as host:
+            host.start()
+            for _ in range(10):
+                host.read(0, 512)
+                assert not daemon.rpc("framework_get_reactors")["reactors"][1]["in_interrupt"]
+            [queue] = controllers(daemon)[0]["queues"]
+            assert queue["pinned"]
+            assert queue["kicks"] <= 1
 
 
 def test_a_queue_moves_between_reactors_with_writes_under_way(start_daemon, mode):

@@ -148,15 +148,41 @@ def test_a_controller_that_saturates_its_reactor_gets_both(daemon):
         assert sum(queue["moves"] for queue in queues_of(daemon)) == 1
 
 
+@pytest.mark.slow
+def test_queues_gather_when_the_load_falls(daemon):
+    with Crowd("queues=2", "depth=64", f"bytes={MIB}", serve_new(daemon)) as guest:
+        guest.sample()
+        wait_until(lambda: sorted(cores_of(daemon)) == CORES, "the queues to part")
+        guest.rest()
+        [home] = [queue["lcore"] for queue in queues_of(daemon) if not queue["moves"]]
+        wait_until(lambda: cores_of(daemon) == [home, home], "the queues to gather")
+
+
+def all_asleep(daemon):
+    return all(each["in_interrupt"] for each in daemon.rpc("framework_get_reactors")["reactors"])
+
+
+def test_a_controller_can_be_polled_whether_that_pays_or_not(daemon):
+    path = serve_new(daemon)
+    daemon.rpc("queue_set_polling", ctrlr=CONTROLLER, poll_us=60_000_000)
+    restart_from_saved(daemon)
+    assert daemon.rpc("queue_get_stats")[0]["poll_us"] == 60_000_000
+    with attach_blk(path) as disk:
+        disk.read(0, 512)
+        for _ in range(20):
+            assert not all_asleep(daemon)
+            disk.read(0, 512)
+        assert queues_of(daemon)[0]["kicks"] <= 1
+
+        daemon.rpc("queue_set_polling", ctrlr=CONTROLLER, poll_us=0)
+        wait_until(lambda: all_asleep(daemon))
+        disk.read(0, 512)
+
+
 def test_kicks_and_interrupts_are_counted(daemon):
     with attach_blk(serve_new(daemon), queue_count=2, event_idx=False) as disk:
         for _ in range(5):
-            wait_until(
-                lambda: all(
-                    each["in_interrupt"]
-                    for each in daemon.rpc("framework_get_reactors")["reactors"]
-                )
-            )
+            wait_until(lambda: all_asleep(daemon))
             disk.read(0, 512, queue=1)
         wait_until(lambda: queues_of(daemon)[1]["depth"] == 0)
         silent, used = daemon.rpc("vhost_get_controllers")[0]["queues"]

@@ -34,7 +34,9 @@ static void interrupt(const struct nvmet_host *host, unsigned vector)
 	FUZZ_CHECK(vector < NVMET_MAX_QUEUES);
 }
 
+static struct queue_group group;
 static const struct nvmet_host host = {
+	.group = &group,
 	.name = "fuzz",
 	.memory = &memory,
 	.may_shadow_doorbells = may_shadow,
@@ -58,6 +60,7 @@ void fuzz_setup_wait(void)
 	share_memory();
 	fuzz_rpc_wait("bdev_malloc_create",
 		      "{\"name\":\"m\",\"num_blocks\":4096,\"block_size\":512}");
+	FUZZ_CHECK(!queue_group_init(&group, host.name, NULL, &err));
 	subsystem = nvmet_subsystem_create(&options, &err);
 	FUZZ_CHECK(nvmet_namespace_add_wait(subsystem, "m", (struct nvmet_namespace_ids){0},
 					    &err) == 1);

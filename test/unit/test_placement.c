@@ -47,8 +47,8 @@ static struct policy_controller *add(unsigned reactor, unsigned count, double lo
 	*controller = (struct policy_controller){&all_cores, machine.reactors[reactor].node,
 						 ENV_ANY_NODE};
 	for (unsigned i = 0; i < count; i++)
-		queues[queue_count++] =
-			(struct policy_queue){controller, reactor, load_of_each, false};
+		queues[queue_count++] = (struct policy_queue){
+			.controller = controller, .reactor = reactor, .load = load_of_each};
 	machine.reactors[reactor].load += count * load_of_each;
 	machine.reactors[reactor].controllers++;
 	return controller;
@@ -193,6 +193,53 @@ TEST(a_fixed_queue_stays)
 	queues[1].fixed = false;
 	relieve(0);
 	CHECK(queues[0].reactor == 0 && queues[1].reactor != 0);
+}
+
+static void spread_from(unsigned home)
+{
+	relieve(home);
+	for (unsigned i = 0; i < queue_count; i++) {
+		queues[i].is_spread = queues[i].reactor != home;
+		queues[i].home = home;
+	}
+}
+
+static void scale_loads(double factor)
+{
+	for (unsigned i = 0; i < REACTORS; i++)
+		machine.reactors[i].load *= factor;
+	for (unsigned i = 0; i < queue_count; i++)
+		queues[i].load *= factor;
+}
+
+TEST(spread_queues_go_home_as_the_load_falls)
+{
+	build_machine();
+	for (int guest = 0; guest < 10; guest++)
+		add(3, 1, 10);
+	spread_from(3);
+	CHECK_EQ(queues_on(3), 5);
+	scale_loads(0.01);
+	policy_gather(&machine, queues, queue_count);
+	CHECK_EQ(queues_on(3), 5); /* they have only just moved */
+
+	for (unsigned i = 0; i < queue_count; i++)
+		queues[i].fixed = false;
+	scale_loads(100);
+	policy_gather(&machine, queues, queue_count);
+	CHECK_EQ(queues_on(3), 5);
+	scale_loads(0.6);
+	policy_gather(&machine, queues, queue_count);
+	CHECK_EQ(queues_on(3), 7);
+}
+
+TEST(a_queue_that_was_not_spread_is_not_gathered)
+{
+	build_machine();
+	add(0, 1, 1);
+	add(1, 1, 1);
+	policy_gather(&machine, queues, queue_count);
+	CHECK_EQ(queues_on(1), 1);
 }
 
 /* A reactor shows no more than 100, and gives each queue its share of that. */

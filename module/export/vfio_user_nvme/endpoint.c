@@ -36,6 +36,7 @@ static int connect_wait(struct vfio_user_server *server, struct error *err)
 
 	endpoint->host = (struct nvmet_host){
 		.name = server->path,
+		.group = &endpoint->group,
 		.vendor_id = server->vendor_id,
 		.memory = server->memory,
 		.doorbells = server->mapped,
@@ -123,8 +124,11 @@ struct endpoint *nvmf_endpoint_open(struct nvmet_subsystem *target, const char *
 	endpoint->target = target;
 	endpoint->traddr = string_copy(traddr);
 	endpoint->trsvcid = string_copy(trsvcid);
-	if (!vfio_user_listen(&endpoint->server, err))
-		return endpoint;
+	if (!queue_group_init(&endpoint->group, endpoint->server.path, NULL, err)) {
+		if (!vfio_user_listen(&endpoint->server, err))
+			return endpoint;
+		queue_group_destroy(&endpoint->group);
+	}
 	free_endpoint(endpoint);
 	return NULL;
 }
@@ -133,6 +137,7 @@ void nvmf_endpoint_close_wait(struct endpoint *endpoint)
 {
 	list_remove(&endpoint->link);
 	vfio_user_close_wait(&endpoint->server);
+	queue_group_destroy(&endpoint->group);
 	free_endpoint(endpoint);
 }
 

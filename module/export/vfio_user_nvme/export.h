@@ -15,6 +15,7 @@ struct transport {
 struct endpoint {
 	struct vfio_user_server server;
 	struct nvmet_host host;
+	struct queue_group group;
 	struct nvmet_subsystem *target;
 	struct nvmet_controller *controller;
 	char *traddr, *trsvcid;

@@ -172,10 +172,12 @@ static void save_subsystem(const struct subsystem *subsystem, json_t *calls)
 		rpc_config_add(calls, "nvmf_subsystem_add_ns",
 			       json_pack("{ss so}", "nqn", nqn, "namespace",
 					 nvmf_namespace_json(namespace)));
-	list_for_each(endpoint, &subsystem->endpoints, link)
+	list_for_each(endpoint, &subsystem->endpoints, link) {
 		rpc_config_add(calls, "nvmf_subsystem_add_listener",
 			       json_pack("{ss so}", "nqn", nqn, "listen_address",
 					 nvmf_endpoint_address(endpoint)));
+		queue_group_save_config(&endpoint->group, calls);
+	}
 }
 
 static void save_config(json_t *calls)

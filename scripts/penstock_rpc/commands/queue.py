@@ -15,4 +15,10 @@ COMMANDS = [
     Command("queue_move", "Move a queue to another reactor.", *QUEUE, CORE),
     Command("queue_pin", "Keep a queue on one reactor.", *QUEUE, CORE),
     Command("queue_unpin", "Let a pinned queue move again.", *QUEUE),
+    Command(
+        "queue_set_polling",
+        "Spend CPU time to give one controller the lowest latency.",
+        QUEUE[0],
+        arg("poll_us", "microseconds of polling after each request; 0 while it pays", int),
+    ),
 ]

@@ -1,4 +1,4 @@
 # Unlike support/, a model is linked only into the tests that use it.
-$(addprefix $(BUILD)/test/,test_virtq test_virtq_recovery): $(OBJ)/$(HERE)/ring_driver.o
+$(addprefix $(BUILD)/test/,test_virtq test_virtq_recovery test_wake_up): $(OBJ)/$(HERE)/ring_driver.o
 $(addprefix $(BUILD)/test/,test_bdev_cache test_bdev_io test_bdev_life test_bdev_qos): $(OBJ)/$(HERE)/disk.o
 $(addprefix $(BUILD)/test/,test_nvme test_bdev_nvme): $(OBJ)/$(HERE)/nvme_model.o
