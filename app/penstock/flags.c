@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #define DEFAULT_RPC_SOCKET "/var/tmp/spdk.sock"
+#define MAX_STOP_TIMEOUT_S 86400
 
 enum {
 	KEY_NO_RPC_SERVER = FLAG_FIRST_LONG,
@@ -12,6 +13,7 @@ enum {
 	KEY_SOCKET_MODE,
 	KEY_SOCKET_OWNER,
 	KEY_STATE_FILE,
+	KEY_STOP_TIMEOUT,
 	KEY_WAIT_FOR_RPC,
 };
 
@@ -22,6 +24,8 @@ static const struct flag table[] = {
 	{'r', "rpc-socket", "PATH", "serve JSON-RPC here (default: " DEFAULT_RPC_SOCKET ")"},
 	{KEY_NO_RPC_SERVER, "no-rpc-server", NULL, "serve no JSON-RPC"},
 	{KEY_STATE_FILE, "state-file", "FILE", "save every change here, and load it at start"},
+	{KEY_STOP_TIMEOUT, "stop-timeout", "SECONDS",
+	 "wait so long for a hung device (default: 20)"},
 	{KEY_WAIT_FOR_RPC, "wait-for-rpc", NULL, "stay in start-up until framework_start_init"},
 	{'f', "pid-file", "FILE", "keep the process id here while running"},
 	{KEY_RPC_SCHEMA, "rpc-schema", NULL, "print the RPC methods and parameters as JSON"},
@@ -35,6 +39,14 @@ static int check_folder(const char *path, struct error *err)
 		return error_set(err, -errno, "cannot use the folder %s: %m%s", path,
 				 errno == ENOENT ? "; create it first" : "");
 	return S_ISDIR(status.st_mode) ? 0 : error_set(err, -ENOTDIR, "%s is not a folder", path);
+}
+
+static int parse_stop_timeout(const char *text, unsigned *seconds, struct error *err)
+{
+	if (!parse_number(text, 10, MAX_STOP_TIMEOUT_S, seconds) || !*seconds)
+		return error_set(err, -EINVAL, "'%s' is not a number of seconds from 1 to %d", text,
+				 MAX_STOP_TIMEOUT_S);
+	return 0;
 }
 
 static int apply(void *arg, int key, const char *value, struct error *err)
@@ -59,6 +71,8 @@ static int apply(void *arg, int key, const char *value, struct error *err)
 	case KEY_STATE_FILE:
 		app->state_path = value;
 		break;
+	case KEY_STOP_TIMEOUT:
+		return parse_stop_timeout(value, &app->stop_timeout_s, err);
 	case KEY_WAIT_FOR_RPC:
 		app->wait_for_rpc = true;
 		break;

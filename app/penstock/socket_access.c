@@ -5,7 +5,7 @@
 #include <pwd.h>
 #include <string.h>
 
-static bool parse_number(const char *text, int base, unsigned long max, unsigned *number)
+bool parse_number(const char *text, int base, unsigned long max, unsigned *number)
 {
 	char *end;
 	unsigned long value = strtoul(text, &end, base);

@@ -12,6 +12,9 @@
 #define SPDK_INTERFACE_MAJOR 26
 #define SPDK_INTERFACE_MINOR 5
 
+/* Short of a guest's usual 30 s, since a successor serves nobody until the stop is over. */
+#define APP_STOP_TIMEOUT_S 20
+
 /* All but the name may be left zero. */
 struct app_options {
 	const char *name;
@@ -23,7 +26,8 @@ struct app_options {
 	const char *rpc_socket;
 	bool wait_for_rpc; /* stay in the start-up phase until framework_start_init */
 	const char *pid_path;
-	bool stop_on_signals; /* SIGINT and SIGTERM, which stay blocked afterwards */
+	bool stop_on_signals;	 /* SIGINT and SIGTERM, which stay blocked afterwards */
+	unsigned stop_timeout_s; /* 0: APP_STOP_TIMEOUT_S */
 
 	/* Runs in a fiber once the configuration is loaded. The program stops when it returns. */
 	int (*main_wait)(void *arg, struct error *err);
@@ -33,6 +37,7 @@ struct app_options {
 /*
  * Makes the calling thread the control thread, starts everything, runs until app_stop() or the end
  * of `main_wait`, and stops everything. A stop during start-up is a success. Once in a process.
+ * Where a device or a call hangs, the stop ends the process, and this does not return.
  */
 int app_run(const struct app_options *options, struct error *err);
 

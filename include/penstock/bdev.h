@@ -129,6 +129,7 @@ struct bdev {
 	struct list link;
 	struct bdev_name *names; /* every name that finds it */
 	struct list descs;
+	struct condition closed; /* one of those */
 	struct bdev_desc *claim;
 	struct bdev_channel **channels; /* by reactor, while it is open */
 	struct bdev_stats past_stats;	/* of channels that are gone */
@@ -192,6 +193,7 @@ struct bdev_desc;
 struct bdev_open_options {
 	enum bdev_access access; /* the caller sends no writes where it asked only to read */
 	const char *user;	 /* "controller vhost.0", for error messages; copied */
+	bool is_export; /* at a stop it closes by itself, and the bdev stays whole until it has */
 	/*
 	 * Runs in a fiber that is not the opener's, and may close the descriptor. No call begins
 	 * after bdev_close_wait() has, but one that began may still be waiting: it must keep `arg`
@@ -319,3 +321,14 @@ void bdev_save_config(json_t *calls);
 
 /* Removes every bdev, the newest first, and shuts the modules down. */
 void bdev_shutdown_wait(void);
+
+/* While that runs, and after it if a call still does. No bdev is registered or exported then. */
+bool bdev_is_stopping(void);
+
+/*
+ * For a shutdown that is held up. The first begins to remove every bdev at once, and the second to
+ * flush each that is open and idle; neither waits for a device. The third logs those that are busy.
+ */
+void bdev_stop_hurry_wait(void);
+void bdev_stop_flush_wait(void);
+void bdev_stop_report(void);

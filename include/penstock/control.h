@@ -98,6 +98,27 @@ struct completion {
 void completion_wait(struct completion *completion);
 void completion_signal(struct completion *completion); /* from any thread, once */
 
+/* Jobs that run side by side, each in a fiber. All zeros to begin with. */
+struct crew {
+	unsigned working;
+	struct condition finished;
+};
+
+/* Waits, for the job itself, only where there is no memory for a fiber. */
+void crew_add_wait(struct crew *crew, void (*run_wait)(void *arg), void *arg);
+void crew_finish_wait(struct crew *crew);
+
+/* Something that a stop waits for, and names if it will not end. The strings must outlast it. */
+struct activity {
+	const char *verb, *object; /* "the closing of bdev", "Disk0"; either may be NULL */
+	struct list link;
+};
+
+void activity_begin(struct activity *activity, const char *verb, const char *object);
+void activity_end(struct activity *activity);
+const struct activity *activity_next(const struct activity *previous); /* NULL gives the first */
+bool activities_wait(uint64_t timeout_us);			       /* whether all have ended */
+
 /* Returns the poll(2) events that are ready, 0 at the timeout, or an error. One fiber a descriptor.
  */
 int fd_wait(int fd, uint32_t events, uint64_t timeout_us);
@@ -143,6 +164,9 @@ struct socket_access {
 };
 
 void listener_set_guest_access(struct socket_access access);
+
+/* Returns when none of its connections comes from this process. */
+void listener_outlast_self_wait(struct listener *listener);
 
 /* Removes the socket, shuts every connection down, and waits for their fibers to return, so
  * it is not for one of those to call. */

@@ -164,7 +164,7 @@ struct rpc_subsystem {
 	int (*init_wait)(struct error *err);
 	/* Adds the calls that would rebuild its present state, with rpc_config_add(). */
 	void (*save_config)(json_t *calls);
-	/* Called if it was started, when no method is running any more. */
+	/* Called if it was started, beside the others'. A slow method may still be running. */
 	void (*shutdown_wait)(void);
 	struct list link;
 };

@@ -6,6 +6,7 @@
  * disks.
  */
 #include "notify.h"
+#include "stop.h"
 
 #include <penstock/app.h>
 #include <penstock/control.h>
@@ -20,14 +21,12 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
-#define SLOW_STOP_US UINT64_C(10000000)
-
 static struct {
 	const struct app_options *options;
 	struct rpc_config *config;
 	struct rpc_server *server;
 	struct watch signals;
-	bool wrote_pid, ready, stopping;
+	bool wrote_pid, ready, stopping, in_main;
 	struct condition changed;
 	struct error failure; /* the first reason to stop that was not a request to */
 } app = {.signals.fd = -1};
@@ -55,7 +54,9 @@ static int apply_config_wait(struct error *err)
 {
 	if (app.config && rpc_config_apply_wait(app.config, &app.stopping, err))
 		return err->code;
-	return rpc_state_restore_wait(&app.stopping, err);
+	if (rpc_state_restore_wait(&app.stopping, err))
+		return err->code;
+	return app.stopping ? error_set(err, -ECANCELED, "the daemon stopped during start-up") : 0;
 }
 
 int app_retry_state_wait(struct error *err)
@@ -161,46 +162,72 @@ static int start_wait(struct error *err)
 	return 0;
 }
 
-static int work_wait(struct error *err)
+/* Apart from the fiber that stops the program, since any call of the start-up may hang. */
+static void work_wait(void *arg)
 {
-	if (app.options->main_wait)
-		return app_ready_wait(err) ? err->code
-					   : app.options->main_wait(app.options->arg, err);
-	while (!app.stopping)
-		condition_wait(&app.changed, WAIT_FOREVER);
-	return 0;
+	const struct app_options *options = app.options;
+	struct activity working;
+	struct error *err = arg;
+
+	activity_begin(&working, NULL, NULL);
+
+	int rc = start_wait(err);
+
+	if (!rc && options->main_wait && !(rc = app_ready_wait(err))) {
+		app.in_main = true;
+		rc = options->main_wait(options->arg, err);
+		app.in_main = false;
+	}
+	if (rc)
+		fail(err);
+	else if (options->main_wait)
+		app_stop();
+	activity_end(&working);
 }
 
-static void explain_slow_stop(struct timer *timer)
+static void close_server_wait(void *closing)
 {
-	(void)timer;
-	log_warning(
-		"still stopping: a device has not finished its requests. SIGKILL is safe for stored data");
+	rpc_server_close_wait(app.server);
+	activity_end(closing);
 }
 
-static void stop_wait(void)
+static void remove_pid(void)
 {
-	struct timer slow = {.expired = explain_slow_stop};
-
-	timer_start(&slow, env_ticks() + env_ticks_from_us(SLOW_STOP_US));
-	app_stop();
-	if (app.server)
-		rpc_server_close_wait(app.server);
-	rpc_subsystems_stop_wait();
-	timer_stop(&slow);
-	reactors_stop();
-	watch_stop(&app.signals);
 	if (app.wrote_pid)
 		unlink(app.options->pid_path);
 }
 
-static int live_wait(void *arg)
+/* Not by exit(), whose handlers would free what the threads that are left still use. */
+static void leave(bool in_order)
 {
-	struct error *err = arg;
+	if (app.failure.code)
+		log_error("%s", app.failure.message);
+	if (!in_order)
+		log_error(
+			"the stop has taken too long (--stop-timeout), so the daemon exits without "
+			"those; its successor repeats the guests' unfinished requests");
+	remove_pid();
+	_exit(in_order && !app.failure.code ? EXIT_SUCCESS : EXIT_FAILURE);
+}
 
-	if (start_wait(err) || work_wait(err))
-		fail(err);
-	stop_wait();
+static int live_wait(void *err)
+{
+	unsigned timeout_s = app.options->stop_timeout_s ?: APP_STOP_TIMEOUT_S;
+	struct activity closing;
+	struct crew crew = {0};
+
+	crew_add_wait(&crew, work_wait, err);
+	while (!app.stopping || app.in_main)
+		condition_wait(&app.changed, WAIT_FOREVER);
+	if (app.server) {
+		activity_begin(&closing, NULL, NULL);
+		crew_add_wait(&crew, close_server_wait, &closing);
+	}
+	stop_everything_wait(timeout_s * UINT64_C(1000000), leave);
+	crew_finish_wait(&crew);
+	reactors_stop();
+	watch_stop(&app.signals);
+	remove_pid();
 	return 0;
 }
 

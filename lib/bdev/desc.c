@@ -46,7 +46,9 @@ int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 	bdev_hold(bdev);
 	ref_lock_wait(&bdev->ref);
 
-	int rc = check_access(bdev, options->access, err);
+	int rc = options->is_export && bdev_is_stopping()
+			 ? error_set(err, -ECANCELED, "the daemon is stopping")
+			 : check_access(bdev, options->access, err);
 
 	if (!rc && !bdev->channels)
 		rc = channels_create_wait(bdev, err);
@@ -74,6 +76,7 @@ void bdev_close_wait(struct bdev_desc *desc)
 	bdev_deactivate_wait(desc);
 	ref_lock_wait(&bdev->ref);
 	list_remove(&desc->link);
+	condition_broadcast(&bdev->closed);
 	settle_wait(bdev);
 	ref_unlock(&bdev->ref);
 	bdev_release(bdev);

@@ -70,5 +70,13 @@ void names_remove_all(struct bdev *bdev);
 /* registry.c: removes every bdev, the newest first. */
 void registry_empty_wait(void);
 
+/* registry.c: bdev_next(), with those that are being removed. */
+struct bdev *registry_next(const struct bdev *previous);
+
+/* stop.c */
+void stop_begin(void);
+void stop_await_exports_wait(struct bdev *bdev);
+void stop_end_wait(void);
+
 /* modules.c: the caller holds the bdev. */
 void modules_announce_wait(struct bdev *bdev);

@@ -92,6 +92,7 @@ void bdev_shutdown_wait(void)
 {
 	struct bdev_module *module;
 
+	stop_begin();
 	bdev_examinations_wait();
 	registry_empty_wait();
 	list_for_each(module, &modules, link)
@@ -101,4 +102,5 @@ void bdev_shutdown_wait(void)
 		qos_group_delete(qos_group_next(NULL));
 	json_decref(names_to_examine);
 	names_to_examine = NULL;
+	stop_end_wait();
 }

@@ -9,16 +9,20 @@ static struct list bdevs = LIST_INIT(bdevs);
 static struct condition bdev_gone;
 static unsigned being_destroyed;
 
+struct bdev *registry_next(const struct bdev *previous)
+{
+	struct list *node = previous ? previous->link.next : bdevs.next;
+
+	return node == &bdevs ? NULL : container_of(node, struct bdev, link);
+}
+
 struct bdev *bdev_next(const struct bdev *previous)
 {
-	for (struct list *node = previous ? previous->link.next : bdevs.next; node != &bdevs;
-	     node = node->next) {
-		struct bdev *bdev = container_of(node, struct bdev, link);
+	struct bdev *bdev = registry_next(previous);
 
-		if (!bdev->ref.going)
-			return bdev;
-	}
-	return NULL;
+	while (bdev && bdev->ref.going)
+		bdev = registry_next(bdev);
+	return bdev;
 }
 
 static int check_geometry(const struct bdev *bdev, struct error *err)
@@ -74,7 +78,8 @@ int bdev_register_wait(struct bdev *bdev, struct error *err)
 	if (uuid_is_null(bdev->uuid))
 		uuid_generate_random(bdev->uuid);
 
-	int rc = check_geometry(bdev, err);
+	int rc = bdev_is_stopping() ? error_set(err, -ECANCELED, "the daemon is stopping")
+				    : check_geometry(bdev, err);
 
 	if (!rc)
 		rc = check_limits(bdev, err);
@@ -95,7 +100,9 @@ int bdev_register_wait(struct bdev *bdev, struct error *err)
 void bdev_unregister_wait(struct bdev *bdev)
 {
 	char *name = bdev->name;
+	struct activity closing;
 
+	stop_await_exports_wait(bdev);
 	if (!ref_retire(&bdev->ref))
 		return;
 	qos_lift_wait(bdev);
@@ -107,7 +114,9 @@ void bdev_unregister_wait(struct bdev *bdev)
 	free(bdev->qos);
 	histogram_destroy(bdev->histogram);
 	being_destroyed++;
+	activity_begin(&closing, "the closing of bdev", name);
 	bdev->ops->destroy_wait(bdev);
+	activity_end(&closing);
 	being_destroyed--;
 	free(name);
 	condition_broadcast(&bdev_gone);

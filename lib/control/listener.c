@@ -92,9 +92,8 @@ static void serve_connection_wait(void *arg)
 	listener->options.serve_wait(connection->fd, listener->options.arg);
 	close_if_unread_wait(connection);
 	connection_free(connection);
-	if (listener->fd < 0)
-		condition_broadcast(&listener->connection_ended);
-	else if (listener->options.one_at_a_time)
+	condition_broadcast(&listener->connection_ended);
+	if (listener->fd >= 0 && listener->options.one_at_a_time)
 		resume_accepting(&listener->retry);
 }
 
@@ -264,6 +263,27 @@ int listener_open(const struct listener_options *options, struct listener **list
 	}
 	*listener = made;
 	return 0;
+}
+
+static bool serves_self(const struct listener *listener)
+{
+	const struct connection *connection;
+
+	list_for_each(connection, &listener->connections, link) {
+		struct ucred peer;
+		socklen_t size = sizeof(peer);
+
+		if (!getsockopt(connection->fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) &&
+		    peer.pid == getpid())
+			return true;
+	}
+	return false;
+}
+
+void listener_outlast_self_wait(struct listener *listener)
+{
+	while (serves_self(listener))
+		condition_wait(&listener->connection_ended, WAIT_FOREVER);
 }
 
 void listener_close_wait(struct listener *listener)

@@ -202,6 +202,7 @@ static int add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name,
 	struct bdev_open_options options = {
 		.access = bdev->read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
 		.user = user,
+		.is_export = true,
 		.event_wait = bdev_event_wait,
 		.arg = subsystem,
 	};

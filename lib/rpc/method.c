@@ -1,6 +1,7 @@
 /* The method table, and the one path by which a client or a configuration file calls into it. */
 #include "internal.h"
 
+#include <penstock/control.h>
 #include <penstock/log.h>
 #include <string.h>
 
@@ -142,6 +143,7 @@ int rpc_call_unsaved_wait(const char *name, json_t *params, json_t **result, str
 {
 	const struct rpc_method *method;
 	AUTO_FREE void *args = NULL;
+	struct activity call;
 	int rc;
 
 	if ((rc = find(name, &method, err)) || (rc = check_phase(method, err)) ||
@@ -150,7 +152,9 @@ int rpc_call_unsaved_wait(const char *name, json_t *params, json_t **result, str
 		return rc;
 	}
 	report_ignored(method, params);
+	activity_begin(&call, method->name, json_string_value(json_object_get(params, "name")));
 	rc = run_wait(method, args, result, err);
+	activity_end(&call);
 	log_debug(rpc, "%s: %s", name, rc ? err->message : "done");
 	return rc;
 }

@@ -157,7 +157,7 @@ int rpc_state_restore_wait(const bool *cancel, struct error *err)
 
 	state.restored |= !rc && rpc_phase() == RPC_RUNTIME;
 	/* Guests are waiting, and a full disk is no reason to keep them from theirs. */
-	if (state.restored && !rc && save_wait(&failure))
+	if (state.restored && !rc && rpc_phase() == RPC_RUNTIME && save_wait(&failure))
 		log_error("%s", failure.message);
 	mutex_unlock(&state.mutex);
 	return rc ? error_set(err, rc, "%s: loading was stopped", state.path) : 0;
@@ -173,7 +173,7 @@ int state_record_wait(const char *method, json_t *params, int rc, struct error *
 	if (state.restored && pending_note_call(method, params, !rc))
 		rc = 0;
 	/* After a failure too: another call may have saved what this one had half made. */
-	if (state.restored && save_wait(&failure)) {
+	if (state.restored && rpc_phase() == RPC_RUNTIME && save_wait(&failure)) {
 		log_error("%s", failure.message);
 		rc = rc
 			     ?: error_set(err, failure.code,

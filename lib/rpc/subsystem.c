@@ -6,6 +6,7 @@
  */
 #include "internal.h"
 
+#include <penstock/control.h>
 #include <string.h>
 
 static struct list subsystems = LIST_INIT(subsystems);
@@ -77,16 +78,25 @@ int rpc_subsystems_start_wait(struct error *err)
 	return 0;
 }
 
+static void shut_down_wait(void *subsystem)
+{
+	((struct rpc_subsystem *)subsystem)->shutdown_wait();
+}
+
+/* Side by side, since one may be held up by a hung device, or serve a disk that another uses. */
 void rpc_subsystems_stop_wait(void)
 {
+	struct crew crew = {0};
+
 	phase = 0;
 	for (; last_started != &subsystems; last_started = last_started->prev) {
 		struct rpc_subsystem *subsystem =
 			container_of(last_started, struct rpc_subsystem, link);
 
 		if (subsystem->shutdown_wait)
-			subsystem->shutdown_wait();
+			crew_add_wait(&crew, shut_down_wait, subsystem);
 	}
+	crew_finish_wait(&crew);
 }
 
 json_t *rpc_subsystems_describe(void)

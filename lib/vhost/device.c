@@ -8,6 +8,7 @@
 #define DEFAULT_IOPS_THRESHOLD 60000
 
 static struct list devices = LIST_INIT(devices);
+static struct condition device_gone;
 static char *socket_dir; /* ends in a slash; NULL for the working directory */
 
 void vhost_set_socket_dir(const char *dir)
@@ -138,10 +139,8 @@ void device_report(struct vhost_device *device, const struct error *err)
 	device->last_error = string_copy(err->message);
 }
 
-static void dismantle_wait(void *arg)
+static void dismantle_wait(struct vhost_device *device)
 {
-	struct vhost_device *device = arg;
-
 	/*
 	 * After whoever is still setting it up. And the rings are drained before the socket closes,
 	 * since a front end takes that for a sign that we no longer touch them.
@@ -163,6 +162,7 @@ static void dismantle_wait(void *arg)
 	free(device->path);
 	free(device->name);
 	free(device);
+	condition_broadcast(&device_gone);
 }
 
 void vhost_device_delete_wait(struct vhost_device *device)
@@ -199,6 +199,16 @@ static bool kind_exists(const struct vhost_device_ops *ops)
 	return device;
 }
 
+/* A bdev of our own that is attached here has users, who need the controller until they end. */
+static void stop_wait(void *arg)
+{
+	struct vhost_device *device = arg;
+
+	if (device->listener)
+		listener_outlast_self_wait(device->listener);
+	dismantle_wait(device);
+}
+
 void vhost_shutdown_wait(const struct vhost_device_ops *ops)
 {
 	static struct crew crew;
@@ -209,9 +219,9 @@ void vhost_shutdown_wait(const struct vhost_device_ops *ops)
 			device = device_next(device);
 			continue;
 		}
-		crew_add_wait(&crew, dismantle_wait, device);
+		crew_add_wait(&crew, stop_wait, device);
 		device = device_next(NULL);
 	}
 	while (kind_exists(ops))
-		condition_wait(&crew.finished, WAIT_FOREVER);
+		condition_wait(&device_gone, WAIT_FOREVER);
 }

@@ -64,16 +64,6 @@ void device_report(struct vhost_device *device, const struct error *err);
 /* In the order of their creation; NULL gives the first. */
 struct vhost_device *device_next(const struct vhost_device *previous);
 
-/* crew.c: jobs that each have a fiber. All zeros to begin with. */
-struct crew {
-	unsigned working;
-	struct condition finished;
-};
-
-/* Waits, for the job itself, only where there is no memory for a fiber. */
-void crew_add_wait(struct crew *crew, void (*run_wait)(void *arg), void *arg);
-void crew_finish_wait(struct crew *crew);
-
 /* connection.c */
 void connection_serve_wait(int fd, void *arg); /* `arg` is the device */
 bool connection_is_alive(const struct vhost_connection *connection);

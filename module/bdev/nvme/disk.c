@@ -120,6 +120,9 @@ static void destroy_wait(struct bdev *bdev)
 {
 	struct disk *disk = disk_of(bdev);
 
+	/* It may be a controller of our own, which waits for us to hang up. */
+	if (bdev_is_stopping())
+		drive_begin_detach_wait(disk->drive);
 	list_remove(&disk->link);
 	condition_broadcast(&disk->drive->changed);
 	free(disk);

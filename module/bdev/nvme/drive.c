@@ -109,12 +109,15 @@ static int close_controller(struct nvme_controller *controller, void *arg, struc
 static void destroy_wait(void *arg)
 {
 	struct drive *drive = arg;
+	struct activity closing;
 
 	disks_remove_wait(drive);
+	activity_begin(&closing, "the shutdown of NVMe controller", drive->settings.name);
 	keeper_dismiss(drive);
 	ref_drain_wait(&drive->ref);
 	pairs_stop_wait(drive);
 	drive_call_wait(drive, close_controller, NULL, NULL);
+	activity_end(&closing);
 
 	list_remove(&drive->link);
 	for (unsigned i = 0; i < drive->pair_count; i++)
@@ -181,7 +184,7 @@ int drive_attach_wait(const struct drive_settings *settings, struct drive **atta
 
 	if (!status)
 		status = disks_scan_wait(drive, true, err);
-	if (!status && drive->ref.going)
+	if (!status && (drive->ref.going || bdev_is_stopping()))
 		status = error_set(err, -ENODEV, "it has been removed");
 	if (status) {
 		ref_release(&drive->ref);
@@ -225,20 +228,24 @@ static void save_config(json_t *calls)
 	}
 }
 
-/* All at once, since each may take seconds to empty its cache. */
-static void shutdown_wait(void)
+/* One that is still being attached may be waiting for a dead peer. Its own call takes it away. */
+static struct drive *first_attached(bool going)
 {
 	struct drive *drive;
 
-	while (!list_is_empty(&drives)) {
-		list_for_each(drive, &drives, link)
-			if (!drive->ref.going)
-				break;
-		if (&drive->link != &drives)
-			drive_begin_detach_wait(drive);
-		else
-			condition_wait(&drive_gone, WAIT_FOREVER);
-	}
+	list_for_each(drive, &drives, link)
+		if (drive->attached && drive->ref.going == going)
+			return drive;
+	return NULL;
+}
+
+/* All at once, since each may take seconds to empty its cache. */
+static void shutdown_wait(void)
+{
+	for (struct drive *drive; (drive = first_attached(false));)
+		drive_begin_detach_wait(drive);
+	while (first_attached(true))
+		condition_wait(&drive_gone, WAIT_FOREVER);
 }
 
 static CONSTRUCTOR void add_module(void)

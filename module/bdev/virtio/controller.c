@@ -57,7 +57,7 @@ static uint64_t timeout_us(const struct initiator *initiator)
 	return initiator->options.reconnect_timeout_sec * SECOND_US;
 }
 
-static void begin_detaching(struct initiator *initiator)
+void initiator_begin_detaching(struct initiator *initiator)
 {
 	ref_retire(&initiator->ref);
 	if (initiator->link && !initiator->connected)
@@ -142,7 +142,7 @@ static void run_wait(void *arg)
 		if (initiator->link->unplugged) {
 			log_warning("virtio controller %s: detaching, since %s is being unplugged",
 				    initiator->options.name, initiator->options.traddr);
-			begin_detaching(initiator);
+			initiator_begin_detaching(initiator);
 		}
 		if (!initiator->ref.going)
 			reconnect_wait(initiator);
@@ -156,7 +156,7 @@ static void run_wait(void *arg)
 void initiator_detach_wait(struct initiator *initiator)
 {
 	ref_hold(&initiator->ref);
-	begin_detaching(initiator);
+	initiator_begin_detaching(initiator);
 	while (!initiator->ended)
 		condition_wait(&initiator->changed, WAIT_FOREVER);
 	release(initiator);
@@ -210,7 +210,7 @@ static int launch_wait(struct initiator *initiator, struct error *err)
 	if (!rc && fiber_spawn(run_wait, initiator))
 		rc = error_set(err, -ENOMEM, "out of memory");
 	if (rc) {
-		begin_detaching(initiator);
+		initiator_begin_detaching(initiator);
 		dismantle_wait(initiator);
 	} else {
 		ref_hold(&initiator->ref);

@@ -28,6 +28,7 @@ static void destroy_wait(struct bdev *bdev)
 	struct initiator_disk *disk = initiator_disk_of(bdev);
 
 	disk->state = DISK_ENDED;
+	disk->initiator->stopping = bdev_is_stopping();
 	condition_broadcast(&disk->initiator->changed);
 }
 
@@ -89,7 +90,8 @@ static void run_wait(void *arg)
 
 	register_wait(disk);
 	while (disk->state != DISK_ENDED) {
-		if (!disk->bdev.ref.going && (disk->gone || initiator->ref.going))
+		if (!disk->bdev.ref.going &&
+		    (disk->gone || initiator->ref.going || initiator->stopping))
 			bdev_unregister_wait(&disk->bdev);
 		else if (!disk->bdev.ref.going && disk->facts.size != size)
 			resize_wait(disk, size = disk->facts.size);
@@ -98,6 +100,9 @@ static void run_wait(void *arg)
 	}
 	list_remove(&disk->link);
 	free(disk);
+	/* The back end may be a controller of our own, which waits for us to hang up. */
+	if (initiator->stopping && list_is_empty(&initiator->disks))
+		initiator_begin_detaching(initiator);
 	condition_broadcast(&initiator->changed);
 	eventfd_write(initiator->news_fd, 1);
 }

@@ -50,6 +50,7 @@ struct initiator {
 	struct list entry;
 	struct ref ref;
 	bool attached, ended;
+	bool stopping;			 /* the daemon is: its disks go, and then it does */
 	struct error registration_error; /* the first */
 	struct condition changed;	 /* for the disks' fibers, and for those who wait on them */
 	int news_fd;			 /* wakes the controller's fiber */
@@ -111,6 +112,7 @@ struct initiator *initiator_next(const struct initiator *previous);
 /* Gives the names of the new bdevs. */
 int initiator_attach_wait(const struct initiator_options *options, json_t **names,
 			  struct error *err);
+void initiator_begin_detaching(struct initiator *initiator);
 void initiator_detach_wait(struct initiator *initiator);
 void initiators_shutdown_wait(void);
 json_t *initiator_describe(const struct initiator *initiator);

@@ -189,14 +189,32 @@ static void save_config(json_t *calls)
 		save_subsystem(subsystem, calls);
 }
 
+/* A bdev of our own that is attached here has users, who need the subsystem until they end. */
+static void stop_wait(void *arg)
+{
+	struct subsystem *subsystem = arg;
+	struct endpoint *endpoint;
+
+	mutex_lock_wait(&subsystem->ref.lock);
+	if (!subsystem->ref.going) {
+		list_for_each(endpoint, &subsystem->endpoints, link)
+			listener_outlast_self_wait(endpoint->server.listener);
+		delete_wait(subsystem, NULL, NULL, NULL);
+	}
+	if (ref_unlock(&subsystem->ref))
+		free(subsystem);
+}
+
 static void shutdown_wait(void)
 {
 	struct subsystem *subsystem;
+	struct crew crew = {0};
 
 	list_for_each_safe(subsystem, &subsystems, link) {
-		delete_wait(subsystem, NULL, NULL, NULL);
-		free(subsystem);
+		ref_hold(&subsystem->ref);
+		crew_add_wait(&crew, stop_wait, subsystem);
 	}
+	crew_finish_wait(&crew);
 }
 
 RPC_SUBSYSTEM(nvmf, .depends_on = {"bdev"}, .save_config = save_config,

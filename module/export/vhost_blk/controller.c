@@ -142,6 +142,7 @@ static int open_bdev_wait(struct blk_controller *blk, const char *name, struct e
 	struct bdev_open_options options = {
 		.access = blk->read_only ? BDEV_ACCESS_READ : BDEV_ACCESS_WRITE,
 		.user = user,
+		.is_export = true,
 		.event_wait = bdev_event_wait,
 		.arg = blk,
 	};

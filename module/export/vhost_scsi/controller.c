@@ -279,6 +279,7 @@ static int open_target_wait(struct target *target, const char *bdev_name, struct
 	struct bdev_open_options options = {
 		.access = bdev->read_only ? BDEV_ACCESS_READ : BDEV_ACCESS_WRITE,
 		.user = user,
+		.is_export = true,
 		.event_wait = bdev_event_wait,
 		.arg = target,
 	};
