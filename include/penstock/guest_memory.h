@@ -121,6 +121,13 @@ static inline void *guest_region_translate(const struct guest_region *region,
 	return range_fits(offset, length, region->size) ? region->host + offset : NULL;
 }
 
+/* Only for prefetching, where a wrong guess at the region does no harm. */
+static inline const void *guest_region_guess(const struct guest_region *region,
+					     uint64_t guest_address)
+{
+	return (void *)((uintptr_t)region->host + (guest_address - region->guest_address));
+}
+
 /* Copies a range that may cross regions. Returns -EFAULT where part of it is in none. */
 int guest_memory_read(const struct guest_memory *memory, uint64_t guest_address, void *to,
 		      uint64_t length);

@@ -78,6 +78,16 @@ static inline void prefetch_for_read(const void *address)
 	__builtin_prefetch(address);
 }
 
+/* For reading. `length` is not 0. */
+static inline void prefetch_range(const void *start, size_t length)
+{
+	uintptr_t line = (uintptr_t)start & -(uintptr_t)CACHE_LINE;
+
+	for (size_t more = ((uintptr_t)start % CACHE_LINE + length - 1) / CACHE_LINE + 1; more--;
+	     line += CACHE_LINE)
+		prefetch_for_read((void *)line);
+}
+
 static inline void prefetch_for_write(const void *address)
 {
 #ifdef __x86_64__

@@ -18,10 +18,23 @@
 #define VIRTQ_MAX_SEGMENTS 1280 /* 1,024, a header, a status, and room to cross regions */
 #define VIRTQ_BATCH 32
 
+/*
+ * A batch also ends once its indirect tables have this many descriptors. The driver can then refill
+ * some tables while we read others, and other queues wait no longer than for small requests.
+ */
+#define VIRTQ_BATCH_DESCRIPTORS 384
+
+/*
+ * Enough for a table of 128, the longest that guests send by default. It makes an odd number of
+ * cache lines, so that the lists of a batch do not fight over the same sets of the cache.
+ */
+#define VIRTQ_MEDIUM_SEGMENTS 132
+
 /* A device embeds this at the start of its own request. */
 struct virtq_request {
 	struct iovec *iov; /* none is empty; those that the device reads come first */
 	uint16_t count, readable_count;
+	uint16_t capacity; /* of `iov`, while it is being filled */
 	uint16_t id, slot;
 	uint16_t span; /* the places that it takes in the ring */
 	uint64_t readable_bytes, writable_bytes;
@@ -59,6 +72,7 @@ struct virtq {
 	/* Positions run freely in a split ring. In a packed one, bit 15 is the wrap counter. */
 	uint16_t next_avail, next_used, published;
 	uint16_t known_avail; /* split: the driver's index, as last read */
+	bool caught_up;	      /* packed: the last fetch took all that there was */
 	uint32_t free_count;
 	uint32_t unpublished;	    /* completions */
 	uint32_t order;		    /* counts the requests fetched */
@@ -77,7 +91,8 @@ struct virtq {
 	struct virtq_replay *replay; /* a predecessor's requests */
 	uint32_t replays_left;
 	uint16_t *next_slots; /* packed: links the slots of a request that takes several */
-	struct iovec (*long_iovs)[2 * VIRTQ_MAX_SEGMENTS];
+	struct iovec (*medium_iovs)[VIRTQ_MEDIUM_SEGMENTS];
+	struct iovec (*long_iovs)[2 * VIRTQ_MAX_SEGMENTS]; /* with room for a slice */
 	void *mapping;
 	size_t mapping_size;
 };
@@ -95,7 +110,7 @@ void virtq_stop(struct virtq *queue);
 /* After a change of memory, with no request out. Clears the fault, since it may have been cured. */
 int virtq_remap(struct virtq *queue, struct virtq_areas areas, struct error *err);
 
-/* With no request out: gives back the pages that long chains have touched, one for each slot. */
+/* With no request out: gives back the pages that the lists of long chains have touched. */
 void virtq_trim(struct virtq *queue);
 
 /* Where a successor is to go on, in the form of vhost-user's SET_VRING_BASE. */

@@ -85,6 +85,7 @@ struct nvmet_cq {
 	struct nvmet_path *paths;
 	uint32_t path_count;
 	uint8_t write_flags;
+	bool expects_lists; /* of PRPs, since recent commands had them */
 	enum nvmet_kicks kicks;
 	uint32_t unannounced; /* entries written since the last interrupt */
 	uint64_t hold_until_ticks;

@@ -49,6 +49,60 @@ static int add_page(struct walk *walk, uint64_t address, uint64_t alignment)
 	return NVME_SUCCESS;
 }
 
+/*
+ * Adds whole pages from a list for as long as they lie inside the window, which is nearly always.
+ * Returns how many that were, and leaves in `stray` the entry that was not.
+ */
+static size_t add_usual_pages(struct walk *walk, const uint64_t *list, size_t count,
+			      uint64_t *stray)
+{
+	const struct guest_region window = *walk->window;
+	uint64_t starts = window.size < NVMET_PAGE_SIZE ? 0 : window.size - NVMET_PAGE_SIZE;
+	struct iovec *last = &walk->iov[walk->count - 1];
+	char *end = (char *)last->iov_base + last->iov_len;
+	size_t taken = 0;
+
+	for (; taken < count; taken++) {
+		uint64_t address = load_once(list[taken]), offset = address - window.guest_address;
+
+		/* The window's first page is left out, since add_page() must not join it to
+		 * another. */
+		if (unlikely(address % NVMET_PAGE_SIZE || offset - 1 >= starts)) {
+			*stray = address;
+			break;
+		}
+
+		char *data = window.host + offset;
+
+		if (data == end)
+			last->iov_len += NVMET_PAGE_SIZE;
+		else
+			*++last = (struct iovec){data, NVMET_PAGE_SIZE};
+		end = data + NVMET_PAGE_SIZE;
+	}
+	walk->count = last + 1 - walk->iov;
+	walk->left -= taken * NVMET_PAGE_SIZE;
+	return taken;
+}
+
+static int add_pages(struct walk *walk, const uint64_t *list, size_t count)
+{
+	size_t whole = MIN(count, walk->left / NVMET_PAGE_SIZE);
+
+	for (size_t i = 0; i < whole; i++) {
+		uint64_t stray = 0;
+
+		i += add_usual_pages(walk, list + i, whole - i, &stray);
+
+		int status = i < whole ? add_page(walk, stray, NVMET_PAGE_SIZE) : NVME_SUCCESS;
+
+		if (status)
+			return status;
+	}
+	return whole < count ? add_page(walk, load_once(list[whole]), NVMET_PAGE_SIZE)
+			     : NVME_SUCCESS;
+}
+
 /* Only the first page of a list may begin part way, so every later one makes progress. */
 static int add_list(struct walk *walk, uint64_t address)
 {
@@ -65,12 +119,11 @@ static int add_list(struct walk *walk, uint64_t address)
 
 		if (!list || (uintptr_t)list % sizeof(uint64_t))
 			return NVME_DATA_TRANSFER_ERROR;
-		for (uint64_t i = 0; i < slots - chains; i++) {
-			int status = add_page(walk, load_once(list[i]), NVMET_PAGE_SIZE);
 
-			if (status)
-				return status;
-		}
+		int status = add_pages(walk, list, slots - chains);
+
+		if (status || !chains)
+			return status;
 		address = load_once(list[slots - 1]);
 	}
 	return NVME_SUCCESS;
@@ -100,6 +153,7 @@ int nvmet_request_map(struct nvmet_request *request, const struct nvme_command *
 			ARRAY_SIZE(request->short_iov) * NVMET_PAGE_SIZE;
 	struct iovec *iov = is_short ? request->short_iov : nvmet_overflow_of(request)->iov;
 
+	cq->expects_lists |= !is_short;
 	request->io.iov = iov;
 	return nvmet_prp_map(cq->controller->host->memory, &cq->window, command, length, iov,
 			     &request->io.iov_count);

@@ -10,6 +10,7 @@
 #include <penstock/env.h>
 
 #define BATCH 32
+#define BATCH_PAGES 512 /* in PRP lists; see VIRTQ_BATCH_DESCRIPTORS */
 
 /* The longest that an interrupt waits for the host to finish with the one before. */
 #define INTERRUPT_HOLD_US 50
@@ -203,6 +204,36 @@ static void prefetch_batch(const struct nvmet_cq *cq, const struct nvme_command 
 		prefetch_for_write(&completions[slot]);
 }
 
+/*
+ * Starts the misses on the commands' PRP lists, and returns how many of the commands make a batch.
+ * What it reads of them is only a hint. A queue whose commands have no lists stops paying for this.
+ */
+static __attribute__((noinline)) unsigned
+prefetch_lists(struct nvmet_cq *cq, const volatile struct nvme_command *commands, unsigned count)
+{
+	uint64_t budget = BATCH_PAGES;
+	unsigned seen = 0;
+
+	while (seen < count && budget) {
+		const volatile struct nvme_command *command = &commands[seen++];
+		uint32_t index = command->nsid - 1;
+		uint64_t blocks = NVME_GET(NVME_RW_BLOCKS, command->cdw12) + 1;
+		uint64_t length =
+			index < cq->path_count ? blocks << cq->paths[index].block_shift : 0;
+
+		if (length <= 2 * NVMET_PAGE_SIZE)
+			continue;
+
+		uint64_t pages = MIN(length / NVMET_PAGE_SIZE, budget);
+
+		prefetch_range(guest_region_guess(&cq->window, command->prp2),
+			       pages * sizeof(uint64_t));
+		budget -= pages;
+	}
+	cq->expects_lists = budget < BATCH_PAGES;
+	return seen;
+}
+
 /* Doorbells are on a line that the host keeps taking back, so they are read only in need. */
 static unsigned serve_batch(struct nvmet_cq *cq, struct nvmet_sq *sq)
 {
@@ -223,6 +254,8 @@ static unsigned serve_batch(struct nvmet_cq *cq, struct nvmet_sq *sq)
 	const struct peer *peer = cq->controller->host->memory->peer;
 
 	prefetch_batch(cq, commands, count);
+	if (unlikely(cq->expects_lists))
+		count = prefetch_lists(cq, commands, count);
 	cq->room -= count;
 	gate_enter(&cq->queue.gate, count);
 	/* Completions carry this to the host, but none is published before the loop has ended. */

@@ -113,7 +113,7 @@ static unsigned poll_ring(struct queue *queue)
 	struct vhost_ring *ring = ring_of(queue);
 	unsigned count = reactor_now() < ring->rested_ticks ? 0 : serve_batch(ring);
 
-	if (ring->virtq.packed && count > 1 && count < VIRTQ_BATCH)
+	if (count > 1 && ring->virtq.caught_up)
 		rest(ring, count);
 	if (count)
 		return count;

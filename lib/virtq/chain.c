@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <penstock/iov.h>
+#include <string.h>
 
 static const char outside_memory[] = "a descriptor points outside the guest's memory";
 static const char too_long[] = "a descriptor chain is too long, or loops";
@@ -9,60 +10,70 @@ static const char too_long[] = "a descriptor chain is too long, or loops";
 void chain_begin(struct virtq_request *request)
 {
 	request->iov = request->short_iov;
+	request->capacity = ARRAY_SIZE(request->short_iov);
 	request->count = request->readable_count = 0;
 	request->readable_bytes = request->writable_bytes = 0;
 }
 
 static bool move_window(struct virtq *queue, uint64_t address)
 {
-	if (likely(address - queue->window.guest_address < queue->window.size))
-		return true;
-
-	const struct guest_region *region = guest_memory_find(queue->memory, address);
-
-	if (!region)
-		return set_fault(queue, outside_memory);
-	queue->window = *region;
-	return true;
+	return find_window(queue, address) || set_fault(queue, outside_memory);
 }
 
-static bool add_segment(struct virtq *queue, struct virtq_request *request, struct iovec segment)
+static bool grow_list(struct virtq *queue, struct virtq_request *request)
 {
+	const struct iovec *old = request->iov;
+
 	if (request->count == VIRTQ_MAX_SEGMENTS)
 		return set_fault(queue, too_long);
-	if (request->count == ARRAY_SIZE(request->short_iov)) {
-		request->iov = queue->long_iovs[request->slot];
-		for (unsigned i = 0; i < request->count; i++)
-			request->iov[i] = request->short_iov[i];
-	}
-	if (!request->count)
-		prefetch_for_write(segment.iov_base);
-	request->iov[request->count++] = segment;
+	choose_list(queue, request, request->count + 1);
+	memcpy(request->iov, old, request->count * sizeof(*old));
 	return true;
 }
 
 /* Adds a segment for each region that the buffer lies in. */
-static bool add_buffer(struct virtq *queue, struct virtq_request *request,
-		       struct descriptor descriptor)
+static __attribute__((noinline)) bool add_any_buffer(struct virtq *queue,
+						     struct virtq_request *request,
+						     struct descriptor descriptor, bool writable)
 {
-	bool writable = flags_of(descriptor, queue->packed) & VRING_DESC_F_WRITE;
 	uint64_t address = descriptor.address, length = length_of(descriptor);
 
 	if (!writable && length && request->writable_bytes)
 		return set_fault(queue, "a readable descriptor follows a writable one");
 	*(writable ? &request->writable_bytes : &request->readable_bytes) += length;
 	while (length) {
-		if (!move_window(queue, address))
+		if (!move_window(queue, address) ||
+		    (request->count == request->capacity && !grow_list(queue, request)))
 			return false;
 
 		uint64_t offset = address - queue->window.guest_address;
 		uint64_t part = MIN(length, queue->window.size - offset);
 
-		if (!add_segment(queue, request, (struct iovec){queue->window.host + offset, part}))
-			return false;
+		request->iov[request->count++] = (struct iovec){queue->window.host + offset, part};
 		request->readable_count += !writable;
 		address += part;
 		length -= part;
+	}
+	return true;
+}
+
+static ALWAYS_INLINE bool add_buffer(struct virtq *queue, struct virtq_request *request,
+				     struct descriptor descriptor, bool packed)
+{
+	bool writable = flags_of(descriptor, packed) & VRING_DESC_F_WRITE;
+	unsigned count = request->count;
+
+	if (unlikely(count == request->capacity || (!writable && request->writable_bytes) ||
+		     !in_window(&queue->window, descriptor, &request->iov[count])))
+		return add_any_buffer(queue, request, descriptor, writable);
+	if (!count)
+		prefetch_header(request);
+	request->count = count + 1;
+	if (writable) {
+		request->writable_bytes += length_of(descriptor);
+	} else {
+		request->readable_count = count + 1;
+		request->readable_bytes += length_of(descriptor);
 	}
 	return true;
 }
@@ -73,7 +84,8 @@ struct table {
 	uint32_t size;
 };
 
-static bool open_table(struct virtq *queue, struct descriptor pointer, struct table *table)
+static ALWAYS_INLINE bool open_table(struct virtq *queue, struct descriptor pointer,
+				     struct table *table)
 {
 	uint32_t length = length_of(pointer);
 
@@ -86,16 +98,21 @@ static bool open_table(struct virtq *queue, struct descriptor pointer, struct ta
 	return true;
 }
 
-static bool read_entry(struct virtq *queue, const struct table *table, uint32_t index,
-		       struct descriptor *entry)
+static ALWAYS_INLINE bool read_entry(struct virtq *queue, const struct table *table, uint32_t index,
+				     struct descriptor *entry)
 {
+	struct descriptor copy; /* lets `entry` stay in registers */
+
 	if (index >= table->size)
 		return set_fault(queue, "a descriptor's successor is out of range");
-	if (likely(table->host))
+	if (likely(table->host)) {
 		*entry = read_descriptor(table->host, index);
-	else if (guest_memory_read(queue->memory, table->address + index * sizeof(*entry), entry,
-				   sizeof(*entry)))
+		return true;
+	}
+	if (guest_memory_read(queue->memory, table->address + index * sizeof(copy), &copy,
+			      sizeof(copy)))
 		return set_fault(queue, outside_memory);
+	*entry = copy;
 	return true;
 }
 
@@ -115,7 +132,7 @@ bool chain_add_split(struct virtq *queue, struct virtq_request *request, struct 
 				return false;
 			indirect = true;
 			next = 0;
-		} else if (!add_buffer(queue, request, descriptor)) {
+		} else if (!add_buffer(queue, request, descriptor, false)) {
 			return false;
 		} else if (!(flags & VRING_DESC_F_NEXT)) {
 			return true;
@@ -133,7 +150,7 @@ bool chain_add_packed(struct virtq *queue, struct virtq_request *request,
 	struct table table;
 
 	if (!(flags & VRING_DESC_F_INDIRECT))
-		return add_buffer(queue, request, descriptor);
+		return add_buffer(queue, request, descriptor, true);
 	if (flags & VRING_DESC_F_NEXT)
 		return set_fault(queue, "an indirect descriptor has a successor");
 	if (!open_table(queue, descriptor, &table))
@@ -142,7 +159,7 @@ bool chain_add_packed(struct virtq *queue, struct virtq_request *request,
 		return set_fault(queue, too_long);
 	for (uint32_t i = 0; i < table.size; i++)
 		if (!read_entry(queue, &table, i, &descriptor) ||
-		    !add_buffer(queue, request, descriptor))
+		    !add_buffer(queue, request, descriptor, true))
 			return false;
 	return true;
 }

@@ -102,17 +102,71 @@ bool chain_add_split(struct virtq *queue, struct virtq_request *request, struct 
 bool chain_add_packed(struct virtq *queue, struct virtq_request *request,
 		      struct descriptor descriptor);
 
+/* Moves the window to the region that holds `address`, if there is one. */
+static ALWAYS_INLINE bool find_window(struct virtq *queue, uint64_t address)
+{
+	if (likely(address - queue->window.guest_address < queue->window.size))
+		return true;
+
+	const struct guest_region *region = guest_memory_find(queue->memory, address);
+
+	if (region)
+		queue->window = *region;
+	return region;
+}
+
+/* table.c: chain_take_common() for a table of any length. */
+bool table_take_split(struct virtq *queue, struct virtq_request *request, struct descriptor head);
+bool table_take_packed(struct virtq *queue, struct virtq_request *request, struct descriptor head);
+
+/* Gives a request the smallest of its slot's three lists that holds `count` segments. */
+static ALWAYS_INLINE void choose_list(const struct virtq *queue, struct virtq_request *request,
+				      unsigned count)
+{
+	if (count <= ARRAY_SIZE(request->short_iov)) {
+		request->iov = request->short_iov;
+		request->capacity = ARRAY_SIZE(request->short_iov);
+	} else if (count <= VIRTQ_MEDIUM_SEGMENTS) {
+		request->iov = queue->medium_iovs[request->slot];
+		request->capacity = VIRTQ_MEDIUM_SEGMENTS;
+	} else {
+		request->iov = queue->long_iovs[request->slot];
+		request->capacity = VIRTQ_MAX_SEGMENTS;
+	}
+}
+
+/* For writing, since drivers keep the reply beside the header. */
+static ALWAYS_INLINE void prefetch_header(const struct virtq_request *request)
+{
+	prefetch_for_write(request->iov[0].iov_base);
+}
+
 static inline bool set_fault(struct virtq *queue, const char *fault)
 {
 	queue->fault = fault;
 	return false;
 }
 
-/* Only for prefetching, where a wrong guess at the region does no harm. */
-static ALWAYS_INLINE const void *guess_table(const struct guest_region *window,
-					     struct descriptor head)
+/*
+ * Starts the misses on what a request's first descriptor points to. Returns false where the request
+ * uses up `budget`, and so is the last of its batch.
+ */
+static ALWAYS_INLINE bool prefetch_chain(const struct guest_region *window, struct descriptor head,
+					 bool packed, uint32_t *budget)
 {
-	return (void *)((uintptr_t)window->host + (head.address - window->guest_address));
+	const void *table = guest_region_guess(window, head.address);
+
+	if (likely(length_of(head) <= 3 * sizeof(head)) ||
+	    !(flags_of(head, packed) & VRING_DESC_F_INDIRECT)) {
+		prefetch_for_read(table);
+		return true;
+	}
+
+	uint32_t count = MIN(length_of(head) / (uint32_t)sizeof(head), *budget);
+
+	prefetch_range(table, count * sizeof(head));
+	*budget -= count;
+	return *budget;
 }
 
 /*
@@ -140,6 +194,33 @@ static ALWAYS_INLINE bool in_window(const struct guest_region *window, struct de
 	return true;
 }
 
+/* Whether a table begins with something to read, goes on in order, and ends in something to write.
+ */
+static ALWAYS_INLINE bool is_usual_order(struct descriptor first, struct descriptor second,
+					 struct descriptor last, bool packed)
+{
+	enum { NEXT = VRING_DESC_F_NEXT, WRITE = VRING_DESC_F_WRITE };
+
+	if (packed)
+		return !(flags_of(first, true) & WRITE) && flags_of(last, true) & WRITE;
+	return first.rest >> 32 == (NEXT | 1 << 16) &&
+	       (second.rest >> 32 & ~WRITE) == (NEXT | 2 << 16) && flags_of(last, false) == WRITE;
+}
+
+/* Sums up such a table. Nothing here branches on the direction of its data, since guests mix them.
+ */
+static ALWAYS_INLINE void count_usual(struct virtq_request *request, unsigned count,
+				      struct descriptor first, bool fills_data, uint64_t data_bytes,
+				      struct descriptor last)
+{
+	uint64_t filled = -(uint64_t)fills_data;
+
+	request->count = count;
+	request->readable_count = 1 + ((count - 2) & ~filled);
+	request->readable_bytes = length_of(first) + (data_bytes & ~filled);
+	request->writable_bytes = length_of(last) + (data_bytes & filled);
+}
+
 /*
  * Nearly every request is an indirect table of three in one region: something to read, data in
  * either direction, something to write. This takes such a request with no loop, and declines
@@ -149,11 +230,7 @@ static ALWAYS_INLINE bool chain_take_common(const struct guest_region *window,
 					    struct virtq_request *request, struct descriptor head,
 					    bool packed)
 {
-	enum {
-		NEXT = VRING_DESC_F_NEXT,
-		WRITE = VRING_DESC_F_WRITE,
-		INDIRECT = VRING_DESC_F_INDIRECT
-	};
+	enum { NEXT = VRING_DESC_F_NEXT, INDIRECT = VRING_DESC_F_INDIRECT };
 	struct iovec table, *iov = request->short_iov;
 
 	if (unlikely((flags_of(head, packed) & (INDIRECT | NEXT)) != INDIRECT ||
@@ -163,27 +240,15 @@ static ALWAYS_INLINE bool chain_take_common(const struct guest_region *window,
 	struct descriptor first = read_descriptor(table.iov_base, 0);
 	struct descriptor data = read_descriptor(table.iov_base, 1);
 	struct descriptor last = read_descriptor(table.iov_base, 2);
-	bool in_order =
-		packed ? !(flags_of(first, packed) & WRITE) && flags_of(last, packed) & WRITE
-		       : first.rest >> 32 == (NEXT | 1 << 16) &&
-				 (data.rest >> 32 & ~WRITE) == (NEXT | 2 << 16) &&
-				 flags_of(last, packed) == WRITE;
 
-	if (unlikely(!in_order || !in_window(window, first, &iov[0]) ||
-		     !in_window(window, data, &iov[1]) || !in_window(window, last, &iov[2])))
+	if (unlikely(!is_usual_order(first, data, last, packed) ||
+		     !in_window(window, first, &iov[0]) || !in_window(window, data, &iov[1]) ||
+		     !in_window(window, last, &iov[2])))
 		return false;
-
-	/* For writing, since drivers keep the reply beside the header. */
-	prefetch_for_write(iov[0].iov_base);
-
-	uint64_t fills_data = !!(flags_of(data, packed) & WRITE);
-	uint64_t data_written = length_of(data) & -fills_data;
-
 	request->iov = iov;
-	request->count = 3;
-	request->readable_count = 2 - fills_data;
-	request->readable_bytes = (uint64_t)length_of(first) + length_of(data) - data_written;
-	request->writable_bytes = length_of(last) + data_written;
+	prefetch_header(request);
+	count_usual(request, 3, first, flags_of(data, packed) & VRING_DESC_F_WRITE, length_of(data),
+		    last);
 	return true;
 }
 

@@ -70,10 +70,10 @@ static bool take_any(struct virtq *queue, struct virtq_request *request, uint16_
 }
 
 /* Copies the first descriptor of each waiting request, and starts the miss on what it points to. */
-static unsigned read_heads(const struct virtq *queue, struct descriptor *heads, unsigned max)
+static unsigned read_heads(struct virtq *queue, struct descriptor *heads, unsigned max)
 {
 	struct guest_region window = queue->window;
-	uint32_t size = queue->size, room = queue->free_count;
+	uint32_t size = queue->size, room = queue->free_count, budget = VIRTQ_BATCH_DESCRIPTORS;
 	uint16_t position = queue->next_avail;
 	struct descriptor descriptor;
 	unsigned seen = 0;
@@ -82,11 +82,13 @@ static unsigned read_heads(const struct virtq *queue, struct descriptor *heads, 
 	     room && seen < max && read_available(queue, position, &descriptor); room--) {
 		if (likely(is_head)) {
 			heads[seen++] = descriptor;
-			prefetch_for_read(guess_table(&window, descriptor));
+			if (!prefetch_chain(&window, descriptor, true, &budget))
+				break;
 		}
 		is_head = !(flags_of(descriptor, true) & VRING_DESC_F_NEXT);
 		position = packed_advance(position, 1, size);
 	}
+	queue->caught_up = seen < max && budget;
 	return seen;
 }
 
@@ -113,7 +115,8 @@ unsigned packed_fetch(struct virtq *queue, struct virtq_request **requests, unsi
 		uint16_t slot = queue->free_slots[free_count - 1];
 		struct virtq_request *request = request_in(queue, slot);
 
-		if (likely(chain_take_common(&window, request, heads[taken], true))) {
+		if (likely(chain_take_common(&window, request, heads[taken], true)) ||
+		    table_take_packed(queue, request, heads[taken])) {
 			request->id = packed_id_of(heads[taken]);
 			request->span = span = 1;
 			records[slot].descriptor = heads[taken];
@@ -129,7 +132,7 @@ unsigned packed_fetch(struct virtq *queue, struct virtq_request **requests, unsi
 		position = packed_advance(position, span, size);
 	}
 	if (taken == 1)
-		queue->trail.header = requests[0]->short_iov[0].iov_base;
+		queue->trail.header = requests[0]->iov[0].iov_base;
 	queue->order += taken;
 	queue->free_count = free_count;
 	queue->next_avail = position;

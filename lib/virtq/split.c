@@ -58,6 +58,8 @@ static unsigned count_waiting(struct virtq *queue, unsigned wanted)
 
 static bool take_any(struct virtq *queue, struct virtq_request *request, struct descriptor head)
 {
+	if (table_take_split(queue, request, head))
+		return true;
 	chain_begin(request);
 	return chain_add_split(queue, request, head);
 }
@@ -76,6 +78,7 @@ unsigned split_fetch(struct virtq *queue, struct virtq_request **requests, unsig
 	struct guest_region window = queue->window;
 	struct descriptor heads[VIRTQ_BATCH];
 	uint16_t ids[VIRTQ_BATCH];
+	uint32_t budget = VIRTQ_BATCH_DESCRIPTORS;
 
 	prefetch_for_write(&used_of(queue)->ring[(queue->next_used + count - 1) & mask]);
 	if (count == 1)
@@ -89,7 +92,8 @@ unsigned split_fetch(struct virtq *queue, struct virtq_request **requests, unsig
 			break;
 		}
 		heads[i] = read_descriptor(descriptors, ids[i]);
-		prefetch_for_read(guess_table(&window, heads[i]));
+		if (!prefetch_chain(&window, heads[i], false, &budget))
+			count = i + 1;
 	}
 
 	const uint16_t *free_slot = queue->free_slots + queue->free_count;
@@ -112,8 +116,8 @@ unsigned split_fetch(struct virtq *queue, struct virtq_request **requests, unsig
 	}
 	if (taken == 1)
 		queue->trail = (struct virtq_trail){(const struct descriptor *)descriptors + ids[0],
-						    guess_table(&window, heads[0]),
-						    requests[0]->short_iov[0].iov_base};
+						    guest_region_guess(&window, heads[0].address),
+						    requests[0]->iov[0].iov_base};
 	queue->order += taken;
 	queue->free_count -= taken;
 	queue->next_avail += taken;

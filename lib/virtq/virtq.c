@@ -40,6 +40,7 @@ static size_t lay_out(struct virtq *queue, char *base)
 	queue->requests = carve(base, &used, size * queue->request_size);
 	queue->staged = carve(base, &used, size * sizeof(*queue->staged));
 	queue->records = carve(base, &used, virtq_records_size(size));
+	queue->medium_iovs = carve(base, &used, size * sizeof(*queue->medium_iovs));
 	queue->long_iovs = carve(base, &used, size * sizeof(*queue->long_iovs));
 	return used;
 }
@@ -106,7 +107,9 @@ void virtq_stop(struct virtq *queue)
 
 void virtq_trim(struct virtq *queue)
 {
-	lazy_discard(queue->long_iovs, queue->size * sizeof(*queue->long_iovs));
+	char *start = (char *)queue->medium_iovs, *end = (char *)(queue->long_iovs + queue->size);
+
+	lazy_discard(start, end - start);
 }
 
 uint32_t virtq_base(const struct virtq *queue)

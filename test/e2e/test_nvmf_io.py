@@ -110,6 +110,29 @@ def test_second_page_is_the_one_named(host):
         assert host.memory.read(base, len(expected)) == expected
 
 
+def test_pages_of_a_list_may_adjoin_or_not_and_each_is_checked(host):
+    rng = random.Random(1)
+    base, page_list = host.allocate(32 * PAGE_BYTES), host.allocate(PAGE_BYTES)
+
+    def read(addresses, size):
+        host.memory.write(page_list, struct.pack(f"<{len(addresses) - 1}Q", *addresses[1:]))
+        blocks = size // 512 - 1
+        return host.io.run(READ, 0, 0, blocks, nsid=1, prp=(addresses[0], page_list)).status
+
+    for last_bytes in (512, PAGE_BYTES) * 3:
+        runs = [range(at, at + rng.randint(1, 4)) for at in rng.sample(range(0, 32, 4), 5)]
+        addresses = [base + page * PAGE_BYTES for run in runs for page in run]
+        data = rng.randbytes((len(addresses) - 1) * PAGE_BYTES + last_bytes)
+        host.write(0, data)
+        host.memory.write(base, bytes(32 * PAGE_BYTES))
+        assert read(addresses, len(data)) == 0
+        pages = b"".join(host.memory.read(address, PAGE_BYTES) for address in addresses)
+        assert pages == data.ljust(len(pages), b"\0")
+        for at in range(1, len(addresses)):
+            for wrong, status in ((UNMAPPED, 0x04), (addresses[at] + 512, 0x13)):
+                assert read([*addresses[:at], wrong, *addresses[at + 1 :]], len(data)) == status
+
+
 def test_bad_commands_get_their_status(host):
     page, bad_list = host.allocate(PAGE_BYTES), host.allocate(PAGE_BYTES)
     host.memory.write(bad_list, struct.pack("<2Q", page, page + 8))

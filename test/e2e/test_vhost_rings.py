@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from harness.blk import HEADER, SECTOR_BYTES, Command, attach_blk
+from harness.blk import HEADER, SECTOR_BYTES, Command, Status, attach_blk
 from harness.layout import INDIRECT, Layout, cut_at, merged, pieces_of
 from harness.load import Load
 from harness.memory import KIB
@@ -115,6 +115,19 @@ def test_chains_of_1024_segments(daemon, packed, kind):
         round_trip(disk, 4 * KIB, 1024 * 37, Layout(pieces_of(37), 1, indirect=True))
         if kind != "malloc":
             assert image_path(daemon).read_bytes()[: 512 * KIB] == disk.read(0, 512 * KIB)
+
+
+@pytest.mark.parametrize("indirect", [False, True], ids=["direct", "indirect"])
+def test_data_in_both_directions_is_refused_and_changes_nothing(daemon, packed, indirect):
+    layout = Layout(pieces_of(512), indirect=indirect)
+    with attach_blk(serve_new(daemon), packed=packed) as disk:
+        for command in (Command.READ, Command.WRITE):
+            for written, read in ((1024, 512), (512, 1024)):
+                request = disk.submit(command, data=b"x" * written, read_bytes=read, layout=layout)
+                assert disk.status(request) == Status.IOERR
+        assert disk.status(disk.submit(Command.READ, data=bytes(1024), layout=layout))
+        assert disk.status(disk.submit(Command.WRITE, read_bytes=1024, layout=layout))
+        assert disk.read(0, 4 * KIB) == bytes(4 * KIB)
 
 
 def test_a_direct_chain_may_fill_the_ring(daemon, packed):

@@ -84,6 +84,20 @@ def test_any_layout(daemon):
             assert disk.command(b"\xff", layout=layout).sense == 0x052000
 
 
+@pytest.mark.parametrize("indirect", [False, True], ids=["direct", "indirect"])
+def test_scattered_data(daemon, packed, indirect):
+    scattered = Layout(pieces_of(512), indirect=indirect)
+    with attach_scsi(serve_scsi(daemon, create_bdev(daemon)), packed=packed) as disk:
+        for blocks in (2, 3, 64):
+            first, second = os.urandom(blocks * 512), os.urandom(blocks * 512)
+            disk.write(0, first, layout=scattered)
+            assert disk.read(0, len(first)) == first
+            disk.write(0, second)
+            assert disk.read(0, len(second), layout=scattered) == second
+        short = disk.command(block_cdb(0x28, 0, 3), read_bytes=4000, layout=scattered)
+        assert (short.data, short.residual) == (second[:1536], 4000 - 1536)
+
+
 def test_malformed_requests_fail_alone(daemon):
     with attach_scsi(serve_scsi(daemon, create_bdev(daemon))) as disk:
         queue, control = disk.queues[0], disk.front_end.queues[CONTROL_QUEUE]

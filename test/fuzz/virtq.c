@@ -32,6 +32,7 @@ struct rig {
 	/* The driver's. */
 	uint32_t next_descriptor; /* runs freely */
 	uint16_t avail_index;
+	unsigned readable_count; /* in the chain that it is writing */
 };
 
 static void write_descriptor(struct rig *rig, void *to, uint64_t address, uint32_t length,
@@ -49,14 +50,14 @@ static void write_descriptor(struct rig *rig, void *to, uint64_t address, uint32
 	memcpy(to, &descriptor, sizeof(descriptor));
 }
 
-/* Entry `i` of a chain of `count`, whose second half is writable. */
+/* Entry `i` of a chain of `count`. */
 static void write_buffer(struct rig *rig, void *to, unsigned i, unsigned count, uint16_t flags,
 			 uint16_t link)
 {
 	uint64_t address = fuzz_below(rig->input, 240) * DESCRIPTOR_SIZE;
 
-	flags |=
-		(i + 1 < count ? VRING_DESC_F_NEXT : 0) | (2 * i >= count ? VRING_DESC_F_WRITE : 0);
+	flags |= (i + 1 < count ? VRING_DESC_F_NEXT : 0) |
+		 (i >= rig->readable_count ? VRING_DESC_F_WRITE : 0);
 	write_descriptor(rig, to, address, fuzz_below(rig->input, 256), flags, link);
 }
 
@@ -80,6 +81,7 @@ static void offer(struct rig *rig)
 	unsigned count = 1 + fuzz_below(rig->input, 8);
 	bool indirect = fuzz_below(rig->input, 2), packed = rig->options.packed;
 
+	rig->readable_count = fuzz_below(rig->input, count + 1);
 	for (unsigned i = 0; i < (indirect ? 1 : count); i++) {
 		uint32_t at = rig->next_descriptor++;
 		char *place = (char *)rig->areas[DESCRIPTORS].iov_base +

@@ -160,6 +160,126 @@ TEST_BOTH_RINGS(chains_may_be_as_long_as_the_limit_and_no_longer)
 	}
 }
 
+/* A header, `count` - 2 pages in one direction, a status. Long tables need the ring to be empty. */
+static struct offer *offer_scattered(unsigned count, bool in_one_region, bool indirect)
+{
+	static struct buffer buffers[VIRTQ_MAX_SEGMENTS];
+	uint64_t starts[] = {GUEST_START, REGION_EDGE}, start = starts[random_below(2)];
+	bool fills_data = random_one_in(2);
+
+	for (unsigned i = 0; i < count; i++) {
+		bool is_data = i && i + 1 < count;
+		uint32_t length = is_data ? random_between(1, 4096) : 16;
+		uint64_t offsets[] = {0, REGION_SIZE - length, random_below(REGION_SIZE - length)};
+
+		buffers[i] = (struct buffer){
+			(is_data && in_one_region ? start : starts[random_below(2)]) +
+				offsets[random_below(ARRAY_SIZE(offsets))],
+			length, is_data ? fills_data : i};
+	}
+	return driver_offer(driver, buffers, count, indirect ? 0 : count);
+}
+
+TEST_BOTH_RINGS(scattered_requests_of_any_length_keep_their_own_lists)
+{
+	static const unsigned edges[] = {4, VIRTQ_MEDIUM_SEGMENTS, VIRTQ_MAX_SEGMENTS - 1};
+
+	set_up(driver_create(2048, packed, false, 0));
+	for (int round = 0; round < 60; round++) {
+		for (size_t i = 0; i < 3 * ARRAY_SIZE(edges); i++) {
+			unsigned count = edges[random_below(ARRAY_SIZE(edges))] - 1 + i % 3;
+
+			if (!offer_scattered(count, !random_one_in(4), !random_one_in(4)))
+				continue;
+			CHECK_EQ(fetch(VIRTQ_BATCH), 1);
+			check_random_slice(held[held_count - 1]);
+		}
+		drain();
+	}
+	tear_down_wait();
+}
+
+TEST_BOTH_RINGS(long_tables_make_short_batches)
+{
+	enum { COUNT = 30, FULL = (VIRTQ_BATCH_DESCRIPTORS + COUNT - 1) / COUNT };
+
+	set_up(driver_create(64, packed, false, 0));
+	for (int i = 0; i < FULL + 2; i++)
+		offer_scattered(COUNT, true, true);
+	CHECK_EQ(fetch(VIRTQ_BATCH), FULL);
+	CHECK(!queue.caught_up);
+	CHECK_EQ(fetch(VIRTQ_BATCH), 2);
+	CHECK_EQ(queue.caught_up, packed);
+	drain();
+	tear_down_wait();
+}
+
+/* Reads an offer's table again by the letter of the specification. False if it is malformed. */
+static bool reinterpret(struct offer *offer)
+{
+	bool packed = driver->options.packed;
+	unsigned size = offer->count, index = 0;
+
+	offer->written = offer->count = 0;
+	while (index < size && offer->count < size) {
+		struct raw_descriptor entry = offer->table[index];
+		uint16_t flags = entry.words[packed];
+		bool writable = flags & F_WRITE;
+
+		if (!packed && flags & F_INDIRECT)
+			return false;
+		if (entry.length &&
+		    (!range_fits(entry.address - GUEST_START, entry.length, 2 * REGION_SIZE) ||
+		     (!writable && offer->written)))
+			return false;
+		offer->buffers[offer->count++] =
+			(struct buffer){entry.address, entry.length, writable};
+		offer->written += writable ? entry.length : 0;
+		if (packed ? offer->count == size : !(flags & F_NEXT))
+			return true;
+		index = packed ? index + 1 : entry.words[1];
+	}
+	return false;
+}
+
+/* The last two changes make a buffer empty, one of them with a carry into its flags. */
+static void change_entry(struct raw_descriptor *entry, unsigned change)
+{
+	unsigned bits = 8 * sizeof(*entry);
+
+	if (change < bits) {
+		((uint8_t *)entry)[change / 8] ^= BIT(change % 8);
+		return;
+	}
+	entry->length = 0;
+	entry->words[0] += change - bits;
+}
+
+TEST_BOTH_RINGS(every_bit_of_a_scattered_table_means_what_the_specification_says)
+{
+	enum { COUNT = 6, CHANGES = 8 * sizeof(struct raw_descriptor) + 2 };
+	unsigned faults = 0;
+
+	set_up(driver_create(1, packed, false, 0));
+	for (unsigned round = 0; round < 8 * COUNT * CHANGES; round++) {
+		struct offer *offer = offer_scattered(COUNT, true, true);
+		struct raw_descriptor *entry = &offer->table[round / CHANGES % COUNT], old = *entry;
+
+		change_entry(entry, round % CHANGES);
+		if (!reinterpret(offer)) {
+			CHECK(!virtq_fetch(&queue, held, 1) && queue.fault);
+			faults++;
+			*entry = old;
+			offer->count = COUNT;
+			CHECK(reinterpret(offer));
+			CHECK_EQ(virtq_remap(&queue, driver->areas, NULL), 0);
+		}
+		drain();
+	}
+	CHECK(faults > 0);
+	tear_down_wait();
+}
+
 TEST_BOTH_RINGS(completions_show_only_once_published)
 {
 	set_up(driver_create(8, packed, false, 0));

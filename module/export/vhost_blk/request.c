@@ -167,27 +167,32 @@ struct __attribute__((packed, may_alias)) shared_header {
 	uint64_t sector;
 };
 
-/* A read or a write in three segments. Nothing here branches on which, since guests mix them. */
+/*
+ * A read or a write whose header and status are segments of their own. Nothing here branches on
+ * which of the two it is, since guests mix them.
+ */
 static ALWAYS_INLINE bool serve_plain(struct bdev_channel *channel, struct blk_request *request,
 				      uint32_t plain_types)
 {
 	const struct virtq_request *chain = &request->request;
-	const struct iovec *iov = chain->short_iov;
+	const struct iovec *iov = chain->iov;
+	unsigned count = chain->count;
 
-	if (unlikely(chain->count != 3 || iov[0].iov_len != HEADER_SIZE || iov[2].iov_len != 1))
+	if (unlikely(count < 3 || iov[0].iov_len != HEADER_SIZE || iov[count - 1].iov_len != 1))
 		return false;
 
 	const volatile struct shared_header *header = iov[0].iov_base;
-	uint32_t type = header->type;
+	uint32_t type = header->type, data_count = count - 2;
 	uint64_t sector = header->sector;
+	uint64_t length = chain->readable_bytes + chain->writable_bytes - HEADER_SIZE - 1;
 
-	if (unlikely(type >= plain_types || chain->readable_count != type + 1 ||
-		     iov[1].iov_len >= UINT32_MAX))
+	if (unlikely(type >= plain_types || chain->readable_count != 1 + type * data_count ||
+		     length >= UINT32_MAX))
 		return false;
-	request->status = iov[2].iov_base;
+	request->status = iov[count - 1].iov_base;
 	request->io.iov = &iov[1];
-	request->io.iov_count = 1;
-	submit_to(channel, request, type, 0, sector, iov[1].iov_len);
+	request->io.iov_count = data_count;
+	submit_to(channel, request, type, 0, sector, length);
 	return true;
 }
 

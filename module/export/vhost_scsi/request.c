@@ -117,27 +117,32 @@ static __attribute__((noinline)) void serve_any(const struct scsi_controller *co
 	submit(controller, request, header);
 }
 
-/* A command in three segments. Nothing here branches on its direction, since guests mix them. */
+/*
+ * A command with data, whose header and response are segments of their own. Nothing here branches
+ * on its direction, since guests mix them.
+ */
 static ALWAYS_INLINE bool serve_plain(const struct scsi_controller *controller,
 				      struct scsi_request *request)
 {
 	const struct virtq_request *chain = &request->request;
-	unsigned readable = chain->readable_count;
+	unsigned count = chain->count, readable = chain->readable_count;
+	unsigned data_out = readable > 1, data_count = count - 2;
 
-	if (unlikely(chain->count != 3 || readable - 1 > 1))
+	if (unlikely(count < 3 || readable != 1 + data_out * data_count))
 		return false;
 
-	const struct iovec *header = chain->short_iov, *response = header + readable,
-			   *data = header + 3 - readable;
+	const struct iovec *header = chain->iov, *response = header + readable;
+	uint64_t length =
+		chain->readable_bytes + chain->writable_bytes - HEADER_SIZE - RESPONSE_SIZE;
 
 	if (unlikely(header->iov_len != HEADER_SIZE || response->iov_len != RESPONSE_SIZE ||
-		     data->iov_len > INT32_MAX))
+		     length > INT32_MAX))
 		return false;
 	request->response = response->iov_base;
-	request->task.data_out = readable - 1;
-	request->task.buffer_bytes = data->iov_len;
-	request->task.io.iov = data;
-	request->task.iov_count = 1;
+	request->task.data_out = data_out;
+	request->task.buffer_bytes = length;
+	request->task.io.iov = header + 2 - data_out;
+	request->task.iov_count = data_count;
 	submit(controller, request, header->iov_base);
 	return true;
 }
