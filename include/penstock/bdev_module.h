@@ -142,8 +142,12 @@ void bdev_remove_alias(struct bdev *bdev, const char *alias);
 /* Sets the size and tells the users. Refuses (-EBUSY) to shrink a bdev that is open. */
 int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err);
 
-/* From its return on, writes fail with -EROFS. */
-void bdev_set_read_only_wait(struct bdev *bdev);
+/* From its return on, writes fail with -EROFS, or are taken again. */
+void bdev_set_read_only_wait(struct bdev *bdev, bool read_only);
+
+/* For a module that replaces a bdev's contents: -EPERM where a user was promised that nobody would.
+ */
+int bdev_check_may_change(const struct bdev *bdev, struct error *err);
 
 /*
  * For a device that has been reset or replaced, before it serves requests again: `unflushed` writes

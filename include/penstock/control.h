@@ -41,6 +41,10 @@ void fiber_sleep_wait(uint64_t us);
 /* Yields if the fiber has had the thread for long. For loops that may never have to wait. */
 void fiber_share_wait(void);
 
+/* The client for which this fiber works: NULL, until whoever serves that client sets it. */
+void *fiber_client(void);
+void fiber_set_client(void *client);
+
 #define WAIT_FOREVER UINT64_MAX
 
 /* Fibers that wait for something to change. All zeros to begin with. */

@@ -9,6 +9,7 @@
 #define LVSTORE_DEFAULT_CLUSTER_SIZE (1 << 20)
 #define LVSTORE_NAME_SIZE 64 /* of a store or a volume, with its final zero */
 
+struct job;
 struct lvstore;
 struct lvol;
 
@@ -107,11 +108,17 @@ int lvol_resize_wait(struct lvol *volume, uint64_t size, struct error *err);
 int lvol_set_read_only_wait(struct lvol *volume, struct error *err);
 int lvol_revert_wait(struct lvol *volume, struct lvol *snapshot, struct error *err);
 
+/*
+ * The next two unlock the store while they copy, and the volume is busy meanwhile: it may be read,
+ * cloned and deleted, but not changed or given a snapshot. After a failure it may be gone.
+ */
+bool lvol_is_busy(const struct lvol *volume);
+
 /* Makes it thick, with no parent and no image. */
-int lvol_inflate_wait(struct lvol *volume, struct error *err);
+int lvol_inflate_wait(struct lvol *volume, struct job *job, struct error *err);
 
 /* Gives it its parent's parent; or, where it has only an image, its own copy of that. */
-int lvol_decouple_wait(struct lvol *volume, struct error *err);
+int lvol_decouple_wait(struct lvol *volume, struct job *job, struct error *err);
 
 struct lvol_info {
 	uint64_t size;

@@ -151,6 +151,9 @@ struct condition;
  */
 int rpc_condition_wait(struct condition *condition, uint64_t timeout_us);
 
+/* The id of the request that this fiber is answering, borrowed; or NULL. */
+json_t *rpc_call_id(void);
+
 /* Subsystems */
 
 #define RPC_MAX_DEPENDENCIES 4

@@ -11,6 +11,7 @@
 #include <penstock/app.h>
 #include <penstock/control.h>
 #include <penstock/env.h>
+#include <penstock/job.h>
 #include <penstock/log.h>
 #include <penstock/rpc_runtime.h>
 #include <signal.h>
@@ -35,6 +36,7 @@ void app_stop(void)
 {
 	app.stopping = true;
 	rpc_cancel_waits();
+	jobs_stop();
 	condition_broadcast(&app.changed);
 }
 

@@ -207,11 +207,11 @@ int bdev_reset_wait(struct bdev *bdev)
 	return rc;
 }
 
-void bdev_set_read_only_wait(struct bdev *bdev)
+void bdev_set_read_only_wait(struct bdev *bdev, bool read_only)
 {
 	bdev_hold(bdev);
 	bdev_pause_wait(bdev);
-	bdev->read_only = true;
+	bdev->read_only = read_only;
 	bdev_resume_wait(bdev);
 	bdev_release(bdev);
 }

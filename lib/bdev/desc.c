@@ -25,6 +25,13 @@ static int check_access(const struct bdev *bdev, enum bdev_access access, struct
 	return 0;
 }
 
+int bdev_check_may_change(const struct bdev *bdev, struct error *err)
+{
+	bool frozen = bdev->claim && bdev->claim->options.access == BDEV_ACCESS_CLAIM_READ;
+
+	return frozen ? check_access(bdev, BDEV_ACCESS_WRITE, err) : 0;
+}
+
 /* Brings the claim and the channels into line with the descriptors that there are now. */
 static void settle_wait(struct bdev *bdev)
 {

@@ -40,7 +40,7 @@ struct context {
 struct fiber {
 	struct context context;
 	void (*run_wait)(void *arg);
-	void *arg;
+	void *arg, *client;
 	bool finished;
 	struct deferred resume;
 	struct timer timeout;
@@ -170,6 +170,7 @@ int fiber_spawn(void (*run_wait)(void *arg), void *arg)
 	}
 	fiber->run_wait = run_wait;
 	fiber->arg = arg;
+	fiber->client = NULL;
 	fiber->finished = false;
 	list_append(&live, &fiber->link);
 	fiber_wake(fiber);
@@ -180,6 +181,16 @@ struct fiber *fiber_self(void)
 {
 	assert(current && "only a fiber can wait");
 	return current;
+}
+
+void *fiber_client(void)
+{
+	return current ? current->client : NULL;
+}
+
+void fiber_set_client(void *client)
+{
+	fiber_self()->client = client;
 }
 
 void fiber_wake(struct fiber *fiber)

@@ -281,9 +281,22 @@ static void begin_fill(struct mapper *mapper, const struct plan *plan)
 	read_old_data(&change->io, 0);
 }
 
+/* A write that copies in goes on only where no guest has overtaken it. */
+static bool is_overtaken(const struct plan *plan, const struct copy_in *copy)
+{
+	uint64_t wanted = copy_in_granules(copy, &plan->layout) & plan->touched;
+
+	if (!wanted)
+		bdev_hop_complete(plan->request, 0);
+	else if (wanted != plan->touched)
+		bdev_hop_back(plan->request, disk_resume); /* to be divided */
+	return wanted != plan->touched;
+}
+
 void change_begin(struct mapper *mapper, struct bdev_io *request)
 {
 	const struct lvstore *store = mapper->store;
+	const struct copy_in *copy_in = disk_channel_of(request->hop.channel)->copy_in;
 	struct plan plan;
 
 	plan.request = request;
@@ -300,7 +313,13 @@ void change_begin(struct mapper *mapper, struct bdev_io *request)
 		bdev_io_list_append(&(*plan.claim)->waiting, request);
 		return;
 	}
+	if (plan.volume->merging && merge_is_fencing(plan.volume->merging, plan.cluster)) {
+		bdev_io_list_append(&mapper->fenced, request);
+		return;
+	}
 	map_layout(plan.volume, plan.cluster, &plan.layout);
+	if (copy_in && is_overtaken(&plan, copy_in))
+		return;
 	if (erases)
 		begin_erasure(mapper, &plan);
 	else

@@ -221,7 +221,7 @@ static void image_event_wait(struct bdev_desc *desc, enum bdev_event event, void
 	disk_unlock(volume);
 }
 
-static int open_image_wait(struct disk *disk, struct error *err)
+static int open_image_wait(struct disk *disk, const struct volume_record *state, struct error *err)
 {
 	struct lvol *volume = disk->volume;
 	struct bdev_open_options options = {
@@ -232,7 +232,7 @@ static int open_image_wait(struct disk *disk, struct error *err)
 	};
 	char uuid[UUID_STR_LEN];
 
-	uuid_unparse_lower(volume->state.image_uuid, uuid);
+	uuid_unparse_lower(state->image_uuid, uuid);
 
 	struct bdev *image = bdev_find(uuid);
 
@@ -240,13 +240,24 @@ static int open_image_wait(struct disk *disk, struct error *err)
 		return error_set(err, -ENODEV, "it waits for its image, the bdev with UUID %s",
 				 uuid);
 
-	int rc = disk_check_image(volume->store, image, volume->state.image_clusters, err);
+	int rc = disk_check_image(volume->store, image, state->image_clusters, err);
 
+	/* What is stacked on a bdev has been told how high that stands. */
+	if (rc == 0 && disk->bdev.claim && image->height >= disk->bdev.height)
+		rc = error_set(
+			err, -EBUSY,
+			"its image %s would raise it under the bdev that is stacked on it; delete that first",
+			image->name);
 	if (rc < 0 || (rc = bdev_open_wait(image, &options, &disk->image, err)) < 0)
 		return rc;
 	list_append(&with_image, &disk->image_link);
 	disk->bdev.height = MAX(disk->bdev.height, image->height + 1);
 	return 0;
+}
+
+int disk_take_image_wait(struct lvol *volume, const struct volume_record *state, struct error *err)
+{
+	return open_image_wait(volume->disk, state, err);
 }
 
 /* Coming and going. */
@@ -285,7 +296,7 @@ void disk_register_wait(struct lvol *volume)
 	struct disk *disk = volume->disk = new_disk(volume);
 	char *name = disk->bdev.name;
 	struct error err;
-	int rc = volume->state.image_clusters ? open_image_wait(disk, &err) : 0;
+	int rc = volume->state.image_clusters ? open_image_wait(disk, &volume->state, &err) : 0;
 
 	if (rc < 0)
 		await_image(volume);

@@ -81,12 +81,14 @@ struct lvol {
 	struct disk *disk;
 	struct volume_record state;
 
-	uint32_t promised_count; /* the writer's */
+	uint32_t promised_count;     /* the writer's */
+	const struct slice *merging; /* likewise; NULL unless some of its clusters are pinned */
 
 	/* The control thread's. */
 	struct ref ref; /* its lock is over the coming and going of `disk`, and over operations */
 	struct condition changed;
 	struct list awaiting_link; /* while its image is missing */
+	bool busy;		   /* see lvol_is_busy() */
 };
 
 /* A volume as a bdev. */
@@ -104,6 +106,7 @@ struct disk_channel {
 	struct lvol *volume;
 	const struct lvstore *store;
 	const struct bdev_desc *lower;
+	const struct copy_in *copy_in; /* NULL but for the bdev of copy.c */
 };
 
 static inline struct disk_channel *disk_channel_of(struct bdev_channel *base)
@@ -422,6 +425,9 @@ int disk_check_not_image(const struct lvol *volume, struct error *err);
 int disk_check_image(const struct lvstore *store, const struct bdev *image, uint32_t cluster_count,
 		     struct error *err);
 
+/* Opens the image that a volume with a bdev and no image is about to have. Needs the lock. */
+int disk_take_image_wait(struct lvol *volume, const struct volume_record *state, struct error *err);
+
 /* Closes the image of a volume that no longer reads it. */
 void disk_drop_image_wait(struct lvol *volume);
 
@@ -433,8 +439,19 @@ void disk_describe(const struct bdev *bdev, json_t *specific);
 
 /* copy.c */
 
-/* Gives a volume its own copy of what it reads from its image and, if asked, of what it shares. */
-int copy_in_wait(struct lvol *volume, bool shared_too, struct error *err);
+/*
+ * Gives a volume its own copy of what it reads from its image and, if asked, of what it shares. The
+ * caller has made it busy and has its bdev open, and needs no lock.
+ */
+int copy_in_wait(struct lvol *volume, bool shared_too, struct job *job, struct error *err);
+
+/* Those of a cluster's granules that are still to be copied. */
+uint64_t copy_in_granules(const struct copy_in *copy, const struct layout *layout);
+
+/* merge.c */
 
 /* Joins those of a volume's clusters whose granules in use would fit in one. */
-int copy_merge_wait(struct lvol *volume, struct error *err);
+int merge_wait(struct lvol *volume, struct error *err);
+
+/* Whether changes to this cluster of the volume must wait for the mapper's next release. */
+bool merge_is_fencing(const struct slice *slice, uint32_t cluster);

@@ -235,6 +235,7 @@ static void end_hold(void *arg)
 
 	mapper->hold = HOLD_NONE;
 	mapper_requeue(mapper, &mapper->starved);
+	mapper_requeue(mapper, &mapper->fenced);
 }
 
 void mapper_release_wait(struct lvstore *store)

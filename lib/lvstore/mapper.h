@@ -59,6 +59,7 @@ struct mapper {
 	bool settle_due;
 	struct bdev_io_list waiting;
 	struct bdev_io_list starved; /* until the pending releases have been carried out */
+	struct bdev_io_list fenced;  /* by a merge */
 	struct log_limit full_log_limit;
 
 	struct change *ready,

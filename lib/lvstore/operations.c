@@ -5,6 +5,7 @@
 #include "internal.h"
 
 #include <inttypes.h>
+#include <penstock/job.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -55,6 +56,7 @@ static int commit_wait(struct lvstore *store, const struct operation *operation,
 	struct meta_block block;
 	int rc = store_check_writable(store, err);
 
+	assert(!operation->volume || !operation->volume->busy);
 	if (rc < 0)
 		return rc;
 	block_begin(&block);
@@ -250,7 +252,7 @@ int lvol_delete_wait(struct lvol *volume, struct error *err)
 	struct error trouble;
 
 	for (size_t i = 0; i < child_count && rc == 0; i++)
-		if ((rc = copy_merge_wait(children[i], &trouble)) < 0)
+		if ((rc = merge_wait(children[i], &trouble)) < 0)
 			log_warning("volume store %s could not free all of a snapshot's space: %s",
 				    store->super.name, trouble.message);
 	space_clear_wait(store);
@@ -320,11 +322,19 @@ int lvol_resize_wait(struct lvol *volume, uint64_t size, struct error *err)
 		       ?: change_wait(volume, resize_wait, &state, err);
 }
 
+/* The bdev comes first, so that no write follows the record. */
 static int freeze_wait(struct lvol *volume, struct volume_record *state, struct error *err)
 {
-	if (lvol_bdev(volume))
-		bdev_set_read_only_wait(lvol_bdev(volume));
-	return update_wait(volume, state, err);
+	bool was_writable = lvol_bdev(volume) && !lvol_bdev(volume)->read_only;
+
+	if (was_writable)
+		bdev_set_read_only_wait(lvol_bdev(volume), true);
+
+	int rc = update_wait(volume, state, err);
+
+	if (rc < 0 && was_writable && lvol_bdev(volume))
+		bdev_set_read_only_wait(lvol_bdev(volume), false);
+	return rc;
 }
 
 int lvol_set_read_only_wait(struct lvol *volume, struct error *err)
@@ -341,11 +351,16 @@ static int revert_wait(struct lvol *volume, struct volume_record *state, struct 
 		return refuse(volume, err, -EBUSY,
 			      "is in use; stop its guest, or whatever else writes it");
 
+	struct bdev *bdev = lvol_bdev(volume);
 	int rc = disk_check_not_image(volume, err);
 
-	/* A bdev cannot take on an image: the layer above has been told how high it stands. */
-	if (rc == 0 && state->image_clusters && !volume->state.image_clusters)
-		disk_unregister_wait(volume);
+	if (rc == 0 && bdev)
+		rc = bdev_check_may_change(bdev, err);
+	if (rc == 0 && bdev && state->image_clusters && !volume->state.image_clusters)
+		rc = disk_take_image_wait(volume, state, err);
+	if (rc < 0 && err)
+		error_prefix(err, "cannot revert volume %s/%s", volume->store->super.name,
+			     volume->state.name);
 	return rc ?: resize_wait(volume, state, err);
 }
 
@@ -368,27 +383,75 @@ int lvol_revert_wait(struct lvol *volume, struct lvol *snapshot, struct error *e
 	return change_wait(volume, revert_wait, &state, err);
 }
 
-/* A snapshot is left to share with its clones: only a writer gains by a copy of its own. */
-static int make_independent_wait(struct lvol *volume, struct volume_record *state,
+/* Jobs. */
+
+bool lvol_is_busy(const struct lvol *volume)
+{
+	return volume->busy;
+}
+
+/*
+ * The store is unlocked meanwhile. The open bdev keeps the volume, its image and its store, and the
+ * end of any of them fails the job; so afterwards the volume may be gone.
+ */
+static int copy_in_unlocked_wait(struct lvol *volume, bool shared_too, struct job *job,
 				 struct error *err)
 {
-	if (volume->state.image_clusters && !lvol_bdev(volume))
-		return refuse(volume, err, -ENODEV, "lacks its image; create that bdev first");
-	state->parent = state->image_clusters = 0;
-	uuid_clear(state->image_uuid);
-	return copy_in_wait(volume, is_promised_space(state), err)
-		       ?: update_wait(volume, state, err);
+	struct lvstore *store = volume->store;
+	uint32_t id = volume->state.head.id;
+	struct bdev_desc *desc = NULL;
+	int rc = job_open_wait(job, lvol_bdev(volume), BDEV_ACCESS_READ, &desc, err);
+
+	if (rc < 0)
+		return rc;
+	volume->busy = true;
+	ref_hold(&store->ref);
+	lvstore_unlock(store);
+	rc = copy_in_wait(volume, shared_too, job, err);
+	bdev_close_wait(desc);
+	ref_lock_wait(&store->ref);
+	ref_release(&store->ref);
+	volume = store->ref.going ? NULL : volume_by_id(store, id);
+	if (volume)
+		volume->busy = false;
+	else
+		job_abort(job, -ENODEV, "No such device: the volume has gone");
+	return rc ?: job_check(job, err);
 }
 
-int lvol_inflate_wait(struct lvol *volume, struct error *err)
+/* A snapshot is left to share with its clones: only a writer gains by a copy of its own. */
+static int make_independent_wait(struct lvol *volume, uint32_t flags, struct job *job,
+				 struct error *err)
 {
+	bool shared_too = is_promised_space(&(struct volume_record){.flags = flags}) &&
+			  !is_promised_space(&volume->state);
+	int rc = job_check(job, err) ?: lvstore_settle_wait(volume->store, err);
+
+	if (rc == 0 && (shared_too || volume->state.image_clusters)) {
+		if (!lvol_bdev(volume))
+			return refuse(volume, err, -ENODEV,
+				      volume->state.image_clusters
+					      ? "lacks its image; create that bdev first"
+					      : "has no bdev; the log says why");
+		rc = copy_in_unlocked_wait(volume, shared_too, job, err);
+	}
+	if (rc < 0)
+		return rc;
+
 	struct volume_record state = volume->state;
 
-	state.flags &= ~VOLUME_THIN;
-	return change_wait(volume, make_independent_wait, &state, err);
+	state.flags = flags;
+	state.parent = state.image_clusters = 0;
+	uuid_clear(state.image_uuid);
+	return change_wait(volume, plain_wait, &state, err);
 }
 
-int lvol_decouple_wait(struct lvol *volume, struct error *err)
+int lvol_inflate_wait(struct lvol *volume, struct job *job, struct error *err)
+{
+	return make_independent_wait(volume, volume->state.flags & ~VOLUME_THIN, job, err);
+}
+
+int lvol_decouple_wait(struct lvol *volume, struct job *job, struct error *err)
 {
 	const struct lvol *parent = volume_by_id(volume->store, volume->state.parent);
 	struct volume_record state = volume->state;
@@ -396,7 +459,7 @@ int lvol_decouple_wait(struct lvol *volume, struct error *err)
 	if (!parent && !state.image_clusters)
 		return refuse(volume, err, -EINVAL, "has no parent");
 	if (!parent)
-		return change_wait(volume, make_independent_wait, &state, err);
+		return make_independent_wait(volume, state.flags, job, err);
 	state.parent = parent->state.parent;
-	return change_wait(volume, plain_wait, &state, err);
+	return job_check(job, err) ?: change_wait(volume, plain_wait, &state, err);
 }

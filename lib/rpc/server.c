@@ -17,6 +17,11 @@ struct rpc_server {
 	struct condition changed;
 };
 
+json_t *rpc_call_id(void)
+{
+	return fiber_client();
+}
+
 static json_t *error_reply(json_t *id, int code, const char *message)
 {
 	return json_pack("{ss sO? s{si so}}", "jsonrpc", "2.0", "id", id, "error", "code", code,
@@ -48,6 +53,7 @@ static json_t *answer_call_wait(struct rpc_server *server, const json_t *request
 
 	if (fault)
 		return error_reply(id, RPC_INVALID_REQUEST, fault);
+	fiber_set_client(id);
 	if (server->state == SERVER_CLOSING)
 		rc = error_set(&err, -ESHUTDOWN, "the daemon is stopping");
 	else

@@ -27,7 +27,9 @@ from .client import (
     Params,
     RpcError,
 )
-from .table import Command, as_json, positive_number
+from .progress import call_as_job
+from .table import Command, Parser, as_json, positive_number
+from .text import printable, printable_lines
 
 # A socket's timeout must fit a time_t; this much is as good as for ever.
 MAX_TIMEOUT_S = 1e9
@@ -65,13 +67,19 @@ def _run(words: Sequence[str], *, serving: bool = False) -> int:
         # This is how argparse ends after a usage message.
         return 2 if request.code else 0
     except ClientError as error:
-        print(error, file=sys.stdout if isinstance(error, RpcError) else sys.stderr)
+        _complain(error)
         return 1
     return 0
 
 
+def _complain(error: ClientError) -> None:
+    print(
+        printable_lines(str(error)), file=sys.stdout if isinstance(error, RpcError) else sys.stderr
+    )
+
+
 def _global_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         usage="%(prog)s [options] command [arguments]",
         description="Controls a running Penstock daemon. With no command, runs each line of "
         "standard input as one. 'COMMAND --help' describes a command.",
@@ -152,7 +160,7 @@ def _serve() -> int:
         try:
             failed = _run(_split(line), serving=True) != 0
         except ClientError as error:
-            print(error, file=sys.stderr)
+            _complain(error)
             failed = True
         print(f"**STATUS={int(failed)}", flush=True)
     return 0
@@ -200,9 +208,10 @@ class _Session:
         elif command.run:
             command.run(self._client, params)
         else:
-            result = self._client.call(command.method, params)
+            call = call_as_job if command.is_job else Client.call
+            result = call(self._client, command.method, params)
             if command.show:
-                print(command.show(result), flush=True)
+                print(printable_lines(command.show(result)), flush=True)
 
     def _method_of(self, command: Command) -> str:
         if command.run:
@@ -218,7 +227,7 @@ class _Session:
                 if words := _split(line):
                     self._execute(*self._parse(words))
             except RpcError:
-                print("Exception:", *done, sep="\n", end=" <<<\n")
+                print("Exception:", *map(printable, done), sep="\n", end=" <<<\n")
                 raise
 
     def _run_batch(self) -> None:

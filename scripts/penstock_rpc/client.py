@@ -20,6 +20,7 @@ DEFAULT_ADDRESS = "/var/tmp/spdk.sock"
 DEFAULT_PORT = 5260
 DEFAULT_TIMEOUT_S = 60.0
 RETRY_PAUSE_S = 0.2
+MEANWHILE_S = 0.1
 
 Params = dict[str, Any]
 
@@ -75,10 +76,26 @@ class Client:
             self._socket.close()
             self._socket = None
 
-    def call(self, method: str, params: Params | None = None) -> Any:
-        """Returns the method's result, or raises RpcError."""
+    def sibling(self) -> Client:
+        """Another connection to the same daemon."""
+        return Client(self._address, port=self._port, timeout_s=self._timeout_s)
+
+    def call(
+        self,
+        method: str,
+        params: Params | None = None,
+        *,
+        call_id: str | None = None,
+        meanwhile: Callable[[], bool] | None = None,
+    ) -> Any:
+        """Returns the method's result, or raises RpcError.
+
+        `call_id` is sent in place of the request's number. `meanwhile` is called now and then until
+        the reply comes, and starts the timeout afresh when it returns true.
+        """
         request = self._request(method, params)
-        return self._result(request, self._exchange(request, method))
+        sent = {**request, "id": call_id or request["id"]}
+        return self._result(request, self._exchange(sent, method, meanwhile), call_id)
 
     def call_batch(self, calls: Sequence[tuple[str, Params]]) -> list[Any]:
         """Sends the calls as one batch. All of them run; the first that failed raises RpcError."""
@@ -99,11 +116,11 @@ class Client:
             request["params"] = params
         return request
 
-    def _result(self, request: Params, reply: Any) -> Any:
+    def _result(self, request: Params, reply: Any, call_id: str | None = None) -> Any:
         if isinstance(reply, dict):
             if isinstance(reply.get("error"), dict):
                 raise RpcError(request, reply["error"])
-            if "result" in reply and reply.get("id") == request["id"]:
+            if "result" in reply and reply.get("id") == (call_id or request["id"]):
                 return reply["result"]
         self.close()
         raise ClientError(
@@ -111,14 +128,15 @@ class Client:
             f"{json.dumps(reply)[:200]}"
         )
 
-    def _exchange(self, message: Any, what: str) -> Any:
+    def _exchange(
+        self, message: Any, what: str, meanwhile: Callable[[], bool] | None = None
+    ) -> Any:
         connection = self._socket = self._socket or self._connect()
         self._trace("request", message)
-        deadline = time.monotonic() + self._timeout_s
         try:
             connection.settimeout(self._timeout_s)
             _send(connection, message)
-            reply = _receive(connection, deadline)
+            reply = _receive(connection, self._timeout_s, meanwhile)
         except socket.timeout:
             self.close()
             raise ClientError(
@@ -183,15 +201,23 @@ def _send(connection: socket.socket, message: Any) -> None:
         return
 
 
-def _receive(connection: socket.socket, deadline: float) -> Any:
+def _receive(
+    connection: socket.socket, timeout_s: float, meanwhile: Callable[[], bool] | None
+) -> Any:
     """Reads one JSON object or array. The stream has no framing, so parsing finds the end."""
     data = bytearray()
+    deadline = time.monotonic() + timeout_s
     while True:
         remaining_s = deadline - time.monotonic()
         if remaining_s <= 0:
             raise socket.timeout
-        connection.settimeout(remaining_s)
-        chunk = connection.recv(1 << 20)
+        connection.settimeout(min(remaining_s, MEANWHILE_S) if meanwhile else remaining_s)
+        try:
+            chunk = connection.recv(1 << 20)
+        except socket.timeout:
+            if meanwhile and meanwhile():
+                deadline = time.monotonic() + timeout_s
+            continue
         if not chunk:
             raise ConnectionError("the connection closed")
         data += chunk

@@ -21,13 +21,21 @@ import json
 import math
 import shlex
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from .client import Client, Params
+from .text import printable
 
 MIB = 1 << 20
 
 Parse = Callable[[str], Any]
+
+
+class Parser(argparse.ArgumentParser):
+    """Its complaints quote words, which may have come from a file or from another command."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 class Argument:
@@ -107,6 +115,9 @@ def toggle(
     return Argument(spellings, text, param, action=action, required=required)
 
 
+JOB_RATE = opt("-m --mbytes-per-sec", "the most to copy in a second, in MiB", int)
+
+
 # Ways to parse a value, beside int and str. A ValueError becomes a usage message.
 
 
@@ -135,12 +146,12 @@ def as_json(result: Any) -> str:
 
 def as_text(result: Any) -> str:
     """A name without its quotes, for $(...)."""
-    return result if isinstance(result, str) else as_json(result)
+    return printable(result) if isinstance(result, str) else as_json(result)
 
 
 def as_words(result: Any) -> str:
     """A list of names on one line, quoted for a shell."""
-    return shlex.join(map(str, result))
+    return shlex.join(printable(str(name)) for name in result)
 
 
 # Conversions from what the user typed to what the method takes.
@@ -157,6 +168,7 @@ class Command:
     `convert` edits the parameters in place before they are sent; it raises ValueError for words
     that make no sense together. `method` is for a command named otherwise than its method. `run`
     replaces the one call, for a command that is no method: it gets the client and the parameters.
+    With `is_job`, a terminal shows the call's progress, and Ctrl-C cancels it.
     """
 
     def __init__(
@@ -168,6 +180,7 @@ class Command:
         convert: Callable[[Params], None] | None = None,
         method: str | None = None,
         run: Callable[[Client, Params], None] | None = None,
+        is_job: bool = False,
     ) -> None:
         self.name = name
         self.text = text
@@ -176,9 +189,10 @@ class Command:
         self.convert = convert
         self.method = method or name
         self.run = run
+        self.is_job = is_job
 
     def parser(self) -> argparse.ArgumentParser:
-        parser = argparse.ArgumentParser(description=self.text)
+        parser = Parser(description=self.text)
         parser.prog += f" [options] {self.name}"
         for argument in self.arguments:
             argument.add_to(parser)

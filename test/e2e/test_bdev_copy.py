@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.daemon import RpcError
+from harness.lvol import attached, create_store, create_volume, volumes, write
 from harness.memory import KIB, MIB
 from harness.serving import create_bdev, image_path, iostat, serve_blk
 from harness.wait import wait_until
@@ -28,6 +29,20 @@ def test_a_disk_is_copied_out_of_another_target(daemon, start_daemon):
     copy(daemon)
     assert image_path(daemon, "to").read_bytes() == data.ljust(6 * MIB, b"\xff")
     assert image_path(daemon, "to").stat().st_blocks * 512 < 3 * MIB
+
+
+def test_holes_are_neither_read_nor_written(daemon):
+    create_store(daemon, "malloc")
+    for name in ("from", "to"):
+        create_volume(daemon, name, 100 << 10)
+    write(daemon, "from", 50 << 30, b"x" * 512)
+    write(daemon, "to", 70 << 30, b"y" * 512)
+    copy(daemon, "lvs/from", "lvs/to")
+    assert iostat(daemon, "lvs/from")["bytes_read"] <= 64 * KIB
+    assert iostat(daemon, "lvs/to")["bytes_zeroed"] <= 64 * KIB
+    assert volumes(daemon)["to"]["num_allocated_clusters"] == 1
+    with attached(daemon, "to") as disk:
+        assert (disk.read(50 << 30, 512), disk.read(70 << 30, 512)) == (b"x" * 512, bytes(512))
 
 
 def test_refusals_write_nothing(daemon):

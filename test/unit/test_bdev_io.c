@@ -295,7 +295,7 @@ TEST(a_bad_request_never_reaches_the_device)
 				cases[i].status);
 		CHECK_EQ(bottom->received[op], 0);
 	}
-	bdev_set_read_only_wait(&bottom->bdev);
+	bdev_set_read_only_wait(&bottom->bdev, true);
 	for (enum bdev_op op = 0; op < BDEV_OP_COUNT; op++)
 		CHECK_EQ(bdev_io_wait(desc, op, 0, buffer, 0, op == BDEV_FLUSH ? 0 : 512),
 			 op == BDEV_READ || op == BDEV_FLUSH ? 0 : -EROFS);

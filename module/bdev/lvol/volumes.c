@@ -4,6 +4,8 @@
  */
 #include "lvol.h"
 
+#include <penstock/job.h>
+
 #define DEFAULT_RANGES 1024
 #define MAX_RANGES 65536
 
@@ -36,6 +38,21 @@ static struct lvol *volume_get_locked_wait(const char *name, struct lvstore **st
 		lvstore_unlock(*store);
 	}
 	return NULL;
+}
+
+/* The same, once no job is using the volume. `job` is the caller's own, or NULL. */
+static struct lvol *volume_get_idle_wait(const char *name, const struct job *job,
+					 struct lvstore **store, struct error *err)
+{
+	struct lvol *volume;
+
+	while ((volume = volume_get_locked_wait(name, store, err)) && lvol_is_busy(volume)) {
+		lvstore_unlock(*store);
+		if (job && job_check(job, err))
+			return NULL;
+		jobs_change_wait();
+	}
+	return volume;
 }
 
 /* Unlocks, and makes the reply. `created` may be NULL. */
@@ -79,23 +96,6 @@ RPC_METHOD(bdev_lvol_create, create_wait, struct create_args, RPC_RUNTIME,
 	   RPC_OPTIONAL(thin_provision, "Take space only as it is written"), STORE_PARAMS,
 	   RPC_IGNORED(clear_method));
 
-typedef int derive_fn(struct lvol *from, const char *name, struct lvol **created,
-		      struct error *err);
-
-static int derive_wait(derive_fn *run_wait, const char *from, const char *name, json_t **result,
-		       struct error *err)
-{
-	struct lvstore *store;
-	struct lvol *volume = volume_get_locked_wait(from, &store, err), *created = NULL;
-
-	if (!volume)
-		return -ENODEV;
-
-	int rc = run_wait(volume, name, &created, err);
-
-	return reply(store, rc, created, result);
-}
-
 struct snapshot_args {
 	const char *lvol_name, *snapshot_name;
 };
@@ -103,8 +103,16 @@ struct snapshot_args {
 static int snapshot_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct snapshot_args *args = data;
+	struct lvstore *store;
+	struct lvol *volume = volume_get_idle_wait(args->lvol_name, NULL, &store, err),
+		    *created = NULL;
 
-	return derive_wait(lvol_snapshot_wait, args->lvol_name, args->snapshot_name, result, err);
+	if (!volume)
+		return -ENODEV;
+
+	int rc = lvol_snapshot_wait(volume, args->snapshot_name, &created, err);
+
+	return reply(store, rc, created, result);
 }
 
 RPC_METHOD(bdev_lvol_snapshot, snapshot_wait, struct snapshot_args, RPC_RUNTIME,
@@ -119,8 +127,16 @@ struct clone_args {
 static int clone_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct clone_args *args = data;
+	struct lvstore *store;
+	struct lvol *volume = volume_get_locked_wait(args->snapshot_name, &store, err),
+		    *created = NULL;
 
-	return derive_wait(lvol_clone_wait, args->snapshot_name, args->clone_name, result, err);
+	if (!volume)
+		return -ENODEV;
+
+	int rc = lvol_clone_wait(volume, args->clone_name, &created, err);
+
+	return reply(store, rc, created, result);
 }
 
 RPC_METHOD(bdev_lvol_clone, clone_wait, struct clone_args, RPC_RUNTIME,
@@ -158,35 +174,75 @@ RPC_METHOD(
 
 struct volume_args {
 	const char *name;
-	uint64_t size_in_mib;
+	uint64_t size_in_mib, mbytes_per_sec;
 };
 
-#define VOLUME_METHOD(method, function, text)                                                  \
-	static int method##_wait(const void *data, json_t **result, struct error *err)         \
-	{                                                                                      \
-		const struct volume_args *args = data;                                         \
-		struct lvstore *store;                                                         \
-		struct lvol *volume = volume_get_locked_wait(args->name, &store, err);         \
-                                                                                               \
-		return volume ? reply(store, function(volume, err), NULL, result) : -ENODEV;   \
-	}                                                                                      \
-	RPC_METHOD(method, method##_wait, struct volume_args, RPC_RUNTIME | RPC_CHANGES, text, \
-		   RPC_REQUIRED(name, VOLUME_HELP))
+static int delete_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct volume_args *args = data;
+	struct lvstore *store;
+	struct lvol *volume = volume_get_locked_wait(args->name, &store, err);
 
-VOLUME_METHOD(bdev_lvol_delete, lvol_delete_wait,
-	      "Deletes a volume, or a snapshot whatever its clones.");
-VOLUME_METHOD(bdev_lvol_set_read_only, lvol_set_read_only_wait,
-	      "Makes a volume read-only for good.");
-VOLUME_METHOD(bdev_lvol_inflate, lvol_inflate_wait,
-	      "Makes a volume thick, with its own copy of all that it shared.");
-VOLUME_METHOD(bdev_lvol_decouple_parent, lvol_decouple_wait,
-	      "Makes a volume independent of its parent, or of its image. It stays thin.");
+	return volume ? reply(store, lvol_delete_wait(volume, err), NULL, result) : -ENODEV;
+}
+
+RPC_METHOD(bdev_lvol_delete, delete_wait, struct volume_args, RPC_RUNTIME | RPC_CHANGES,
+	   "Deletes a volume, or a snapshot whatever its clones.", RPC_REQUIRED(name, VOLUME_HELP));
+
+static int set_read_only_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct volume_args *args = data;
+	struct lvstore *store;
+	struct lvol *volume = volume_get_idle_wait(args->name, NULL, &store, err);
+
+	return volume ? reply(store, lvol_set_read_only_wait(volume, err), NULL, result) : -ENODEV;
+}
+
+RPC_METHOD(bdev_lvol_set_read_only, set_read_only_wait, struct volume_args,
+	   RPC_RUNTIME | RPC_CHANGES, "Makes a volume read-only for good.",
+	   RPC_REQUIRED(name, VOLUME_HELP));
+
+static int run_job_wait(const char *kind,
+			int (*run_wait)(struct lvol *volume, struct job *job, struct error *err),
+			const struct volume_args *args, json_t **result, struct error *err)
+{
+	struct job *job = job_begin(&(struct job_options){
+		.kind = kind, .dst_name = args->name, .mbytes_per_sec = args->mbytes_per_sec});
+	struct lvstore *store;
+	struct lvol *volume = volume_get_idle_wait(args->name, job, &store, err);
+
+	if (!volume)
+		return job_end(job, err->code, err);
+
+	int rc = job_end(job, run_wait(volume, job, err), err);
+	int code = reply(store, rc, NULL, result);
+
+	return rc == -ECANCELED ? rc : code;
+}
+
+static int inflate_wait(const void *data, json_t **result, struct error *err)
+{
+	return run_job_wait("inflate", lvol_inflate_wait, data, result, err);
+}
+
+RPC_METHOD(bdev_lvol_inflate, inflate_wait, struct volume_args, RPC_RUNTIME | RPC_CHANGES,
+	   "Makes a volume thick, with its own copy of all that it shared, as a job.",
+	   RPC_REQUIRED(name, VOLUME_HELP), JOB_RATE_PARAM);
+
+static int decouple_wait(const void *data, json_t **result, struct error *err)
+{
+	return run_job_wait("decouple", lvol_decouple_wait, data, result, err);
+}
+
+RPC_METHOD(bdev_lvol_decouple_parent, decouple_wait, struct volume_args, RPC_RUNTIME | RPC_CHANGES,
+	   "Makes a volume independent of its parent, or of its image, as a job. It stays thin.",
+	   RPC_REQUIRED(name, VOLUME_HELP), JOB_RATE_PARAM);
 
 static int resize_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct volume_args *args = data;
 	struct lvstore *store;
-	struct lvol *volume = volume_get_locked_wait(args->name, &store, err);
+	struct lvol *volume = volume_get_idle_wait(args->name, NULL, &store, err);
 
 	if (!volume)
 		return -ENODEV;
@@ -205,7 +261,7 @@ static int rename_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct rename_args *args = data;
 	struct lvstore *store;
-	struct lvol *volume = volume_get_locked_wait(args->old_name, &store, err);
+	struct lvol *volume = volume_get_idle_wait(args->old_name, NULL, &store, err);
 
 	if (!volume)
 		return -ENODEV;
@@ -220,7 +276,7 @@ static int revert_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct snapshot_args *args = data;
 	struct lvstore *store;
-	struct lvol *volume = volume_get_locked_wait(args->lvol_name, &store, err);
+	struct lvol *volume = volume_get_idle_wait(args->lvol_name, NULL, &store, err);
 
 	if (!volume)
 		return -ENODEV;

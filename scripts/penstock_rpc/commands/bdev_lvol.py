@@ -1,6 +1,6 @@
 """Volume stores, and their volumes, snapshots and clones."""
 
-from penstock_rpc.table import Command, arg, as_json, as_text, flag, opt
+from penstock_rpc.table import JOB_RATE, Command, arg, as_json, as_text, flag, opt
 
 VOLUME_HELP = "the volume's UUID, or store/volume"
 VOLUME = arg("name", VOLUME_HELP)
@@ -84,8 +84,16 @@ COMMANDS = [
     ),
     Command("bdev_lvol_resize", "Resize a volume.", VOLUME, SIZE),
     Command("bdev_lvol_set_read_only", "Make a volume read-only for good.", VOLUME),
-    Command("bdev_lvol_inflate", "Make a volume thick and independent.", VOLUME),
-    Command("bdev_lvol_decouple_parent", "Make a volume independent of its parent.", VOLUME),
+    Command(
+        "bdev_lvol_inflate", "Make a volume thick and independent.", VOLUME, JOB_RATE, is_job=True
+    ),
+    Command(
+        "bdev_lvol_decouple_parent",
+        "Make a volume independent of its parent.",
+        VOLUME,
+        JOB_RATE,
+        is_job=True,
+    ),
     Command("bdev_lvol_delete", "Delete a volume or a snapshot.", VOLUME),
     Command(
         "bdev_lvol_revert",

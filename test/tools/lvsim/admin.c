@@ -4,6 +4,7 @@
  */
 #include "sim.h"
 
+#include <penstock/job.h>
 #include <stdio.h>
 
 static struct error err;
@@ -139,15 +140,23 @@ static void shrink_and_grow_wait(struct volume *volume)
 	admin_restore_size_wait(volume);
 }
 
+static void run_job_wait(int (*run_wait)(struct lvol *volume, struct job *job, struct error *err),
+			 struct lvol *lvol)
+{
+	struct job *job = job_begin(&(struct job_options){.kind = "simulation"});
+
+	succeeded(job_end(job, run_wait(lvol, job, &err), &err));
+}
+
 static void change_wait(struct volume *volume, const struct volume *other)
 {
 	struct lvol *lvol = volume_find(volume);
 	struct lvol_info info = lvol_info(lvol);
 
 	if (random_one_in(8))
-		succeeded(lvol_inflate_wait(lvol, &err));
+		run_job_wait(lvol_inflate_wait, lvol);
 	else if (random_one_in(6) && (info.parent || info.image_uuid))
-		succeeded(lvol_decouple_wait(lvol, &err));
+		run_job_wait(lvol_decouple_wait, lvol);
 	else if (random_one_in(5) && !volume->read_only)
 		shrink_and_grow_wait(volume);
 	else if (random_one_in(2) && !volume->read_only && other->existence && other->read_only)

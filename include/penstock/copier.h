@@ -1,0 +1,46 @@
+/*
+ * Copying between bdevs. For the control thread.
+ *
+ * A copier keeps several chunks under way, on all the reactors, as ordinary requests. It holds no
+ * lock and pauses nothing. Where a source changes during the copy, copy through a bdev that knows
+ * of that: its extents say what is left to copy, and it may drop a write that has been overtaken.
+ */
+#pragma once
+
+#include <penstock/job.h>
+
+#define COPIER_GRAIN BDEV_MAX_BLOCK_SIZE /* suits any two bdevs */
+
+struct copier_options {
+	struct bdev_desc *from, *to;
+	struct job *job; /* sets the rate, can stop the copy, and is told of progress; or NULL */
+	/* Aligned runs of so many zeros are written as a hole. A power of two, or 0 for none. */
+	uint32_t grain;
+};
+
+/* Ranges. */
+
+struct copier;
+
+int copier_open(const struct copier_options *options, struct copier **copier, struct error *err);
+
+/*
+ * These return once the last of the range is under way, so what they write comes in any order. A
+ * failure may be that of an earlier range, and copier_close_wait() explains it.
+ */
+int copier_copy_wait(struct copier *copier, uint64_t from_offset, uint64_t to_offset,
+		     uint64_t length);
+int copier_zero_wait(struct copier *copier, uint64_t to_offset, uint64_t length);
+
+/* Waits for what is under way, and returns the first failure. Nothing has been flushed. */
+int copier_close_wait(struct copier *copier, struct error *err);
+
+/* Whole bdevs. */
+
+enum copy_holes {
+	COPY_HOLES_AS_ZEROS,
+	COPY_HOLES_NEVER, /* the destination keeps what it has there */
+};
+
+/* Copies `from` onto the start of `to` and flushes that. It needs a job and a grain. */
+int copy_bdev_wait(const struct copier_options *options, enum copy_holes holes, struct error *err);

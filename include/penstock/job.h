@@ -1,0 +1,61 @@
+/*
+ * Jobs: long operations, which the operator can watch, slow down and cancel. For the control
+ * thread.
+ *
+ * One fiber does a job's work, from job_begin() to job_end(). Others only ask it to stop, and it
+ * ends once its requests have.
+ */
+#pragma once
+
+#include <penstock/bdev.h>
+#include <penstock/rpc.h>
+
+#define JOB_HISTORY 256 /* ended jobs that are still listed */
+
+struct job;
+
+struct job_options {
+	const char *kind;		 /* a literal */
+	const char *src_name, *dst_name; /* copied; either may be NULL */
+	uint64_t mbytes_per_sec;	 /* 0: no limit */
+};
+
+/* For a method that begins a job, whose arguments have a uint64_t of this name. */
+#define JOB_RATE_HELP "The most to copy in a second, in MiB; 0 for no limit"
+#define JOB_RATE_RANGE RPC_RANGE(0, INT64_MAX / MiB)
+#define JOB_RATE_PARAM RPC_OPTIONAL(mbytes_per_sec, JOB_RATE_HELP, JOB_RATE_RANGE)
+
+struct job *job_begin(const struct job_options *options);
+
+/* Takes and returns the outcome, which `err` explains. The job is not to be used again. */
+int job_end(struct job *job, int rc, const struct error *err);
+
+uint64_t job_id(const struct job *job);
+
+/* Opens a bdev whose removal fails the job. Close it before the job ends. */
+int job_open_wait(struct job *job, struct bdev *bdev, enum bdev_access access,
+		  struct bdev_desc **desc, struct error *err);
+
+/* Holes count as done when they have been passed. */
+void job_set_total(struct job *job, uint64_t bytes);
+void job_advance(struct job *job, uint64_t bytes);
+
+/* For a job that has caught up, and goes on until the operator completes or cancels it. */
+void job_set_ready(struct job *job);
+
+/* Asks a job to stop; the first reason counts. -ECANCELED cancels it, and any other fails it. */
+void job_abort(struct job *job, int code, const char *format, ...) PRINTF_LIKE(3, 4);
+
+/* 0, or the reason for which the job is to stop. */
+int job_check(const struct job *job, struct error *err);
+
+/* Waits until the job's rate allows so many bytes more, and returns as job_check() does. */
+int job_pace_wait(struct job *job, uint64_t bytes, struct error *err);
+
+void job_set_rate(struct job *job, uint64_t mbytes_per_sec);
+
+/* Returns when any job has ended or been asked to stop. */
+void jobs_change_wait(void);
+
+/* Cancels every job, now and from now on. */
+void jobs_stop(void);

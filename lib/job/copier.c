@@ -1,0 +1,263 @@
+/*
+ * The copier's pipeline. A fiber hands chunks to the reactors in turn; each chunk is read, searched
+ * for zeros and written there, so the control thread touches no data and hears of it only once.
+ */
+#include "internal.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define CHUNK_COUNT 8
+#define ZEROING_BYTES (32 * MiB) /* at once, where the device does it without data */
+#define PACED_CHUNKS_PER_SECOND 50
+
+/* The reactor's while it is busy, and otherwise the control thread's. */
+struct chunk {
+	_Alignas(CACHE_LINE) struct copier *copier;
+	struct reactor *reactor;
+	char *buffer;
+	uint64_t from_offset, to_offset, length;
+	bool has_data; /* or else it is all zeros */
+
+	uint64_t written; /* where the request that is under way begins */
+	int status;
+	struct message message;
+	struct deferred next_write;
+	struct gate gate;
+	struct bdev_io io;
+	struct iovec iov;
+
+	bool busy; /* always the control thread's */
+};
+
+struct copier {
+	struct copier_options options;
+	uint64_t chunk_bytes;
+	char *buffers;
+	bool stopping; /* reactors look, with load_once() */
+
+	unsigned busy_count, next_reactor;
+	struct error failure;
+	struct condition *changed, own_condition;
+	struct chunk chunks[CHUNK_COUNT];
+};
+
+static int explain(const struct chunk *chunk, struct error *err)
+{
+	const struct copier_options *options = &chunk->copier->options;
+	bool read = chunk->io.op == BDEV_READ;
+
+	return error_set(err, chunk->status, "cannot %s bdev %s at byte %" PRIu64 ": %s",
+			 read ? "read" : "write", bdev_of(read ? options->from : options->to)->name,
+			 read ? chunk->from_offset : chunk->to_offset + chunk->written,
+			 strerror(-chunk->status));
+}
+
+static void take_back(struct message *message)
+{
+	struct chunk *chunk = container_of(message, struct chunk, message);
+	struct copier *copier = chunk->copier;
+
+	if (chunk->status && !copier->failure.code)
+		explain(chunk, &copier->failure);
+	if (copier->options.job)
+		job_advance(copier->options.job, chunk->written);
+	chunk->busy = false;
+	copier->busy_count--;
+	condition_broadcast(copier->changed);
+}
+
+/* On a reactor. */
+
+static void transferred(struct bdev_io *io, int status)
+{
+	struct chunk *chunk = container_of(io, struct chunk, io);
+
+	chunk->status = status;
+	if (!status && io->op != BDEV_READ)
+		chunk->written += io->length;
+	defer(&chunk->next_write);
+}
+
+static void submit(struct chunk *chunk, enum bdev_op op, uint64_t length)
+{
+	const struct copier_options *options = &chunk->copier->options;
+	bool zeroes = op == BDEV_WRITE_ZEROES;
+
+	chunk->iov = (struct iovec){chunk->buffer + chunk->written, length};
+	chunk->io = (struct bdev_io){
+		.op = op,
+		.flags = zeroes ? BDEV_IO_MAY_UNMAP : 0,
+		.offset = op == BDEV_READ ? chunk->from_offset : chunk->to_offset + chunk->written,
+		.length = length,
+		.iov = &chunk->iov,
+		.iov_count = !zeroes,
+		.done = transferred,
+	};
+	bdev_submit(bdev_channel(op == BDEV_READ ? options->from : options->to), &chunk->io);
+}
+
+static bool grain_is_zero(const struct chunk *chunk, uint64_t at)
+{
+	const char *grain = chunk->buffer + at;
+	uint64_t length = MIN(chunk->copier->options.grain, chunk->length - at);
+
+	return !grain[0] && !memcmp(grain, grain + 1, length - 1);
+}
+
+/* Writes the next run of data, or of zeros. */
+static void write_next(struct deferred *deferred)
+{
+	struct chunk *chunk = container_of(deferred, struct chunk, next_write);
+	uint64_t grain = chunk->copier->options.grain, end = chunk->length;
+	bool zero = !chunk->has_data;
+
+	if (chunk->status || chunk->written == chunk->length ||
+	    load_once(chunk->copier->stopping)) {
+		gate_leave(&chunk->gate, 1);
+		chunk->message.deliver = take_back;
+		control_post(&chunk->message);
+		return;
+	}
+	if (chunk->has_data && grain) {
+		zero = grain_is_zero(chunk, chunk->written);
+		end = chunk->written;
+		do
+			end = MIN(end + grain, chunk->length);
+		while (end < chunk->length && grain_is_zero(chunk, end) == zero);
+	}
+	submit(chunk, zero ? BDEV_WRITE_ZEROES : BDEV_WRITE, end - chunk->written);
+}
+
+static void begin(struct message *message)
+{
+	struct chunk *chunk = container_of(message, struct chunk, message);
+
+	if (!chunk->has_data) {
+		write_next(&chunk->next_write);
+		return;
+	}
+	/* Some devices leave a read's buffer alone. */
+	memset(chunk->buffer, 0, chunk->length);
+	submit(chunk, BDEV_READ, chunk->length);
+}
+
+/* In the fiber. */
+
+int copier_open(const struct copier_options *options, struct copier **opened, struct error *err)
+{
+	uint64_t chunk_bytes = MAX(CHUNK_BYTES, options->grain);
+	char *buffers = lazy_map(CHUNK_COUNT * chunk_bytes);
+
+	if (!buffers)
+		return error_set(err, -ENOMEM, "there is no memory to copy with");
+
+	struct copier *copier = *opened = zalloc_aligned(sizeof(*copier));
+
+	copier->options = *options;
+	copier->chunk_bytes = chunk_bytes;
+	copier->buffers = buffers;
+	copier->changed = options->job ? &options->job->changed : &copier->own_condition;
+	for (unsigned i = 0; i < CHUNK_COUNT; i++)
+		copier->chunks[i] = (struct chunk){.copier = copier,
+						   .buffer = buffers + i * chunk_bytes,
+						   .next_write.run = write_next};
+	return 0;
+}
+
+/* Returns the first failure, with no more than so many chunks under way unless there is one. */
+static int thin_out_wait(struct copier *copier, unsigned most)
+{
+	for (;;) {
+		if (!copier->failure.code && copier->options.job)
+			job_check(copier->options.job, &copier->failure);
+		if (copier->failure.code || copier->busy_count <= most)
+			return copier->failure.code;
+		condition_wait(copier->changed, WAIT_FOREVER);
+	}
+}
+
+/* At a low rate, small chunks keep the flow even. */
+static uint64_t longest_transfer(const struct copier *copier)
+{
+	const struct job *job = copier->options.job;
+	uint64_t unit = MAX(copier->options.grain, COPIER_GRAIN);
+	uint64_t share = job ? job->mbytes_per_sec * MiB / PACED_CHUNKS_PER_SECOND : 0;
+
+	return share ? MIN(MAX(round_down(share, unit), unit), copier->chunk_bytes)
+		     : copier->chunk_bytes;
+}
+
+static struct chunk *take_chunk(struct copier *copier)
+{
+	struct chunk *chunk = copier->chunks;
+
+	while (chunk->busy)
+		chunk++;
+	chunk->busy = true;
+	chunk->reactor = reactor_at(copier->next_reactor++ % reactor_count());
+	chunk->written = chunk->status = 0;
+	chunk->message.deliver = begin;
+	gate_enter(&chunk->gate, 1);
+	copier->busy_count++;
+	return chunk;
+}
+
+static int hand_out_wait(struct copier *copier, bool has_data, uint64_t from_offset,
+			 uint64_t to_offset, uint64_t length)
+{
+	struct job *job = copier->options.job;
+	bool transfers = has_data || !bdev_supports(bdev_of(copier->options.to), BDEV_WRITE_ZEROES);
+
+	for (uint64_t at = 0, step; at < length; at += step) {
+		step = MIN(length - at, transfers ? longest_transfer(copier) : ZEROING_BYTES);
+		if (job && transfers)
+			job_pace_wait(job, step, NULL);
+		if (thin_out_wait(copier, CHUNK_COUNT - 1))
+			break;
+
+		struct chunk *chunk = take_chunk(copier);
+
+		chunk->has_data = has_data;
+		chunk->from_offset = from_offset + at;
+		chunk->to_offset = to_offset + at;
+		chunk->length = step;
+		reactor_post(chunk->reactor, &chunk->message);
+	}
+	return copier->failure.code;
+}
+
+int copier_copy_wait(struct copier *copier, uint64_t from_offset, uint64_t to_offset,
+		     uint64_t length)
+{
+	return hand_out_wait(copier, true, from_offset, to_offset, length);
+}
+
+int copier_zero_wait(struct copier *copier, uint64_t to_offset, uint64_t length)
+{
+	return hand_out_wait(copier, false, 0, to_offset, length);
+}
+
+/* A drain lets through what a bdev's rate limit is holding back. */
+static void give_up_wait(struct copier *copier)
+{
+	store_once(copier->stopping, true);
+	for (struct chunk *chunk = copier->chunks; chunk < copier->chunks + CHUNK_COUNT; chunk++)
+		if (chunk->busy)
+			throttle_drain_wait(chunk->reactor, &chunk->gate, WAIT_FOREVER);
+	while (copier->busy_count)
+		condition_wait(copier->changed, WAIT_FOREVER);
+}
+
+int copier_close_wait(struct copier *copier, struct error *err)
+{
+	int rc = thin_out_wait(copier, 0);
+
+	if (rc) {
+		give_up_wait(copier);
+		error_set(err, rc, "%s", copier->failure.message);
+	}
+	lazy_unmap(copier->buffers, CHUNK_COUNT * copier->chunk_bytes);
+	free(copier);
+	return rc;
+}

@@ -1,0 +1,34 @@
+/* What the files of lib/job share. */
+#pragma once
+
+#include <penstock/copier.h>
+#include <penstock/throttle.h>
+
+#define CHUNK_BYTES MiB /* what a copier reads at once */
+
+enum job_state { JOB_RUNNING, JOB_READY, JOB_DONE, JOB_FAILED, JOB_CANCELLED };
+
+struct job {
+	struct throttle_bucket bucket;
+	struct throttle_account account;
+	uint64_t mbytes_per_sec;
+
+	uint64_t id;
+	const char *kind;
+	char *src_name, *dst_name;
+	json_t *call_id; /* of the request that began it, or NULL */
+	enum job_state state;
+	uint64_t bytes_done, bytes_total;
+	struct error error;	  /* why it is to stop; once it has ended, why it did */
+	struct condition changed; /* for its own fiber */
+	struct list link;	  /* in `jobs` */
+	struct list history_link;
+};
+
+/* In the order of their ids. */
+extern struct list jobs;
+
+static inline bool job_has_ended(const struct job *job)
+{
+	return job->state >= JOB_DONE;
+}

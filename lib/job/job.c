@@ -1,0 +1,182 @@
+/* The life of a job, and its rate. */
+#include "internal.h"
+
+#include <inttypes.h>
+#include <penstock/env.h>
+#include <penstock/log.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+/* A job that was held up for no longer than this makes the time up. */
+#define BURST_US 100000
+#define MAX_NAME_BYTES 256 /* as listed, which bounds the history */
+
+struct list jobs = LIST_INIT(jobs);
+
+static struct list history = LIST_INIT(history); /* in the order in which they ended */
+static unsigned history_length;
+static struct condition any_changed;
+static bool stopping;
+
+static void cancel_for_stop(struct job *job)
+{
+	job_abort(job, -ECANCELED, "the daemon is stopping");
+}
+
+static char *copy_name(const char *name)
+{
+	return name ? string_printf("%.*s", MAX_NAME_BYTES, name) : NULL;
+}
+
+struct job *job_begin(const struct job_options *options)
+{
+	static uint64_t last_id;
+	struct job *job = zalloc_aligned(sizeof(*job));
+	json_t *call_id = rpc_call_id();
+
+	ASSERT_CONTROL_THREAD();
+	job->id = ++last_id;
+	job->kind = options->kind;
+	job->src_name = copy_name(options->src_name);
+	job->dst_name = copy_name(options->dst_name);
+	if (json_is_number(call_id) ||
+	    (json_is_string(call_id) && json_string_length(call_id) <= MAX_NAME_BYTES))
+		job->call_id = json_incref(call_id);
+	job_set_rate(job, options->mbytes_per_sec);
+	list_append(&jobs, &job->link);
+	if (stopping)
+		cancel_for_stop(job);
+	return job;
+}
+
+static void forget(struct job *job)
+{
+	list_remove(&job->link);
+	list_remove(&job->history_link);
+	json_decref(job->call_id);
+	free(job->src_name);
+	free(job->dst_name);
+	free(job);
+}
+
+int job_end(struct job *job, int rc, const struct error *err)
+{
+	assert(!job_has_ended(job));
+	if (rc) {
+		job->state = rc == -ECANCELED ? JOB_CANCELLED : JOB_FAILED;
+		error_set(&job->error, rc, "%s", err->message);
+	} else {
+		job->state = JOB_DONE;
+		job->error = (struct error){0};
+		job->bytes_done = job->bytes_total;
+	}
+	log_info("job %" PRIu64 " (%s): %s", job->id, job->kind, rc ? err->message : "done");
+	list_append(&history, &job->history_link);
+	if (history_length == JOB_HISTORY)
+		forget(container_of(history.next, struct job, history_link));
+	else
+		history_length++;
+	condition_broadcast(&any_changed);
+	return rc;
+}
+
+uint64_t job_id(const struct job *job)
+{
+	return job->id;
+}
+
+void job_set_total(struct job *job, uint64_t bytes)
+{
+	job->bytes_total = bytes;
+}
+
+void job_advance(struct job *job, uint64_t bytes)
+{
+	job->bytes_done += bytes;
+}
+
+void job_set_ready(struct job *job)
+{
+	assert(job->state == JOB_RUNNING);
+	job->state = JOB_READY;
+}
+
+/* Stopping. */
+
+void job_abort(struct job *job, int code, const char *format, ...)
+{
+	va_list args;
+
+	if (job->error.code || job_has_ended(job))
+		return;
+	job->error.code = code;
+	va_start(args, format);
+	vsnprintf(job->error.message, sizeof(job->error.message), format, args);
+	va_end(args);
+	condition_broadcast(&job->changed);
+	condition_broadcast(&any_changed);
+}
+
+int job_check(const struct job *job, struct error *err)
+{
+	return job->error.code ? error_set(err, job->error.code, "%s", job->error.message) : 0;
+}
+
+static void bdev_event(struct bdev_desc *desc, enum bdev_event event, void *job)
+{
+	if (event == BDEV_EVENT_REMOVE)
+		job_abort(job, -ENODEV, "bdev %s is being removed", bdev_of(desc)->name);
+}
+
+int job_open_wait(struct job *job, struct bdev *bdev, enum bdev_access access,
+		  struct bdev_desc **desc, struct error *err)
+{
+	AUTO_FREE char *user =
+		string_printf("%s %s (job %" PRIu64 ")", strchr("aeiou", *job->kind) ? "an" : "a",
+			      job->kind, job->id);
+	struct bdev_open_options options = {
+		.access = access, .user = user, .event_wait = bdev_event, .arg = job};
+
+	return bdev_open_wait(bdev, &options, desc, err);
+}
+
+void jobs_change_wait(void)
+{
+	condition_wait(&any_changed, WAIT_FOREVER);
+}
+
+void jobs_stop(void)
+{
+	struct job *job;
+
+	stopping = true;
+	list_for_each(job, &jobs, link)
+		cancel_for_stop(job);
+}
+
+/* The rate. */
+
+void job_set_rate(struct job *job, uint64_t mbytes_per_sec)
+{
+	job->mbytes_per_sec = mbytes_per_sec;
+	job->account = (struct throttle_account){0};
+	if (mbytes_per_sec) {
+		throttle_bucket_init(&job->bucket, mbytes_per_sec * MiB, 0, BURST_US);
+		job->bucket.next_ticks = env_ticks(); /* with nothing saved up */
+		throttle_account_add(&job->account, &job->bucket, true);
+	}
+	condition_broadcast(&job->changed);
+}
+
+int job_pace_wait(struct job *job, uint64_t bytes, struct error *err)
+{
+	for (;;) {
+		uint64_t now_ticks = env_ticks();
+
+		if (job->error.code || throttle_admit(&job->account, bytes, now_ticks))
+			return job_check(job, err);
+		condition_wait(&job->changed,
+			       env_ticks_to_ns(job->account.ready_ticks - now_ticks) / 1000 + 1);
+	}
+}

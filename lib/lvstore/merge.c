@@ -1,0 +1,291 @@
+/*
+ * Merging. A deleted snapshot leaves holes in its clusters, just where its clones have clusters of
+ * their own. Without this, a volume that is backed up every night would come to take 64 clusters
+ * for one.
+ *
+ * It goes in slices. Both clusters of each merge are pinned, so that nobody writes either; data is
+ * copied into the holes of one, where no map looks; and the slice's records then make it count. The
+ * mapper is held to plan and to record, and not in between. Only the volume's writes to clusters
+ * that it owned before the pin wait for the copy, since they would otherwise need space.
+ */
+#include "internal.h"
+
+#include <penstock/copier.h>
+
+#define SLICE_BYTES (4 * MiB)
+#define SLICE_RECORDS 64
+#define SLICE_CLUSTERS 4096 /* looked at */
+#define MAX_MERGES (SLICE_RECORDS + NODE_SLOTS)
+
+struct merge {
+	uint32_t cluster, from, to;
+	uint64_t granules;
+	bool owned;
+};
+
+struct slice {
+	struct lvol *volume;
+	uint32_t clusters[SLICE_RECORDS],
+		cluster_count; /* that seemed to have something to merge */
+	struct merge merges[MAX_MERGES];
+	unsigned merge_count;
+};
+
+_Static_assert(MAX_MERGES * sizeof(struct merge_record) <=
+		       sizeof(((struct meta_block *)0)->records),
+	       "a slice is one block");
+
+bool merge_is_fencing(const struct slice *slice, uint32_t cluster)
+{
+	for (unsigned i = 0; i < slice->merge_count; i++)
+		if (slice->merges[i].cluster == cluster && slice->merges[i].owned)
+			return true;
+	return false;
+}
+
+/* Planning. */
+
+struct candidate {
+	uint32_t cluster;
+	uint64_t used; /* granules, by any volume */
+	bool owned;    /* merging such a one with a shared one would make overwrites need space */
+};
+
+static bool can_merge(const struct candidate *a, const struct candidate *b)
+{
+	return a->used && b->used && !(a->used & b->used) && a->owned == b->owned;
+}
+
+static bool any_can_merge(const struct candidate *candidates, unsigned count)
+{
+	for (unsigned i = 0; i < count; i++)
+		for (unsigned j = 0; j < i; j++)
+			if (can_merge(&candidates[i], &candidates[j]))
+				return true;
+	return false;
+}
+
+static int fullest_first(const void *a, const void *b)
+{
+	return __builtin_popcountll(((const struct candidate *)b)->used) -
+	       __builtin_popcountll(((const struct candidate *)a)->used);
+}
+
+/* Returns how many there are, or 0 where no two can be merged. */
+static unsigned find_candidates(const struct lvol *volume, uint32_t cluster,
+				struct candidate *candidates)
+{
+	const struct lvstore *store = volume->store;
+	struct layout layout;
+	unsigned count = 0;
+
+	map_layout(volume, cluster, &layout);
+	for (const struct part *part = layout.parts; part < layout.parts + layout.count; part++)
+		if (is_cluster(part->source))
+			candidates[count++] = (struct candidate){
+				part->source, part->granules,
+				part->granules & layout.owned &&
+					!(volume->state.flags & VOLUME_READ_ONLY)};
+	if (!any_can_merge(candidates, count))
+		return 0;
+	for (size_t i = 0; i < store->volume_count; i++) {
+		const struct lvol *other = store->volumes[i];
+		bool grew = false;
+
+		if (other->state.family != volume->state.family ||
+		    cluster >= other->state.cluster_count)
+			continue;
+		map_layout(other, cluster, &layout);
+		for (unsigned j = 0; j < count; j++) {
+			uint64_t used = layout_granules_in(&layout, candidates[j].cluster);
+
+			grew |= (used & ~candidates[j].used) != 0;
+			candidates[j].used |= used;
+		}
+		if (grew && !any_can_merge(candidates, count))
+			return 0;
+	}
+	qsort(candidates, count, sizeof(*candidates), fullest_first);
+	return count;
+}
+
+/* Adds one cluster's merges to the slice, and returns how many bytes they move. */
+static uint64_t plan_cluster(struct slice *slice, uint32_t cluster)
+{
+	struct candidate candidates[NODE_SLOTS];
+	unsigned count = find_candidates(slice->volume, cluster, candidates);
+	uint64_t granule_count = 0;
+
+	for (struct candidate *from = candidates; from < candidates + count; from++) {
+		for (struct candidate *to = candidates; to < from; to++) {
+			if (!can_merge(from, to))
+				continue;
+			slice->merges[slice->merge_count++] = (struct merge){
+				cluster, from->cluster, to->cluster, from->used, from->owned};
+			granule_count += __builtin_popcountll(from->used);
+			to->used |= from->used;
+			from->used = 0;
+		}
+	}
+	return granule_count << slice->volume->store->granule_shift;
+}
+
+/* Reads the maps as a reactor does, so what it finds is a hint. Returns where it stopped. */
+static uint32_t search_wait(struct slice *slice, uint32_t cluster)
+{
+	const struct lvol *volume = slice->volume;
+	uint64_t bytes = 0;
+
+	slice->cluster_count = slice->merge_count = 0;
+	for (unsigned steps = 0; steps < SLICE_CLUSTERS && cluster < volume->state.cluster_count &&
+				 slice->merge_count < SLICE_RECORDS && bytes < SLICE_BYTES;
+	     steps++, cluster++) {
+		struct place place = place_of(volume->store->arena, volume, cluster);
+		uint64_t more = is_table(place.entry) ? plan_cluster(slice, cluster) : 0;
+
+		if (more)
+			slice->clusters[slice->cluster_count++] = cluster;
+		if (place.leaf == LEAF_EMPTY)
+			cluster |= NODE_SLOTS - 1;
+		bytes += more;
+		fiber_share_wait();
+	}
+	return MIN(cluster, volume->state.cluster_count);
+}
+
+/* With the mapper held. */
+static void plan_and_pin(struct slice *slice)
+{
+	struct lvstore *store = slice->volume->store;
+
+	slice->merge_count = 0;
+	for (unsigned i = 0; i < slice->cluster_count && slice->merge_count < SLICE_RECORDS; i++)
+		plan_cluster(slice, slice->clusters[i]);
+	for (unsigned i = 0; i < slice->merge_count; i++) {
+		map_pin(store, slice->merges[i].from);
+		map_pin(store, slice->merges[i].to);
+	}
+	slice->volume->merging = slice;
+}
+
+static void unpin(struct slice *slice)
+{
+	for (unsigned i = 0; i < slice->merge_count; i++) {
+		map_unpin(slice->volume->store, slice->merges[i].from);
+		map_unpin(slice->volume->store, slice->merges[i].to);
+	}
+	slice->volume->merging = NULL;
+}
+
+/* Moving. */
+
+static uint64_t bytes_to_move(const struct slice *slice)
+{
+	uint64_t granule_count = 0;
+
+	for (unsigned i = 0; i < slice->merge_count; i++)
+		granule_count += __builtin_popcountll(slice->merges[i].granules);
+	return granule_count << slice->volume->store->granule_shift;
+}
+
+static int copy_granules_wait(struct copier *copier, const struct lvstore *store,
+			      const struct merge *merge)
+{
+	int rc = 0;
+
+	for (uint64_t left = merge->granules, run; left && rc == 0; left &= ~run) {
+		uint64_t at = (uint64_t)lowest_bit(left) << store->granule_shift;
+
+		run = left & ~(left + (left & -left));
+		rc = copier_copy_wait(copier, cluster_offset(store, merge->from) + at,
+				      cluster_offset(store, merge->to) + at,
+				      (uint64_t)__builtin_popcountll(run) << store->granule_shift);
+	}
+	return rc;
+}
+
+/*
+ * The holes must be holes after a power cut too, and no request may still be using them, or writing
+ * what is to be copied. The flush spares the commit, for which first writes wait, most of its time.
+ */
+static int copy_slice_wait(const struct slice *slice, struct error *err)
+{
+	struct lvstore *store = slice->volume->store;
+	struct copier_options options = {.from = store->base, .to = store->base};
+	struct copier *copier = NULL;
+	int rc = lvstore_settle_wait(store, err) ?: copier_open(&options, &copier, err);
+
+	if (rc < 0)
+		return rc;
+	store_drain_wait(store);
+	for (unsigned i = 0; i < slice->merge_count && rc == 0; i++)
+		rc = copy_granules_wait(copier, store, &slice->merges[i]);
+	return copier_close_wait(copier, err) ?: store_flush_wait(store, err);
+}
+
+static int record_wait(const struct slice *slice, struct error *err)
+{
+	struct meta_block block;
+
+	block_begin(&block);
+	for (const struct merge *merge = slice->merges; merge < slice->merges + slice->merge_count;
+	     merge++)
+		block_add(&block, &(struct merge_record){.head.type = RECORD_MERGE,
+							 .cluster = merge->cluster,
+							 .from = merge->from,
+							 .to = merge->to}
+					   .head);
+	return journal_commit_wait(slice->volume->store, &block, err);
+}
+
+static int merge_slice_wait(struct slice *slice, struct error *err)
+{
+	struct lvstore *store = slice->volume->store;
+
+	mapper_hold_wait(store);
+	plan_and_pin(slice);
+	mapper_release_wait(store);
+
+	int rc = slice->merge_count ? copy_slice_wait(slice, err) : 0;
+
+	mapper_hold_wait(store);
+	if (rc == 0 && slice->merge_count)
+		rc = record_wait(slice, err);
+	unpin(slice);
+	mapper_release_wait(store);
+	return rc;
+}
+
+static struct job *begin_job(const struct lvol *volume)
+{
+	AUTO_FREE char *name =
+		string_printf("%s/%s", volume->store->super.name, volume->state.name);
+	struct job *job = job_begin(&(struct job_options){.kind = "merge", .dst_name = name});
+
+	job_set_total(job, volume_size(volume));
+	return job;
+}
+
+/* It becomes a job when it first finds something to do. Its rate applies between slices. */
+int merge_wait(struct lvol *volume, struct error *err)
+{
+	struct slice slice = {.volume = volume};
+	struct job *job = NULL;
+	uint32_t cluster = 0, reported = 0;
+	int rc = 0;
+
+	while (cluster < volume->state.cluster_count && rc == 0) {
+		cluster = search_wait(&slice, cluster);
+		if (slice.cluster_count) {
+			job = job ?: begin_job(volume);
+			rc = job_pace_wait(job, bytes_to_move(&slice), err)
+				     ?: merge_slice_wait(&slice, err);
+		}
+		if (job && rc == 0) {
+			job_advance(job, (uint64_t)(cluster - reported)
+						 << volume->store->cluster_shift);
+			reported = cluster;
+		}
+	}
+	return job ? job_end(job, rc, err) : rc;
+}
