@@ -11,7 +11,7 @@
 
 enum { EXIT_DAMAGED = 1, EXIT_UNREAD = 2 };
 
-static const char usage[] =
+static const char help[] =
 	"Usage: penstock-store check|info PATH\n"
 	"\n"
 	"  check  Verify the metadata of the volume store in that file or on that device.\n"
@@ -42,28 +42,30 @@ static int lock_out_writers(const char *path, struct error *err)
 	return fd;
 }
 
-static json_t *describe_volume(const struct lvol *volume)
+static json_t *describe_volume_wait(struct lvol *volume)
 {
 	struct lvol_info info = lvol_info(volume);
+	struct lvol_usage usage;
 
+	lvol_usage_wait(volume, &usage);
 	return json_pack("{s:s, s:o, s:o, s:b, s:b, s:b, s:s*, s:o*, s:o, s:o}", "name",
 			 lvol_name(volume), "uuid", rpc_json_uuid(lvol_uuid(volume)), "size",
 			 rpc_json_u64(info.size), "thin", info.thin, "read_only", info.read_only,
 			 "snapshot", info.is_snapshot, "parent",
 			 info.parent ? lvol_name(info.parent) : NULL, "image_uuid",
 			 info.image_uuid ? rpc_json_uuid(info.image_uuid) : NULL,
-			 "num_own_clusters", rpc_json_u64(info.own_clusters), "num_shared_clusters",
-			 rpc_json_u64(info.shared_clusters));
+			 "num_own_clusters", rpc_json_u64(usage.own_clusters),
+			 "num_shared_clusters", rpc_json_u64(usage.shared_clusters));
 }
 
-static void print_info(const struct lvstore *store, bool damaged)
+static void print_info_wait(const struct lvstore *store, bool damaged)
 {
 	struct lvstore_info info = lvstore_info(store);
 	json_t *volumes = json_array();
-	const struct lvol *volume;
+	struct lvol *volume;
 
 	for (size_t i = 0; (volume = lvstore_volume_at(store, i)); i++)
-		json_array_append_new(volumes, describe_volume(volume));
+		json_array_append_new(volumes, describe_volume_wait(volume));
 
 	json_auto_t *all = json_pack(
 		"{s:s, s:o, s:i, s:b, s:i, s:i, s:i, s:o, s:o, s:i, s:i, s:o}", "name",
@@ -106,7 +108,7 @@ static int look_wait(void *arg, struct error *err)
 		printf("volume store %s is %s\n", lvstore_name(store),
 		       damaged ? "damaged" : "sound");
 	else if (rc == 0)
-		print_info(store, damaged);
+		print_info_wait(store, damaged);
 	lvstore_unlock(store);
 	if (rc == 0 && fflush(stdout) != 0)
 		rc = error_set(err, -EIO, "cannot print: %m");
@@ -118,9 +120,9 @@ static int look_wait(void *arg, struct error *err)
 int main(int argc, char **argv)
 {
 	if (argc == 2 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0))
-		return fputs(usage, stdout) < 0;
+		return fputs(help, stdout) < 0;
 	if (argc != 3 || (strcmp(argv[1], "check") != 0 && strcmp(argv[1], "info") != 0)) {
-		fputs(usage, stderr);
+		fputs(help, stderr);
 		return EXIT_UNREAD;
 	}
 

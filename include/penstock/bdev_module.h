@@ -85,6 +85,7 @@ struct bdev_ops {
 
 	/* Fills in "driver_specific" for bdev_get_bdevs. */
 	void (*describe)(const struct bdev *bdev, json_t *specific);
+	void (*describe_wait)(struct bdev *bdev, json_t *specific); /* for one that may take long */
 
 	/* Appends the call that makes this bdev again. */
 	void (*save_config)(const struct bdev *bdev, json_t *calls);

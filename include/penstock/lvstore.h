@@ -74,7 +74,10 @@ struct lvstore_info {
 
 struct lvstore_info lvstore_info(const struct lvstore *store);
 
-/* Counts every reference afresh, and fails (-EUCLEAN) where the running accounts differ. */
+/*
+ * Counts every reference afresh, and fails (-EUCLEAN) where the running accounts differ. First
+ * writes wait for all of it, so it is for tools and tests.
+ */
 int lvstore_audit_wait(struct lvstore *store, struct error *err);
 
 /* Volumes. Sizes are rounded up to whole clusters. */
@@ -125,13 +128,21 @@ struct lvol_info {
 	bool thin, read_only, is_snapshot;
 	const struct lvol *parent;
 	const unsigned char *image_uuid; /* NULL without an image */
-	uint64_t allocated_clusters;	 /* in which it has data that its parent has not */
-	uint64_t own_clusters;		 /* that deleting it would free */
+};
+
+struct lvol_info lvol_info(const struct lvol *volume);
+
+struct lvol_usage {
+	uint64_t allocated_clusters; /* in which it has data that its parent has not */
+	uint64_t own_clusters;	     /* that deleting it would free */
 	uint64_t shared_clusters;
 };
 
-/* Takes time in proportion to the map. */
-struct lvol_info lvol_info(const struct lvol *volume);
+/*
+ * This and lvol_next_change_wait() walk maps, and let other fibers run meanwhile. They need no
+ * lock, and fail (-ENODEV) where a volume goes away.
+ */
+int lvol_usage_wait(struct lvol *volume, struct lvol_usage *usage);
 
 /* Those whose parent it is, from *cursor on, which starts at 0. */
 struct lvol *lvol_next_child(const struct lvol *volume, size_t *cursor);
@@ -142,7 +153,7 @@ struct lvol_range {
 
 /*
  * Finds the first range, from `offset` on, in which two read-only volumes of one store may differ,
- * within the size of the second. `from` may be NULL, for all zeros. False where there is none.
+ * within the size of the second. `from` may be NULL, for all zeros. The length is 0 for none.
  */
-bool lvol_next_change(const struct lvol *from, const struct lvol *to, uint64_t offset,
-		      struct lvol_range *range);
+int lvol_next_change_wait(struct lvol *from, struct lvol *to, uint64_t offset,
+			  struct lvol_range *range);

@@ -47,9 +47,9 @@ static void put_preferences(json_t *info, const struct bdev *bdev)
 				"preferred_unmap_granularity", unmap_blocks));
 }
 
-static json_t *describe(const struct bdev *bdev)
+static json_t *describe(const struct bdev *bdev, json_t *specific)
 {
-	json_t *aliases = json_array(), *specific = json_object();
+	json_t *aliases = json_array();
 	struct qos_limits limits = qos_limits_of(bdev);
 	const char *alias;
 
@@ -76,8 +76,22 @@ static json_t *describe(const struct bdev *bdev)
 							: "read_many_write_none"));
 	json_object_set_new(info, "zoned", json_false());
 	json_object_set_new(info, "supported_io_types", describe_io_types(bdev));
-	json_object_set_new(info, "driver_specific", specific);
+	json_object_set(info, "driver_specific", specific);
 	return info;
+}
+
+/* Adds nothing where the bdev goes meanwhile. It keeps its place until the caller next waits. */
+static void add_description_wait(json_t *list, struct bdev *bdev)
+{
+	json_auto_t *specific = json_object();
+
+	bdev_hold(bdev);
+	fiber_share_wait();
+	if (bdev->ops->describe_wait)
+		bdev->ops->describe_wait(bdev, specific);
+	if (!bdev->ref.going)
+		json_array_append_new(list, describe(bdev, specific));
+	bdev_release(bdev);
 }
 
 struct get_args {
@@ -88,17 +102,18 @@ struct get_args {
 static int get_bdevs_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct get_args *args = data;
-	const struct bdev *bdev;
+	json_auto_t *list = json_array();
+	struct bdev *bdev;
 
-	if (args->name) {
+	if (!args->name)
+		for (bdev = bdev_next(NULL); bdev; bdev = bdev_next(bdev))
+			add_description_wait(list, bdev);
+	while (args->name && !json_array_size(list)) {
 		if (!(bdev = bdev_get_wait(args->name, args->timeout * 1000, err)))
 			return args->timeout ? -ETIMEDOUT : err->code;
-		*result = json_pack("[o]", describe(bdev));
-		return 0;
+		add_description_wait(list, bdev);
 	}
-	*result = json_array();
-	for (bdev = bdev_next(NULL); bdev; bdev = bdev_next(bdev))
-		json_array_append_new(*result, describe(bdev));
+	*result = json_incref(list);
 	return 0;
 }
 

@@ -64,15 +64,18 @@ static int walk_leaf(struct audit *audit, const struct lvol *volume, uint32_t in
 	return rc;
 }
 
-static int walk_volumes(struct audit *audit)
+static int walk_volumes_wait(struct audit *audit)
 {
 	const struct lvol *volume;
 	int rc = 0;
 
 	for (size_t i = 0; rc >= 0 && (volume = lvstore_volume_at(audit->store, i)); i++)
 		for (uint32_t leaf = 0; leaf < leaves_for(volume->state.cluster_count) && rc >= 0;
-		     leaf++)
+		     leaf++) {
 			rc = walk_leaf(audit, volume, leaf);
+			if (leaf % NODE_SLOTS == NODE_SLOTS - 1)
+				fiber_share_wait();
+		}
 	return MIN(rc, 0);
 }
 
@@ -103,6 +106,8 @@ static int compare(struct audit *audit)
 			return error_set(audit->err, -EUCLEAN,
 					 "node %u has %u references, and %u are counted", id,
 					 audit->nodes[id].refs, arena->node_refs[id]);
+		if (audit->nodes[id].refs && map_weigh(store, id) != arena->node_weights[id])
+			return error_set(audit->err, -EUCLEAN, "node %u has the wrong weight", id);
 		node_count += audit->nodes[id].refs != 0;
 	}
 	for (size_t i = 0; i < store->volume_count; i++)
@@ -114,7 +119,7 @@ static int compare(struct audit *audit)
 	return 0;
 }
 
-static int audit(const struct lvstore *store, bool accounts_too, struct error *err)
+static int audit_wait(const struct lvstore *store, bool accounts_too, struct error *err)
 {
 	size_t cluster_end = FIRST_CLUSTER + store->super.cluster_count;
 	size_t size = (cluster_end + store->node_end) * sizeof(struct use);
@@ -124,7 +129,7 @@ static int audit(const struct lvstore *store, bool accounts_too, struct error *e
 		return error_set(err, -ENOMEM, "there is no memory to check its maps");
 
 	struct audit audit = {store, uses, uses + cluster_end, err};
-	int rc = walk_volumes(&audit);
+	int rc = walk_volumes_wait(&audit);
 
 	if (rc == 0 && accounts_too)
 		rc = compare(&audit);
@@ -132,16 +137,17 @@ static int audit(const struct lvstore *store, bool accounts_too, struct error *e
 	return rc;
 }
 
-int audit_maps(const struct lvstore *store, struct error *err)
+int audit_maps_wait(const struct lvstore *store, struct error *err)
 {
-	return audit(store, false, err);
+	return audit_wait(store, false, err);
 }
 
 int lvstore_audit_wait(struct lvstore *store, struct error *err)
 {
+	map_reap_wait(store);
 	mapper_hold_wait(store);
 
-	int rc = audit(store, true, err);
+	int rc = audit_wait(store, true, err);
 
 	mapper_release_wait(store);
 	return rc;

@@ -110,7 +110,8 @@ static enum presence presence_of(const struct store_claim *claim, const struct c
 	const struct claimant *self = &claim->mine.holder;
 	const struct store_claim *other;
 
-	/* It had the lock that we have. Or else this is a copy of its store, which it never uses. */
+	/* It had the lock that we have. Or else this is a copy of its store, which it never uses.
+	 */
 	if (!is_held(block) || block->flags & claim->mine.flags & CLAIM_EXCLUSIVE)
 		return PRESENCE_GONE;
 	if (memcmp(&block->holder, self, sizeof(*self)) != 0)
@@ -249,11 +250,13 @@ static int contend_wait(struct store_claim *claim, struct error *err)
 			if ((rc = write_claim_wait(claim)) != -EAGAIN)
 				break;
 			if (late && !rival.block)
-				return error_set(err, -EBUSY,
-						 "it does not keep what is written to it; stop whatever else writes there");
+				return error_set(
+					err, -EBUSY,
+					"it does not keep what is written to it; stop whatever else writes there");
 			silent = false;
-		} else if (late || (rival.presence == PRESENCE_ELSEWHERE && !rival.silence_will_do &&
-				    copies_of(claim, rival.block) == CLAIM_COPIES)) {
+		} else if (late ||
+			   (rival.presence == PRESENCE_ELSEWHERE && !rival.silence_will_do &&
+			    copies_of(claim, rival.block) == CLAIM_COPIES)) {
 			return refuse(&rival, !silent, err);
 		}
 		memcpy(claim->before, claim->seen, sizeof(claim->before));

@@ -82,7 +82,7 @@ const struct bdev_ops disk_ops = {
 	.deactivate_wait = deactivate_wait,
 	.extent_wait = disk_extent_wait,
 	.cache_id = cache_id,
-	.describe = disk_describe,
+	.describe_wait = disk_describe_wait,
 	.destroy_wait = destroy_wait,
 };
 
@@ -148,11 +148,9 @@ struct lvol *lvol_find(const char *name)
 
 bool disk_is_blank(const struct bdev *bdev)
 {
-	uint64_t length = JOURNAL_OFFSET;
-
 	return bdev->ops == &disk_ops &&
-	       (bdev->size < length ||
-		(!volume_extent(disk_of(bdev)->volume, 0, &length) && length == JOURNAL_OFFSET));
+	       (bdev->size < JOURNAL_OFFSET ||
+		volume_begins_with_zeros(disk_of(bdev)->volume, JOURNAL_OFFSET));
 }
 
 /* A guest can learn its volume's UUID, but not its store's, so it cannot forge this. */

@@ -32,6 +32,10 @@ struct arena {
 	uint32_t pending[MAX_PENDING]; /* clusters, and tables with ENTRY_TABLE */
 	uint32_t node_refs[MAX_NODES];
 	uint8_t node_kinds[MAX_NODES];
+	/* Of a table, the clusters that it names; of a leaf, its entries that lead to any. */
+	uint8_t node_weights[MAX_NODES];
+	uint32_t dropped_leaves[MAX_NODES]; /* that no volume has, and that still count what they
+					       name */
 	uint64_t nodes_taken[MAX_NODES / 64];
 	_Alignas(4096) struct node nodes[MAX_NODES];
 };
@@ -63,6 +67,8 @@ struct lvstore {
 	struct lvol **volumes; /* in the order of their ids */
 	size_t volume_count;
 	uint32_t last_id;
+	uint32_t dropped_leaf_count;
+	struct picture *picture; /* while a checkpoint is being written */
 	uint64_t volume_records; /* the most that volumes and their roots add to a checkpoint */
 
 	/* The control thread's. */
@@ -83,6 +89,8 @@ struct lvol {
 
 	uint32_t promised_count;     /* the writer's */
 	const struct slice *merging; /* likewise; NULL unless some of its clusters are pinned */
+
+	uint32_t pictured_first, pictured_end; /* its root's items in the store's picture */
 
 	/* The control thread's. */
 	struct ref ref; /* its lock is over the coming and going of `disk`, and over operations */
@@ -261,6 +269,13 @@ static ALWAYS_INLINE bool place_owns(const struct arena *arena, struct place pla
 	       load_acquire(arena->cluster_refs[source]) == 1;
 }
 
+/* How many clusters an entry leads to. */
+static inline unsigned entry_weight(const struct arena *arena, uint32_t entry)
+{
+	return is_table(entry) ? load_once(arena->node_weights[entry & ~ENTRY_TABLE])
+			       : is_cluster(entry);
+}
+
 static inline bool is_from_image(const struct lvol *volume, uint32_t cluster, uint32_t source)
 {
 	return source == SOURCE_NONE && cluster < volume->state.image_clusters;
@@ -299,14 +314,40 @@ void map_forget_node(struct lvstore *store, uint32_t id);
 void map_set(struct lvol *volume, uint32_t cluster, uint64_t granules, uint32_t source);
 void map_merge(struct lvstore *store, uint32_t cluster, uint32_t from, uint32_t to);
 
-/* Puts a leaf in a root's slot and lets go of the old one at once, so that must be safe. */
-void map_replace_leaf(struct lvstore *store, uint32_t *slot, uint32_t leaf);
+/* From its slots; for a leaf, that needs the weights of its tables. */
+unsigned map_weigh(const struct lvstore *store, uint32_t id);
+
+/*
+ * Puts a leaf in a root's slot and lets go of the old one at once, so that must be safe. What the
+ * old one named comes free only with map_reap_wait().
+ */
+void map_replace_leaf(struct lvol *volume, uint32_t index, uint32_t leaf);
+
+/* For a fiber that does not hold the mapper; it takes that for short slices. */
+void map_reap_wait(struct lvstore *store);
 
 /* Keeps a cluster from being written in place. */
 void map_pin(struct lvstore *store, uint32_t cluster);
 void map_unpin(struct lvstore *store, uint32_t cluster);
 
 void map_release_pending(struct lvstore *store);
+
+/* picture.c */
+
+/* With the mapper held. */
+int picture_take(struct lvstore *store);
+void picture_drop(struct lvstore *store);
+
+/* The writer calls these before each change. */
+void picture_keep_node(const struct lvstore *store, uint32_t id);
+void picture_keep_root(const struct lvol *volume, uint32_t leaf_index);
+
+/* For any fiber. A volume is NULL after the last, and a root's record false where it is empty. */
+uint32_t picture_node_end(const struct picture *picture);
+enum node_kind picture_node(const struct picture *picture, uint32_t id, struct node *node);
+const struct volume_record *picture_volume(const struct picture *picture, size_t index);
+bool picture_root(const struct picture *picture, size_t index, uint32_t record,
+		  struct node *leaves);
 
 /* space.c */
 
@@ -382,7 +423,7 @@ int superblock_read_wait(struct bdev_desc *base, struct superblock *super, struc
 int store_load_wait(struct lvstore *store, struct error *err);
 
 /* audit.c: fails (-EUCLEAN) where a cluster or a node is used at two places, or by strangers. */
-int audit_maps(const struct lvstore *store, struct error *err);
+int audit_maps_wait(const struct lvstore *store, struct error *err);
 
 /* store.c */
 
@@ -433,9 +474,9 @@ void disk_drop_image_wait(struct lvol *volume);
 
 /* query.c */
 
-bool volume_extent(const struct lvol *volume, uint64_t offset, uint64_t *length);
+bool volume_begins_with_zeros(const struct lvol *volume, uint64_t length);
 int disk_extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length);
-void disk_describe(const struct bdev *bdev, json_t *specific);
+void disk_describe_wait(struct bdev *bdev, json_t *specific);
 
 /* copy.c */
 

@@ -295,13 +295,14 @@ static bool count_table(struct lvstore *store, struct node *table)
 }
 
 /* After all that can refer to nodes of this kind. */
-static void count_nodes(struct lvstore *store, enum node_kind kind)
+static void count_nodes_wait(struct lvstore *store, enum node_kind kind)
 {
 	struct arena *arena = store->arena;
 
 	for (uint32_t id = FIRST_NODE; id < store->node_end; id++) {
 		if (arena->node_kinds[id] != kind)
 			continue;
+		fiber_share_wait();
 		if (!arena->node_refs[id])
 			map_forget_node(store, id);
 		else if (!(kind == NODE_LEAF ? count_leaf : count_table)(store, &arena->nodes[id]))
@@ -309,16 +310,33 @@ static void count_nodes(struct lvstore *store, enum node_kind kind)
 	}
 }
 
-static void count_references(const struct loader *loader)
+/* The tables come first. */
+static void weigh_nodes_wait(struct lvstore *store, enum node_kind kind)
+{
+	for (uint32_t id = FIRST_NODE; id < store->node_end; id++) {
+		if (store->arena->node_kinds[id] != kind)
+			continue;
+		store->arena->node_weights[id] = map_weigh(store, id);
+		fiber_share_wait();
+	}
+}
+
+static void count_references_wait(const struct loader *loader)
 {
 	struct lvstore *store = loader->store;
 
-	for (size_t i = 0; i < store->volume_count; i++)
+	for (size_t i = 0; i < store->volume_count; i++) {
 		count_root(store, store->volumes[i], loader->missing_roots[i]);
-	count_nodes(store, NODE_LEAF);
-	count_nodes(store, NODE_TABLE);
-	for (size_t i = 0; i < store->volume_count; i++)
+		fiber_share_wait();
+	}
+	count_nodes_wait(store, NODE_LEAF);
+	count_nodes_wait(store, NODE_TABLE);
+	weigh_nodes_wait(store, NODE_TABLE);
+	weigh_nodes_wait(store, NODE_LEAF);
+	for (size_t i = 0; i < store->volume_count; i++) {
 		volume_update_promise(store->volumes[i]);
+		fiber_share_wait();
+	}
 }
 
 /* The journal. */
@@ -381,9 +399,11 @@ static void replay_block_wait(struct loader *loader, uint32_t index, bool commit
 		if (!apply(loader, record))
 			damage(store, "block %u of the journal has a record that fits nothing",
 			       index);
+		map_reap_wait(store);
 		if (committed)
 			map_release_pending(store);
 	}
+	fiber_share_wait();
 }
 
 /*
@@ -425,6 +445,7 @@ static void salvage_wait(struct loader *loader, const struct journal_extent *ext
 		     block && (record = block_next(block, record));)
 			salvage_record(store, record);
 	}
+	map_reap_wait(store);
 	for (uint32_t id = FIRST_NODE; id < store->node_end; id++) {
 		for (unsigned i = 0; i < NODE_SLOTS && arena->node_kinds[id] != NODE_UNUSED; i++) {
 			uint32_t *slot = &arena->nodes[id].slots[i];
@@ -452,10 +473,10 @@ static void replay_wait(struct loader *loader)
 		salvage_wait(loader, &extent);
 }
 
-static void check_maps(struct loader *loader)
+static void check_maps_wait(struct loader *loader)
 {
 	struct error err;
-	int rc = loader->store->damage_count ? 0 : audit_maps(loader->store, &err);
+	int rc = loader->store->damage_count ? 0 : audit_maps_wait(loader->store, &err);
 
 	if (rc == -ENOMEM)
 		loader->out_of_memory = true;
@@ -476,9 +497,9 @@ int store_load_wait(struct lvstore *store, struct error *err)
 	if (!loader.out_of_memory) {
 		loader.missing_roots = (uint32_t *)(loader.window + WINDOW_BLOCKS);
 		load_checkpoint_wait(&loader);
-		count_references(&loader);
+		count_references_wait(&loader);
 		replay_wait(&loader);
-		check_maps(&loader);
+		check_maps_wait(&loader);
 	}
 	if (loader.window)
 		lazy_unmap(loader.window, size);

@@ -7,6 +7,8 @@
  */
 #include "internal.h"
 
+#define REAP_SLICE_WORK 16384 /* entries, and the clusters that they lead to */
+
 uint64_t node_slots_with(const struct node *node, uint32_t value)
 {
 	uint64_t slots = 0;
@@ -82,26 +84,29 @@ void map_init(struct lvstore *store)
 
 void map_adopt_node(struct lvstore *store, uint32_t id, enum node_kind kind)
 {
+	picture_keep_node(store, id);
 	bit_set(store->arena->nodes_taken, id);
-	store->arena->node_kinds[id] = kind;
+	store_release(store->arena->node_kinds[id], kind);
 	store->node_end = MAX(store->node_end, id + 1);
 	store_once(store->node_count, store->node_count + 1);
 }
 
-static uint32_t new_node(struct lvstore *store, enum node_kind kind)
+static uint32_t new_node(struct lvstore *store, enum node_kind kind, unsigned weight)
 {
 	uint32_t id = bit_find(store->arena->nodes_taken, store->lowest_free_node, false);
 
 	store->lowest_free_node = id + 1;
 	map_adopt_node(store, id, kind);
-	store->arena->node_refs[id] = 1;
+	store_once(store->arena->node_refs[id], 1);
+	store_once(store->arena->node_weights[id], weight);
 	return id;
 }
 
 static void retire_node(struct lvstore *store, uint32_t id)
 {
+	picture_keep_node(store, id);
 	store_release(store->arena->node_refs[id], 0);
-	store->arena->node_kinds[id] = NODE_UNUSED;
+	store_release(store->arena->node_kinds[id], NODE_UNUSED);
 	store_once(store->node_count, store->node_count - 1);
 }
 
@@ -115,6 +120,32 @@ void map_forget_node(struct lvstore *store, uint32_t id)
 {
 	retire_node(store, id);
 	recycle_node(store, id);
+}
+
+unsigned map_weigh(const struct lvstore *store, uint32_t id)
+{
+	const struct node *node = &store->arena->nodes[id];
+	unsigned weight = 0;
+
+	if (store->arena->node_kinds[id] == NODE_LEAF) {
+		for (unsigned i = 0; i < NODE_SLOTS; i++)
+			weight += entry_weight(store->arena, node->slots[i]) != 0;
+		return weight;
+	}
+	for (uint64_t left = store->all_granules; left;) {
+		uint32_t source = node->slots[lowest_bit(left)];
+
+		weight += is_cluster(source);
+		left &= ~node_slots_with(node, source);
+	}
+	return weight;
+}
+
+static void add_weight(struct arena *arena, const struct node *node, int change)
+{
+	uint8_t *weight = &arena->node_weights[node - arena->nodes];
+
+	store_once(*weight, *weight + change);
 }
 
 /* References. An entry may name a cluster, a table or neither. */
@@ -180,25 +211,61 @@ static void release_entry(struct lvstore *store, uint32_t entry)
 	}
 }
 
-void map_replace_leaf(struct lvstore *store, uint32_t *slot, uint32_t leaf)
+/* Returns a measure of the work that it took. */
+static unsigned free_leaf(struct lvstore *store, uint32_t id)
 {
+	unsigned work = NODE_SLOTS;
+
+	for (unsigned i = 0; i < NODE_SLOTS; i++) {
+		uint32_t entry = store->arena->nodes[id].slots[i];
+
+		if (is_table(entry))
+			work += 8 * (1 + entry_weight(store->arena, entry));
+		release_entry(store, entry);
+	}
+	map_forget_node(store, id);
+	return work;
+}
+
+void map_replace_leaf(struct lvol *volume, uint32_t index, uint32_t leaf)
+{
+	struct lvstore *store = volume->store;
 	struct arena *arena = store->arena;
-	uint32_t old = *slot;
+	uint32_t old = volume->root[index];
 
 	if (old == leaf)
 		return;
 	if (leaf >= FIRST_NODE)
 		count(&arena->node_refs[leaf], 1);
-	store_release(*slot, leaf);
+	picture_keep_root(volume, index);
+	store_release(volume->root[index], leaf);
 	if (old < FIRST_NODE)
 		return;
-	if (arena->node_refs[old] > 1) {
+	if (arena->node_refs[old] > 1)
 		count(&arena->node_refs[old], -1);
-		return;
+	else
+		arena->dropped_leaves[store->dropped_leaf_count++] = old;
+}
+
+static void reap_slice(struct lvstore *store)
+{
+	for (unsigned work = 0; store->dropped_leaf_count && work < REAP_SLICE_WORK;)
+		work += free_leaf(store, store->arena->dropped_leaves[--store->dropped_leaf_count]);
+}
+
+/* While a store is being loaded, the loader is the writer and the mapper must not be woken. */
+void map_reap_wait(struct lvstore *store)
+{
+	while (store->dropped_leaf_count) {
+		if (store->is_loaded) {
+			mapper_hold_wait(store);
+			reap_slice(store);
+			mapper_release_wait(store);
+		} else {
+			reap_slice(store);
+			fiber_share_wait();
+		}
 	}
-	for (unsigned i = 0; i < NODE_SLOTS; i++)
-		release_entry(store, arena->nodes[old].slots[i]);
-	map_forget_node(store, old);
 }
 
 void map_pin(struct lvstore *store, uint32_t cluster)
@@ -226,20 +293,28 @@ void map_release_pending(struct lvstore *store)
 
 /* Changes. */
 
-static struct node *private_leaf(struct lvstore *store, uint32_t *slot)
+static struct node *node_to_change(struct lvstore *store, uint32_t id)
 {
+	picture_keep_node(store, id);
+	return &store->arena->nodes[id];
+}
+
+static struct node *private_leaf(struct lvol *volume, uint32_t index)
+{
+	struct lvstore *store = volume->store;
 	struct arena *arena = store->arena;
-	uint32_t old = *slot;
+	uint32_t old = volume->root[index];
 
 	if (arena->node_refs[old] == 1)
-		return &arena->nodes[old];
+		return node_to_change(store, old);
 
-	uint32_t id = new_node(store, NODE_LEAF);
+	uint32_t id = new_node(store, NODE_LEAF, arena->node_weights[old]);
 
 	arena->nodes[id] = arena->nodes[old];
 	for (unsigned i = 0; i < NODE_SLOTS; i++)
 		refer(store, arena->nodes[id].slots[i]);
-	store_release(*slot, id);
+	picture_keep_root(volume, index);
+	store_release(volume->root[index], id);
 	if (old >= FIRST_NODE)
 		count(&arena->node_refs[old], -1);
 	return &arena->nodes[id];
@@ -251,9 +326,9 @@ static struct node *private_table(struct lvstore *store, uint32_t *slot)
 	uint32_t entry = *slot, old = entry & ~ENTRY_TABLE;
 
 	if (is_table(entry) && arena->node_refs[old] == 1)
-		return &arena->nodes[old];
+		return node_to_change(store, old);
 
-	uint32_t id = new_node(store, NODE_TABLE);
+	uint32_t id = new_node(store, NODE_TABLE, entry_weight(arena, entry));
 	struct node *table = &arena->nodes[id];
 
 	if (is_table(entry)) {
@@ -274,16 +349,20 @@ static void set_in_table(struct lvstore *store, struct node *table, uint64_t gra
 {
 	uint64_t already = node_slots_with(table, source);
 
-	if (!already)
+	if (!already) {
 		refer(store, source);
+		add_weight(store->arena, table, is_cluster(source));
+	}
 	for (uint64_t left = granules & ~already; left;) {
 		uint32_t old = table->slots[lowest_bit(left)];
 		uint64_t with_old = is_cluster(old) ? node_slots_with(table, old) : left & -left;
 
 		for (uint64_t slots = with_old & left; slots; slots &= slots - 1)
 			store_release(table->slots[lowest_bit(slots)], source);
-		if (!(with_old & ~left))
+		if (!(with_old & ~left)) {
 			release_later(store, old);
+			add_weight(store->arena, table, -is_cluster(old));
+		}
 		left &= ~with_old;
 	}
 }
@@ -322,14 +401,6 @@ static void set_in_leaf(struct lvstore *store, uint32_t *slot, uint64_t granules
 	}
 }
 
-static bool holds_data(const struct lvstore *store, uint32_t entry)
-{
-	for (unsigned i = 0; i < (is_table(entry) ? NODE_SLOTS : 1); i++)
-		if (is_cluster(source_at(store->arena, entry, i)))
-			return true;
-	return false;
-}
-
 void map_set(struct lvol *volume, uint32_t cluster, uint64_t granules, uint32_t source)
 {
 	struct lvstore *store = volume->store;
@@ -338,15 +409,19 @@ void map_set(struct lvol *volume, uint32_t cluster, uint64_t granules, uint32_t 
 	if (entry == source)
 		return;
 
-	struct node *leaf = private_leaf(store, &volume->root[cluster / NODE_SLOTS]);
+	struct node *leaf = private_leaf(volume, cluster / NODE_SLOTS);
 	uint32_t *slot = &leaf->slots[cluster % NODE_SLOTS];
-	bool thick = is_promised_space(&volume->state);
-	int promise_change = thick && holds_data(store, entry);
+	bool held_data = entry_weight(store->arena, entry);
 
 	set_in_leaf(store, slot, granules, source);
-	promise_change -= thick && holds_data(store, *slot);
-	volume->promised_count += promise_change;
-	store_once(store->promised_count, store->promised_count + promise_change);
+
+	int filled = (entry_weight(store->arena, *slot) != 0) - held_data;
+
+	add_weight(store->arena, leaf, filled);
+	if (is_promised_space(&volume->state)) {
+		store_once(volume->promised_count, volume->promised_count - filled);
+		store_once(store->promised_count, store->promised_count - filled);
+	}
 }
 
 /* The data is the same for all who share a table, so here that is changed in place. */
@@ -365,11 +440,11 @@ void map_merge(struct lvstore *store, uint32_t cluster, uint32_t from, uint32_t 
 		if (!is_table(place.entry))
 			continue;
 
-		struct node *table = &arena->nodes[place.entry & ~ENTRY_TABLE];
+		struct node *table = node_to_change(store, place.entry & ~ENTRY_TABLE);
 		uint64_t granules = node_slots_with(table, from);
 
 		if (granules)
 			set_in_table(store, table, granules, to);
-		collapse(store, &arena->nodes[place.leaf].slots[cluster % NODE_SLOTS]);
+		collapse(store, &node_to_change(store, place.leaf)->slots[cluster % NODE_SLOTS]);
 	}
 }

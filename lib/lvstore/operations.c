@@ -251,6 +251,7 @@ int lvol_delete_wait(struct lvol *volume, struct error *err)
 
 	struct error trouble;
 
+	map_reap_wait(store);
 	for (size_t i = 0; i < child_count && rc == 0; i++)
 		if ((rc = merge_wait(children[i], &trouble)) < 0)
 			log_warning("volume store %s could not free all of a snapshot's space: %s",
@@ -274,6 +275,7 @@ static int change_wait(struct lvol *volume, change_fn *run_wait, struct volume_r
 		disk_drop_image_wait(volume);
 	disk_register_wait(volume);
 	disk_unlock(volume);
+	map_reap_wait(volume->store);
 	space_clear_wait(volume->store);
 	return rc;
 }

@@ -1,12 +1,13 @@
 /*
  * Questions about stores and volumes. They read the maps as a reactor does, while the mapper may be
- * changing them; nodes are recycled only by fibers, so that is safe between two waits.
+ * changing them; nodes are recycled only by fibers, so that is safe between two waits. A walk
+ * yields between leaves, holds its volumes, and gives up when one of them is going.
  */
 #include "internal.h"
 
 #include <penstock/rpc.h>
 
-#define EXTENT_MAX_CLUSTERS (1U << 20) /* for one answer */
+#define STRIDE_LEAVES 4096 /* that are passed over between two chances to yield */
 
 const char *lvstore_name(const struct lvstore *store)
 {
@@ -70,27 +71,11 @@ struct lvol *lvol_next_child(const struct lvol *volume, size_t *cursor)
 	return NULL;
 }
 
-static void count_cluster(const struct lvol *volume, uint32_t cluster, struct lvol_info *info)
-{
-	struct layout layout, parents = {.count = 0};
-	bool differs = false;
-
-	map_layout(volume, cluster, &layout);
-	if (layout.stored && info->parent && cluster < info->parent->state.cluster_count)
-		map_layout(info->parent, cluster, &parents);
-	for (const struct part *part = layout.parts; part < layout.parts + layout.count; part++) {
-		if (!is_cluster(part->source))
-			continue;
-		differs |= (part->granules & ~layout_granules_in(&parents, part->source)) != 0;
-		++*(part->granules & layout.owned ? &info->own_clusters : &info->shared_clusters);
-	}
-	info->allocated_clusters += differs;
-}
-
 struct lvol_info lvol_info(const struct lvol *volume)
 {
 	const struct volume_record *state = &volume->state;
-	struct lvol_info info = {
+
+	return (struct lvol_info){
 		.size = volume_size(volume),
 		.thin = state->flags & VOLUME_THIN,
 		.read_only = state->flags & VOLUME_READ_ONLY,
@@ -99,24 +84,92 @@ struct lvol_info lvol_info(const struct lvol *volume)
 		.parent = volume_by_id(volume->store, state->parent),
 		.image_uuid = state->image_clusters ? state->image_uuid : NULL,
 	};
-
-	for (uint32_t cluster = 0; cluster < state->cluster_count; cluster++) {
-		if (load_once(volume->root[cluster / NODE_SLOTS]) == LEAF_EMPTY)
-			cluster |= NODE_SLOTS - 1;
-		else
-			count_cluster(volume, cluster, &info);
-	}
-	if (is_promised_space(state)) {
-		info.own_clusters += load_once(volume->promised_count);
-		info.allocated_clusters = state->cluster_count;
-	}
-	return info;
 }
 
-void disk_describe(const struct bdev *bdev, json_t *specific)
+/* Of any volume or none, at any index. */
+static uint32_t leaf_of(const struct lvol *volume, uint32_t index)
 {
-	const struct lvol *volume = container_of(bdev, struct disk, bdev)->volume, *child;
+	return volume && index < leaves_for(volume->state.cluster_count)
+		       ? load_acquire(volume->root[index])
+		       : LEAF_EMPTY;
+}
+
+/* Usage. */
+
+/* Whether it has data in some granule that the other entry has not. */
+static bool adds_data(const struct arena *arena, uint32_t entry, uint32_t other)
+{
+	for (unsigned i = 0; i < (is_table(entry) || is_table(other) ? NODE_SLOTS : 1); i++) {
+		uint32_t source = source_at(arena, entry, i);
+
+		if (is_cluster(source) && source != source_at(arena, other, i))
+			return true;
+	}
+	return false;
+}
+
+static void count_private(const struct lvol *volume, uint32_t cluster, struct lvol_usage *usage)
+{
+	struct layout layout;
+
+	map_layout(volume, cluster, &layout);
+	for (const struct part *part = layout.parts; part < layout.parts + layout.count; part++)
+		if (is_cluster(part->source))
+			++*(part->granules & layout.owned ? &usage->own_clusters
+							  : &usage->shared_clusters);
+}
+
+static void count_leaf(const struct lvol *volume, uint32_t index, struct lvol_usage *usage)
+{
+	const struct arena *arena = volume->store->arena;
+	uint32_t leaf = leaf_of(volume, index);
+	uint32_t parents = leaf_of(volume_by_id(volume->store, volume->state.parent), index);
+
+	for (unsigned i = 0; i < NODE_SLOTS; i++) {
+		struct place place = {leaf, load_acquire(arena->nodes[leaf].slots[i])};
+		uint32_t other = load_acquire(arena->nodes[parents].slots[i]);
+
+		if (place.entry != other)
+			usage->allocated_clusters += adds_data(arena, place.entry, other);
+		if (place_owns(arena, place, place.entry))
+			usage->own_clusters++;
+		else if (is_table(place.entry) && place_is_private(arena, place))
+			count_private(volume, index * NODE_SLOTS + i, usage);
+		else
+			usage->shared_clusters += entry_weight(arena, place.entry);
+	}
+}
+
+int lvol_usage_wait(struct lvol *volume, struct lvol_usage *usage)
+{
+	const struct volume_record *state = &volume->state;
+
+	*usage = (struct lvol_usage){0};
+	ref_hold(&volume->ref);
+	for (uint32_t i = 0; !volume->ref.going && i < leaves_for(state->cluster_count); i++) {
+		bool written = leaf_of(volume, i) != LEAF_EMPTY;
+
+		if (written)
+			count_leaf(volume, i, usage);
+		if (written || i % STRIDE_LEAVES == 0)
+			fiber_share_wait();
+	}
+	if (is_promised_space(state)) {
+		usage->own_clusters += load_once(volume->promised_count);
+		usage->allocated_clusters = state->cluster_count;
+	}
+	ref_release(&volume->ref);
+	return volume->ref.going ? -ENODEV : 0;
+}
+
+void disk_describe_wait(struct bdev *bdev, json_t *specific)
+{
+	struct lvol *volume = container_of(bdev, struct disk, bdev)->volume, *child;
 	const struct lvstore *store = volume->store;
+	struct lvol_usage usage;
+
+	lvol_usage_wait(volume, &usage); /* where that fails, the bdev is about to go */
+
 	struct lvol_info info = lvol_info(volume);
 	bool on_image = info.image_uuid && !info.parent;
 	json_t *clones = NULL;
@@ -130,13 +183,13 @@ void disk_describe(const struct bdev *bdev, json_t *specific)
 		json_pack("{s:o, s:s, s:b, s:o, s:b, s:b, s:s*, s:o*, s:b, s:o*, s:o, s:o}",
 			  "lvol_store_uuid", rpc_json_uuid(store->super.uuid), "base_bdev",
 			  bdev_of(store->base)->name, "thin_provision", info.thin,
-			  "num_allocated_clusters", rpc_json_u64(info.allocated_clusters),
+			  "num_allocated_clusters", rpc_json_u64(usage.allocated_clusters),
 			  "snapshot", info.is_snapshot, "clone", info.parent != NULL,
 			  "base_snapshot", info.parent ? info.parent->state.name : NULL, "clones",
 			  clones, "esnap_clone", on_image, "external_snapshot_name",
 			  on_image ? rpc_json_uuid(info.image_uuid) : NULL, "num_own_clusters",
-			  rpc_json_u64(info.own_clusters), "num_shared_clusters",
-			  rpc_json_u64(info.shared_clusters)));
+			  rpc_json_u64(usage.own_clusters), "num_shared_clusters",
+			  rpc_json_u64(usage.shared_clusters)));
 }
 
 /* Ranges. */
@@ -181,15 +234,44 @@ static uint64_t granules_changed(const struct lvol *from, const struct lvol *to,
 	return changed & store->all_granules;
 }
 
+/*
+ * The end of the run from `cluster` on of which granules_changed() says the same, as far as the
+ * roots alone tell: where both volumes have the same leaves, and neither's image ends.
+ */
+static uint32_t run_end(const struct lvol *from, const struct lvol *to, uint32_t cluster)
+{
+	uint32_t old_image_end = from ? from->state.image_clusters : 0;
+	uint32_t new_image_end = to->state.image_clusters;
+	uint32_t end = MIN(to->state.cluster_count, cluster + STRIDE_LEAVES * NODE_SLOTS);
+	bool on_old = cluster < old_image_end, on_new = cluster < new_image_end;
+	/* Then a leaf reads the same in both, whatever is in it. */
+	bool alike = !to->store->damage_count && on_old == on_new &&
+		     (!on_old || uuid_compare(from->state.image_uuid, to->state.image_uuid) == 0);
+	uint32_t index = cluster / NODE_SLOTS;
+
+	end = MIN(end, on_old ? old_image_end : end);
+	end = MIN(end, on_new ? new_image_end : end);
+	while (index < leaves_for(end) && leaf_of(from, index) == leaf_of(to, index) &&
+	       (alike || leaf_of(to, index) == LEAF_EMPTY))
+		index++;
+	return MAX(MIN(index * NODE_SLOTS, end), cluster + 1);
+}
+
+static bool is_going(const struct lvol *volume)
+{
+	return volume && volume->ref.going;
+}
+
 /* The first offset in [offset, end) whose granule has changed, or has not; or else `end`. */
-static uint64_t seek(const struct lvol *from, const struct lvol *to, uint64_t offset, uint64_t end,
-		     bool changed)
+static uint64_t seek_wait(const struct lvol *from, const struct lvol *to, uint64_t offset,
+			  uint64_t end, bool changed)
 {
 	const struct lvstore *store = to->store;
 
-	while (offset < end) {
-		uint64_t start = round_down(offset, store->cluster_size);
-		uint64_t granules = granules_changed(from, to, offset >> store->cluster_shift);
+	while (offset < end && !is_going(from) && !is_going(to)) {
+		uint32_t cluster = offset >> store->cluster_shift;
+		uint64_t start = (uint64_t)cluster << store->cluster_shift;
+		uint64_t granules = granules_changed(from, to, cluster);
 
 		granules = (changed ? granules : ~granules) &
 			   granules_touched(store, offset, start + store->cluster_size - offset);
@@ -197,32 +279,56 @@ static uint64_t seek(const struct lvol *from, const struct lvol *to, uint64_t of
 			start += (uint64_t)lowest_bit(granules) << store->granule_shift;
 			return MIN(MAX(start, offset), end);
 		}
-		offset = start + store->cluster_size;
+		cluster++;
+		if (cluster % NODE_SLOTS == 1) {
+			cluster = run_end(from, to, cluster - 1);
+			fiber_share_wait();
+		}
+		offset = (uint64_t)cluster << store->cluster_shift;
 	}
-	return end;
+	return MIN(offset, end);
 }
 
-bool lvol_next_change(const struct lvol *from, const struct lvol *to, uint64_t offset,
-		      struct lvol_range *range)
+int lvol_next_change_wait(struct lvol *from, struct lvol *to, uint64_t offset,
+			  struct lvol_range *range)
 {
-	range->offset = seek(from, to, offset, volume_size(to), true);
-	range->length = seek(from, to, range->offset, volume_size(to), false) - range->offset;
-	return range->length;
+	if (is_going(from) || is_going(to))
+		return -ENODEV;
+	ref_hold(&to->ref);
+	if (from)
+		ref_hold(&from->ref);
+	fiber_share_wait();
+	range->offset = seek_wait(from, to, offset, volume_size(to), true);
+	range->length = seek_wait(from, to, range->offset, volume_size(to), false) - range->offset;
+	if (from)
+		ref_release(&from->ref);
+	ref_release(&to->ref);
+	return is_going(from) || is_going(to) ? -ENODEV : 0;
 }
 
-bool volume_extent(const struct lvol *volume, uint64_t offset, uint64_t *length)
+bool volume_begins_with_zeros(const struct lvol *volume, uint64_t length)
 {
 	const struct lvstore *store = volume->store;
-	uint64_t end = offset + MIN(*length, (uint64_t)EXTENT_MAX_CLUSTERS << store->cluster_shift);
+
+	for (uint64_t at = 0; at < length; at += store->cluster_size)
+		if (granules_changed(NULL, volume, at >> store->cluster_shift) &
+		    granules_touched(store, at, MIN(length - at, store->cluster_size)))
+			return false;
+	return true;
+}
+
+/* The caller has the bdev open, so the volume stays and does not shrink. */
+int disk_extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
+{
+	const struct lvol *volume = container_of(bdev, struct disk, bdev)->volume;
+	const struct lvstore *store = volume->store;
+
+	fiber_share_wait();
+
 	bool mapped = granules_changed(NULL, volume, offset >> store->cluster_shift) &
 		      granules_touched(store, offset, 1);
 	uint64_t next_granule = round_down(offset, store->granule_size) + store->granule_size;
 
-	*length = seek(NULL, volume, next_granule, end, !mapped) - offset;
+	*length = seek_wait(NULL, volume, next_granule, offset + *length, !mapped) - offset;
 	return mapped;
-}
-
-int disk_extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
-{
-	return volume_extent(container_of(bdev, struct disk, bdev)->volume, offset, length);
 }

@@ -38,26 +38,28 @@ struct lvol *volume_by_id(const struct lvstore *store, uint32_t id)
 uint32_t volume_promise(const struct lvol *volume, const struct volume_record *state)
 {
 	uint32_t promise = state->cluster_count;
-	uint32_t end = volume ? MIN(promise, volume->state.cluster_count) : 0;
-	struct layout layout;
 
 	if (!is_promised_space(state))
 		return 0;
-	for (uint32_t cluster = 0; cluster < end; cluster++) {
-		if (volume->root[cluster / NODE_SLOTS] == LEAF_EMPTY) {
-			cluster |= NODE_SLOTS - 1;
-			continue;
-		}
-		map_layout(volume, cluster, &layout);
-		promise -= layout.stored != 0;
-	}
+	if (!volume)
+		return promise;
+
+	const struct arena *arena = volume->store->arena;
+	uint32_t end = MIN(promise, volume->state.cluster_count);
+
+	for (uint32_t i = 0; i < end / NODE_SLOTS; i++)
+		promise -= arena->node_weights[volume->root[i]];
+	for (uint32_t cluster = round_down(end, NODE_SLOTS); cluster < end; cluster++)
+		promise -= entry_weight(arena, place_of(arena, volume, cluster).entry) != 0;
 	return promise;
 }
 
 static void set_promise(struct lvol *volume, uint32_t count)
 {
-	volume->store->promised_count += (int64_t)count - volume->promised_count;
-	volume->promised_count = count;
+	struct lvstore *store = volume->store;
+
+	store_once(store->promised_count, store->promised_count + count - volume->promised_count);
+	store_once(volume->promised_count, count);
 }
 
 void volume_update_promise(struct lvol *volume)
@@ -101,7 +103,7 @@ static struct lvol *add_volume(struct lvstore *store)
 static void drop_leaves(struct lvol *volume, uint32_t first)
 {
 	for (uint32_t i = first; i < leaves_for(volume->state.cluster_count); i++)
-		map_replace_leaf(volume->store, &volume->root[i], LEAF_EMPTY);
+		map_replace_leaf(volume, i, LEAF_EMPTY);
 }
 
 /* Beyond a volume's end, its map is empty. */
@@ -129,7 +131,7 @@ static void share_map(struct lvol *volume, const struct lvol *from)
 	uint32_t count = leaves_for(from->state.cluster_count);
 
 	for (uint32_t i = 0; i < count; i++)
-		map_replace_leaf(volume->store, &volume->root[i], from->root[i]);
+		map_replace_leaf(volume, i, from->root[i]);
 	drop_leaves(volume, count);
 }
 

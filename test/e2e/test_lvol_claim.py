@@ -1,6 +1,5 @@
 """Two daemons and one store. A third serves them one disk, as a SAN would."""
 
-import signal
 import socket
 import struct
 import threading
@@ -172,8 +171,7 @@ def test_a_frozen_daemon_does_no_harm_when_it_wakes(disk, first, second):
     with attach_blk(serve_blk(first, "lvs/v")) as old:
         old.write(0, b"a" * BLOCK)
         old.flush()
-        first.process.send_signal(signal.SIGSTOP)
-        try:
+        with first.frozen():
             disk.attach(second)
             assert store_names(second) == []
             take(second)
@@ -182,8 +180,6 @@ def test_a_frozen_daemon_does_no_harm_when_it_wakes(disk, first, second):
             before = disk.without_claim()
             late = [old.submit_write(at, b"x" * BLOCK) for at in (0, MIB)]
             late.append(old.submit_read(0, BLOCK))
-        finally:
-            first.process.send_signal(signal.SIGCONT)
         assert all(old.status(request) for request in late)
     wait_until(lambda: store_names(first) == [], "the store to close")
     assert "has been taken by another daemon" in first.log
@@ -196,12 +192,9 @@ def test_a_frozen_daemon_does_no_harm_when_it_wakes(disk, first, second):
 def test_a_daemon_that_was_only_frozen_goes_on(disk, first, second):
     with attached(first, "v") as volume:
         volume.flush()
-        first.process.send_signal(signal.SIGSTOP)
-        try:
+        with first.frozen():
             disk.attach(second)  # which watches it for longer than a lease
             late = volume.submit_write(MIB, b"b" * BLOCK)
-        finally:
-            first.process.send_signal(signal.SIGCONT)
         assert volume.status(late) == 0
     assert (store_names(first), store_names(second)) == (["lvs"], [])
 

@@ -11,6 +11,8 @@ import signal
 import socket
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +129,16 @@ class Daemon:
         self.process.send_signal(signal_number)
         if (status := self.wait()) != expected_status:
             raise DaemonError(f"the daemon exited with status {status}:\n{self.log}")
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """None of its threads runs meanwhile."""
+        os.kill(self.pid, signal.SIGSTOP)
+        try:
+            os.waitid(os.P_PID, self.pid, os.WSTOPPED)
+            yield
+        finally:
+            os.kill(self.pid, signal.SIGCONT)
 
     def restart(self, *flags: str | Path) -> None:
         """Stops the daemon if it runs, and starts it again: with these flags, if any are given."""

@@ -115,7 +115,8 @@ static int take_wait(const void *data, json_t **result, struct error *err)
 	if (!base)
 		return -ENODEV;
 	if (lvstore_open_wait(base, LVSTORE_TAKE, &store, err) < 0)
-		return error_prefix(err, "cannot take the volume store on bdev %s", args->bdev_name);
+		return error_prefix(err, "cannot take the volume store on bdev %s",
+				    args->bdev_name);
 	report_opening(store);
 	*result = rpc_json_uuid(lvstore_uuid(store));
 	lvstore_unlock(store);

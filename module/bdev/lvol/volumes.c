@@ -298,7 +298,7 @@ RPC_METHOD(
 
 /* Questions. */
 
-static json_t *describe(const struct lvol *volume)
+static json_t *describe(const struct lvol *volume, const struct lvol_usage *usage)
 {
 	const struct lvstore *store = lvol_store(volume);
 	struct lvol_info info = lvol_info(volume);
@@ -309,36 +309,44 @@ static json_t *describe(const struct lvol *volume)
 			 "is_thin_provisioned", info.thin, "is_snapshot", info.is_snapshot,
 			 "is_clone", info.parent != NULL, "is_esnap_clone",
 			 info.image_uuid && !info.parent, "is_degraded", !lvol_bdev(volume),
-			 "num_allocated_clusters", rpc_json_u64(info.allocated_clusters),
-			 "num_own_clusters", rpc_json_u64(info.own_clusters), "num_shared_clusters",
-			 rpc_json_u64(info.shared_clusters), "lvs", "name", lvstore_name(store),
-			 "uuid", rpc_json_uuid(lvstore_uuid(store)));
+			 "num_allocated_clusters", rpc_json_u64(usage->allocated_clusters),
+			 "num_own_clusters", rpc_json_u64(usage->own_clusters),
+			 "num_shared_clusters", rpc_json_u64(usage->shared_clusters), "lvs", "name",
+			 lvstore_name(store), "uuid", rpc_json_uuid(lvstore_uuid(store)));
 }
 
 struct list_args {
 	const char *lvs_uuid, *lvs_name;
 };
 
-static int list(const void *data, json_t **result, struct error *err)
+/* Volumes may come and go while one is being counted, so they are noted by UUID first. */
+static int list_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct list_args *args = data;
 	struct lvstore *only = NULL;
-	const struct lvol *volume;
+	json_auto_t *uuids = json_array();
+	struct lvol_usage usage;
+	struct lvol *volume;
 	int rc = args->lvs_uuid || args->lvs_name
 			 ? store_get(args->lvs_uuid, args->lvs_name, &only, err)
 			 : 0;
 
 	if (rc < 0)
 		return rc;
-	*result = json_array();
 	for (const struct lvstore *store = NULL; (store = lvstore_next(store));)
 		for (size_t i = 0;
 		     (!only || store == only) && (volume = lvstore_volume_at(store, i)); i++)
-			json_array_append_new(*result, describe(volume));
+			json_array_append_new(uuids, rpc_json_uuid(lvol_uuid(volume)));
+	*result = json_array();
+	for (size_t i = 0; i < json_array_size(uuids); i++) {
+		volume = lvol_find(json_string_value(json_array_get(uuids, i)));
+		if (volume && lvol_usage_wait(volume, &usage) == 0)
+			json_array_append_new(*result, describe(volume, &usage));
+	}
 	return 0;
 }
 
-RPC_METHOD(bdev_lvol_get_lvols, list, struct list_args, RPC_RUNTIME,
+RPC_METHOD(bdev_lvol_get_lvols, list_wait, struct list_args, RPC_RUNTIME,
 	   "Lists volumes and their usage, also those whose image is missing.",
 	   RPC_OPTIONAL(lvs_uuid, "Only those of the store with this UUID"),
 	   RPC_OPTIONAL(lvs_name, "Or of the store with this name"));
@@ -349,7 +357,7 @@ struct changes_args {
 	uint32_t max_ranges;
 };
 
-static int get_snapshot(const char *name, const struct lvol **snapshot, struct error *err)
+static int get_snapshot(const char *name, struct lvol **snapshot, struct error *err)
 {
 	if (!(*snapshot = volume_get(name, err)))
 		return -ENODEV;
@@ -359,13 +367,12 @@ static int get_snapshot(const char *name, const struct lvol **snapshot, struct e
 	return 0;
 }
 
-static int changes(const void *data, json_t **result, struct error *err)
+static int changes_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct changes_args *args = data;
-	const struct lvol *from = NULL, *to;
+	struct lvol *from = NULL, *to;
 	struct lvol_range range = {args->offset, 0};
 	int rc = get_snapshot(args->name, &to, err);
-	bool more;
 
 	if (rc < 0 || (args->since && (rc = get_snapshot(args->since, &from, err)) < 0))
 		return rc;
@@ -373,20 +380,25 @@ static int changes(const void *data, json_t **result, struct error *err)
 		return error_set(err, RPC_INVALID_PARAMS, "%s and %s are in different stores",
 				 args->since, args->name);
 
-	json_t *ranges = json_array();
+	json_auto_t *ranges = json_array();
 
-	while ((more = lvol_next_change(from, to, range.offset + range.length, &range)) &&
-	       json_array_size(ranges) < args->max_ranges)
+	while ((rc = lvol_next_change_wait(from, to, range.offset + range.length, &range)) == 0 &&
+	       range.length && json_array_size(ranges) < args->max_ranges)
 		json_array_append_new(ranges,
 				      json_pack("{s:o, s:o}", "offset", rpc_json_u64(range.offset),
 						"length", rpc_json_u64(range.length)));
-	*result = json_pack("{s:o, s:o*}", "ranges", ranges, "next_offset",
-			    more ? rpc_json_u64(range.offset) : NULL);
+	if (rc < 0)
+		return error_set(
+			err, rc,
+			"No such device: %s, or the snapshot that it is compared with, has gone",
+			args->name);
+	*result = json_pack("{s:O, s:o*}", "ranges", ranges, "next_offset",
+			    range.length ? rpc_json_u64(range.offset) : NULL);
 	return 0;
 }
 
 RPC_METHOD(
-	bdev_lvol_get_changed_ranges, changes, struct changes_args, RPC_RUNTIME,
+	bdev_lvol_get_changed_ranges, changes_wait, struct changes_args, RPC_RUNTIME,
 	"Lists the byte ranges in which a snapshot may differ from another. Where more follow, `next_offset` says where.",
 	RPC_REQUIRED(name, "The later snapshot"),
 	RPC_OPTIONAL(since, "The earlier one; by default, a volume of zeros"),
