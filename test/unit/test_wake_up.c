@@ -18,6 +18,7 @@
 
 static struct vhost_ring ring;
 static struct driver *driver;
+static uint64_t answered;
 
 /* The guest, one step at a time. */
 
@@ -38,9 +39,20 @@ static void send_batch(void)
 		CHECK(driver_offer(driver, &buffer, 1, 1));
 }
 
+/* Answers that no barrier has followed may still lie in the store buffer of the ring's core. */
+static unsigned visible_answers(void)
+{
+	if (guest.is_apart || random_one_in(2))
+		return UINT_MAX;
+
+	uint64_t fenced = answered - ring.virtq.unpublished - ring.virtq.unsignalled;
+
+	return fenced > driver->reaped ? fenced - driver->reaped : 0;
+}
+
 static void look_for_answers(void)
 {
-	bool found = driver_reap(driver, UINT_MAX);
+	bool found = driver_reap(driver, visible_answers());
 
 	if (driver->reaped == driver->offered)
 		store_release(guest.state, --guest.batches_left ? THINKING : FINISHED);
@@ -89,8 +101,10 @@ static unsigned run_vcpu(struct poller *poller)
 
 		while (env_ticks() < until)
 			continue;
-		/* A guest that is still awake is the one that meets the ring as it parks. */
-		for (int looks = 0; guest.state == ARMING && looks < 2000; looks++)
+		/* It meets the ring as that parks, or gives up just as that answers. */
+		for (uint64_t looks =
+			     guest.state == ARMING ? random_below(BIT(random_between(4, 11))) : 0;
+		     guest.state == ARMING && looks; looks--)
 			if (driver_reap(driver, UINT_MAX))
 				store_once(guest.state, LOOKING);
 		step();
@@ -140,7 +154,7 @@ static void stop_guest(void *arg)
 static void point(void)
 {
 	struct spin *spin = &ring.queue.spin;
-	bool spins = !guest.is_apart && random_one_in(4);
+	bool spins = guest.is_apart ? ring.queue.stats.requests / 64 % 4 : random_one_in(4);
 
 	spin->balance_ticks = spins ? 0 : -1;
 	spin->until_ticks = spins ? reactor_now() + env_ticks_from_us(1) : 0;
@@ -183,11 +197,17 @@ static void disable_kicks_at_points(struct queue *queue)
 static struct virtq_request *held[RING_SIZE];
 static unsigned held_count;
 
+static void complete(struct virtq_request *request)
+{
+	vhost_ring_complete(&ring, request, 0);
+	answered++;
+}
+
 static void answer(struct timer *timer)
 {
 	point();
 	while (held_count && random_one_in(2))
-		vhost_ring_complete(&ring, held[--held_count], 0);
+		complete(held[--held_count]);
 	if (held_count)
 		timer_start(timer, reactor_now() + env_ticks_from_us(random_below(8)));
 	point();
@@ -197,9 +217,10 @@ static struct timer disk = {.expired = answer};
 
 static void serve(struct vhost_ring *served, struct virtq_request **requests, unsigned count)
 {
+	(void)served;
 	for (unsigned i = 0; i < count; i++) {
 		if (guest.is_apart || random_one_in(2)) {
-			vhost_ring_complete(served, requests[i], 0);
+			complete(requests[i]);
 		} else {
 			held[held_count++] = requests[i];
 			timer_start(&disk, 0);
@@ -224,6 +245,7 @@ static void exchange_wait(bool packed, bool event_idx, bool is_apart, unsigned b
 	ops.enable_kicks = enable_kicks_at_points;
 	ops.disable_kicks = disable_kicks_at_points;
 	guest = (typeof(guest)){.state = HALTED, .batches_left = batches, .is_apart = is_apart};
+	answered = 0;
 	driver = driver_create(RING_SIZE, packed, event_idx, 65000);
 	ring = (struct vhost_ring){.device = &device, .peer = &peer, .gets_kicks = true};
 	CHECK_EQ(queue_group_init(&device.group, device.name, NULL, NULL), 0);
@@ -267,5 +289,5 @@ TEST(a_guest_may_act_between_any_two_steps_of_a_ring)
 TEST(a_guest_may_act_during_any_step_of_a_ring)
 {
 	for (int kind = 0; kind < 4; kind++)
-		exchange_wait(kind & 1, kind & 2, true, 4000);
+		exchange_wait(kind & 1, kind & 2, true, 10000);
 }
