@@ -130,6 +130,16 @@ int fd_wait(int fd, uint32_t events, uint64_t timeout_us);
 /* Runs `run` on a helper thread, where it may block. One that is stuck delays no other. */
 int blocking_call_wait(int (*run)(void *arg), void *arg);
 
+/* The same for a reactor, with no help from the control thread. Both run on the helper. */
+struct helper_job {
+	void (*run)(struct helper_job *job);
+	void (*done)(struct helper_job *job); /* hands the job back, and does not block */
+	struct helper_job *next;
+};
+
+/* From any thread, once a blocking_call_wait() has started the helpers. Never blocks. */
+void helper_post(struct helper_job *job);
+
 /* Runs `run` on a reactor, or on each in turn, between its pollers. */
 void reactor_call_wait(struct reactor *reactor, void (*run)(void *arg), void *arg);
 void reactors_call_wait(void (*run)(void *arg), void *arg);

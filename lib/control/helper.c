@@ -1,76 +1,94 @@
 /*
- * Helper threads, for calls that block. There is an idle or a starting helper for every queued
- * job, so none waits behind another. A helper that has had no job for a while ends.
+ * Helper threads, for calls that block. The helper that takes a job first sees to it that another
+ * is idle, so no job waits behind another, and posting one takes neither a lock nor a new thread.
+ * A helper that has had no job for a while ends, unless it is the last idle one.
  */
 #include "internal.h"
 
 #include <penstock/log.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <string.h>
 #include <time.h>
 
 #define RETIRE_AFTER_S 1
 #define START_RETRY_US 10000
 
-struct job {
-	int (*run)(void *arg);
-	void *arg;
-	int result;
-	struct completion completion;
-	struct list link;
-};
-
 struct helper {
 	pthread_t thread;
 	struct list link;
 };
 
+static struct helper_job *posted; /* the newest first */
+static sem_t untaken;		  /* counts the jobs in `posted` and `jobs` */
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t job_queued = PTHREAD_COND_INITIALIZER;
-static struct list jobs = LIST_INIT(jobs), helpers = LIST_INIT(helpers);
-static unsigned unclaimed; /* helpers without a job, less the queued jobs */
+static struct helper_job *jobs; /* older than any that is posted; the oldest first */
+static struct list helpers = LIST_INIT(helpers);
+static unsigned idle; /* helpers without a job, those that are starting among them */
+static bool retrying;
 
-/* With the lock held. NULL when it is time to retire. */
-static struct job *take_job(void)
+static CONSTRUCTOR void prepare(void)
 {
-	struct timespec deadline;
-	struct job *job;
-	int rc = 0;
+	sem_init(&untaken, 0, 0);
+}
 
-	clock_gettime(CLOCK_MONOTONIC, &deadline);
-	deadline.tv_sec += RETIRE_AFTER_S;
-	while (!(job = list_first(&jobs, struct job, link)) && !rc)
-		rc = pthread_cond_clockwait(&job_queued, &lock, CLOCK_MONOTONIC, &deadline);
-	if (job)
-		list_remove(&job->link);
+void helper_post(struct helper_job *job)
+{
+	job->next = load_once(posted);
+	while (!__atomic_compare_exchange_n(&posted, &job->next, job, true, __ATOMIC_RELEASE,
+					    __ATOMIC_RELAXED))
+		continue;
+	sem_post(&untaken);
+}
+
+/* With the lock held, and one count of `untaken`. */
+static struct helper_job *take_oldest(void)
+{
+	struct helper_job *newest =
+		jobs ? NULL : __atomic_exchange_n(&posted, NULL, __ATOMIC_ACQUIRE);
+	struct helper_job *job;
+
+	while ((job = newest)) {
+		newest = job->next;
+		job->next = jobs;
+		jobs = job;
+	}
+	job = jobs;
+	assert(job);
+	jobs = job->next;
 	return job;
 }
 
-static void *helper_main(void *arg)
+/* With the lock held, which it lets go of meanwhile. NULL when it is time to retire. */
+static struct helper_job *take_job(void)
 {
-	struct helper *helper = arg;
-	struct job *job;
+	for (bool is_last = false;; is_last = idle == 1) {
+		struct timespec deadline;
 
-	pthread_setname_np(pthread_self(), "helper");
-	pthread_mutex_lock(&lock);
-	while ((job = take_job())) {
 		pthread_mutex_unlock(&lock);
-		job->result = job->run(job->arg);
+		clock_gettime(CLOCK_MONOTONIC, &deadline);
+		deadline.tv_sec += RETIRE_AFTER_S;
+
+		int rc = is_last ? sem_wait(&untaken)
+				 : sem_clockwait(&untaken, CLOCK_MONOTONIC, &deadline);
+
 		pthread_mutex_lock(&lock);
-		/* Counted first, so that the caller's next job does not start another thread. */
-		unclaimed++;
-		completion_signal(&job->completion);
+		if (!rc || idle > 1) {
+			idle--;
+			return rc ? NULL : take_oldest();
+		}
 	}
-	unclaimed--;
-	list_remove(&helper->link);
-	pthread_mutex_unlock(&lock);
-	free(helper);
-	return NULL;
 }
 
+static void *helper_main(void *arg);
+
 /* With the lock held. */
-static int start_helper(void)
+static int keep_one_idle(void)
 {
+	if (idle)
+		return 0;
+
 	struct helper *helper = zalloc(sizeof(*helper));
 	sigset_t signals;
 	int rc;
@@ -84,41 +102,91 @@ static int start_helper(void)
 	}
 	pthread_detach(helper->thread);
 	list_append(&helpers, &helper->link);
-	unclaimed++;
+	idle++;
 	return 0;
 }
 
-static int queue_job(struct job *job)
-{
-	int rc;
-
-	pthread_mutex_lock(&lock);
-	rc = unclaimed ? 0 : start_helper();
-	if (!rc) {
-		unclaimed--;
-		list_append(&jobs, &job->link);
-		pthread_cond_signal(&job_queued);
-	}
-	pthread_mutex_unlock(&lock);
-	return rc;
-}
-
-int blocking_call_wait(int (*run)(void *arg), void *arg)
+/* Callers release things through helpers too, and could do nothing about a failure. */
+static void keep_one_idle_wait(void)
 {
 	static struct log_limit limit;
-	struct job job = {.run = run, .arg = arg};
-	int rc;
 
-	/* Callers release things this way too, and could do nothing about a failure. */
-	while ((rc = queue_job(&job))) {
+	for (;;) {
+		pthread_mutex_lock(&lock);
+
+		int rc = keep_one_idle();
+
+		pthread_mutex_unlock(&lock);
+		if (!rc)
+			return;
 		log_limited(
 			&limit, LOG_LEVEL_WARNING,
 			"cannot start a helper thread: %s; waiting (is the task limit too low?)",
 			strerror(-rc));
 		fiber_sleep_wait(START_RETRY_US);
 	}
-	completion_wait(&job.completion);
-	return job.result;
+}
+
+static void retry_wait(struct message *message)
+{
+	(void)message;
+	store_release(retrying, false);
+	keep_one_idle_wait();
+}
+
+static void *helper_main(void *arg)
+{
+	static struct message retry = {.deliver_wait = retry_wait};
+	struct helper *helper = arg;
+	struct helper_job *job;
+
+	pthread_setname_np(pthread_self(), "helper");
+	pthread_mutex_lock(&lock);
+	while ((job = take_job())) {
+		if (keep_one_idle() && !__atomic_exchange_n(&retrying, true, __ATOMIC_ACQUIRE))
+			control_post(&retry);
+		pthread_mutex_unlock(&lock);
+		job->run(job);
+		pthread_mutex_lock(&lock);
+		/* Counted first, so that the poster's next job does not start another thread. */
+		idle++;
+		job->done(job);
+	}
+	list_remove(&helper->link);
+	pthread_mutex_unlock(&lock);
+	free(helper);
+	return NULL;
+}
+
+struct blocking_call {
+	struct helper_job job;
+	int (*run)(void *arg);
+	void *arg;
+	int result;
+	struct completion completion;
+};
+
+static void run_call(struct helper_job *job)
+{
+	struct blocking_call *call = container_of(job, struct blocking_call, job);
+
+	call->result = call->run(call->arg);
+}
+
+static void end_call(struct helper_job *job)
+{
+	completion_signal(&container_of(job, struct blocking_call, job)->completion);
+}
+
+int blocking_call_wait(int (*run)(void *arg), void *arg)
+{
+	struct blocking_call call = {
+		.job = {.run = run_call, .done = end_call}, .run = run, .arg = arg};
+
+	keep_one_idle_wait();
+	helper_post(&call.job);
+	completion_wait(&call.completion);
+	return call.result;
 }
 
 void helpers_set_affinity(const cpu_set_t *cores)

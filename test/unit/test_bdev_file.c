@@ -58,6 +58,7 @@ struct repeater {
 	struct bdev_io io;
 	struct bdev_desc *desc;
 	unsigned rounds;
+	struct message start;
 };
 
 static void submit(void *arg)
@@ -65,6 +66,11 @@ static void submit(void *arg)
 	struct repeater *repeater = arg;
 
 	bdev_submit(bdev_channel(repeater->desc), &repeater->io);
+}
+
+static void start(struct message *message)
+{
+	submit(container_of(message, struct repeater, start));
 }
 
 static void repeat(struct bdev_io *io, int status)
@@ -87,7 +93,8 @@ TEST(a_list_may_be_longer_than_the_kernel_takes)
 				  .length = sizeof(written),
 				  .done = repeat},
 				 open_image_wait(),
-				 1};
+				 1,
+				 {.deliver = start}};
 
 	_Static_assert(BDEV_MAX_SEGMENTS > IOV_MAX, "or this test shows nothing");
 	for (size_t i = 0; i < BDEV_MAX_SEGMENTS; i++) {
@@ -102,14 +109,36 @@ TEST(a_list_may_be_longer_than_the_kernel_takes)
 	close_image_wait(write.desc);
 }
 
+TEST(discards_go_on_while_the_control_thread_is_busy)
+{
+	struct bdev_desc *desc = open_image_wait();
+	struct repeater unmaps[2 * FILE_MAX_JOBS];
+
+	for (size_t i = 0; i < ARRAY_SIZE(unmaps); i++)
+		unmaps[i] = (struct repeater){{.op = i % 2 ? BDEV_UNMAP : BDEV_WRITE_ZEROES,
+					       .offset = i * 4096,
+					       .length = 4096,
+					       .done = repeat},
+					      desc,
+					      5,
+					      {.deliver = start}};
+	for (size_t i = 0; i < ARRAY_SIZE(unmaps); i++)
+		reactor_post(reactor_at(i % reactor_count()), &unmaps[i].start);
+	/* Nothing here yields. */
+	for (size_t i = 0, slept_us = 0; i < ARRAY_SIZE(unmaps); i++)
+		for (; load_acquire(unmaps[i].rounds); usleep(200))
+			CHECK((slept_us += 200) < TEST_PATIENCE_US);
+	close_image_wait(desc);
+}
+
 TEST(every_reactor_gets_its_turns_to_sync)
 {
 	struct bdev_desc *desc = open_image_wait();
 	struct repeater flushes[6];
 
 	for (size_t i = 0; i < ARRAY_SIZE(flushes); i++) {
-		flushes[i] =
-			(struct repeater){{.op = BDEV_FLUSH, .done = repeat}, desc, FLUSH_ROUNDS};
+		flushes[i] = (struct repeater){
+			{.op = BDEV_FLUSH, .done = repeat}, desc, FLUSH_ROUNDS, {.deliver = start}};
 		reactor_call_wait(reactor_at(i % reactor_count()), submit, &flushes[i]);
 	}
 	for (size_t i = 0; i < ARRAY_SIZE(flushes); i++)

@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <semaphore.h>
 #include <sys/eventfd.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define CROWD 3000
@@ -148,10 +149,19 @@ static int note_thread(void *tid)
 	return *(int *)tid = gettid();
 }
 
+static unsigned thread_count(void)
+{
+	struct stat tasks;
+
+	CHECK_EQ(stat("/proc/self/task", &tasks), 0);
+	return tasks.st_nlink - 2;
+}
+
 TEST(stuck_helpers_delay_no_other_and_idle_ones_retire)
 {
 	sem_t semaphore;
 	int tid;
+	unsigned threads = thread_count();
 
 	sem_init(&semaphore, 0, 0);
 	for (int i = 0; i < 20; i++)
@@ -160,8 +170,9 @@ TEST(stuck_helpers_delay_no_other_and_idle_ones_retire)
 	for (int i = 0; i < 20; i++)
 		CHECK_EQ(blocking_call_wait(give_semaphore, &semaphore), 0);
 	WAIT_UNTIL(ended == 20);
+	CHECK(thread_count() > threads + 20);
 	CHECK(blocking_call_wait(note_thread, &tid) != gettid());
-	WAIT_UNTIL(tgkill(getpid(), tid, 0) != 0);
+	WAIT_UNTIL(thread_count() <= threads + 1);
 }
 
 TEST(a_descriptor_is_ready_or_times_out)

@@ -45,18 +45,18 @@ static void job_returned(struct message *message)
 	finish(channel, io, status);
 }
 
-static int execute(void *io)
+static void run_job(struct helper_job *work)
 {
-	return image_execute(channel_of(io)->image, io);
+	struct file_job *job = container_of(work, struct file_job, work);
+
+	job->status = image_execute(channel_of(job->io)->image, job->io);
 }
 
-static void run_job_wait(struct message *message)
+static void return_job(struct helper_job *work)
 {
-	struct file_job *job = container_of(message, struct file_job, message);
+	struct file_job *job = container_of(work, struct file_job, work);
 
-	job->status = blocking_call_wait(execute, job->io);
-	message->deliver = job_returned;
-	reactor_post(channel_of(job->io)->reactor, message);
+	reactor_post(channel_of(job->io)->reactor, &job->message);
 }
 
 static void start_job(struct file_channel *channel, struct bdev_io *io)
@@ -67,8 +67,10 @@ static void start_job(struct file_channel *channel, struct bdev_io *io)
 		bdev_io_list_append(&channel->awaiting_job, io);
 		return;
 	}
-	*job = (struct file_job){.message.deliver_wait = run_job_wait, .io = io};
-	control_post(&job->message);
+	*job = (struct file_job){.work = {.run = run_job, .done = return_job},
+				 .message.deliver = job_returned,
+				 .io = io};
+	helper_post(&job->work);
 }
 
 /* By way of the queue. */

@@ -89,6 +89,7 @@ int file_rescan_wait(struct bdev *bdev, struct error *err);
 
 /* A request on its way to a helper thread and back. */
 struct file_job {
+	struct helper_job work;
 	struct message message;
 	struct bdev_io *io;
 	int status;
