@@ -119,11 +119,12 @@ struct bdev {
 	bool read_only;		      /* changed by bdev_set_read_only_wait() */
 	bool exclusive;		      /* while it is active, no other process can activate it */
 	int numa_node;		      /* or ENV_ANY_NODE */
-	unsigned height;	      /* 0, or one more than that of the bdevs it forwards to */
+	unsigned child_count;	      /* that one piece can have; see bdev_piece.h */
 	struct bdev_limits limits;
 
 	/* The bdev layer's, and atomic; see bdev_cache_lost(). */
 	uint64_t cache_lost_ticks, flushes_fail_until_ticks;
+	unsigned drains; /* calls of bdev_drain_wait() that are under way; reactors may look */
 
 	/* The bdev layer's, on the control thread. */
 	struct list link;
@@ -139,6 +140,10 @@ struct bdev {
 	struct bdev_qos *qos;
 	struct bdev_histogram *histogram;
 	unsigned activations;
+	unsigned height;  /* 0, or one more than that of its highest base */
+	unsigned queries; /* calls of bdev_extent_wait() that are under way */
+	struct condition queries_ended;
+	bool in_replacement;
 };
 
 /* Finding bdevs. The pointers are good until the next wait, or while they are held. */
@@ -171,7 +176,7 @@ static inline void bdev_release(struct bdev *bdev)
 
 static inline bool bdev_supports(const struct bdev *bdev, enum bdev_op op)
 {
-	return bdev->native_ops & BIT(op);
+	return load_once(bdev->native_ops) & BIT(op);
 }
 
 /* Using one. */
@@ -186,6 +191,8 @@ enum bdev_access {
 enum bdev_event {
 	BDEV_EVENT_RESIZE,
 	BDEV_EVENT_REMOVE, /* stop submitting, let your requests finish, and close the descriptor */
+	BDEV_EVENT_REPLACE, /* bdev_of() may give another bdev, with the same data, and no smaller
+			     */
 };
 
 struct bdev_desc;
@@ -207,7 +214,19 @@ struct bdev_open_options {
 	 * such failure, not even of a flush that is under way, and answers for the loss itself.
 	 */
 	void (*cache_lost)(struct bdev_desc *desc, void *arg);
+	/*
+	 * May be NULL. Runs before `old`, which is this bdev or one under it, is replaced, while
+	 * requests still flow; and may refuse. BDEV_EVENT_REPLACE follows in any case. It must keep
+	 * `arg` alive as `event_wait` does.
+	 */
+	int (*may_replace_wait)(const struct bdev *old, const struct bdev *new, void *arg,
+				struct error *err);
 	void *arg;
+	/*
+	 * For a filter that is to replace this bdev: the present users are not in its way, since
+	 * they will be its own. Until they are, it can be opened only to read.
+	 */
+	bool to_insert;
 };
 
 /* Its members are the bdev layer's. */
@@ -215,8 +234,10 @@ struct bdev_desc {
 	struct bdev *bdev;
 	struct list link;
 	struct bdev_open_options options;
+	unsigned drains;
 	unsigned pending_events; /* BIT(enum bdev_event) */
-	bool active, closing;
+	bool active, closing, leases;
+	const struct bdev *asked_about;	 /* a bdev that is being replaced */
 	struct bdev_channel *channels[]; /* each is its reactor's */
 };
 
@@ -227,7 +248,11 @@ int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 /* Every request that was submitted for this descriptor has completed. */
 void bdev_close_wait(struct bdev_desc *desc);
 
-struct bdev *bdev_of(const struct bdev_desc *desc);
+/* Good until the next wait, or, on a reactor, until it returns to its loop. */
+static inline struct bdev *bdev_of(const struct bdev_desc *desc)
+{
+	return load_acquire(desc->bdev);
+}
 
 /*
  * A writer brackets the time in which it may write with these. They give a device the chance to
@@ -273,6 +298,30 @@ int bdev_io_wait(struct bdev_desc *desc, enum bdev_op op, unsigned flags, void *
  */
 void bdev_pause_wait(struct bdev *bdev);
 void bdev_resume_wait(struct bdev *bdev);
+
+/* Pauses the bdev that the descriptor is on once the pause is granted, and returns it. */
+struct bdev *bdev_pause_user_wait(struct bdev_desc *desc);
+
+struct bdev_replace_options {
+	/*
+	 * May be NULL. Runs when the old bdev is paused and everything has been checked, and may
+	 * refuse: the moment to flush the new one. Both are locked, and a request through a
+	 * descriptor that moves would wait for ever. A removal that begins meanwhile still fails
+	 * the replacement.
+	 */
+	int (*drained_wait)(void *arg, struct error *err);
+	void *arg;
+};
+
+/*
+ * Points the descriptors of `old` at `new`, which the caller has given the same data. Those that
+ * `new` itself holds stay, so a filter can be put above its base, and be replaced by it again. The
+ * users keep their rights, their activation and the requests that they have sent meanwhile, and the
+ * rate limits and the histogram go with them. Names, counters and `old` itself stay as they are.
+ * On failure nothing has changed. `options` may be NULL.
+ */
+int bdev_replace_wait(struct bdev *old, struct bdev *new,
+		      const struct bdev_replace_options *options, struct error *err);
 
 /*
  * gate_drain_wait(), for a user that counts its requests to this bdev in a gate of its own. None of

@@ -71,6 +71,7 @@ static inline struct bdev_desc *declared_bdev_base(const struct bdev *bdev)
 }
 
 /* For the disks' bdev_ops. */
+struct bdev_desc *declared_bdev_base_at(const struct bdev *bdev, unsigned index);
 int declared_bdev_activate_wait(struct bdev *bdev, struct error *err);
 void declared_bdev_deactivate_wait(struct bdev *bdev);
 int declared_bdev_reset_wait(struct bdev *bdev);

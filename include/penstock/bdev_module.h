@@ -47,10 +47,11 @@ struct bdev_channel {
 	struct bdev_stats stats;
 	struct bdev_pieces *pieces;
 	bool read_only;
-	unsigned drains;	  /* calls of bdev_drain_wait() that are under way */
 	struct bdev_io_list held; /* arrived during a pause, or after the lease had run out */
 	struct bdev_lease lease;
 };
+
+struct bdev_piece;
 
 struct bdev_ops {
 	size_t channel_size; /* of the module's structure, which starts zeroed; 0 if it has none */
@@ -59,12 +60,22 @@ struct bdev_ops {
 	 * On a reactor. The request is whole blocks, within the disk and its limits, not empty, and
 	 * of a native op. Of the others, a flush or an unmap succeeds with no effect, and write
 	 * zeroes becomes writes; FUA, unless native, becomes a flush afterwards. The module ends it
-	 * with one of bdev_complete(), bdev_forward(), bdev_divide() and bdev_bounce(), now or
-	 * later. To act once for a batch, use defer().
+	 * with one of bdev_complete(), bdev_forward(), bdev_divide(), bdev_bounce() and
+	 * bdev_make_pieces(), now or later. To act once for a batch, use defer().
 	 */
 	void (*submit)(struct bdev_channel *channel, struct bdev_io *io);
 
 	/* The rest, but for destroy_wait, may be NULL. */
+
+	void (*start_piece)(struct bdev_piece *piece); /* see bdev_make_pieces() */
+
+	/*
+	 * The descriptors that a stacked bdev sends requests to, with NULL after the last. If one
+	 * of them comes to have a cache, by a replacement, `submit` gets flushes from then on.
+	 */
+	struct bdev_desc *(*base)(const struct bdev *bdev, unsigned index);
+	/* It has its bases to itself, and one of them can replace it; see bdev_replace_wait(). */
+	bool is_filter;
 
 	/* Around the time in which anybody has the bdev open: first in a fiber, then on each
 	 * reactor. */
@@ -107,6 +118,13 @@ void bdev_forward(struct bdev_channel *lower, struct bdev_io *io);
  * segments, since what it is given may have been bounced already.
  */
 void bdev_divide(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary);
+
+/* The most that the piece of `io` at `offset` may have: whole blocks, and not none. */
+typedef uint64_t bdev_measure(struct bdev_channel *channel, const struct bdev_io *io,
+			      uint64_t offset);
+
+/* As bdev_divide(), for pieces of uneven lengths. `measure` is asked as each one is made. */
+void bdev_divide_at(struct bdev_channel *channel, struct bdev_io *io, bdev_measure *measure);
 
 /*
  * Has a read or a write come back to `submit` as pieces of one page-aligned buffer each, from

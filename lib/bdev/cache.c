@@ -63,3 +63,12 @@ int cache_vouch(const struct bdev_io *io)
 		return flush_is_void(io->path[0]->bdev, io) ? -ENOTRECOVERABLE : 0;
 	return fua_is_void(io->path[io->depth - 1]->bdev, io) ? -ENOTRECOVERABLE : 0;
 }
+
+void cache_hand_over(struct bdev *old, struct bdev *new)
+{
+	uint64_t until_ticks = load_once(old->flushes_fail_until_ticks);
+
+	if (until_ticks > load_once(new->flushes_fail_until_ticks))
+		store_once(new->flushes_fail_until_ticks, until_ticks);
+	store_once(old->flushes_fail_until_ticks, 0);
+}

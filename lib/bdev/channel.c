@@ -164,35 +164,23 @@ static void release_requests(void *bdev)
 	channel_release_held(channel);
 }
 
-void bdev_pause_wait(struct bdev *bdev)
+void channels_pause_wait(struct bdev *bdev)
 {
-	ref_lock_wait(&bdev->ref);
 	on_each_channel_wait(bdev, hold_requests);
 	for (unsigned i = 0; bdev->channels && i < reactor_count(); i++)
 		throttle_drain_wait(reactor_at(i), &bdev->channels[i]->gate, WAIT_FOREVER);
+}
+
+void bdev_pause_wait(struct bdev *bdev)
+{
+	ref_lock_wait(&bdev->ref);
+	channels_pause_wait(bdev);
 }
 
 void bdev_resume_wait(struct bdev *bdev)
 {
 	on_each_channel_wait(bdev, release_requests);
 	ref_unlock(&bdev->ref);
-}
-
-static void begin_drain(void *bdev)
-{
-	own_channel(bdev)->drains++;
-}
-
-static void end_drain(void *bdev)
-{
-	own_channel(bdev)->drains--;
-}
-
-void bdev_drain_wait(struct bdev_desc *desc, struct reactor *reactor, struct gate *gate)
-{
-	reactor_call_wait(reactor, begin_drain, desc->bdev);
-	throttle_drain_wait(reactor, gate, WAIT_FOREVER);
-	reactor_call_wait(reactor, end_drain, desc->bdev);
 }
 
 int bdev_reset_wait(struct bdev *bdev)

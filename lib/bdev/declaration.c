@@ -30,7 +30,6 @@ void *declared_bdev_create(struct bdev_declaration *declaration, size_t size,
 		.read_only = base->read_only,
 		.exclusive = base->exclusive,
 		.numa_node = base->numa_node,
-		.height = base->height + 1,
 	};
 	list_append(&declaration->bdevs, &disk->link);
 	return disk;
@@ -51,6 +50,11 @@ int declared_bdev_register_wait(struct declared_bdev *disk, const char *seed, st
 		declared_bdev_destroy_wait(bdev);
 	}
 	return rc;
+}
+
+struct bdev_desc *declared_bdev_base_at(const struct bdev *bdev, unsigned index)
+{
+	return index ? NULL : declared_bdev_base(bdev);
 }
 
 int declared_bdev_activate_wait(struct bdev *bdev, struct error *err)
@@ -141,7 +145,8 @@ static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 	bdev_declaration_lock_wait(declaration);
 	if (declaration->base == desc && event == BDEV_EVENT_REMOVE)
 		dismantle_wait(declaration);
-	else if (declaration->base == desc && declaration->ops->base_resized_wait)
+	else if (declaration->base == desc && event == BDEV_EVENT_RESIZE &&
+		 declaration->ops->base_resized_wait)
 		declaration->ops->base_resized_wait(declaration);
 	bdev_declaration_unlock(declaration);
 }

@@ -1,6 +1,7 @@
 /* Descriptors: who has a bdev open, with what rights, and what a fiber can do through one. */
 #include "internal.h"
 
+#include <penstock/throttle.h>
 #include <string.h>
 
 static bool claims(enum bdev_access access)
@@ -8,32 +9,49 @@ static bool claims(enum bdev_access access)
 	return access == BDEV_ACCESS_CLAIM || access == BDEV_ACCESS_CLAIM_READ;
 }
 
-static int check_access(const struct bdev *bdev, enum bdev_access access, struct error *err)
+int desc_check_beside(enum bdev_access access, const struct bdev_desc *other, struct error *err)
+{
+	if (access_writes(access) && claims(other->options.access))
+		return error_set(err, -EPERM, "bdev %s is claimed by %s", other->bdev->name,
+				 other->options.user);
+	if (claims(access) && access_writes(other->options.access))
+		return error_set(err, -EPERM, "bdev %s is open for writing by %s",
+				 other->bdev->name, other->options.user);
+	return 0;
+}
+
+static int check_beside_all(const struct bdev *bdev, enum bdev_access access,
+			    const struct bdev_desc *but, struct error *err)
 {
 	const struct bdev_desc *other;
 
+	list_for_each(other, &bdev->descs, link)
+		if (other != but && desc_check_beside(access, other, err))
+			return -EPERM;
+	return 0;
+}
+
+static int check_access(const struct bdev *bdev, const struct bdev_open_options *options,
+			struct error *err)
+{
 	if (bdev->ref.going)
 		return error_set(err, -ENODEV, "bdev %s is being removed", bdev->name);
-	list_for_each(other, &bdev->descs, link) {
-		if (access_writes(access) && claims(other->options.access))
-			return error_set(err, -EPERM, "bdev %s is claimed by %s", bdev->name,
-					 other->options.user);
-		if (claims(access) && access_writes(other->options.access))
-			return error_set(err, -EPERM, "bdev %s is open for writing by %s",
-					 bdev->name, other->options.user);
-	}
-	return 0;
+	/* Before a filter is inserted, and after it is taken out, its base has the users. */
+	if (bdev->ops->is_filter && options->access != BDEV_ACCESS_READ)
+		for_each_base(base, bdev)
+			if (check_beside_all(base->bdev, base->options.access, base, err))
+				return -EPERM;
+	return options->to_insert ? 0 : check_beside_all(bdev, options->access, NULL, err);
 }
 
 int bdev_check_may_change(const struct bdev *bdev, struct error *err)
 {
 	bool frozen = bdev->claim && bdev->claim->options.access == BDEV_ACCESS_CLAIM_READ;
 
-	return frozen ? check_access(bdev, BDEV_ACCESS_WRITE, err) : 0;
+	return frozen ? check_beside_all(bdev, BDEV_ACCESS_WRITE, NULL, err) : 0;
 }
 
-/* Brings the claim and the channels into line with the descriptors that there are now. */
-static void settle_wait(struct bdev *bdev)
+static void find_claim(struct bdev *bdev)
 {
 	struct bdev_desc *desc;
 
@@ -41,8 +59,30 @@ static void settle_wait(struct bdev *bdev)
 	list_for_each(desc, &bdev->descs, link)
 		if (claims(desc->options.access))
 			bdev->claim = desc;
-	if (bdev->channels && list_is_empty(&bdev->descs))
-		channels_destroy_wait(bdev);
+}
+
+/* Brings the claim and the channels into line with the descriptors that there are now. */
+static void settle_wait(struct bdev *bdev)
+{
+	find_claim(bdev);
+	if (!bdev->channels || !list_is_empty(&bdev->descs))
+		return;
+	while (bdev->queries) /* of a descriptor that has moved since */
+		condition_wait(&bdev->queries_ended, WAIT_FOREVER);
+	channels_destroy_wait(bdev);
+}
+
+/* The descriptor may be moved while this waits. */
+static struct bdev *lock_bdev_wait(const struct bdev_desc *desc)
+{
+	for (;;) {
+		struct bdev *bdev = desc->bdev;
+
+		ref_lock_wait(&bdev->ref);
+		if (desc->bdev == bdev)
+			return bdev;
+		ref_unlock(&bdev->ref);
+	}
 }
 
 int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
@@ -55,12 +95,12 @@ int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 
 	int rc = options->is_export && bdev_is_stopping()
 			 ? error_set(err, -ECANCELED, "the daemon is stopping")
-			 : check_access(bdev, options->access, err);
+			 : check_access(bdev, options, err);
 
 	if (!rc && !bdev->channels)
 		rc = channels_create_wait(bdev, err);
 	if (!rc) /* again, since a removal may have begun meanwhile */
-		rc = check_access(bdev, options->access, err);
+		rc = check_access(bdev, options, err);
 	if (!rc) {
 		*desc = zalloc(sizeof(**desc) + channels_bytes);
 		**desc = (struct bdev_desc){.bdev = bdev, .options = *options};
@@ -77,11 +117,11 @@ int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 
 void bdev_close_wait(struct bdev_desc *desc)
 {
-	struct bdev *bdev = desc->bdev;
-
 	desc->closing = true;
 	bdev_deactivate_wait(desc);
-	ref_lock_wait(&bdev->ref);
+
+	struct bdev *bdev = lock_bdev_wait(desc);
+
 	list_remove(&desc->link);
 	condition_broadcast(&bdev->closed);
 	settle_wait(bdev);
@@ -89,11 +129,6 @@ void bdev_close_wait(struct bdev_desc *desc)
 	bdev_release(bdev);
 	free((char *)desc->options.user);
 	free(desc);
-}
-
-struct bdev *bdev_of(const struct bdev_desc *desc)
-{
-	return desc->bdev;
 }
 
 static struct bdev_desc *take_pending(struct bdev *bdev, enum bdev_event event)
@@ -130,14 +165,15 @@ static void deliver_wait(void *arg)
 }
 
 /* With a fiber for each user, this one included, a user that is stuck keeps it from no other. */
-void descs_notify_wait(struct bdev *bdev, enum bdev_event event)
+void descs_deliver_wait(struct bdev *bdev, enum bdev_event event)
 {
 	struct notice notice = {.bdev = bdev, .event = event, .messengers = 1};
 	struct bdev_desc *desc;
+	unsigned count = 0;
 
 	list_for_each(desc, &bdev->descs, link) {
-		desc->pending_events |= BIT(event);
-		if (&desc->link != bdev->descs.next && fiber_spawn(deliver_wait, &notice) == 0)
+		if (desc->pending_events & BIT(event) && count++ &&
+		    fiber_spawn(deliver_wait, &notice) == 0)
 			notice.messengers++;
 	}
 	deliver_wait(&notice);
@@ -145,12 +181,20 @@ void descs_notify_wait(struct bdev *bdev, enum bdev_event event)
 		condition_wait(&notice.delivered, WAIT_FOREVER);
 }
 
+void descs_notify_wait(struct bdev *bdev, enum bdev_event event)
+{
+	struct bdev_desc *desc;
+
+	list_for_each(desc, &bdev->descs, link)
+		desc->pending_events |= BIT(event);
+	descs_deliver_wait(bdev, event);
+}
+
 int bdev_activate_wait(struct bdev_desc *desc, struct error *err)
 {
-	struct bdev *bdev = desc->bdev;
+	struct bdev *bdev = lock_bdev_wait(desc);
 	int rc = 0;
 
-	ref_lock_wait(&bdev->ref);
 	if (!bdev->activations && bdev->ops->activate_wait)
 		rc = bdev->ops->activate_wait(bdev, err);
 	if (!rc && !desc->active) {
@@ -163,9 +207,8 @@ int bdev_activate_wait(struct bdev_desc *desc, struct error *err)
 
 void bdev_deactivate_wait(struct bdev_desc *desc)
 {
-	struct bdev *bdev = desc->bdev;
+	struct bdev *bdev = lock_bdev_wait(desc);
 
-	ref_lock_wait(&bdev->ref);
 	if (desc->active && !--bdev->activations && bdev->ops->deactivate_wait)
 		bdev->ops->deactivate_wait(bdev);
 	desc->active = false;
@@ -179,7 +222,57 @@ int bdev_extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t *length)
 	if (offset >= bdev->size)
 		return -ERANGE;
 	*length = MIN(*length, bdev->size - offset);
-	return bdev->ops->extent_wait ? bdev->ops->extent_wait(bdev, offset, length) : 1;
+	bdev_hold(bdev);
+	bdev->queries++;
+
+	int rc = bdev->ops->extent_wait ? bdev->ops->extent_wait(bdev, offset, length) : 1;
+
+	bdev->queries--;
+	condition_broadcast(&bdev->queries_ended);
+	bdev_release(bdev);
+	return rc;
+}
+
+struct bdev *bdev_pause_user_wait(struct bdev_desc *desc)
+{
+	struct bdev *bdev = lock_bdev_wait(desc);
+
+	channels_pause_wait(bdev);
+	return bdev;
+}
+
+static void count_drains(struct bdev *bdev, int change)
+{
+	store_once(bdev->drains, bdev->drains + change);
+}
+
+void bdev_drain_wait(struct bdev_desc *desc, struct reactor *reactor, struct gate *gate)
+{
+	desc->drains++;
+	count_drains(desc->bdev, 1);
+	throttle_drain_wait(reactor, gate, WAIT_FOREVER);
+	desc->drains--;
+	count_drains(desc->bdev, -1);
+}
+
+void desc_move(struct bdev_desc *desc, struct bdev *new)
+{
+	struct bdev *old = desc->bdev;
+
+	list_remove(&desc->link);
+	list_append(&new->descs, &desc->link);
+	store_release(desc->bdev, new);
+	desc->pending_events |= BIT(BDEV_EVENT_REPLACE);
+	old->activations -= desc->active;
+	new->activations += desc->active;
+	count_drains(old, -(int)desc->drains);
+	count_drains(new, (int)desc->drains);
+	if (claims(desc->options.access)) {
+		find_claim(old);
+		new->claim = desc;
+	}
+	bdev_hold(new);
+	bdev_release(old);
 }
 
 bool bdev_cache_id(const struct bdev *bdev, uuid_t id)

@@ -101,6 +101,20 @@ static bool has_options(const struct bdev_histogram *histogram,
 	       histogram->options.max_nsec == options->max_nsec;
 }
 
+/* Returns the one that it had, which no reactor uses any more. */
+static struct bdev_histogram *exchange_wait(struct bdev *bdev, struct bdev_histogram *new)
+{
+	mutex_lock_wait(&bdev->channels_lock);
+
+	struct bdev_histogram *old = bdev->histogram;
+
+	bdev->histogram = new;
+	if (bdev->channels)
+		reactors_call_wait(update_channel, bdev);
+	mutex_unlock(&bdev->channels_lock);
+	return old;
+}
+
 int histogram_set_wait(struct bdev *bdev, const struct histogram_options *options,
 		       struct error *err)
 {
@@ -112,14 +126,14 @@ int histogram_set_wait(struct bdev *bdev, const struct histogram_options *option
 	if (options && !new)
 		return error_set(err, -ENOMEM, "no address space is left for bdev %s's histogram",
 				 bdev->name);
-	mutex_lock_wait(&bdev->channels_lock);
-
-	struct bdev_histogram *old = bdev->histogram;
-
-	bdev->histogram = new;
-	if (bdev->channels)
-		reactors_call_wait(update_channel, bdev);
-	mutex_unlock(&bdev->channels_lock);
-	histogram_destroy(old);
+	histogram_destroy(exchange_wait(bdev, new));
 	return 0;
+}
+
+void histogram_hand_over_wait(struct bdev *old, struct bdev *new)
+{
+	struct bdev_histogram *histogram = old->histogram ? exchange_wait(old, NULL) : NULL;
+
+	if (histogram)
+		histogram_destroy(exchange_wait(new, histogram));
 }

@@ -24,7 +24,8 @@ struct bdev_histogram {
 /* The caller holds the bdev. NULL options turn it off; the same options again keep the counts. */
 int histogram_set_wait(struct bdev *bdev, const struct histogram_options *options,
 		       struct error *err);
-void histogram_start_wait(struct bdev *bdev); /* for new channels */
+void histogram_start_wait(struct bdev *bdev);			   /* for new channels */
+void histogram_hand_over_wait(struct bdev *old, struct bdev *new); /* with its counts */
 void histogram_destroy(struct bdev_histogram *histogram);
 
 /* On a reactor, as the request completes. */

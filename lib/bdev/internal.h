@@ -1,7 +1,7 @@
 /* What the files of the bdev layer share. */
 #pragma once
 
-#include <penstock/bdev_module.h>
+#include <penstock/bdev_piece.h>
 
 static inline bool access_writes(enum bdev_access access)
 {
@@ -15,13 +15,30 @@ void request_route(struct bdev_channel *channel, struct bdev_io *io);
  * pieces.c: requests that are carried out as other requests. A piece only ever goes on to a later
  * stage, and each stage has pieces of its own, so waiting for one cannot deadlock.
  */
-enum stage { STAGE_FUA, STAGE_SPLIT, STAGE_DIVIDE, STAGE_DIVIDE_AGAIN, STAGE_BOUNCE, STAGE_COUNT };
+enum stage {
+	STAGE_FUA,
+	STAGE_SPLIT,
+	STAGE_DIVIDE,
+	STAGE_DIVIDE_AGAIN,
+	STAGE_BOUNCE,
+	STAGE_MODULE, /* whose children go to other bdevs */
+	STAGE_COUNT
+};
 
 struct bdev_pieces *pieces_create(struct bdev_channel *channel);
 void pieces_stop(struct bdev_pieces *pieces);
 void pieces_destroy(struct bdev_pieces *pieces);
 void pieces_begin(struct bdev_channel *channel, enum stage stage, struct bdev_io *io,
 		  uint64_t boundary);
+void pieces_begin_measured(struct bdev_channel *channel, enum stage stage, struct bdev_io *io,
+			   bdev_measure *measure);
+
+/* children.c: NULL for a request that is nobody's child. */
+const struct bdev_piece *piece_of_child(const struct bdev_io *io);
+
+/* stages.c */
+void stage_split(struct bdev_channel *channel, struct bdev_io *io); /* to the device's limits */
+bdev_piece_step stage_start_piece;
 
 /* The longest request of this op that the device takes. */
 static inline uint64_t longest_request(const struct bdev *bdev, enum bdev_op op)
@@ -52,9 +69,11 @@ void channel_release_held(struct bdev_channel *channel);
 /* channel.c: the caller holds the bdev's lock. */
 int channels_create_wait(struct bdev *bdev, struct error *err);
 void channels_destroy_wait(struct bdev *bdev);
+void channels_pause_wait(struct bdev *bdev);
 
 /* cache.c: the status of a flush, or a request with FUA, that the device has carried out. */
 int cache_vouch(const struct bdev_io *io);
+void cache_hand_over(struct bdev *old, struct bdev *new); /* a loss that is yet to be told */
 
 /* stats.c */
 void stats_init(struct bdev_stats *stats);
@@ -62,6 +81,33 @@ void stats_add(struct bdev_stats *sum, const struct bdev_stats *part);
 
 /* desc.c: the caller holds the bdev. */
 void descs_notify_wait(struct bdev *bdev, enum bdev_event event);
+void descs_deliver_wait(struct bdev *bdev, enum bdev_event event); /* where it is pending */
+
+/* Fails (-EPERM) where `access` is in conflict with that of another user. */
+int desc_check_beside(enum bdev_access access, const struct bdev_desc *other, struct error *err);
+
+/* Both bdevs are locked, and stay open and active through other descriptors. */
+void desc_move(struct bdev_desc *desc, struct bdev *new);
+
+/* stack.c */
+static inline struct bdev_desc *stack_base(const struct bdev *bdev, unsigned index)
+{
+	return bdev->ops->base ? bdev->ops->base(bdev, index) : NULL;
+}
+
+/* `break` ends only the turn. */
+#define for_each_base(base, bdev)                                     \
+	for (unsigned index_ = 0; stack_base(bdev, index_); index_++) \
+		for (const struct bdev_desc *base = stack_base(bdev, index_); base; base = NULL)
+
+bool stack_holds(const struct bdev *bdev, const struct bdev_desc *desc);
+unsigned stack_height(const struct bdev *bdev);
+
+/* `changed` has been given the users of another bdev. */
+void stack_update_above(const struct bdev *changed, bool stays_exclusive);
+
+/* registry.c: as bdev_next(), but with those that are being removed. */
+struct bdev *registry_next(const struct bdev *previous);
 
 /* names.c */
 int names_add_all(struct bdev *bdev, struct error *err);

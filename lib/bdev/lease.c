@@ -21,5 +21,6 @@ static void renew(void *arg)
 
 void bdev_lease_wait(struct bdev_desc *desc, struct bdev_lease lease)
 {
+	desc->leases = lease.until_ticks;
 	reactors_call_wait(renew, &(struct renewal){desc, lease});
 }

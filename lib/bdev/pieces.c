@@ -1,6 +1,5 @@
 /*
- * Requests that are carried out as other requests: FUA as a write and a flush, write zeroes as
- * writes, a long request as short ones, an unaligned one through bounce buffers.
+ * Cutting requests into pieces, for a module and for the bdev layer's own stages; see bdev_piece.h.
  *
  * A channel has a fixed number of pieces for each stage, in memory that costs nothing until it is
  * used. Requests take turns at them, a piece each, so a huge one delays a small one only a little.
@@ -11,44 +10,36 @@
 #include <string.h>
 
 #define PIECES_PER_STAGE 64
-#define PIECES_PER_TURN 8 /* of each stage, before the reactor does something else */
-#define BOUNCE_SIZE BDEV_MAX_BLOCK_SIZE
+#define PIECES_PER_MODULE 256 /* more, since all of its requests may need one */
+#define PIECES_PER_TURN 8     /* of each stage, before the reactor does something else */
 
-struct piece {
-	struct bdev_io io;
-	struct bdev_pieces *owner;
-	enum stage stage;
-	struct bdev_io *parent;
-	uint64_t skip; /* where in the parent it begins */
-	struct iovec iov[BDEV_MAX_SEGMENTS];
-};
-
-/* In a parent's scratch space. */
+/* In a parent's scratch space. Its `status` is the first error so far. */
 struct __attribute__((may_alias)) progress {
 	uint64_t cut; /* bytes handed out */
-	uint64_t boundary;
+	union {
+		uint64_t boundary;
+		bdev_measure *measure;
+	};
 	uint32_t unfinished; /* pieces, and one more while some are still to be cut */
-	int status;
+	bool has_measure, buffered;
 };
 
 _Static_assert(sizeof(struct progress) <= sizeof(((struct bdev_io *)0)->scratch), "must fit");
 
-/* One lazy mapping, which most channels never touch. */
-struct room {
-	char bounce[PIECES_PER_STAGE][BOUNCE_SIZE];
-	struct piece pieces[STAGE_COUNT][PIECES_PER_STAGE];
+/* What one stage has. In `slots`, each piece is followed by its children and its segments. */
+struct supply {
+	struct pool pool;
+	struct bdev_io_list waiting;
+	char *slots, *buffers;
+	unsigned child_count;
 };
 
 struct bdev_pieces {
-	struct room *room;
 	struct bdev_channel *channel;
 	struct deferred turn;
-	struct pool pools[STAGE_COUNT];
-	struct bdev_io_list waiting[STAGE_COUNT];
+	struct supply supplies[STAGE_COUNT];
+	struct iovec mapping; /* lazy, and most channels never touch it */
 };
-
-/* Never written. Not const, so that it takes no room in the executable. */
-static _Alignas(4096) char zeros[256 * KiB];
 
 static struct progress *progress_of(struct bdev_io *parent)
 {
@@ -57,144 +48,117 @@ static struct progress *progress_of(struct bdev_io *parent)
 
 static void finish_one(struct bdev_io *parent)
 {
-	struct progress *progress = progress_of(parent);
-
-	if (!--progress->unfinished)
-		bdev_complete(parent, progress->status);
+	if (!--progress_of(parent)->unfinished)
+		bdev_complete(parent, parent->status);
 }
 
-static void piece_done(struct bdev_io *io, int status)
+void bdev_piece_end(struct bdev_piece *piece, int status)
 {
-	struct piece *piece = container_of(io, struct piece, io);
-	struct bdev_pieces *pieces = piece->owner;
+	struct bdev_pieces *pieces = piece->channel->pieces;
+	struct supply *supply = &pieces->supplies[piece->stage];
 	struct bdev_io *parent = piece->parent;
 
-	if (!status && piece->stage == STAGE_FUA && io->op != BDEV_FLUSH) {
-		*io = (struct bdev_io){
-			.op = BDEV_FLUSH, .done = piece_done, .submitted_ticks = reactor_now()};
-		request_route(pieces->channel, io);
-		return;
-	}
-	if (!status && piece->stage == STAGE_BOUNCE && io->op == BDEV_READ)
-		iov_scatter(parent->iov, parent->iov_count, piece->skip, piece->iov[0].iov_base,
-			    io->length);
-	if (status && !progress_of(parent)->status)
-		progress_of(parent)->status = status;
-	if (pieces->waiting[piece->stage].first)
+	assert(!piece->unreturned);
+	if (!status && piece->buffer && parent->op == BDEV_READ)
+		iov_scatter(parent->iov, parent->iov_count, piece->skip, piece->buffer,
+			    piece->length);
+	if (!parent->status)
+		parent->status = (int16_t)status;
+	if (supply->waiting.first)
 		defer(&pieces->turn);
-	pool_put(&pieces->pools[piece->stage], piece);
+	pool_put(&supply->pool, piece);
 	finish_one(parent);
 }
 
-static void use_buffer(struct piece *piece, void *buffer)
-{
-	piece->iov[0] = (struct iovec){buffer, piece->io.length};
-	piece->io.iov_count = 1;
-}
-
 /* Fails where the memory that is to be written has been taken from us. */
-static int cut_for_bounce(struct piece *piece)
+static int give_buffer(const struct supply *supply, struct bdev_piece *piece)
 {
 	const struct bdev_io *parent = piece->parent;
-	struct bdev_io *io = &piece->io;
-	struct room *room = piece->owner->room;
-	char *buffer = room->bounce[piece - room->pieces[STAGE_BOUNCE]];
+	size_t index = ((char *)piece - supply->slots) / supply->pool.object_size;
 
-	io->length = MIN(io->length, BOUNCE_SIZE);
-	use_buffer(piece, buffer);
-	if (io->op == BDEV_WRITE)
-		return peer_buffers_gather(parent->iov, parent->iov_count, piece->skip, buffer,
-					   io->length);
+	piece->length = MIN(piece->length, BDEV_PIECE_BUFFER_SIZE);
+	piece->buffer = supply->buffers + index * BDEV_PIECE_BUFFER_SIZE;
+	piece->buffer_iov = (struct iovec){piece->buffer, piece->length};
+	piece->iov = &piece->buffer_iov;
+	piece->iov_count = 1;
+	if (parent->op == BDEV_WRITE)
+		return peer_buffers_gather(parent->iov, parent->iov_count, piece->skip,
+					   piece->buffer, piece->length);
 	/* Some devices leave a read's buffer alone, and it may hold another guest's data. */
-	memset(buffer, 0, io->length);
+	memset(piece->buffer, 0, piece->length);
 	return 0;
 }
 
-static void cut_to_limits(struct piece *piece)
+static void share_buffers(const struct supply *supply, struct bdev_piece *piece)
 {
-	const struct bdev *bdev = piece->owner->channel->bdev;
-	struct bdev_io *io = &piece->io;
-	bool writes_zeros = io->op == BDEV_WRITE_ZEROES && !bdev_supports(bdev, io->op);
+	const struct bdev_io *parent = piece->parent;
+	struct iovec *iov = (struct iovec *)&piece->children[supply->child_count];
 
-	if (writes_zeros) {
-		io->op = BDEV_WRITE;
-		io->length = MIN(io->length, sizeof(zeros));
+	if (piece->length == parent->length) {
+		piece->iov = parent->iov;
+		piece->iov_count = parent->iov_count;
+	} else {
+		piece->iov = iov;
+		piece->iov_count =
+			iov_slice(parent->iov, parent->iov_count, piece->skip, piece->length, iov);
 	}
-	io->length = MIN(io->length, longest_request(bdev, io->op));
-	if (has_data(io->op))
-		io->length =
-			MIN(io->length, distance_to_boundary(io->offset, bdev->limits.boundary));
-	if (writes_zeros)
-		use_buffer(piece, zeros);
 }
 
-/* Makes `piece` the next stretch of its parent, as long a one as its stage allows. */
-static int cut(struct piece *piece)
+/* Makes `piece` the next stretch of its parent, as long a one as may be. */
+static int cut(const struct supply *supply, struct bdev_piece *piece)
 {
-	struct bdev_io *parent = piece->parent, *io = &piece->io;
+	struct bdev_io *parent = piece->parent;
 	struct progress *progress = progress_of(parent);
 	uint64_t offset = parent->offset + progress->cut;
+	uint64_t longest = progress->has_measure ? progress->measure(piece->channel, parent, offset)
+						 : distance_to_boundary(offset, progress->boundary);
 	int rc = 0;
 
+	assert(longest);
 	piece->skip = progress->cut;
-	*io = (struct bdev_io){
-		.op = parent->op,
-		.flags = parent->flags,
-		.offset = offset,
-		.length = MIN(parent->length - piece->skip,
-			      distance_to_boundary(offset, progress->boundary)),
-		.iov = piece->iov,
-		.done = piece_done,
-		.submitted_ticks = reactor_now(),
-	};
-	if (piece->stage == STAGE_FUA)
-		io->flags &= ~BDEV_IO_FUA;
-	else if (piece->stage == STAGE_SPLIT)
-		cut_to_limits(piece);
-
-	if (piece->stage == STAGE_BOUNCE)
-		rc = cut_for_bounce(piece);
+	piece->offset = offset;
+	piece->length = MIN(parent->length - piece->skip, longest);
+	if (progress->buffered)
+		rc = give_buffer(supply, piece);
 	else if (has_data(parent->op))
-		io->iov_count = iov_slice(parent->iov, parent->iov_count, piece->skip, io->length,
-					  piece->iov);
-	progress->cut += io->length;
+		share_buffers(supply, piece);
+	progress->cut += piece->length;
 	progress->unfinished++;
 	return rc;
 }
 
 /* Returns false where no request waits in this stage, or no piece is free. */
-static bool issue_one(struct bdev_pieces *pieces, enum stage stage)
+static bool start_one(struct bdev_pieces *pieces, enum stage stage)
 {
-	struct piece *piece = pieces->waiting[stage].first ? pool_get(&pieces->pools[stage]) : NULL;
+	struct supply *supply = &pieces->supplies[stage];
+	struct bdev_piece *piece = supply->waiting.first ? pool_get(&supply->pool) : NULL;
 
 	if (!piece)
 		return false;
 
-	struct bdev_io *parent = bdev_io_list_take(&pieces->waiting[stage]);
+	struct bdev_io *parent = bdev_io_list_take(&supply->waiting);
 	struct progress *progress = progress_of(parent);
 
-	if (progress->status) {
-		pool_put(&pieces->pools[stage], piece);
+	if (parent->status) {
+		pool_put(&supply->pool, piece);
 		finish_one(parent);
 		return true;
 	}
-	piece->owner = pieces;
-	piece->stage = stage;
-	piece->parent = parent;
+	*piece = (struct bdev_piece){.channel = pieces->channel, .parent = parent, .stage = stage};
 
-	int rc = cut(piece);
+	int rc = cut(supply, piece);
 
 	if (progress->cut < parent->length)
-		bdev_io_list_append(&pieces->waiting[stage], parent);
+		bdev_io_list_append(&supply->waiting, parent);
 	else
 		progress->unfinished--;
 
 	if (rc)
-		piece_done(&piece->io, rc);
-	else if (stage == STAGE_BOUNCE)
-		pieces->channel->submit(pieces->channel, &piece->io);
+		bdev_piece_end(piece, rc);
+	else if (stage == STAGE_MODULE)
+		pieces->channel->bdev->ops->start_piece(piece);
 	else
-		request_route(pieces->channel, &piece->io);
+		stage_start_piece(piece);
 	return true;
 }
 
@@ -203,67 +167,96 @@ static void take_turn(struct deferred *turn)
 	struct bdev_pieces *pieces = container_of(turn, struct bdev_pieces, turn);
 
 	for (enum stage stage = 0; stage < STAGE_COUNT; stage++) {
-		unsigned issued = 0;
+		unsigned started = 0;
 
-		while (issued < PIECES_PER_TURN && issue_one(pieces, stage))
-			issued++;
-		if (issued == PIECES_PER_TURN)
+		while (started < PIECES_PER_TURN && start_one(pieces, stage))
+			started++;
+		if (started == PIECES_PER_TURN)
 			defer(turn);
 	}
+}
+
+static void begin(struct bdev_channel *channel, enum stage stage, struct bdev_io *io,
+		  struct progress progress)
+{
+	assert(!has_data(io->op) || io->iov_count <= BDEV_MAX_SEGMENTS);
+	progress.unfinished = 1;
+	*progress_of(io) = progress;
+	io->status = 0;
+	bdev_io_list_append(&channel->pieces->supplies[stage].waiting, io);
+	defer(&channel->pieces->turn);
 }
 
 void pieces_begin(struct bdev_channel *channel, enum stage stage, struct bdev_io *io,
 		  uint64_t boundary)
 {
-	assert(!has_data(io->op) || io->iov_count <= BDEV_MAX_SEGMENTS);
-	*progress_of(io) = (struct progress){.boundary = boundary, .unfinished = 1};
-	bdev_io_list_append(&channel->pieces->waiting[stage], io);
-	defer(&channel->pieces->turn);
+	begin(channel, stage, io,
+	      (struct progress){.boundary = boundary, .buffered = stage == STAGE_BOUNCE});
 }
 
-/* Whether this channel made `io` as a piece, in `stage` or a later one. */
-static bool has_reached(const struct bdev_channel *channel, struct bdev_io *io, enum stage stage)
+void pieces_begin_measured(struct bdev_channel *channel, enum stage stage, struct bdev_io *io,
+			   bdev_measure *measure)
 {
-	const struct piece *piece = container_of(io, struct piece, io);
-
-	return io->done == piece_done && piece->owner == channel->pieces && piece->stage >= stage;
+	begin(channel, stage, io, (struct progress){.measure = measure, .has_measure = true});
 }
 
-void bdev_divide(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary)
+void bdev_make_pieces(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary,
+		      enum bdev_piece_data data)
 {
-	assert(io->length && boundary && !(boundary & channel->block_mask));
-	assert(!has_reached(channel, io, STAGE_DIVIDE_AGAIN));
-	pieces_begin(channel,
-		     has_reached(channel, io, STAGE_DIVIDE) ? STAGE_DIVIDE_AGAIN : STAGE_DIVIDE, io,
-		     boundary);
-}
+	bool buffered = data == BDEV_PIECE_BUFFERED && has_data(io->op);
 
-void bdev_bounce(struct bdev_channel *channel, struct bdev_io *io)
-{
-	assert(has_data(io->op) && !has_reached(channel, io, STAGE_BOUNCE));
-	pieces_begin(channel, STAGE_BOUNCE, io, 0);
+	assert(channel->bdev->child_count && !(boundary & channel->block_mask));
+	begin(channel, STAGE_MODULE, io,
+	      (struct progress){.boundary = boundary, .buffered = buffered});
 }
 
 struct iovec bdev_bounce_area(const struct bdev_channel *channel)
 {
-	return (struct iovec){channel->pieces->room->bounce, sizeof(channel->pieces->room->bounce)};
+	return (struct iovec){channel->pieces->supplies[STAGE_BOUNCE].buffers,
+			      PIECES_PER_STAGE * BDEV_PIECE_BUFFER_SIZE};
+}
+
+/* Gives each stage its part of the mapping, unless that is NULL, and returns the size of all. */
+static size_t lay_out(struct bdev_pieces *pieces, char *mapping)
+{
+	unsigned module_children = pieces->channel->bdev->child_count;
+	size_t size = 0;
+
+	for (enum stage stage = 0; stage < STAGE_COUNT; stage++) {
+		struct supply *supply = &pieces->supplies[stage];
+		bool is_module = stage == STAGE_MODULE;
+		unsigned children = is_module ? module_children : 1;
+		size_t count = !children ? 0 : is_module ? PIECES_PER_MODULE : PIECES_PER_STAGE;
+		size_t buffers_size =
+			is_module || stage == STAGE_BOUNCE ? count * BDEV_PIECE_BUFFER_SIZE : 0;
+		size_t slot_size = sizeof(struct bdev_piece) +
+				   children * sizeof(struct bdev_child) +
+				   BDEV_MAX_SEGMENTS * sizeof(struct iovec);
+
+		if (mapping) {
+			supply->child_count = children;
+			supply->buffers = mapping + size;
+			supply->slots = supply->buffers + buffers_size;
+			pool_init(&supply->pool, supply->slots, slot_size, count);
+		}
+		size += round_up(buffers_size + count * slot_size, BDEV_PIECE_BUFFER_SIZE);
+	}
+	return size;
 }
 
 struct bdev_pieces *pieces_create(struct bdev_channel *channel)
 {
-	struct room *room = lazy_map(sizeof(*room));
-
-	if (!room)
-		return NULL;
-
 	struct bdev_pieces *pieces = zalloc_aligned(sizeof(*pieces));
 
-	pieces->room = room;
 	pieces->channel = channel;
 	pieces->turn.run = take_turn;
-	for (enum stage stage = 0; stage < STAGE_COUNT; stage++)
-		pool_init(&pieces->pools[stage], room->pieces[stage], sizeof(struct piece),
-			  PIECES_PER_STAGE);
+	pieces->mapping.iov_len = lay_out(pieces, NULL);
+	pieces->mapping.iov_base = lazy_map(pieces->mapping.iov_len);
+	if (!pieces->mapping.iov_base) {
+		free(pieces);
+		return NULL;
+	}
+	lay_out(pieces, pieces->mapping.iov_base);
 	return pieces;
 }
 
@@ -275,6 +268,6 @@ void pieces_stop(struct bdev_pieces *pieces)
 void pieces_destroy(struct bdev_pieces *pieces)
 {
 	if (pieces)
-		lazy_unmap(pieces->room, sizeof(*pieces->room));
+		lazy_unmap(pieces->mapping.iov_base, pieces->mapping.iov_len);
 	free(pieces);
 }

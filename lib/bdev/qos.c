@@ -108,6 +108,29 @@ void qos_set_wait(struct bdev *bdev, const struct qos_limits *limits, struct qos
 	update_channels_wait(bdev, false);
 }
 
+bool qos_is_set(const struct bdev *bdev)
+{
+	struct qos_limits limits = qos_limits_of(bdev);
+
+	for (enum qos_kind kind = 0; kind < QOS_KIND_COUNT; kind++)
+		if (limits.per_sec[kind])
+			return true;
+	return qos_group_of(bdev);
+}
+
+void qos_hand_over_wait(struct bdev *old, struct bdev *new)
+{
+	if (!qos_is_set(old))
+		return;
+	if (!new->qos)
+		new->qos = zalloc(sizeof(*new->qos));
+	drop(new->qos->own);
+	new->qos->own = share(old->qos->own);
+	join(new->qos, old->qos->group);
+	qos_lift_wait(old);
+	update_channels_wait(new, false);
+}
+
 void qos_start_wait(struct bdev *bdev)
 {
 	if (bdev->qos)

@@ -37,8 +37,10 @@ struct bdev_qos {
 /* qos.c. The caller holds the bdev. */
 struct qos_limits qos_limits_of(const struct bdev *bdev);
 void qos_set_wait(struct bdev *bdev, const struct qos_limits *limits, struct qos_group *group);
-void qos_start_wait(struct bdev *bdev); /* for new channels */
-void qos_lift_wait(struct bdev *bdev);	/* for one that is being removed */
+bool qos_is_set(const struct bdev *bdev);		     /* it has a limit or a group */
+void qos_hand_over_wait(struct bdev *old, struct bdev *new); /* with their credit or debt */
+void qos_start_wait(struct bdev *bdev);			     /* for new channels */
+void qos_lift_wait(struct bdev *bdev);			     /* for one that is being removed */
 
 struct qos_group *qos_group_find(const char *name);
 struct qos_group *qos_group_next(const struct qos_group *previous); /* NULL gives the first */

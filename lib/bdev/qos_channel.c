@@ -25,9 +25,14 @@ static struct origin *origin_of(struct bdev_io *io)
 /* A request inside a paused channel is the pauser's own, or one that the pauser waits for. */
 static bool is_awaited(struct bdev_io *io)
 {
-	for (unsigned i = 0; i < io->depth; i++)
-		if (io->path[i]->paused || io->path[i]->drains)
-			return true;
+	for (const struct bdev_io *step = io; step;) {
+		const struct bdev_piece *piece = piece_of_child(step);
+
+		for (unsigned i = 0; i < step->depth; i++)
+			if (step->path[i]->paused || load_once(step->path[i]->bdev->drains))
+				return true;
+		step = piece ? piece->parent : NULL;
+	}
 	return throttle_is_awaited(origin_of(io)->source);
 }
 

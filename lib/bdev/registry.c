@@ -75,6 +75,7 @@ int bdev_register_wait(struct bdev *bdev, struct error *err)
 	       (bdev_supports(bdev, BDEV_WRITE) || bdev->read_only));
 	bdev->physical_block_size = MAX(bdev->physical_block_size, bdev->block_size);
 	bdev->unmap_granularity = MAX(bdev->unmap_granularity, bdev->physical_block_size);
+	bdev->height = stack_height(bdev);
 	if (uuid_is_null(bdev->uuid))
 		uuid_generate_random(bdev->uuid);
 

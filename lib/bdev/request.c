@@ -118,7 +118,7 @@ void request_route(struct bdev_channel *channel, struct bdev_io *io)
 	else if (needs_flush_after(bdev, io))
 		pieces_begin(channel, STAGE_FUA, io, 0);
 	else if (needs_split(bdev, io))
-		pieces_begin(channel, STAGE_SPLIT, io, 0);
+		stage_split(channel, io);
 	else if (needs_bounce(&bdev->limits, io))
 		pieces_begin(channel, STAGE_BOUNCE, io, 0);
 	else

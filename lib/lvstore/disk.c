@@ -34,6 +34,13 @@ static void channel_start(struct bdev_channel *base)
 	channel->lower = channel->store->base;
 }
 
+static struct bdev_desc *base_at(const struct bdev *bdev, unsigned index)
+{
+	const struct disk *disk = disk_of(bdev);
+
+	return index == 0 ? disk->volume->store->base : index == 1 ? disk->image : NULL;
+}
+
 static int activate_wait(struct bdev *bdev, struct error *err)
 {
 	(void)err;
@@ -77,6 +84,7 @@ static void destroy_wait(struct bdev *bdev)
 const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct disk_channel),
 	.submit = disk_submit,
+	.base = base_at,
 	.channel_start = channel_start,
 	.activate_wait = activate_wait,
 	.deactivate_wait = deactivate_wait,
@@ -249,7 +257,6 @@ static int open_image_wait(struct disk *disk, const struct volume_record *state,
 	if (rc < 0 || (rc = bdev_open_wait(image, &options, &disk->image, err)) < 0)
 		return rc;
 	list_append(&with_image, &disk->image_link);
-	disk->bdev.height = MAX(disk->bdev.height, image->height + 1);
 	return 0;
 }
 
@@ -279,7 +286,6 @@ static struct disk *new_disk(struct lvol *volume)
 		.read_only = volume->state.flags & VOLUME_READ_ONLY || load_once(store->read_only),
 		.exclusive = true,
 		.numa_node = base->numa_node,
-		.height = base->height + 1,
 	};
 	uuid_copy(disk->bdev.uuid, volume->state.uuid);
 	uuid_unparse_lower(volume->state.uuid, disk->bdev.name);

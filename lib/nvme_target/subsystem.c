@@ -119,6 +119,8 @@ static void bdev_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 	struct nvmet_subsystem *subsystem = arg;
 	const struct nvmet_namespace *namespace;
 
+	if (event == BDEV_EVENT_REPLACE)
+		return;
 	if (event == BDEV_EVENT_RESIZE) {
 		nvmet_for_each_namespace(namespace, subsystem)
 			if (namespace->desc == desc)

@@ -30,7 +30,7 @@ static size_t put_standard(uint8_t *reply)
 /* The bdev's name, in the characters that are allowed. */
 static size_t put_serial(const struct scsi_lun *lun, uint8_t *page)
 {
-	const char *name = lun->bdev->name;
+	const char *name = lun->serial;
 	size_t length = strnlen(name, MAX_SERIAL_SIZE);
 
 	for (size_t i = 0; i < length; i++)
@@ -63,7 +63,7 @@ static size_t put_identification(const struct scsi_lun *lun, uint8_t *page)
 
 static size_t put_block_limits(const struct scsi_lun *lun, uint8_t *page)
 {
-	const struct bdev *bdev = lun->bdev;
+	const struct bdev *bdev = bdev_of(lun->desc);
 	unsigned shift = lun->block_shift;
 
 	page[5] = max_compare_blocks(lun);

@@ -51,7 +51,7 @@ struct scsi_lun {
 	unsigned block_shift;
 	struct scsi_channel *channels; /* by reactor */
 	struct bdev_desc *desc;
-	struct bdev *bdev;
+	char *serial;
 	uuid_t identity;
 
 	/* The control thread's. */
@@ -87,9 +87,16 @@ static inline void lun_cache_is_known(struct scsi_lun *lun)
 		lun_set(lun, CACHE_UNKNOWN, false);
 }
 
+/* A bdev with no cache may be replaced by one that has, so this is asked for each write. */
+static inline bool lun_writes_through(const struct scsi_lun *lun, uint32_t state)
+{
+	return state & WRITES_THROUGH &&
+	       (state & MODE_WRITE_THROUGH || bdev_supports(bdev_of(lun->desc), BDEV_FLUSH));
+}
+
 static inline bool lun_is_thin(const struct scsi_lun *lun)
 {
-	return bdev_supports(lun->bdev, BDEV_UNMAP);
+	return bdev_supports(bdev_of(lun->desc), BDEV_UNMAP);
 }
 
 static inline uint32_t max_compare_blocks(const struct scsi_lun *lun)

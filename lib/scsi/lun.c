@@ -6,7 +6,7 @@ static struct list luns = LIST_INIT(luns);
 /* Every LUN on the same bdev, `lun` included. */
 #define for_each_sibling(sibling, lun)      \
 	list_for_each(sibling, &luns, link) \
-		if ((sibling)->bdev == (lun)->bdev)
+		if (bdev_of((sibling)->desc) == bdev_of((lun)->desc))
 
 /* Ours, for version 5 UUIDs. Changing it would rename every guest's disks. */
 UUID_DEFINE(identity_namespace, 0x7b, 0x1e, 0x52, 0xc4, 0x0d, 0x96, 0x4f, 0x3a, 0x9c, 0x65, 0xe8,
@@ -16,7 +16,9 @@ static bool is_reserved_by_other(const struct scsi_lun *lun)
 {
 	const struct scsi_lun *sibling;
 
-	for_each_sibling(sibling, lun) if (sibling != lun && sibling->reserves) return true;
+	for_each_sibling(sibling, lun)
+		if (sibling != lun && sibling->reserves)
+			return true;
 	return false;
 }
 
@@ -51,7 +53,7 @@ struct scsi_lun *scsi_lun_create(struct bdev_desc *desc)
 
 	lun->channels = zalloc_aligned(reactor_count() * sizeof(*lun->channels));
 	lun->desc = desc;
-	lun->bdev = bdev;
+	lun->serial = string_copy(bdev->name);
 	lun->block_shift = __builtin_ctz(bdev->block_size);
 	/* Not from its UUID, which a bdev that is made again by a script does not keep. */
 	uuid_generate_sha1(lun->identity, identity_namespace, bdev->name, strlen(bdev->name));
@@ -81,13 +83,14 @@ void scsi_lun_destroy_wait(struct scsi_lun *lun)
 	mutex_unlock(&lun->lock);
 	set_reservation(lun, false);
 	list_remove(&lun->link);
+	free(lun->serial);
 	free(lun->channels);
 	free(lun);
 }
 
 void scsi_lun_resized(struct scsi_lun *lun, bool announce)
 {
-	store_once(lun->blocks, lun->bdev->size >> lun->block_shift);
+	store_once(lun->blocks, bdev_of(lun->desc)->size >> lun->block_shift);
 	if (announce)
 		lun_set(lun, ATTENTION_CAPACITY, true);
 }
@@ -105,17 +108,18 @@ static void reset_state(struct scsi_lun *lun, enum lun_state attention)
 
 void scsi_lun_initiator_gone(struct scsi_lun *lun)
 {
-	lun_set(lun, CACHE_UNKNOWN, bdev_supports(lun->bdev, BDEV_FLUSH));
+	lun_set(lun, CACHE_UNKNOWN, true);
 	if (lun->reserves || lun_is(lun, MODE_WRITE_PROTECT | MODE_DESCRIPTOR_SENSE))
 		reset_state(lun, ATTENTION_NEXUS_LOSS);
 }
 
 static int reset_wait(struct scsi_lun *lun)
 {
-	int rc = bdev_reset_wait(lun->bdev);
+	int rc = bdev_reset_wait(bdev_of(lun->desc));
 	struct scsi_lun *sibling;
 
-	for_each_sibling(sibling, lun) reset_state(sibling, ATTENTION_LUN_RESET);
+	for_each_sibling(sibling, lun)
+		reset_state(sibling, ATTENTION_LUN_RESET);
 	return rc;
 }
 

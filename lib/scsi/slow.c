@@ -80,7 +80,7 @@ static bool compare(struct scsi_task *task, const uint8_t *found, const uint8_t 
 /* Fills `length` bytes with the one block that the initiator has sent. */
 static void repeat_block(const struct scsi_task *task, uint8_t *chunk, size_t length)
 {
-	size_t block_size = lun_of(task)->bdev->block_size;
+	size_t block_size = bdev_of(lun_of(task)->desc)->block_size;
 
 	task_gather(task, 0, chunk, block_size);
 	for (size_t at = block_size; at < length; at += block_size)
@@ -144,7 +144,7 @@ enum progress verify_wait(struct scsi_task *task)
 	if (!check_range(task, range, MAX_TRANSFER_BYTES) || !length)
 		return ENDED;
 	if (check != CHECK_MEDIUM)
-		task->moved_bytes = check == CHECK_DATA ? length : lun->bdev->block_size;
+		task->moved_bytes = check == CHECK_DATA ? length : bdev_of(lun->desc)->block_size;
 	if (task->moved_bytes > task_room(task, true))
 		return fail_field(task, range.count_byte);
 	verify_range_wait(task, check, range.lba << lun->block_shift, length);
@@ -175,12 +175,14 @@ enum progress compare_and_write_wait(struct scsi_task *task)
 	task_gather(task, 0, sent, 2 * length);
 	if (!check_gathered(task))
 		return ENDED;
-	bdev_pause_wait(lun->bdev);
+
+	struct bdev *paused = bdev_pause_user_wait(lun->desc);
+
 	if (transfer_wait(task, BDEV_READ, BDEV_IO_PAUSER, found, offset, length) &&
 	    compare(task, found, sent, length, 0))
 		transfer_wait(task, BDEV_WRITE, BDEV_IO_PAUSER | write_flags, sent + length, offset,
 			      length);
-	bdev_resume_wait(lun->bdev);
+	bdev_resume_wait(paused);
 	return ENDED;
 }
 

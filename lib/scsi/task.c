@@ -55,7 +55,9 @@ enum progress task_flush(struct scsi_task *task)
 
 unsigned task_write_flags(const struct scsi_task *task, bool fua)
 {
-	return fua || lun_is(lun_of(task), WRITES_THROUGH) ? BDEV_IO_FUA : 0;
+	const struct scsi_lun *lun = lun_of(task);
+
+	return fua || lun_writes_through(lun, load_once(lun->state)) ? BDEV_IO_FUA : 0;
 }
 
 enum progress task_reply(struct scsi_task *task, const void *data, size_t length, uint32_t allowed)
@@ -120,7 +122,7 @@ void scsi_submit(struct scsi_lun *lun, struct scsi_task *task)
 		return;
 	}
 
-	unsigned flags = state & WRITES_THROUGH ? task->data_out * BDEV_IO_FUA : 0;
+	unsigned flags = lun_writes_through(lun, state) ? task->data_out * BDEV_IO_FUA : 0;
 
 	task->moved_bytes = bytes;
 	gate_enter(&channel->gate, 1);

@@ -6,6 +6,7 @@ from harness.blk import attach_blk
 from harness.daemon import RpcError
 from harness.disk import DiskError
 from harness.load import Load
+from harness.memory import KIB
 from harness.serving import BDEV, create_bdev, iostat, serve_blk
 from harness.wait import wait_until
 
@@ -140,3 +141,41 @@ def test_they_come_and_go_with_their_base_and_are_saved(daemon):
     assert names() == {BDEV, ERROR, "Slow"}
     with pytest.raises(RpcError, match="is not a delay bdev"):
         daemon.rpc("bdev_delay_delete", name=ERROR)
+
+
+def flipped(data, at):
+    return data[:at] + bytes([data[at] ^ 0x81]) + data[at + 1 :]
+
+
+@pytest.mark.parametrize("op", ["read", "write"])
+def test_many_requests_are_corrupted_at_once(daemon, op):
+    """The error bdev below holds all but the last, which the one above must send regardless."""
+    offsets = [n * len(DATA) for n in range(32)]
+    daemon.rpc("bdev_error_create", base_name=create_bdev(daemon))
+    daemon.rpc("bdev_error_create", base_name=ERROR)
+    top = {"name": f"EE_{ERROR}", "io_type": op, "error_type": "corrupt_data"}
+    with attach_blk(serve_blk(daemon, top["name"])) as disk:
+        disk.write(0, DATA * len(offsets))
+        inject(daemon, op, "pending", num=len(offsets) - 1)
+        daemon.rpc(
+            "bdev_error_inject_error", **top, num=len(offsets), corrupt_offset=7, corrupt_value=0x81
+        )
+        requests = [
+            disk.submit_read(at, len(DATA)) if op == "read" else disk.submit_write(at, DATA)
+            for at in offsets
+        ]
+        last = disk.result(requests.pop())
+        assert not any(request.done for request in requests)
+        daemon.rpc("bdev_error_resume_pending", name=ERROR)
+        results = {last} | {disk.result(request) for request in requests}
+        after = {disk.read(at, len(DATA)) for at in offsets}
+    assert results == {flipped(DATA, 7) if op == "read" else b""}
+    assert after == {DATA if op == "read" else flipped(DATA, 7)}
+
+
+@pytest.mark.parametrize("op", ["read", "write"])
+def test_one_byte_of_a_large_request_is_corrupted(daemon, disk, op):
+    data, at = DATA * 200, 130 * KIB + 3
+    inject(daemon, op, "corrupt_data", corrupt_offset=at, corrupt_value=0x81)
+    disk.write(4 * KIB, data)
+    assert disk.read(4 * KIB, len(data)) == flipped(data, at)

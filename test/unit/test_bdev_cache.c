@@ -26,7 +26,7 @@ static void send_wait(void *arg)
 
 TEST(one_flush_fails_and_only_where_writes_were_unflushed)
 {
-	struct disk *disk = disk_register_wait(disk_create("a"));
+	struct disk *disk = disk_add_wait(disk_create("a"));
 	struct bdev_desc *desc = disk_open_wait(disk, BDEV_ACCESS_WRITE);
 
 	bdev_cache_lost(&disk->bdev, 0, "a test");
@@ -41,7 +41,7 @@ TEST(one_flush_fails_and_only_where_writes_were_unflushed)
 
 TEST(flushes_and_emulated_fua_that_were_under_way_all_fail)
 {
-	struct disk *disk = disk_register_wait(disk_create("a"));
+	struct disk *disk = disk_add_wait(disk_create("a"));
 	struct bdev_desc *desc = disk_open_wait(disk, BDEV_ACCESS_WRITE);
 	struct late_request late[] = {{.desc = desc, .op = BDEV_FLUSH},
 				      {.desc = desc, .op = BDEV_FLUSH},
@@ -70,7 +70,7 @@ static void count_loss(struct bdev_desc *desc, void *count)
 
 TEST(a_user_that_asks_to_be_told_answers_for_the_loss_itself)
 {
-	struct disk *disk = disk_register_wait(disk_create("a"));
+	struct disk *disk = disk_add_wait(disk_create("a"));
 	unsigned losses = 0;
 	struct bdev_open_options options = {
 		.access = BDEV_ACCESS_CLAIM, .cache_lost = count_loss, .arg = &losses};

@@ -134,7 +134,7 @@ static void batch_finish_wait(unsigned failing_ops)
 
 static void set_up_wait(struct disk *disk)
 {
-	bottom = disk_register_wait(disk);
+	bottom = disk_add_wait(disk);
 	desc = disk_open_wait(disk, BDEV_ACCESS_CLAIM);
 	shift = 0;
 	unmaps = bdev_supports(&disk->bdev, BDEV_UNMAP);
@@ -155,14 +155,13 @@ static void stack_another_wait(void)
 
 	disk->bdev.block_size = lower->block_size;
 	disk->bdev.size = lower->size - lower->block_size;
-	disk->bdev.height = lower->height + 1;
 	disk->lower = desc;
 	if (random_one_in(2))
 		disk_choose_limits(disk);
 	disk->bdev.native_ops |= BIT(BDEV_FLUSH);
 	unmaps &= bdev_supports(&disk->bdev, BDEV_UNMAP);
 	shift += lower->block_size;
-	desc = disk_open_wait(disk_register_wait(disk), BDEV_ACCESS_CLAIM);
+	desc = disk_open_wait(disk_add_wait(disk), BDEV_ACCESS_CLAIM);
 }
 
 static void run_random_batch_wait(unsigned failing_ops)

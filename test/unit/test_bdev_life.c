@@ -108,7 +108,7 @@ static struct disk *loaded_disk_wait(void)
 	struct disk *disk = disk_create("disk");
 
 	disk_choose_limits(disk);
-	start_loads_wait(disk_register_wait(disk));
+	start_loads_wait(disk_add_wait(disk));
 	see_progress_wait();
 	return disk;
 }
@@ -150,7 +150,7 @@ static void unregister_wait(void *disk)
 
 TEST(removal_waits_for_requests_that_the_device_still_has)
 {
-	struct disk *disk = disk_register_wait(disk_create("disk"));
+	struct disk *disk = disk_add_wait(disk_create("disk"));
 	struct bdev_open_options options = {0};
 	struct bdev_desc *desc;
 
@@ -205,7 +205,7 @@ TEST(removal_is_safe_among_other_operations)
 {
 	for (unsigned round = 0; round < 30; round++) {
 		struct disk *disk =
-			round % 2 ? loaded_disk_wait() : disk_register_wait(disk_create("disk"));
+			round % 2 ? loaded_disk_wait() : disk_add_wait(disk_create("disk"));
 
 		for (; meddlers < 4; meddlers++)
 			test_spawn(meddle_wait, NULL);
@@ -218,7 +218,7 @@ TEST(removal_is_safe_among_other_operations)
 
 TEST(a_bdev_grows_under_io_and_shrinks_only_unused)
 {
-	struct disk *disk = loaded_disk_wait(), *unused = disk_register_wait(disk_create("unused"));
+	struct disk *disk = loaded_disk_wait(), *unused = disk_add_wait(disk_create("unused"));
 	uint64_t last = DISK_CAPACITY - 512;
 	struct error err;
 	char block[512];
@@ -245,7 +245,7 @@ TEST(claims_and_writers_exclude_each_other)
 		[BDEV_ACCESS_CLAIM] = {true, false, false, false},
 		[BDEV_ACCESS_CLAIM_READ] = {true, false, false, true},
 	};
-	struct disk *disk = disk_register_wait(disk_create("disk"));
+	struct disk *disk = disk_add_wait(disk_create("disk"));
 
 	for (int pair = 0; pair < 16; pair++) {
 		struct bdev_desc *first = disk_open_wait(disk, pair / 4), *second;
@@ -266,7 +266,7 @@ TEST(claims_and_writers_exclude_each_other)
 
 TEST(a_failed_open_leaves_nothing_behind)
 {
-	struct disk *disk = disk_register_wait(disk_create("disk"));
+	struct disk *disk = disk_add_wait(disk_create("disk"));
 	struct bdev_open_options options = {.access = BDEV_ACCESS_CLAIM};
 	struct bdev_desc *desc;
 
@@ -280,7 +280,7 @@ TEST(a_failed_open_leaves_nothing_behind)
 
 TEST(a_device_is_active_while_any_descriptor_is)
 {
-	struct disk *disk = disk_register_wait(disk_create("disk"));
+	struct disk *disk = disk_add_wait(disk_create("disk"));
 	struct bdev_desc *first = disk_open_wait(disk, BDEV_ACCESS_WRITE);
 	struct bdev_desc *second = disk_open_wait(disk, BDEV_ACCESS_WRITE);
 
@@ -304,7 +304,7 @@ static void check_refused_wait(struct disk *disk, int code)
 
 TEST(names_aliases_and_uuids_share_one_space)
 {
-	struct disk *first = disk_register_wait(disk_create("first")), *twin = disk_create("twin");
+	struct disk *first = disk_add_wait(disk_create("first")), *twin = disk_create("twin");
 	char uuid[UUID_STR_LEN];
 
 	uuid_unparse_lower(first->bdev.uuid, uuid);
@@ -319,7 +319,7 @@ TEST(names_aliases_and_uuids_share_one_space)
 	CHECK(!bdev_find("twin"));
 
 	bdev_remove_alias(&first->bdev, "alias");
-	CHECK(&disk_register_wait(disk_create("alias"))->bdev == bdev_next(&first->bdev));
+	CHECK(&disk_add_wait(disk_create("alias"))->bdev == bdev_next(&first->bdev));
 	bdev_shutdown_wait();
 	CHECK(!bdev_find("first") && !bdev_find(uuid));
 }
@@ -337,9 +337,24 @@ TEST(a_bad_geometry_is_refused)
 	disk = disk_create("disk");
 	disk->bdev.size++;
 	check_refused_wait(disk, -EINVAL);
-	disk = disk_create("disk");
-	disk->bdev.height = BDEV_MAX_HEIGHT;
+}
+
+TEST(so_is_a_stack_that_is_too_high)
+{
+	struct disk *disk = disk_create("0");
+
+	for (int i = 1; i <= BDEV_MAX_HEIGHT; i++) {
+		struct bdev_desc *lower = disk_open_wait(disk_add_wait(disk), BDEV_ACCESS_READ);
+
+		disk = disk_create(i < BDEV_MAX_HEIGHT ? (char[]){(char)('0' + i), 0} : "disk");
+		disk->lower = lower;
+	}
+
+	struct bdev_desc *top = disk->lower;
+
 	check_refused_wait(disk, -ELOOP);
+	bdev_close_wait(top);
+	bdev_shutdown_wait();
 }
 
 TEST(limits_that_no_piece_could_meet_are_refused)
@@ -368,7 +383,7 @@ static void close_when_all_have_heard_wait(struct bdev_desc *desc, enum bdev_eve
 
 TEST(a_user_that_is_stuck_keeps_an_event_from_no_other)
 {
-	struct disk *disk = disk_register_wait(disk_create("shared"));
+	struct disk *disk = disk_add_wait(disk_create("shared"));
 	unsigned unaware = 0;
 	struct bdev_open_options options = {.event_wait = close_when_all_have_heard_wait,
 					    .arg = &unaware};

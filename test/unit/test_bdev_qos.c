@@ -41,15 +41,14 @@ static void submit_backlog(void *unused)
 /* Returns the disk that `desc` is of: the limited one, or one on top of it. */
 static struct disk *hold_backlog_wait(bool stacked)
 {
-	struct disk *disk = disk_register_wait(disk_create("limited"));
+	struct disk *disk = disk_add_wait(disk_create("limited"));
 
 	qos_set_wait(&disk->bdev, &(struct qos_limits){.per_sec[QOS_RW_IOS] = 1}, NULL);
 	desc = disk_open_wait(disk, BDEV_ACCESS_WRITE);
 	if (stacked) {
 		disk = disk_create("top");
 		disk->lower = desc;
-		disk->bdev.height = 1;
-		desc = disk_open_wait(disk_register_wait(disk), BDEV_ACCESS_WRITE);
+		desc = disk_open_wait(disk_add_wait(disk), BDEV_ACCESS_WRITE);
 	}
 	reactor_call_wait(reactor_at(0), submit_backlog, NULL);
 	return disk;

@@ -1,6 +1,7 @@
 /* The fault bdev on a reactor. Requests are delayed before they go to the base, not after. */
 #include "fault.h"
 
+#include <penstock/bdev_piece.h>
 #include <penstock/env.h>
 
 /* Requests that wait out the same latency, each with the time of its arrival in scratch[0]. */
@@ -11,30 +12,16 @@ struct delay_line {
 	const struct bdev_desc *lower;
 };
 
-/*
- * Corrupts one request at a time, through a copy of it. The buffers of a write are not ours to
- * change, so the copy has a byte of our own in the place of one of theirs.
- */
-struct corrupter {
-	struct bdev_io_list
-		waiting; /* each with the offset in scratch[0], the value in scratch[1] */
-	struct bdev_io *original;
-	struct bdev_io copy;
-	uint8_t byte;
-	struct deferred next;
-	struct iovec iov[BDEV_MAX_SEGMENTS];
-};
-
 struct fault_channel {
 	struct bdev_channel base;
 	struct fault *fault;
 	const struct bdev_desc *lower;
 	struct error_rule rules[BDEV_OP_COUNT];
+	struct error_rule corruptions[2]; /* the last of reads and of writes, for those under way */
 	bool holds_back;
 	uint32_t transfers[2]; /* reads and writes */
 	struct bdev_io_list pending;
 	struct delay_line lines[LATENCY_COUNT];
-	struct corrupter corrupter;
 };
 
 static struct fault_channel *channel_of(struct bdev_channel *base)
@@ -70,46 +57,30 @@ static void delay(struct fault_channel *channel, struct bdev_io *io)
 		run_line(&line->timer);
 }
 
-static void corrupted(struct bdev_io *copy, int status)
+/* In the piece's own buffer, since those of a write are not ours to change. */
+static void corrupt(struct bdev_piece *piece)
 {
-	struct corrupter *corrupter = container_of(copy, struct corrupter, copy);
-	struct bdev_io *io = corrupter->original;
-	uint8_t byte;
+	const struct error_rule *rule = &channel_of(piece->channel)->corruptions[piece->parent->op];
+	uint64_t at = rule->corrupt_offset - piece->skip;
 
-	if (io->op == BDEV_READ && !status) {
-		iov_gather(io->iov, io->iov_count, io->scratch[0], &byte, 1);
-		byte ^= io->scratch[1];
-		iov_scatter(io->iov, io->iov_count, io->scratch[0], &byte, 1);
-	}
-	corrupter->original = NULL;
-	defer(&corrupter->next);
-	bdev_complete(io, status);
+	if (at < piece->length)
+		((uint8_t *)piece->buffer)[at] ^= rule->corrupt_value;
 }
 
-static void corrupt_next(struct deferred *next)
+static void corrupt_what_was_read(struct bdev_piece *piece)
 {
-	struct fault_channel *channel = container_of(next, struct fault_channel, corrupter.next);
-	struct corrupter *corrupter = &channel->corrupter;
-	struct bdev_io *io = corrupter->original ? NULL : bdev_io_list_take(&corrupter->waiting);
+	corrupt(piece);
+	bdev_piece_end_as_children(piece);
+}
 
-	if (!io)
-		return;
-	corrupter->original = io;
-	corrupter->copy = *io;
-	corrupter->copy.done = corrupted;
-	if (io->op == BDEV_WRITE) {
-		uint64_t at = io->scratch[0];
-		struct iovec *end = corrupter->iov;
+static void start_piece(struct bdev_piece *piece)
+{
+	bool reads = piece->parent->op == BDEV_READ;
 
-		iov_gather(io->iov, io->iov_count, at, &corrupter->byte, 1);
-		corrupter->byte ^= io->scratch[1];
-		end += iov_slice(io->iov, io->iov_count, 0, at, end);
-		*end++ = (struct iovec){&corrupter->byte, 1};
-		end += iov_slice(io->iov, io->iov_count, at + 1, io->length - at - 1, end);
-		corrupter->copy.iov = corrupter->iov;
-		corrupter->copy.iov_count = end - corrupter->iov;
-	}
-	bdev_submit(bdev_channel(channel->lower), &corrupter->copy);
+	if (!reads)
+		corrupt(piece);
+	bdev_child_prepare(piece, 0, channel_of(piece->channel)->lower);
+	bdev_children_submit(piece, reads ? corrupt_what_was_read : bdev_piece_end_as_children);
 }
 
 static bool is_transfer(const struct bdev_io *io)
@@ -126,9 +97,7 @@ static bool is_hit(struct fault_channel *channel, const struct bdev_io *io)
 
 	if (!left || channel->base.gate.inside <= rule->queue_depth)
 		return false;
-	if (rule->type == ERROR_CORRUPT &&
-	    (!is_transfer(io) || rule->corrupt_offset >= io->length ||
-	     io->iov_count + 2 > BDEV_MAX_SEGMENTS))
+	if (rule->type == ERROR_CORRUPT && (!is_transfer(io) || rule->corrupt_offset >= io->length))
 		return false;
 	while (left && !__atomic_compare_exchange_n(errors_left, &left, left - 1, true,
 						    __ATOMIC_RELAXED, __ATOMIC_RELAXED))
@@ -149,10 +118,8 @@ static void submit(struct bdev_channel *base, struct bdev_io *io)
 	} else if (error == ERROR_PENDING && channel->holds_back) {
 		bdev_io_list_append(&channel->pending, io);
 	} else if (error == ERROR_CORRUPT) {
-		io->scratch[0] = rule->corrupt_offset;
-		io->scratch[1] = rule->corrupt_value;
-		bdev_io_list_append(&channel->corrupter.waiting, io);
-		defer(&channel->corrupter.next);
+		channel->corruptions[io->op] = *rule;
+		bdev_make_pieces(base, io, 0, BDEV_PIECE_BUFFERED);
 	} else if (is_transfer(io)) {
 		delay(channel, io);
 	} else {
@@ -205,7 +172,6 @@ static void channel_start(struct bdev_channel *base)
 	channel->fault =
 		fault_of(container_of(base->bdev, struct declared_bdev, bdev)->declaration);
 	channel->lower = declared_bdev_base(base->bdev);
-	channel->corrupter.next.run = corrupt_next;
 	for (enum latency i = 0; i < LATENCY_COUNT; i++)
 		channel->lines[i] =
 			(struct delay_line){.timer.expired = run_line, .lower = channel->lower};
@@ -217,7 +183,6 @@ static void channel_stop(struct bdev_channel *base)
 {
 	struct fault_channel *channel = channel_of(base);
 
-	defer_cancel(&channel->corrupter.next);
 	for (enum latency i = 0; i < LATENCY_COUNT; i++)
 		timer_stop(&channel->lines[i].timer);
 	channel->fault->channels[reactor_index()] = NULL;
@@ -231,6 +196,9 @@ static int extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
 const struct bdev_ops fault_ops = {
 	.channel_size = sizeof(struct fault_channel),
 	.submit = submit,
+	.start_piece = start_piece,
+	.base = declared_bdev_base_at,
+	.is_filter = true,
 	.channel_start = channel_start,
 	.channel_stop = channel_stop,
 	.activate_wait = declared_bdev_activate_wait,

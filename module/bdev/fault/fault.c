@@ -17,6 +17,7 @@ int fault_build_wait(struct bdev_declaration *declaration, struct error *err)
 
 	disk->bdev.name = string_copy(fault->name);
 	disk->bdev.product_name = kind_of(declaration)->product_name;
+	disk->bdev.child_count = 1;
 	uuid_copy(disk->bdev.uuid, fault->uuid);
 	/* A base with no cache would otherwise have its flushes answered above us, and never hit.
 	 */

@@ -63,6 +63,7 @@ static void part_describe(const struct bdev *bdev, json_t *specific)
 static const struct bdev_ops part_ops = {
 	.channel_size = sizeof(struct part_channel),
 	.submit = part_submit,
+	.base = declared_bdev_base_at,
 	.channel_start = part_channel_start,
 	.activate_wait = declared_bdev_activate_wait,
 	.deactivate_wait = declared_bdev_deactivate_wait,

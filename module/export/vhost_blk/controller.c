@@ -83,6 +83,8 @@ static void bdev_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 	struct blk_controller *blk = arg;
 	struct vhost_device *device = &blk->device;
 
+	if (event == BDEV_EVENT_REPLACE)
+		return;
 	if (event == BDEV_EVENT_RESIZE) {
 		describe_disk(blk);
 		vhost_device_config_changed(device);

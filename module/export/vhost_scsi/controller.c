@@ -108,6 +108,8 @@ static void bdev_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 
 	if (!controller)
 		return;
+	if (event == BDEV_EVENT_REPLACE)
+		return;
 	if (event == BDEV_EVENT_RESIZE) {
 		scsi_lun_resized(target.lun, controller->device.connection);
 		announce_wait(controller, target.number, NEWS_RESIZED);

@@ -2,3 +2,5 @@
 $(addprefix $(BUILD)/test/,test_virtq test_virtq_recovery test_wake_up): $(OBJ)/$(HERE)/ring_driver.o
 $(addprefix $(BUILD)/test/,test_bdev_cache test_bdev_io test_bdev_life test_bdev_qos): $(OBJ)/$(HERE)/disk.o
 $(addprefix $(BUILD)/test/,test_nvme test_bdev_nvme): $(OBJ)/$(HERE)/nvme_model.o
+$(addprefix $(BUILD)/test/,test_bdev_children test_bdev_replace): $(addprefix $(OBJ)/$(HERE)/,disk.o filter.o load.o)
+$(BUILD)/test/test_bdev_replace: $(call objects,module/bdev/split)

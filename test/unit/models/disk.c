@@ -155,6 +155,11 @@ static void submit(struct bdev_channel *base, struct bdev_io *io)
 	timer_start(&channel->timer, 0);
 }
 
+static struct bdev_desc *base_at(const struct bdev *bdev, unsigned index)
+{
+	return index ? NULL : disk_of(bdev)->lower;
+}
+
 static int open_wait(struct bdev *bdev, struct error *err)
 {
 	struct disk *disk = disk_of(bdev);
@@ -211,6 +216,7 @@ static void destroy_wait(struct bdev *bdev)
 static const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct disk_channel),
 	.submit = submit,
+	.base = base_at,
 	.open_wait = open_wait,
 	.channel_stop = channel_stop,
 	.close_wait = close_wait,
@@ -268,7 +274,7 @@ void disk_choose_limits(struct disk *disk)
 		bdev->limits.max_segments = random_between(1, 6);
 }
 
-struct disk *disk_register_wait(struct disk *disk)
+struct disk *disk_add_wait(struct disk *disk)
 {
 	struct error err;
 

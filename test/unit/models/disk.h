@@ -14,7 +14,7 @@ struct disk {
 	char *data;
 	bool *dirty; /* by block: would be lost in a power cut */
 
-	/* How it behaves; set before disk_register_wait(). */
+	/* How it behaves; set before disk_add_wait(). */
 	uint64_t stripe[2]; /* it divides at the first, and divides those pieces at the second */
 	bool bounces;	    /* it takes data only in the bounce area */
 	bool eager;	    /* it ends some requests before `submit` returns */
@@ -35,7 +35,7 @@ extern unsigned disks_destroyed;
 /* Has every op, 512-byte blocks and no limits. */
 struct disk *disk_create(const char *name);
 void disk_choose_limits(struct disk *disk);
-struct disk *disk_register_wait(struct disk *disk);
+struct disk *disk_add_wait(struct disk *disk);
 void disk_free(struct disk *disk); /* one that is not registered */
 
 struct bdev_desc *disk_open_wait(struct disk *disk, enum bdev_access access);

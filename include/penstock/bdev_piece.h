@@ -1,0 +1,89 @@
+/*
+ * Child requests, for a stacked bdev that must see results, use several bases, or change the data.
+ * One that only passes requests on needs none of this: see bdev_forward().
+ *
+ * bdev_make_pieces() carries a request out as pieces, which are consecutive stretches of it. For
+ * each piece the module sends children to its bases, in as many rounds as it likes, and then ends
+ * the piece. The request completes with its last piece, and with the first error of any.
+ *
+ *	static void start_piece(struct bdev_piece *piece)
+ *	{
+ *		bdev_child_prepare(piece, 0, left);
+ *		bdev_child_prepare(piece, 1, right);
+ *		bdev_children_submit(piece, bdev_piece_end_as_children);
+ *	}
+ *
+ * A piece comes with all that it can need: its children and its buffer. It then waits only for
+ * bdevs further down, which have pieces of their own, so a shortage cannot deadlock. A channel has
+ * a fixed number, and requests take turns at them, a piece each.
+ */
+#pragma once
+
+#include <penstock/bdev_module.h>
+
+#define BDEV_PIECE_BUFFER_SIZE BDEV_MAX_BLOCK_SIZE
+
+struct bdev_child {
+	struct bdev_io io; /* once it has returned, `io.status` is its result */
+
+	/* The bdev layer's. */
+	struct bdev_piece *piece;
+	const struct bdev_desc *base;
+	struct bdev_child *next;
+};
+
+typedef void bdev_piece_step(struct bdev_piece *piece);
+
+struct bdev_piece {
+	/* For the module to read. */
+	struct bdev_channel *channel;
+	struct bdev_io *parent;
+	uint64_t offset, length; /* on the module's bdev */
+	uint64_t skip;		 /* where in the parent it begins */
+	void *buffer;		 /* page-aligned; NULL unless asked for */
+
+	uint64_t scratch[2]; /* the module's; zeros to begin with */
+
+	/* The bdev layer's. */
+	bdev_piece_step *then;
+	struct bdev_child *prepared, *sent;
+	struct iovec buffer_iov;
+	const struct iovec *iov;
+	uint16_t iov_count, unreturned;
+	uint8_t stage;
+
+	struct bdev_child children[]; /* as many as the bdev's `child_count` */
+};
+
+enum bdev_piece_data {
+	BDEV_PIECE_IN_PLACE, /* children use the parent's buffers, which a guest can change */
+	/*
+	 * A read or a write has a buffer of its own, and is cut to that size. A write's data is in
+	 * it at the start, and a read's is handed to the parent when the piece ends with success.
+	 */
+	BDEV_PIECE_BUFFERED,
+};
+
+/*
+ * From a module's `submit`: has its `start_piece` called for each piece of the request. None
+ * crosses a multiple of `boundary`, unless that is 0. A flush is one piece.
+ */
+void bdev_make_pieces(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary,
+		      enum bdev_piece_data data);
+
+/*
+ * Makes a child that asks of `base` what the piece asks. The module may then change what a
+ * submitter sets, but for `done`.
+ */
+struct bdev_io *bdev_child_prepare(struct bdev_piece *piece, unsigned index,
+				   const struct bdev_desc *base);
+
+/* Sends the children that have been prepared. `then` runs when all are back, perhaps at once. */
+void bdev_children_submit(struct bdev_piece *piece, bdev_piece_step *then);
+
+/* Of the children that were sent last: the error of one that failed, or 0. */
+int bdev_children_status(const struct bdev_piece *piece);
+
+/* No child is out. After an error, what is left of the parent is not begun. */
+void bdev_piece_end(struct bdev_piece *piece, int status);
+bdev_piece_step bdev_piece_end_as_children;

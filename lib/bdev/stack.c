@@ -1,0 +1,50 @@
+/* How bdevs stand on each other, as their `base` ops tell it. */
+#include "internal.h"
+
+bool stack_holds(const struct bdev *bdev, const struct bdev_desc *desc)
+{
+	for_each_base(base, bdev)
+		if (base == desc)
+			return true;
+	return false;
+}
+
+unsigned stack_height(const struct bdev *bdev)
+{
+	unsigned height = 0;
+
+	for_each_base(base, bdev)
+		height = MAX(height, stack_height(base->bdev) + 1);
+	return height;
+}
+
+/* Returns whether `bdev` stands on `changed`, however far above it. */
+static bool follow(struct bdev *bdev, const struct bdev *changed, bool stays_exclusive)
+{
+	bool is_above = false;
+
+	for_each_base(base, bdev) {
+		if (base->bdev != changed && !follow(base->bdev, changed, stays_exclusive))
+			continue;
+		is_above = true;
+		/* A flush that was answered up here would vouch for a cache that it never saw. */
+		if (bdev_supports(base->bdev, BDEV_FLUSH))
+			store_once(bdev->native_ops, bdev->native_ops | BIT(BDEV_FLUSH));
+		bdev->exclusive &= stays_exclusive;
+		if (base == bdev->ops->base(bdev, 0))
+			bdev->numa_node = base->bdev->numa_node;
+	}
+	if (is_above)
+		bdev->height = stack_height(bdev);
+	return is_above;
+}
+
+/*
+ * The channels need not be told: an op that is missing from `direct_ops` takes the careful path,
+ * which asks the bdev.
+ */
+void stack_update_above(const struct bdev *changed, bool stays_exclusive)
+{
+	for (struct bdev *bdev = NULL; (bdev = registry_next(bdev));)
+		follow(bdev, changed, stays_exclusive);
+}
