@@ -76,7 +76,7 @@ static void print_info_wait(const struct lvstore *store, bool damaged)
 		rpc_json_u64(info.free_clusters), "journal_blocks_to_replay", info.replayed_blocks,
 		"journal_blocks_to_drop", info.dropped_blocks, "volumes", volumes);
 
-	json_dumpf(all, stdout, JSON_INDENT(2));
+	json_dumpf(all, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII);
 	putchar('\n');
 }
 
@@ -104,9 +104,12 @@ static int look_wait(void *arg, struct error *err)
 		damaged = true;
 		rc = 0;
 	}
+
+	char shown[LVSTORE_NAME_SIZE * TEXT_ESCAPE_GROWTH];
+
+	text_escape(shown, sizeof(shown), lvstore_name(store));
 	if (rc == 0 && job->only_check)
-		printf("volume store %s is %s\n", lvstore_name(store),
-		       damaged ? "damaged" : "sound");
+		printf("volume store %s is %s\n", shown, damaged ? "damaged" : "sound");
 	else if (rc == 0)
 		print_info_wait(store, damaged);
 	lvstore_unlock(store);

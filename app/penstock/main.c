@@ -17,6 +17,7 @@ static void leave(int signal_number)
 
 static int serve(const struct flags *flags, struct error *err)
 {
+	log_never_block();
 	signal(SIGINT, leave);
 	signal(SIGTERM, leave);
 	listener_set_guest_access(flags->socket_access);

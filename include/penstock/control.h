@@ -170,6 +170,9 @@ int listener_open(const struct listener_options *options, struct listener **list
 int listener_adopt(int fd, const struct listener_options *options, struct listener **listener,
 		   struct error *err);
 
+/* Closes a connection whose peer has gone, with nothing unread, before its `serve_wait` returns. */
+void listener_close_connection(struct listener *listener, int fd);
+
 /* For guests' sockets. An id of -1 stays ours, and a mode of 0 follows the umask. */
 struct socket_access {
 	uid_t user;

@@ -15,6 +15,13 @@ enum log_level {
 void log_set_level(enum log_level level);
 enum log_level log_get_level(void);
 
+/*
+ * A line for which standard error has no room is dropped, and the next says how many were. This
+ * extends that to a terminal, and to a pipe that other processes fill too.
+ */
+void log_never_block(void);
+uint64_t log_dropped_lines(void);
+
 /* Control characters, which a peer may have chosen, are escaped. Keeps errno. */
 void log_write(enum log_level level, const char *format, ...) PRINTF_LIKE(2, 3);
 

@@ -25,7 +25,7 @@
 #pragma once
 
 #include <jansson.h>
-#include <penstock/list.h>
+#include <penstock/control.h>
 #include <sched.h>
 #include <uuid/uuid.h>
 
@@ -108,6 +108,11 @@ int rpc_decode_object(const char *name, const struct rpc_param *members, json_t 
 enum rpc_flags {
 	RPC_STARTUP = 1, /* allowed before framework_start_init */
 	RPC_RUNTIME = 2, /* allowed after it */
+	/*
+	 * Builds a long list, with waits in between. Calls without a `name` take turns, so that
+	 * many clients do not each hold a list that is half built.
+	 */
+	RPC_LISTS = 8,
 	RPC_ANYTIME = RPC_STARTUP | RPC_RUNTIME,
 	RPC_CHANGES = 4, /* may change what the subsystems save */
 };
@@ -125,6 +130,7 @@ struct rpc_method {
 	unsigned flags;
 	size_t args_size;
 	const struct rpc_param *params; /* ends with one that has no name */
+	struct mutex *turn;		/* for RPC_LISTS */
 	const struct rpc_method *like;	/* has the flags, size and parameters in its place */
 	struct list link;
 };
@@ -143,13 +149,14 @@ struct rpc_method {
 /* A method that only tunes SPDK: it takes any parameters and answers `true`, with one notice. */
 #define RPC_IGNORED_METHOD(method, phases) RPC_DEFINE(method, RPC_NO_ARGS, (), .flags = (phases))
 
-struct condition;
-
 /*
  * condition_wait() for what may never happen, such as a device's arrival. A stop lets running calls
  * finish, so this returns -ECANCELED once one has been asked for.
  */
 int rpc_condition_wait(struct condition *condition, uint64_t timeout_us);
+
+/* The same for a call that changes nothing. It also ends when nobody is left to hear the answer. */
+int rpc_query_wait(struct condition *condition, uint64_t timeout_us);
 
 /* The id of the request that this fiber is answering, borrowed; or NULL. */
 json_t *rpc_call_id(void);

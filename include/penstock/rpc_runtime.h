@@ -8,6 +8,7 @@
 
 #define RPC_MAX_REQUEST_BYTES (1 * MiB)
 #define RPC_MAX_REQUEST_DEPTH 32
+#define RPC_MAX_VALUES (128 * 1024) /* in a request, or in one call of a file */
 #define RPC_MAX_BATCH_CALLS 4096
 #define RPC_MAX_CONFIG_BYTES (64 * MiB)
 

@@ -144,6 +144,13 @@ bool read_boot_id(unsigned char *id);
  */
 void block_async_signals(sigset_t *previous);
 
+/*
+ * Copies text for a terminal, spelling control characters and bytes that are not UTF-8 like \x1b.
+ * Cuts it to fit `size` with its final zero, and returns the length.
+ */
+#define TEXT_ESCAPE_GROWTH 4 /* at most */
+size_t text_escape(char *to, size_t size, const char *text);
+
 /* Why an operation failed, in words for the operator. */
 struct error {
 	int code;

@@ -72,6 +72,8 @@ int app_start_init_wait(struct error *err)
 		fail(err);
 		return err->code;
 	}
+	rpc_config_free(app.config);
+	app.config = NULL;
 	app.ready = true;
 	condition_broadcast(&app.changed);
 	log_notice("%s %s is ready, with %u reactor%s", app.options->name, PENSTOCK_VERSION,
@@ -81,8 +83,8 @@ int app_start_init_wait(struct error *err)
 
 int app_ready_wait(struct error *err)
 {
-	while (!app.ready && !app.stopping)
-		condition_wait(&app.changed, WAIT_FOREVER);
+	while (!app.ready && rpc_query_wait(&app.changed, WAIT_FOREVER) != -ECANCELED)
+		;
 	return app.ready ? 0 : error_set(err, -ECANCELED, "the daemon stopped during start-up");
 }
 

@@ -50,7 +50,7 @@ struct bdev *bdev_get_wait(const char *name, uint64_t timeout_us, struct error *
 	uint64_t start_ticks = env_ticks(), waited_us = 0;
 
 	while (!bdev_find(name) && waited_us < timeout_us) {
-		if (rpc_condition_wait(&name_added, timeout_us - waited_us) == -ECANCELED)
+		if (rpc_query_wait(&name_added, timeout_us - waited_us) == -ECANCELED)
 			break;
 		waited_us = env_ticks_to_ns(env_ticks() - start_ticks) / 1000;
 	}

@@ -117,7 +117,8 @@ static int get_bdevs_wait(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(bdev_get_bdevs, get_bdevs_wait, struct get_args, RPC_RUNTIME, "Describes bdevs.",
+RPC_METHOD(bdev_get_bdevs, get_bdevs_wait, struct get_args, RPC_RUNTIME | RPC_LISTS,
+	   "Describes bdevs.",
 	   RPC_OPTIONAL(name, "The name, alias or UUID of one bdev; all of them by default"),
 	   RPC_OPTIONAL(timeout, "How many milliseconds to wait for that bdev to appear",
 			RPC_RANGE(0, UINT32_MAX)));

@@ -5,6 +5,8 @@
 #include <penstock/env.h>
 #include <stdio.h>
 
+#define MAX_REPEATED_NAMES 4096 /* each adds some KiB to a reply */
+
 #define RESET_MODES                                                             \
 	RPC_CHOICES([BDEV_STATS_KEEP] = "none", [BDEV_STATS_RESET_ALL] = "all", \
 		    [BDEV_STATS_RESET_EXTREMES] = "maxmin", [BDEV_STATS_RESET_ERRORS] = "error")
@@ -77,6 +79,15 @@ static int select_one(struct selection *selection, struct bdev *bdev, struct err
 	return 0;
 }
 
+static size_t count_bdevs(void)
+{
+	size_t count = 0;
+
+	for (const struct bdev *bdev = NULL; (bdev = bdev_next(bdev));)
+		count++;
+	return count;
+}
+
 /* With no name at all, selects every bdev. */
 static int select_bdevs(struct selection *selection, const char *name, const json_t *names,
 			struct error *err)
@@ -86,6 +97,10 @@ static int select_bdevs(struct selection *selection, const char *name, const jso
 	if (names && (name || !json_is_array(names)))
 		return error_set(err, RPC_INVALID_PARAMS,
 				 "names must be an array, and cannot go with name");
+	if (json_array_size(names) > MAX_REPEATED_NAMES &&
+	    json_array_size(names) - MAX_REPEATED_NAMES > count_bdevs())
+		return error_set(err, RPC_INVALID_PARAMS,
+				 "names has far more entries than there are bdevs; give each once");
 	if (name)
 		return select_one(selection, bdev_get(name, err), err);
 	for (size_t i = 0; i < json_array_size(names) && rc == 0; i++) {
@@ -172,7 +187,7 @@ static int get_iostat_wait(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(bdev_get_iostat, get_iostat_wait, struct get_args, RPC_RUNTIME,
+RPC_METHOD(bdev_get_iostat, get_iostat_wait, struct get_args, RPC_RUNTIME | RPC_LISTS,
 	   "Returns the counters of bdevs. Latencies are in ticks, `tick_rate` to a second.",
 	   RPC_OPTIONAL(name, "One bdev; all of them by default"),
 	   RPC_OPTIONAL(names, "An array of bdevs, in place of name"),

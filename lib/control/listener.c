@@ -72,6 +72,15 @@ static void connection_free(struct connection *connection)
 	free(connection);
 }
 
+void listener_close_connection(struct listener *listener, int fd)
+{
+	struct connection *connection;
+
+	list_for_each(connection, &listener->connections, link)
+		if (connection->fd == fd)
+			close_fd(&connection->fd);
+}
+
 /* Descriptors may have come with what was not read. */
 static void close_if_unread_wait(struct connection *connection)
 {

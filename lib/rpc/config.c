@@ -1,6 +1,6 @@
 /*
  * A configuration file as a list of calls. All of them are checked before the first is made, so a
- * mistake in the last line changes nothing.
+ * mistake in the last line changes nothing. In between they are kept as text, which is smallest.
  */
 #include "internal.h"
 
@@ -10,24 +10,24 @@
 
 struct call {
 	const struct rpc_method *method;
-	json_t *params;
-	const char *subsystem;
-	size_t number; /* within its subsystem, from 1 */
+	size_t offset;	   /* in the text */
+	json_t *subsystem; /* its name */
+	size_t number;	   /* within its subsystem, from 1 */
 	struct list link;
 };
 
 struct rpc_config {
 	char *path;
 	bool skip_errors;
-	json_t *document; /* owns what the calls point to */
+	struct config_text text;
 	struct list calls;
 };
 
 /* Says where the error in `err` arose, and returns 0 if the rest of the file should go on. */
 static int fail(const struct rpc_config *config, const struct call *call, struct error *err)
 {
-	error_prefix(err, "%s: subsystem '%.64s', call %zu", config->path, call->subsystem,
-		     call->number);
+	error_prefix(err, "%s: subsystem '%.64s', call %zu", config->path,
+		     json_string_value(call->subsystem), call->number);
 	if (!config->skip_errors)
 		return err->code;
 	log_error("%s; skipping this call", err->message);
@@ -56,71 +56,127 @@ static int check_call(json_t *entry, struct call *call, struct error *err)
 		return error_set(err, -EINVAL, "%s cannot be in a configuration file; remove it",
 				 name);
 
-	call->params = json_object_get(entry, "params");
-	return rpc_check(name, call->params, &call->method, err);
+	return rpc_check(name, json_object_get(entry, "params"), &call->method, err);
 }
 
-static int add_call(struct rpc_config *config, json_t *entry, struct call *next, struct error *err)
+/* How far the reading has come. */
+struct reading {
+	struct rpc_config *config;
+	bool has_keys, has_subsystems;
+	size_t subsystem_count;
+
+	/* In the present subsystem. */
+	struct call next;
+	bool has_config;
+	struct config_cursor later; /* at calls that came before its name */
+};
+
+static int add_call(struct config_cursor *cursor, const char *key, void *arg, struct error *err)
 {
+	struct reading *reading = arg;
+	struct call *next = &reading->next;
+	json_auto_t *entry = NULL;
+
+	(void)key;
 	next->number++;
+	next->offset = cursor->offset;
+	if (cursor_parse(cursor, &entry, err))
+		return err->code;
 	if (check_call(entry, next, err))
-		return fail(config, next, err);
+		return fail(reading->config, next, err);
 
 	struct call *call = zalloc(sizeof(*call));
 
 	*call = *next;
-	list_append(&config->calls, &call->link);
+	json_incref(call->subsystem);
+	list_append(&reading->config->calls, &call->link);
 	return 0;
 }
 
 /* An entry is a call, or a batch of them. */
-static int add_entry(struct rpc_config *config, json_t *entry, struct call *next, struct error *err)
+static int add_entry(struct config_cursor *cursor, const char *key, void *reading,
+		     struct error *err)
 {
-	int rc = 0;
+	return cursor_peek(cursor) == '[' ? cursor_for_each(cursor, add_call, reading, err)
+					  : add_call(cursor, key, reading, err);
+}
 
-	if (!json_is_array(entry))
-		return add_call(config, entry, next, err);
-	for (size_t i = 0; i < json_array_size(entry) && !rc; i++)
-		rc = add_call(config, json_array_get(entry, i), next, err);
+static int read_subsystem_member(struct config_cursor *cursor, const char *key, void *arg,
+				 struct error *err)
+{
+	struct reading *reading = arg;
+	int first = cursor_peek(cursor);
+
+	if (!strcmp(key, "subsystem") && first == '"')
+		return cursor_parse(cursor, &reading->next.subsystem, err);
+	if (!strcmp(key, "config")) {
+		reading->has_config = first == '[' || first == 'n'; /* null, if it parses */
+		if (first == '[' && reading->next.subsystem)
+			return cursor_for_each(cursor, add_entry, reading, err);
+		if (first == '[')
+			reading->later = *cursor;
+	}
+	return cursor_skip(cursor, err);
+}
+
+static int add_subsystem(struct config_cursor *cursor, const char *key, void *arg,
+			 struct error *err)
+{
+	struct reading *reading = arg;
+
+	(void)key;
+	reading->subsystem_count++;
+	reading->next = (struct call){0};
+	reading->has_config = false;
+	reading->later.text = NULL;
+
+	int rc = cursor_peek(cursor) == '{'
+			 ? cursor_for_each(cursor, read_subsystem_member, reading, err)
+			 : cursor_skip(cursor, err);
+
+	if (!rc && (!reading->next.subsystem || !reading->has_config))
+		rc = error_set(err, -EINVAL,
+			       "%s: entry %zu of 'subsystems' must be an object with a 'subsystem' "
+			       "string and a 'config' array",
+			       reading->config->path, reading->subsystem_count);
+	if (!rc && reading->later.text)
+		rc = cursor_for_each(&reading->later, add_entry, reading, err);
+	json_decref(reading->next.subsystem);
 	return rc;
 }
 
-static int add_subsystem(struct rpc_config *config, const json_t *subsystems, size_t index,
-			 struct error *err)
+static int read_top_member(struct config_cursor *cursor, const char *key, void *arg,
+			   struct error *err)
 {
-	const json_t *subsystem = json_array_get(subsystems, index);
-	const json_t *entries = json_object_get(subsystem, "config");
-	struct call next = {.subsystem =
-				    json_string_value(json_object_get(subsystem, "subsystem"))};
-	int rc = 0;
+	struct reading *reading = arg;
 
-	if (!next.subsystem || !(json_is_array(entries) || json_is_null(entries)))
-		return error_set(
-			err, -EINVAL,
-			"%s: entry %zu of 'subsystems' must be an object with a 'subsystem' "
-			"string and a 'config' array",
-			config->path, index + 1);
-	for (size_t i = 0; i < json_array_size(entries) && !rc; i++)
-		rc = add_entry(config, json_array_get(entries, i), &next, err);
-	return rc;
+	reading->has_keys = true;
+	if (strcmp(key, "subsystems") || cursor_peek(cursor) != '[')
+		return cursor_skip(cursor, err);
+	reading->has_subsystems = true;
+	return cursor_for_each(cursor, add_subsystem, reading, err);
 }
 
 static int load(struct rpc_config *config, struct error *err)
 {
-	if (rpc_config_parse(config->path, &config->document, err))
+	struct config_cursor cursor = {.text = &config->text};
+	struct reading reading = {.config = config};
+
+	if (config_text_read(config->path, &config->text, err))
 		return error_prefix(err, "%s", config->path);
 
-	const json_t *subsystems = json_object_get(config->document, "subsystems");
-	bool empty = json_is_object(config->document) && !json_object_size(config->document);
-	int rc = 0;
+	bool is_object = cursor_peek(&cursor) == '{';
+	int rc = is_object ? cursor_for_each(&cursor, read_top_member, &reading, err)
+			   : cursor_skip(&cursor, err);
 
-	if (!json_is_array(subsystems) && !empty)
+	rc = rc ?: cursor_finish(&cursor, err);
+	if (rc == RPC_PARSE_ERROR)
+		return error_prefix(err, "%s", config->path);
+	if (!rc && !reading.has_subsystems && (!is_object || reading.has_keys))
 		return error_set(err, -EINVAL,
 				 "%s: it must be an object with a 'subsystems' array, as "
 				 "save_config writes it",
 				 config->path);
-	for (size_t i = 0; i < json_array_size(subsystems) && !rc; i++)
-		rc = add_subsystem(config, subsystems, i, err);
 	return rc;
 }
 
@@ -147,19 +203,37 @@ static unsigned phase_of(const struct call *call)
 	return rpc_signature(call->method)->flags & RPC_STARTUP ? RPC_STARTUP : RPC_RUNTIME;
 }
 
+/* The file's calls are not those of the client that may have started them, and outlast it. */
+static int make_call_wait(const struct rpc_config *config, const struct call *call,
+			  struct error *err)
+{
+	json_auto_t *entry = NULL, *result = NULL;
+	void *client = fiber_client();
+
+	if (cursor_parse(&(struct config_cursor){&config->text, call->offset}, &entry, err))
+		return err->code;
+
+	json_t *params = json_object_get(entry, "params");
+
+	fiber_set_client(NULL);
+
+	int rc = rpc_call_wait(call->method->name, params, &result, err);
+
+	fiber_set_client(client);
+	return rc;
+}
+
 int rpc_config_apply_wait(const struct rpc_config *config, const bool *cancel, struct error *err)
 {
 	const struct call *call;
 
 	list_for_each(call, &config->calls, link) {
-		json_auto_t *result = NULL;
-
 		if (phase_of(call) != rpc_phase())
 			continue;
 		fiber_yield_wait();
 		if (*cancel)
 			return error_set(err, -ECANCELED, "%s: loading was stopped", config->path);
-		if (!rpc_call_wait(call->method->name, call->params, &result, err))
+		if (!make_call_wait(config, call, err))
 			continue;
 		error_prefix(err, "%s", call->method->name);
 		if (fail(config, call, err))
@@ -174,9 +248,11 @@ void rpc_config_free(struct rpc_config *config)
 
 	if (!config)
 		return;
-	list_for_each_safe(call, &config->calls, link)
+	list_for_each_safe(call, &config->calls, link) {
+		json_decref(call->subsystem);
 		free(call);
-	json_decref(config->document);
+	}
+	free(config->text.bytes);
 	free(config->path);
 	free(config);
 }

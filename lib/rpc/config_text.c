@@ -10,13 +10,11 @@
 #include <string.h>
 #include <unistd.h>
 
-struct text {
-	char *bytes;
-	size_t length;
-};
+/* Denser than any list of calls. */
+#define MIN_BYTES_PER_VALUE 8
 
 /* The file may be a pipe, so its size is not known beforehand. */
-static int read_all(int fd, struct text *text, struct error *err)
+static int read_all(int fd, struct config_text *text, struct error *err)
 {
 	size_t room = 0;
 
@@ -44,14 +42,14 @@ static int read_all(int fd, struct text *text, struct error *err)
 			 RPC_MAX_CONFIG_BYTES / MiB);
 }
 
-static bool has_at(const struct text *text, size_t offset, const char *word)
+static bool has_at(const struct config_text *text, size_t offset, const char *word)
 {
 	return range_fits(offset, strlen(word), text->length) &&
 	       !memcmp(text->bytes + offset, word, strlen(word));
 }
 
 /* PowerShell's `>` writes UTF-16. */
-static int convert_from_utf16(struct text *text, struct error *err)
+static int convert_from_utf16(struct config_text *text, struct error *err)
 {
 	iconv_t converter = iconv_open("UTF-8", "UTF-16");
 
@@ -69,7 +67,7 @@ static int convert_from_utf16(struct text *text, struct error *err)
 }
 
 /* Where the string that opens at `offset` ends. */
-static size_t string_end(const struct text *text, size_t offset)
+static size_t string_end(const struct config_text *text, size_t offset)
 {
 	for (offset++; offset < text->length && text->bytes[offset] != '"'; offset++)
 		offset += text->bytes[offset] == '\\';
@@ -77,7 +75,7 @@ static size_t string_end(const struct text *text, size_t offset)
 }
 
 /* Where the comment that opens at `offset` ends, or 0 if none does or it is never closed. */
-static size_t comment_end(const struct text *text, size_t offset)
+static size_t comment_end(const struct config_text *text, size_t offset)
 {
 	const char *start = text->bytes + offset, *end;
 	size_t left = text->length - offset;
@@ -91,7 +89,7 @@ static size_t comment_end(const struct text *text, size_t offset)
 	return 0;
 }
 
-static void replace_lone_returns(struct text *text)
+static void replace_lone_returns(struct config_text *text)
 {
 	for (size_t i = 0; i < text->length; i++)
 		if (text->bytes[i] == '\r' && !has_at(text, i, "\r\n"))
@@ -99,7 +97,7 @@ static void replace_lone_returns(struct text *text)
 }
 
 /* Drops the byte-order mark, and leaves one space for each character of a comment. */
-static void blank_comments(struct text *text)
+static void blank_comments(struct config_text *text)
 {
 	size_t from = has_at(text, 0, "\xef\xbb\xbf") ? 3 : 0, to = 0;
 	char *bytes = text->bytes;
@@ -123,34 +121,50 @@ static void blank_comments(struct text *text)
 	text->length = to;
 }
 
-static int parse(struct text *text, json_t **document, struct error *err)
+static int normalize(struct config_text *text, struct error *err)
 {
-	json_error_t problem;
-
 	if ((has_at(text, 0, "\xff\xfe") || has_at(text, 0, "\xfe\xff")) &&
 	    convert_from_utf16(text, err))
 		return err->code;
 	replace_lone_returns(text);
 	blank_comments(text);
-	if (!text->length)
-		return error_set(err, -EINVAL, "it is empty; the least it can hold is {}");
+	return text->length ? 0
+			    : error_set(err, -EINVAL, "it is empty; the least it can hold is {}");
+}
+
+int config_text_read(const char *path, struct config_text *text, struct error *err)
+{
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+	if (fd < 0)
+		return error_set(err, -errno, "cannot open it: %m");
+
+	int rc = read_all(fd, text, err);
+
+	close(fd);
+	return rc ?: normalize(text, err);
+}
+
+static int parse(const struct config_text *text, json_t **document, struct error *err)
+{
+	struct rpc_scan scan = {0};
+	json_error_t problem;
+
+	for (size_t i = 0; i < text->length; i++)
+		rpc_scan_byte(&scan, text->bytes[i]);
+	if (scan.values > RPC_MAX_VALUES + text->length / MIN_BYTES_PER_VALUE)
+		return error_set(err, -EFBIG,
+				 "it has %zu values in %zu bytes, so it is no list of calls",
+				 scan.values, text->length);
 	*document = json_loadb(text->bytes, text->length, JSON_REJECT_DUPLICATES, &problem);
 	return *document ? 0 : rpc_parse_error(&problem, err);
 }
 
 int rpc_config_parse(const char *path, json_t **document, struct error *err)
 {
-	struct text text = {0};
-	int fd = open(path, O_RDONLY | O_CLOEXEC);
+	struct config_text text = {0};
+	int rc = config_text_read(path, &text, err) ?: parse(&text, document, err);
 
-	if (fd < 0)
-		return error_set(err, -errno, "cannot open it: %m");
-
-	int rc = read_all(fd, &text, err);
-
-	close(fd);
-	if (!rc)
-		rc = parse(&text, document, err);
 	free(text.bytes);
 	return rc;
 }

@@ -51,13 +51,88 @@ json_t *rpc_param_neutral(const struct rpc_param *param);
 
 /* json.c */
 
+/*
+ * Follows JSON text without parsing it. A parsed value takes over 100 bytes however short its text,
+ * so `values` is what bounds memory. All zeros to begin with.
+ */
+struct rpc_scan {
+	size_t values; /* opening brackets and commas */
+	unsigned depth;
+	bool in_string, escaped;
+	bool complete; /* the outermost bracket has closed */
+};
+
+void rpc_scan_byte(struct rpc_scan *scan, char byte);
+
+#define RPC_TEXT_ENDS_EARLY "the text ends before the JSON value does"
+
 /* Returns RPC_PARSE_ERROR, with the line, the column and the cause. */
 int rpc_parse_error(const json_error_t *problem, struct error *err);
 
 /* config_text.c */
 
-/* Parses a file that a person or any editor may have written. */
+struct config_text {
+	char *bytes;
+	size_t length;
+};
+
+/* Reads a file that a person or any editor may have written. Free `bytes`, after a failure too. */
+int config_text_read(const char *path, struct config_text *text, struct error *err);
+
+/* Reads and parses it whole. */
 int rpc_config_parse(const char *path, json_t **document, struct error *err);
+
+/* config_cursor.c: takes a file apart with only one small piece parsed at a time. */
+
+struct config_cursor {
+	const struct config_text *text;
+	size_t offset;
+};
+
+/* The first byte of the next value, or EOF. */
+int cursor_peek(struct config_cursor *cursor);
+
+/* The rest go past that value, and fail with RPC_PARSE_ERROR or as `visit` did. */
+int cursor_parse(struct config_cursor *cursor, json_t **value, struct error *err);
+int cursor_skip(struct config_cursor *cursor, struct error *err);
+
+/* For an object or an array. `visit` goes past each value in it; in an array, `key` is NULL. */
+typedef int cursor_visit_fn(struct config_cursor *cursor, const char *key, void *arg,
+			    struct error *err);
+int cursor_for_each(struct config_cursor *cursor, cursor_visit_fn *visit, void *arg,
+		    struct error *err);
+
+/* Fails unless the text ends here. */
+int cursor_finish(struct config_cursor *cursor, struct error *err);
+
+/* wait.c */
+
+/* What the calls of one connection know of it, through fiber_client(). */
+struct rpc_client {
+	json_t *call_id;
+	bool has_left;		   /* and no call of its own follows this one */
+	struct condition *awaited; /* by rpc_query_wait() */
+};
+
+/* output.c */
+
+/* A connection's replies on their way out. All zeros to begin with. */
+struct rpc_output {
+	char *text;
+	size_t length, room;
+	bool failed; /* nothing more is sent */
+	int fd;
+	uint64_t moved_ticks; /* when the client last took some */
+	struct list link;     /* while it is being sent */
+};
+
+void rpc_output_add(struct rpc_output *output, const char *text);
+void rpc_output_add_json(struct rpc_output *output, const json_t *value);
+
+/* The first sends only if a good deal has gathered. `fd` may be negative, for a client that left.
+ */
+void rpc_output_spill_wait(struct rpc_output *output, int fd);
+void rpc_output_send_wait(struct rpc_output *output, int fd);
 
 /* reader.c */
 
@@ -66,6 +141,11 @@ struct rpc_reader {
 	int fd;
 	size_t start, end; /* the bytes of `buffer` that have not been parsed */
 	char buffer[4096];
+	size_t values; /* of the latest request, which its caller holds until the next read */
+
+	/* Once `fd` is -1: what the peer sent before it left. The caller frees `rest`. */
+	char *rest;
+	size_t rest_start, rest_end;
 };
 
 /*
@@ -73,6 +153,12 @@ struct rpc_reader {
  * next value would begin is unknown after an error.
  */
 int rpc_read_wait(struct rpc_reader *reader, json_t **value, struct error *err);
+
+/* Takes in all that a peer that has left had sent, and forgets `fd`. False without the memory. */
+bool rpc_reader_detach(struct rpc_reader *reader);
+
+/* After that: whether only white space is left. */
+bool rpc_reader_is_spent(const struct rpc_reader *reader);
 
 /* Drops what the peer is still sending, for a short while. */
 void rpc_discard_wait(struct rpc_reader *reader);

@@ -54,13 +54,32 @@ json_t *rpc_json_text(const char *text)
 	return json_string(copy);
 }
 
+void rpc_scan_byte(struct rpc_scan *scan, char byte)
+{
+	if (scan->escaped) {
+		scan->escaped = false;
+	} else if (scan->in_string) {
+		scan->escaped = byte == '\\';
+		scan->in_string = byte != '"';
+	} else if (byte == '"') {
+		scan->in_string = true;
+	} else if (byte == ',') {
+		scan->values++;
+	} else if (byte == '{' || byte == '[') {
+		scan->values++;
+		scan->depth++;
+	} else if ((byte == '}' || byte == ']') && scan->depth) {
+		scan->complete = --scan->depth == 0;
+	}
+}
+
 static const char *parse_error_cause(const json_error_t *problem)
 {
 	switch (json_error_code(problem)) {
 	case json_error_null_character:
 		return "a string may not hold \\u0000";
 	case json_error_premature_end_of_input:
-		return "the text ends before the JSON value does";
+		return RPC_TEXT_ENDS_EARLY;
 	default:
 		return problem->text;
 	}

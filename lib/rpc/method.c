@@ -20,6 +20,8 @@ void rpc_method_register(struct rpc_method *method)
 			place = &other->link;
 	}
 	list_insert_after(place, &method->link);
+	if (method->flags & RPC_LISTS)
+		method->turn = zalloc(sizeof(*method->turn));
 }
 
 static bool is_allowed(const struct rpc_method *method)
@@ -152,8 +154,16 @@ int rpc_call_unsaved_wait(const char *name, json_t *params, json_t **result, str
 		return rc;
 	}
 	report_ignored(method, params);
-	activity_begin(&call, method->name, json_string_value(json_object_get(params, "name")));
+
+	const char *object = json_string_value(json_object_get(params, "name"));
+	struct mutex *turn = object ? NULL : method->turn;
+
+	activity_begin(&call, method->name, object);
+	if (turn)
+		mutex_lock_wait(turn);
 	rc = run_wait(method, args, result, err);
+	if (turn)
+		mutex_unlock(turn);
 	activity_end(&call);
 	log_debug(rpc, "%s: %s", name, rc ? err->message : "done");
 	return rc;

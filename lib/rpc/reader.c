@@ -11,23 +11,53 @@
 #include <penstock/control.h>
 #include <penstock/env.h>
 #include <poll.h>
+#include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #define DISCARD_US 2000000
 
+/* Large requests share a budget, so that many connections cannot each hold one. */
+#define MAX_HELD_VALUES (8 * (size_t)RPC_MAX_VALUES)
+#define SMALL_REQUEST_VALUES 1024
+
+static size_t held_values;
+
 /* The progress through one value. */
-struct scan {
+struct progress {
 	struct rpc_reader *reader;
 	size_t length;
-	unsigned depth;
-	bool in_string, escaped, complete;
+	struct rpc_scan scan;
 	struct error refusal;
 };
+
+static void hold_values(struct rpc_reader *reader, size_t values)
+{
+	held_values += values - reader->values;
+	reader->values = values;
+}
+
+static bool is_space(char byte)
+{
+	return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n';
+}
+
+static bool fill_from_rest(struct rpc_reader *reader)
+{
+	reader->start = 0;
+	reader->end = MIN(reader->rest_end - reader->rest_start, sizeof(reader->buffer));
+	if (reader->end)
+		memcpy(reader->buffer, reader->rest + reader->rest_start, reader->end);
+	reader->rest_start += reader->end;
+	return reader->end;
+}
 
 /* Whether there is a byte to take. It yields first, so that a flood delays no other client. */
 static bool fill_wait(struct rpc_reader *reader, uint64_t timeout_us)
 {
 	while (reader->start == reader->end) {
+		if (reader->fd < 0)
+			return fill_from_rest(reader);
 		if (fd_wait(reader->fd, POLLIN, timeout_us) <= 0)
 			return false;
 
@@ -43,79 +73,107 @@ static bool fill_wait(struct rpc_reader *reader, uint64_t timeout_us)
 	return true;
 }
 
-static void follow(struct scan *scan, char byte)
+static void follow(struct progress *progress, char byte)
 {
-	if (scan->escaped) {
-		scan->escaped = false;
-	} else if (scan->in_string) {
-		scan->escaped = byte == '\\';
-		scan->in_string = byte != '"';
-	} else if (byte == '"') {
-		scan->in_string = true;
-	} else if (byte == '{' || byte == '[') {
-		scan->depth++;
-	} else if ((byte == '}' || byte == ']') && scan->depth) {
-		scan->complete = --scan->depth == 0;
-	}
+	const struct rpc_scan *scan = &progress->scan;
+	struct error *refusal = &progress->refusal;
 
+	rpc_scan_byte(&progress->scan, byte);
+	hold_values(progress->reader, scan->values);
 	if (scan->depth > RPC_MAX_REQUEST_DEPTH)
-		error_set(&scan->refusal, RPC_INVALID_REQUEST,
-			  "the request is nested more than %d deep", RPC_MAX_REQUEST_DEPTH);
-	else if (++scan->length > RPC_MAX_REQUEST_BYTES)
-		error_set(&scan->refusal, RPC_INVALID_REQUEST,
+		error_set(refusal, RPC_INVALID_REQUEST, "the request is nested more than %d deep",
+			  RPC_MAX_REQUEST_DEPTH);
+	else if (++progress->length > RPC_MAX_REQUEST_BYTES)
+		error_set(refusal, RPC_INVALID_REQUEST,
 			  "the request is longer than %" PRIu64 " bytes", RPC_MAX_REQUEST_BYTES);
+	else if (scan->values > RPC_MAX_VALUES)
+		error_set(refusal, RPC_INVALID_REQUEST, "the request has more than %d values",
+			  RPC_MAX_VALUES);
+	else if (scan->values > SMALL_REQUEST_VALUES && held_values > MAX_HELD_VALUES)
+		error_set(
+			refusal, RPC_INVALID_REQUEST,
+			"too many large requests are under way; send this one later, or in parts");
 }
 
 static size_t feed_wait(void *data, size_t room, void *arg)
 {
-	struct scan *scan = arg;
-	struct rpc_reader *reader = scan->reader;
+	struct progress *progress = arg;
+	struct rpc_reader *reader = progress->reader;
 	char *to = data;
 	size_t length = 0;
 
-	if (scan->complete || scan->refusal.code || !fill_wait(reader, WAIT_FOREVER))
+	if (progress->scan.complete || progress->refusal.code || !fill_wait(reader, WAIT_FOREVER))
 		return 0;
-	while (length < room && reader->start < reader->end && !scan->complete &&
-	       !scan->refusal.code) {
+	while (length < room && reader->start < reader->end && !progress->scan.complete &&
+	       !progress->refusal.code) {
 		to[length] = reader->buffer[reader->start++];
-		follow(scan, to[length++]);
+		follow(progress, to[length++]);
 	}
-	return scan->refusal.code ? 0 : length;
+	return progress->refusal.code ? 0 : length;
 }
 
 /* Whether a value follows. Lines and columns count from its first byte. */
 static bool skip_space_wait(struct rpc_reader *reader)
 {
-	for (; fill_wait(reader, WAIT_FOREVER); reader->start++) {
-		char byte = reader->buffer[reader->start];
-
-		if (byte != ' ' && byte != '\t' && byte != '\r' && byte != '\n')
+	for (; fill_wait(reader, WAIT_FOREVER); reader->start++)
+		if (!is_space(reader->buffer[reader->start]))
 			return true;
-	}
 	return false;
 }
 
 int rpc_read_wait(struct rpc_reader *reader, json_t **value, struct error *err)
 {
-	struct scan scan = {.reader = reader};
+	struct progress progress = {.reader = reader};
 	json_error_t problem;
 
+	hold_values(reader, 0);
 	if (!skip_space_wait(reader))
 		return -ECONNRESET;
 
 	json_auto_t *parsed = json_load_callback(
-		feed_wait, &scan, JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES,
-		&problem);
+		feed_wait, &progress,
+		JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES, &problem);
 
-	if (scan.refusal.code)
-		return error_set(err, scan.refusal.code, "%s", scan.refusal.message);
+	if (!progress.refusal.code && (json_is_object(parsed) || json_is_array(parsed))) {
+		*value = json_incref(parsed);
+		return 0;
+	}
+	hold_values(reader, 0);
+	if (progress.refusal.code)
+		return error_set(err, progress.refusal.code, "%s", progress.refusal.message);
 	if (!parsed)
 		return rpc_parse_error(&problem, err);
-	if (!json_is_object(parsed) && !json_is_array(parsed))
-		return error_set(err, RPC_INVALID_REQUEST,
-				 "a request must be an object, or an array of them");
-	*value = json_incref(parsed);
-	return 0;
+	return error_set(err, RPC_INVALID_REQUEST,
+			 "a request must be an object, or an array of them");
+}
+
+bool rpc_reader_detach(struct rpc_reader *reader)
+{
+	int unread = 0;
+
+	if (ioctl(reader->fd, FIONREAD, &unread) || (unread && !(reader->rest = malloc(unread))))
+		return false;
+	while (reader->rest_end < (size_t)unread) {
+		ssize_t length = recv(reader->fd, reader->rest + reader->rest_end,
+				      unread - reader->rest_end, 0);
+
+		if (length <= 0)
+			break;
+		reader->rest_end += length;
+	}
+	reader->fd = -1;
+	return true;
+}
+
+bool rpc_reader_is_spent(const struct rpc_reader *reader)
+{
+	for (size_t i = reader->start; i < reader->end; i++)
+		if (!is_space(reader->buffer[i]))
+			return false;
+	for (size_t i = reader->rest_start; i < reader->rest_end; i++)
+		if (!is_space(reader->rest[i]))
+			return false;
+	return true;
 }
 
 void rpc_discard_wait(struct rpc_reader *reader)

@@ -2,25 +2,84 @@
  * The JSON-RPC 2.0 server.
  *
  * Each connection has a fiber, which reads a request, runs it and sends the reply before it reads
- * the next. So a client's calls run in order, it holds one request and one reply at most, and
- * whatever it waits for delays only itself.
+ * the next. So a client's calls run in order, it holds one request and one reply at most, even in a
+ * batch, and whatever it waits for delays only itself.
+ *
+ * The calls of a client that has left still run, but its descriptor is closed at once.
  */
 #include "internal.h"
 
+#include <malloc.h>
 #include <penstock/control.h>
+#include <penstock/env.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
+
+#define TRIM_DELAY_US 500000
 
 struct rpc_server {
 	struct listener *listener;
 	enum { SERVER_HOLDING, SERVER_SERVING, SERVER_CLOSING } state;
 	struct condition changed;
+	struct timer trim;
 };
 
-json_t *rpc_call_id(void)
+struct connection {
+	struct rpc_server *server;
+	struct rpc_client client;
+	struct rpc_reader reader;
+	struct rpc_output output;
+	struct watch hang_up; /* runs while the fiber waits for anything but the socket */
+	bool calls_follow;    /* in the present batch */
+};
+
+/* The allocator keeps what lies between objects that live on, until it is asked. */
+static void trim(struct timer *timer)
 {
-	return fiber_client();
+	(void)timer;
+	malloc_trim(0);
 }
+
+static void trim_soon(struct rpc_server *server)
+{
+	if (!list_is_linked(&server->trim.link))
+		timer_start(&server->trim, env_ticks() + env_ticks_from_us(TRIM_DELAY_US));
+}
+
+/* Clients that leave. */
+
+static void update_client(struct connection *connection)
+{
+	struct rpc_client *client = &connection->client;
+
+	client->has_left = connection->reader.fd < 0 && !connection->calls_follow &&
+			   rpc_reader_is_spent(&connection->reader);
+	if (client->has_left && client->awaited)
+		condition_broadcast(client->awaited);
+}
+
+static void hung_up(struct watch *watch, uint32_t events)
+{
+	struct connection *connection = container_of(watch, struct connection, hang_up);
+	int fd = connection->reader.fd;
+
+	(void)events;
+	watch_stop(watch);
+	if (rpc_reader_detach(&connection->reader))
+		listener_close_connection(connection->server->listener, fd);
+	update_client(connection);
+}
+
+/* One that has only finished sending is not reported, and gets its replies. */
+static void watch_for_hang_up(struct connection *connection)
+{
+	if (connection->reader.fd >= 0)
+		watch_start(&connection->hang_up, connection->reader.fd, EPOLLHUP);
+	update_client(connection);
+}
+
+/* Calls. */
 
 static json_t *error_reply(json_t *id, int code, const char *message)
 {
@@ -43,7 +102,7 @@ static const char *request_fault(const json_t *request)
 }
 
 /* Returns the reply, or NULL for a notification. */
-static json_t *answer_call_wait(struct rpc_server *server, const json_t *request)
+static json_t *answer_call_wait(struct connection *connection, const json_t *request)
 {
 	const char *fault = request_fault(request);
 	json_t *id = json_object_get(request, "id");
@@ -53,12 +112,14 @@ static json_t *answer_call_wait(struct rpc_server *server, const json_t *request
 
 	if (fault)
 		return error_reply(id, RPC_INVALID_REQUEST, fault);
-	fiber_set_client(id);
-	if (server->state == SERVER_CLOSING)
+	connection->client.call_id = id;
+	watch_for_hang_up(connection);
+	if (connection->server->state == SERVER_CLOSING)
 		rc = error_set(&err, -ESHUTDOWN, "the daemon is stopping");
 	else
 		rc = rpc_call_wait(json_string_value(json_object_get(request, "method")),
 				   json_object_get(request, "params"), &result, &err);
+	watch_stop(&connection->hang_up);
 	if (!id)
 		return NULL;
 	if (rc)
@@ -66,82 +127,100 @@ static json_t *answer_call_wait(struct rpc_server *server, const json_t *request
 	return json_pack("{ss sO sO}", "jsonrpc", "2.0", "id", id, "result", result);
 }
 
-static json_t *answer_batch_wait(struct rpc_server *server, const json_t *batch)
+/* Takes over the reference, since a reply's text is a fraction of its size. */
+static void add_reply(struct connection *connection, json_t *reply)
 {
-	size_t count = json_array_size(batch);
+	rpc_output_add_json(&connection->output, reply);
+	json_decref(reply);
+}
+
+static void send_wait(struct connection *connection, json_t *reply)
+{
+	if (!reply)
+		return;
+	add_reply(connection, reply);
+	rpc_output_add(&connection->output, "\n");
+	rpc_output_send_wait(&connection->output, connection->reader.fd);
+}
+
+static void answer_batch_wait(struct connection *connection, const json_t *batch)
+{
+	size_t count = json_array_size(batch), reply_count = 0;
 
 	if (!count || count > RPC_MAX_BATCH_CALLS) {
 		AUTO_FREE char *message = string_printf("a batch must hold 1 to %d calls, not %zu",
 							RPC_MAX_BATCH_CALLS, count);
 
-		return error_reply(NULL, RPC_INVALID_REQUEST, message);
-	}
-
-	json_auto_t *replies = json_array();
-
-	for (size_t i = 0; i < count; i++) {
-		if (i)
-			fiber_yield_wait();
-
-		json_t *reply = answer_call_wait(server, json_array_get(batch, i));
-
-		if (reply)
-			json_array_append_new(replies, reply);
-	}
-	return json_array_size(replies) ? json_incref(replies) : NULL;
-}
-
-/* A failure is not reported: the calls of a client that left without its replies still run. */
-static void send_wait(int fd, const json_t *reply)
-{
-	AUTO_FREE char *text = json_dumps(reply, JSON_COMPACT);
-
-	if (!text) {
-		shutdown(fd, SHUT_RDWR);
+		send_wait(connection, error_reply(NULL, RPC_INVALID_REQUEST, message));
 		return;
 	}
+	for (size_t i = 0; i < count; i++) {
+		if (i) {
+			rpc_output_spill_wait(&connection->output, connection->reader.fd);
+			fiber_yield_wait();
+		}
+		connection->calls_follow = i + 1 < count;
 
-	size_t length = strlen(text);
+		json_t *reply = answer_call_wait(connection, json_array_get(batch, i));
 
-	text[length] = '\n';
-	socket_send_wait(fd, text, length + 1, NULL, 0, WAIT_FOREVER);
+		if (reply) {
+			rpc_output_add(&connection->output, reply_count++ ? "," : "[");
+			add_reply(connection, reply);
+		}
+	}
+	if (reply_count) {
+		rpc_output_add(&connection->output, "]\n");
+		rpc_output_send_wait(&connection->output, connection->reader.fd);
+	}
 }
 
 /* Closing at once would fail a client that is still sending, before it had read why. */
-static void refuse_wait(struct rpc_reader *reader, const struct error *err)
+static void refuse_wait(struct connection *connection, const struct error *err)
 {
-	json_auto_t *reply = error_reply(NULL, err->code, err->message);
+	send_wait(connection, error_reply(NULL, err->code, err->message));
+	if (connection->reader.fd < 0)
+		return;
+	shutdown(connection->reader.fd, SHUT_WR);
+	rpc_discard_wait(&connection->reader);
+}
 
-	send_wait(reader->fd, reply);
-	shutdown(reader->fd, SHUT_WR);
-	rpc_discard_wait(reader);
+/* Returns false once there is no more. */
+static bool answer_request_wait(struct connection *connection)
+{
+	json_auto_t *request = NULL;
+	struct error err;
+	int rc = rpc_read_wait(&connection->reader, &request, &err);
+
+	if (!rc && json_is_array(request))
+		answer_batch_wait(connection, request);
+	else if (!rc)
+		send_wait(connection, answer_call_wait(connection, request));
+	else if (rc != -ECONNRESET)
+		refuse_wait(connection, &err);
+	return !rc;
 }
 
 static void serve_wait(int fd, void *arg)
 {
 	struct rpc_server *server = arg;
-	struct rpc_reader reader = {.fd = fd};
+	struct connection connection = {
+		.server = server, .reader.fd = fd, .hang_up.ready = hung_up};
 
-	while (server->state == SERVER_HOLDING)
-		condition_wait(&server->changed, WAIT_FOREVER);
+	fiber_set_client(&connection.client);
+	if (server->state == SERVER_HOLDING)
+		watch_for_hang_up(&connection);
+	while (server->state == SERVER_HOLDING &&
+	       rpc_query_wait(&server->changed, WAIT_FOREVER) != -ECANCELED)
+		;
+	watch_stop(&connection.hang_up);
 
-	while (server->state == SERVER_SERVING) {
-		json_auto_t *request = NULL;
-		struct error err;
-		int rc = rpc_read_wait(&reader, &request, &err);
-
-		if (rc && rc != -ECONNRESET)
-			refuse_wait(&reader, &err);
-		if (rc)
-			return;
-
-		json_auto_t *reply = json_is_array(request) ? answer_batch_wait(server, request)
-							    : answer_call_wait(server, request);
-
-		if (reply)
-			send_wait(fd, reply);
+	while (server->state == SERVER_SERVING && answer_request_wait(&connection)) {
+		trim_soon(server);
 		fiber_yield_wait();
 	}
+	trim_soon(server);
+	fiber_set_client(NULL);
+	free(connection.reader.rest);
 }
 
 int rpc_server_open(const char *path, struct rpc_server **opened, struct error *err)
@@ -151,6 +230,7 @@ int rpc_server_open(const char *path, struct rpc_server **opened, struct error *
 		.path = path, .mode = 0600, .serve_wait = serve_wait, .arg = server};
 	int rc = listener_open(&options, &server->listener, err);
 
+	server->trim.expired = trim;
 	if (rc)
 		free(server);
 	else
@@ -169,5 +249,6 @@ void rpc_server_close_wait(struct rpc_server *server)
 	server->state = SERVER_CLOSING;
 	condition_broadcast(&server->changed);
 	listener_close_wait(server->listener);
+	timer_stop(&server->trim);
 	free(server);
 }

@@ -25,6 +25,27 @@ int rpc_condition_wait(struct condition *condition, uint64_t timeout_us)
 	return cancelled ? -ECANCELED : rc;
 }
 
+int rpc_query_wait(struct condition *condition, uint64_t timeout_us)
+{
+	struct rpc_client *client = fiber_client();
+
+	if (!client)
+		return rpc_condition_wait(condition, timeout_us);
+	client->awaited = condition;
+
+	int rc = client->has_left ? 0 : rpc_condition_wait(condition, timeout_us);
+
+	client->awaited = NULL;
+	return client->has_left ? -ECANCELED : rc;
+}
+
+json_t *rpc_call_id(void)
+{
+	const struct rpc_client *client = fiber_client();
+
+	return client ? client->call_id : NULL;
+}
+
 void rpc_cancel_waits(void)
 {
 	const struct waiter *waiter;

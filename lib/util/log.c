@@ -1,22 +1,37 @@
 /*
  * The log. A line is built on the stack and goes out in one write(), so threads neither interleave
- * nor allocate.
+ * nor allocate. No thread waits for whoever reads it: a line that does not fit is dropped and
+ * counted.
  */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
 #include <penstock/log.h>
+#include <poll.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
 #define MESSAGE_SIZE 1024
-#define ESCAPE_LENGTH 4
+#define LINE_SIZE PIPE_BUF /* a pipe that polls as writable has room for this much */
+#define LINE_TAIL_SIZE 64
 #define LIMIT_BURST 5
 #define LIMIT_PERIOD_MS 5000
 
 struct list log_flags = LIST_INIT(log_flags);
 
 static enum log_level threshold = LOG_LEVEL_NOTICE;
+
+/* The lock keeps the room that one thread has found from going to another. */
+static struct {
+	pthread_mutex_t lock;
+	uint64_t dropped, reported; /* lines */
+	bool in_line;		    /* a terminal took only part of the last */
+} output = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static const char *const level_names[] = {"error", "warning", "notice", "info", "debug"};
 
@@ -47,39 +62,71 @@ static size_t format_time(char *to, size_t size)
 	return length + snprintf(to + length, size - length, ".%06ld]", now.tv_nsec / 1000);
 }
 
-static size_t escape(char *to, const char *text)
+/* Not by setting O_NONBLOCK, which would be set for everybody who shares the descriptor. */
+void log_never_block(void)
 {
-	unsigned char previous = 0;
-	char *end = to;
+	struct stat file;
 
-	for (const unsigned char *c = (const unsigned char *)text; *c; previous = *c++) {
-		/* Terminals also obey U+0080 to U+009F. */
-		bool c1 = (*c == 0xc2 && (c[1] & 0xe0) == 0x80) ||
-			  (previous == 0xc2 && (*c & 0xe0) == 0x80);
+	if (fstat(STDERR_FILENO, &file) || !(S_ISFIFO(file.st_mode) || isatty(STDERR_FILENO)))
+		return;
 
-		if (*c < ' ' || *c == 0x7f || c1)
-			end += sprintf(end, "\\x%02x", *c);
-		else
-			*end++ = *c;
-	}
-	return end - to;
+	int fd = open("/proc/self/fd/2", O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+
+	if (fd >= 0)
+		dup2(fd, STDERR_FILENO);
+	close_fd(&fd);
+}
+
+uint64_t log_dropped_lines(void)
+{
+	return load_once(output.dropped);
+}
+
+static bool write_if_room(const char *line, size_t length)
+{
+	struct pollfd probe = {.fd = STDERR_FILENO, .events = POLLOUT};
+	ssize_t written = poll(&probe, 1, 0) == 1 ? write(STDERR_FILENO, line, length) : 0;
+
+	if (written > 0)
+		output.in_line = line[written - 1] != '\n';
+	return written == (ssize_t)length;
+}
+
+static bool report_dropped_lines(void)
+{
+	char line[256] = "\n";
+	size_t length = output.in_line;
+
+	length += format_time(line + length, 64);
+	length += sprintf(line + length,
+			  " warning: %" PRIu64
+			  " lines of the log were dropped, as nothing read them\n",
+			  output.dropped - output.reported);
+	if (!write_if_room(line, length))
+		return false;
+	output.reported = output.dropped;
+	return true;
 }
 
 static void write_line(const char *label, uint32_t dropped, const char *format, va_list args)
 {
-	char message[MESSAGE_SIZE] = "", line[MESSAGE_SIZE * ESCAPE_LENGTH + 256];
+	char message[MESSAGE_SIZE] = "", line[LINE_SIZE];
 	int saved_errno = errno;
 	size_t length;
 
 	vsnprintf(message, sizeof(message), format, args);
 	length = format_time(line, 64);
 	length += sprintf(line + length, " %.64s: ", label);
-	length += escape(line + length, message);
+	length += text_escape(line + length, sizeof(line) - length - LINE_TAIL_SIZE, message);
 	if (dropped)
 		length += sprintf(line + length, " (%u like it were dropped)", dropped);
 	line[length++] = '\n';
-	while (write(STDERR_FILENO, line, length) < 0 && errno == EINTR)
-		;
+
+	pthread_mutex_lock(&output.lock);
+	if ((output.dropped != output.reported && !report_dropped_lines()) ||
+	    !write_if_room(line, length))
+		store_once(output.dropped, output.dropped + 1);
+	pthread_mutex_unlock(&output.lock);
 	errno = saved_errno;
 }
 

@@ -1,8 +1,10 @@
 /* Metrics are the replies of the statistics methods, rewritten, so the two cannot disagree. */
 #include "metrics.h"
 
+#include <inttypes.h>
 #include <penstock/app.h>
 #include <penstock/env.h>
+#include <penstock/log.h>
 #include <penstock/rpc_runtime.h>
 #include <string.h>
 
@@ -56,17 +58,31 @@ static bool ends_with(const char *text, const char *end)
 	return strlen(text) >= strlen(end) && !strcmp(text + strlen(text) - strlen(end), end);
 }
 
+static void write_text(FILE *out, const char *text)
+{
+	size_t size = strlen(text) * TEXT_ESCAPE_GROWTH + 1;
+	AUTO_FREE char *shown = zalloc(size);
+
+	text_escape(shown, size, text);
+	for (const char *c = shown; *c; c++) {
+		if (*c == '\\' || *c == '"')
+			fputc('\\', out);
+		fputc(*c, out);
+	}
+}
+
+/* The format has a spelling for the newline, and for no other control character. */
 static void write_label(FILE *out, const char *name, const json_t *value)
 {
+	AUTO_FREE char *text = string_copy(json_string_value(value) ?: "");
+
 	fprintf(out, "%s=\"", name);
 	if (json_is_integer(value))
 		fprintf(out, "%lld", json_integer_value(value));
-	for (const char *c = json_string_value(value); c && *c; c++) {
-		if (*c == '\\' || *c == '"' || *c == '\n')
-			fputc('\\', out);
-		fputc(*c == '\n' ? 'n' : *c, out);
+	for (char *rest = text; rest;) {
+		write_text(out, strsep(&rest, "\n"));
+		fputs(rest ? "\\n" : "\"", out);
 	}
-	fputc('"', out);
 }
 
 /* An object's "labels" tell it from the others. Times are in ticks. */
@@ -171,6 +187,11 @@ int metrics_write_wait(FILE *out, struct error *err)
 	      "# TYPE penstock_build_info gauge\n"
 	      "penstock_build_info{version=\"" PENSTOCK_VERSION "\"} 1\n",
 	      out);
+	fprintf(out,
+		"# HELP penstock_log_dropped_lines_total Lines for which standard error had no room.\n"
+		"# TYPE penstock_log_dropped_lines_total counter\n"
+		"penstock_log_dropped_lines_total %" PRIu64 "\n",
+		log_dropped_lines());
 	for (size_t i = 0; i < ARRAY_SIZE(sources); i++) {
 		json_auto_t *reply = NULL;
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from penstock_rpc.client import DEFAULT_ADDRESS, Client, ClientError
 from penstock_rpc.table import positive_number
+from penstock_rpc.text import printable_lines
 
 from .tables import Interval, Reading, Table, read
 
@@ -124,7 +125,7 @@ def main(words: Sequence[str]) -> int:
             else:
                 curses.wrapper(Top(client, args.socket, first).run, args.seconds)
     except ClientError as error:
-        print(error, file=sys.stderr)
+        print(printable_lines(str(error)), file=sys.stderr)
         return 1
     except curses.error as error:
         print(f"This terminal cannot be used ({error}); try --once.", file=sys.stderr)

@@ -59,6 +59,7 @@ FORMS = {
     "utf-16-le": ("\ufeff" + COMMENTED).encode("utf-16-le"),
     "utf-16-be": ("\ufeff" + COMMENTED).encode("utf-16-be"),
     "batches": document([null("a")], [], [null("b")]),
+    "sorted keys": json.dumps({**json.loads(PLAIN), "a": [[[{}]], 1.5]}, sort_keys=True),
     "large": " " * 300_000 + PLAIN,
 }
 
@@ -83,6 +84,9 @@ MISTAKES = {
     "empty": ("", "is empty"),
     "position": ('\ufeff/* é\r\n éé */ {"a" 1}', "line 2, column 13"),
     "position on line 1": ('\ufeff{"a" 1}', "line 1, column 6"),
+    "position in a call": (PLAIN.replace('"b",', '"b",,'), "line 17, column 25"),
+    "no comma": ('{"subsystems": []\n "é": 1}', "line 2, column 2: ',' or '}' expected"),
+    "last comma": ('{"é": [1,]}', "line 1, column 10"),
     "open comment": ("{\n /* never closed }", "line 2, column 2"),
     "open string": ('{"a\\', "line 1"),
     "cut short": (PLAIN[:-1], "ends before"),

@@ -94,9 +94,9 @@ TEST(the_log_escapes_and_filters)
 {
 	capture_log();
 	errno = EXDEV;
-	log_warning("a\n\x1b\xc2\x9b\xc3\xa9");
+	log_warning("a\n\x1b\xc2\x9b\x9b\xc3\xa9\xe2\x1b");
 	CHECK_EQ(errno, EXDEV);
-	CHECK_CONTAINS(take_log(), "warning: a\\x0a\\x1b\\xc2\\x9b\xc3\xa9\n");
+	CHECK_CONTAINS(take_log(), "warning: a\\x0a\\x1b\\xc2\\x9b\\x9b\xc3\xa9\\xe2\\x1b\n");
 	log_info("quiet");
 	log_debug(topic, "quiet");
 	CHECK_TEXT(take_log(), "");

@@ -346,7 +346,7 @@ static int list_wait(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(bdev_lvol_get_lvols, list_wait, struct list_args, RPC_RUNTIME,
+RPC_METHOD(bdev_lvol_get_lvols, list_wait, struct list_args, RPC_RUNTIME | RPC_LISTS,
 	   "Lists volumes and their usage, also those whose image is missing.",
 	   RPC_OPTIONAL(lvs_uuid, "Only those of the store with this UUID"),
 	   RPC_OPTIONAL(lvs_name, "Or of the store with this name"));

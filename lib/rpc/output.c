@@ -1,0 +1,126 @@
+/*
+ * Replies on their way to a client. A short request can have a long reply, so clients that do not
+ * read could make us hold any amount: past a budget, those that have stalled are disconnected.
+ *
+ * A failure is not reported, since the calls of a client that gets no replies still run.
+ */
+#include "internal.h"
+
+#include <inttypes.h>
+#include <penstock/control.h>
+#include <penstock/env.h>
+#include <penstock/log.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#define PIECE_BYTES (64 * KiB)
+#define MAX_UNSENT_BYTES (64 * MiB) /* of all connections */
+#define STALL_US 1000000
+
+static struct list senders = LIST_INIT(senders); /* the one that moved longest ago comes first */
+static size_t unsent_bytes;
+
+static int append(const char *text, size_t length, void *arg)
+{
+	struct rpc_output *output = arg;
+
+	if (output->failed)
+		return -1;
+	if (length > output->room - output->length) {
+		size_t room = MAX(2 * output->room, output->length + length + 256);
+		char *grown = realloc(output->text, room);
+
+		output->failed = !grown;
+		if (!grown)
+			return -1;
+		output->text = grown;
+		output->room = room;
+	}
+	memcpy(output->text + output->length, text, length);
+	output->length += length;
+	return 0;
+}
+
+void rpc_output_add(struct rpc_output *output, const char *text)
+{
+	append(text, strlen(text), output);
+}
+
+void rpc_output_add_json(struct rpc_output *output, const json_t *value)
+{
+	if (json_dump_callback(value, append, output, JSON_COMPACT))
+		output->failed = true;
+}
+
+static void leave_senders(struct rpc_output *output)
+{
+	if (list_is_linked(&output->link))
+		unsent_bytes -= output->length;
+	list_remove(&output->link);
+}
+
+static void join_senders(struct rpc_output *output)
+{
+	output->moved_ticks = env_ticks();
+	unsent_bytes += output->length;
+	list_append(&senders, &output->link);
+}
+
+static void drop_stalled_clients(void)
+{
+	static struct log_limit log_limit;
+	struct rpc_output *oldest;
+
+	while (unsent_bytes > MAX_UNSENT_BYTES &&
+	       (oldest = list_first(&senders, struct rpc_output, link)) &&
+	       env_ticks() - oldest->moved_ticks > env_ticks_from_us(STALL_US)) {
+		log_limited(&log_limit, LOG_LEVEL_WARNING,
+			    "RPC replies of over %" PRIu64
+			    " MiB are waiting; disconnecting a client that does not read its own",
+			    MAX_UNSENT_BYTES / MiB);
+		oldest->failed = true;
+		shutdown(oldest->fd, SHUT_RDWR);
+		leave_senders(oldest);
+	}
+}
+
+/* Sends the first `length` bytes, and keeps the rest. */
+static void send_wait(struct rpc_output *output, int fd, size_t length)
+{
+	output->fd = fd;
+	output->failed |= fd < 0;
+	for (size_t sent = 0; sent < length && !output->failed; sent += PIECE_BYTES) {
+		drop_stalled_clients();
+		join_senders(output);
+		if (socket_send_wait(fd, output->text + sent, MIN(length - sent, PIECE_BYTES), NULL,
+				     0, WAIT_FOREVER))
+			output->failed = true;
+		leave_senders(output);
+	}
+	if (output->failed && fd >= 0)
+		shutdown(fd, SHUT_RDWR);
+	if (output->failed || length == output->length) {
+		free(output->text);
+		*output = (struct rpc_output){.failed = output->failed};
+	} else {
+		output->length -= length;
+		memmove(output->text, output->text + length, output->length);
+	}
+}
+
+void rpc_output_spill_wait(struct rpc_output *output, int fd)
+{
+	size_t length = output->length;
+
+	if (length < PIECE_BYTES)
+		return;
+	/* Clients try to parse all that they have whenever it ends in a bracket. */
+	while (length && strchr("]}", output->text[length - 1]))
+		length--;
+	send_wait(output, fd, length);
+}
+
+void rpc_output_send_wait(struct rpc_output *output, int fd)
+{
+	send_wait(output, fd, output->length);
+}
