@@ -1,6 +1,6 @@
 /*
- * An NVMe driver. It is passive: it starts no thread, takes no interrupt, calls nothing back and
- * needs no reactor.
+ * An NVMe driver. It is passive: it starts no thread, calls nothing back and needs no reactor.
+ * An interrupt is an eventfd, for whoever would rather sleep than poll.
  *
  * Functions that take a controller block, within the admin timeout or the controller's own CAP.TO.
  * They are for any thread, one at a time. Functions that take a queue never block or allocate, and
@@ -16,6 +16,7 @@
 #include <penstock/nvme_transport.h>
 
 #define NVME_MAX_SEGMENTS 512 /* in one transfer */
+#define NVME_MAX_NAMESPACES 4096
 
 struct nvme_controller;
 struct nvme_queue;
@@ -91,6 +92,12 @@ int nvme_abort(struct nvme_controller *controller, const struct nvme_queue *queu
 	       struct error *err);
 
 /*
+ * Before a reset, with every queue left alone: has the controller shut down, unless it has done so.
+ * Returns whether it says that it has, and so that every write that it completed is durable.
+ */
+bool nvme_save_cache(struct nvme_controller *controller);
+
+/*
  * Both need every queue to be left alone meanwhile. Whatever the outcome, the controller has then
  * let go of all commands, and nvme_queue_reclaim() hands them back. After a reset that succeeds the
  * queues work again; otherwise nothing does until one has.
@@ -137,6 +144,18 @@ struct nvme_result {
 
 /* Returns how many commands have completed, up to `max`. */
 unsigned nvme_queue_reap(struct nvme_queue *queue, struct nvme_result *results, unsigned max);
+
+/*
+ * Lets the queue interrupt; reap once more before sleeping. Returns whether that is all in place
+ * already, so that the last reap was that look.
+ */
+bool nvme_queue_arm(struct nvme_queue *queue);
+
+/* Spares the host its interrupts, where that can be done, while it is polled. */
+void nvme_queue_disarm(struct nvme_queue *queue);
+
+/* An eventfd, to be watched edge-triggered, or -1 where an armed queue must be polled too. */
+int nvme_queue_interrupt_fd(const struct nvme_queue *queue);
 
 /*
  * Deadlines, at no cost to a command: call this at a steady pace. Returns the most calls that an

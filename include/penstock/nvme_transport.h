@@ -47,6 +47,14 @@ struct nvme_transport {
 		   struct error *err);
 	void (*unmap)(struct nvme_link *link, uint64_t iova, size_t size);
 
+	/*
+	 * Has MSI-X vector i signal the eventfd fds[i], unless that is -1; again after each reset.
+	 * Returns how many vectors, from the first on, there are.
+	 */
+	unsigned (*connect_interrupts)(struct nvme_link *link, const int *fds, unsigned count);
+	/* A word in which 1 masks a connected vector, or NULL. The operation may be NULL too. */
+	volatile uint32_t *(*vector_control)(struct nvme_link *link, unsigned vector);
+
 	/* For a controller that ignores its registers: on return it touches no memory. */
 	void (*isolate)(struct nvme_link *link);
 	/* Resets it from outside, and ends its isolation. Mappings stay. */

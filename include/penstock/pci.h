@@ -47,6 +47,18 @@ unsigned pci_find_capability(struct pci_device *device, uint8_t id, unsigned pre
 int pci_map_bar(struct pci_device *device, unsigned index, void **base, size_t *size,
 		struct error *err);
 
+/*
+ * Has MSI-X vector i signal the eventfd fds[i], unless that is -1. Returns how many vectors, from
+ * the first on, the device and the kernel could provide: 0 where there is no MSI-X.
+ */
+unsigned pci_connect_interrupts(struct pci_device *device, const int *fds, unsigned count);
+
+/*
+ * A connected vector's control word, or NULL. While it holds PCI_MSIX_ENTRY_CTRL_MASKBIT, the
+ * device keeps an interrupt pending. Any thread may write it, which does not block.
+ */
+volatile uint32_t *pci_vector_control(struct pci_device *device, unsigned vector);
+
 /* On return the device reaches no memory, whatever its state, so its buffers may be reused. */
 void pci_stop_dma(struct pci_device *device);
 

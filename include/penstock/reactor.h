@@ -151,10 +151,6 @@ unsigned reactor_core(const struct reactor *reactor);
 /* Moves the calling thread to those of its `cores` that have no reactor. False if none. */
 bool reactors_avoid(cpu_set_t *cores);
 
-/* How long a poller should go on polling after its last work, before it arms a wake-up and stops.
- */
-uint64_t reactor_linger_ticks(void);
-
 struct reactor_stats {
 	uint64_t busy_ticks; /* in rounds that found work */
 	uint64_t idle_ticks; /* in rounds that found none, or asleep */

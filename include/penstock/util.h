@@ -98,6 +98,16 @@ static inline void prefetch_for_write(const void *address)
 #endif
 }
 
+/* Raises a value that several threads may raise. */
+static inline void store_max(uint64_t *place, uint64_t value)
+{
+	uint64_t seen = load_once(*place);
+
+	while (seen < value && !__atomic_compare_exchange_n(place, &seen, value, true,
+							    __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+		;
+}
+
 static inline bool is_power_of_two(uint64_t n)
 {
 	return n && !(n & (n - 1));

@@ -110,15 +110,35 @@ static int delete_ring(const struct nvme_queue *queue, uint8_t opcode, struct er
 	return admin_run(queue->controller, "Delete Queue", command, NULL, err);
 }
 
-int admin_create_queue(struct nvme_queue *queue, struct error *err)
+static int create_completion_queue(struct nvme_queue *queue, bool interrupts, struct error *err)
 {
 	struct nvme_controller *controller = queue->controller;
-	struct nvme_command cq = {
+	struct nvme_link *link = controller->link;
+	struct nvme_command command = {
 		.opcode = NVME_ADMIN_CREATE_CQ,
 		.prp1 = queue_iova(queue, queue->completions),
 		.cdw10 = queue->id | NVME_PUT(NVME_QUEUE_SIZE, queue->cq_size - 1),
 		.cdw11 = NVME_QUEUE_CONTIGUOUS,
 	};
+
+	queue->interrupt_fd = interrupts ? controller->interrupt_fds[queue->id] : -1;
+	queue->vector_control = NULL;
+	if (queue->interrupt_fd >= 0) {
+		command.cdw11 |= NVME_CQ_INTERRUPTS | NVME_PUT(NVME_CQ_VECTOR, queue->id);
+		if (link->transport->vector_control)
+			queue->vector_control = link->transport->vector_control(link, queue->id);
+	}
+	if (queue->vector_control)
+		queue->unmasked = *queue->vector_control & ~VECTOR_MASKED;
+	queue->is_masked = false;
+	nvme_queue_disarm(queue);
+	return admin_run(controller, "Create Completion Queue", command, NULL, err);
+}
+
+int admin_create_queue(struct nvme_queue *queue, struct error *err)
+{
+	struct nvme_controller *controller = queue->controller;
+	bool has_vector = queue->id < controller->vector_count;
 	struct nvme_command sq = {
 		.opcode = NVME_ADMIN_CREATE_SQ,
 		.prp1 = queue_iova(queue, queue->commands),
@@ -130,8 +150,10 @@ int admin_create_queue(struct nvme_queue *queue, struct error *err)
 	if (controller->info.shadow_doorbells)
 		queue_use_shadows(queue);
 
-	int status = admin_run(controller, "Create Completion Queue", cq, NULL, err);
+	int status = create_completion_queue(queue, has_vector, err);
 
+	if (status == -EREMOTEIO && has_vector)
+		status = create_completion_queue(queue, false, err);
 	if (!status && (status = admin_run(controller, "Create Submission Queue", sq, NULL, err)))
 		delete_ring(queue, NVME_ADMIN_DELETE_CQ, NULL);
 	return status;

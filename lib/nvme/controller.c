@@ -3,6 +3,7 @@
 
 #include <penstock/log.h>
 #include <string.h>
+#include <sys/eventfd.h>
 
 #define ADMIN_DEPTH 31
 #define DEFAULT_ADMIN_TIMEOUT_US 60000000
@@ -83,6 +84,21 @@ static int start_shadows(struct nvme_controller *controller, struct error *err)
 	return 0;
 }
 
+/* Any that is missing leaves its queue to be polled. */
+static void connect_interrupts(struct nvme_controller *controller)
+{
+	unsigned count = controller->info.queue_count + 1;
+
+	if (!controller->interrupt_fds) {
+		controller->interrupt_fds = zalloc(count * sizeof(int));
+		for (unsigned i = 0; i < count; i++)
+			controller->interrupt_fds[i] =
+				i ? eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK) : -1;
+	}
+	controller->vector_count = controller->link->transport->connect_interrupts(
+		controller->link, controller->interrupt_fds, count);
+}
+
 /* From any state to one in which every queue works. */
 static int start(struct nvme_controller *controller, struct error *err)
 {
@@ -98,6 +114,8 @@ static int start(struct nvme_controller *controller, struct error *err)
 	status = registers_enable(controller, err) ?: identify_controller(controller, err);
 	if (!status)
 		status = agree_on_queues(controller, err);
+	if (!status)
+		connect_interrupts(controller);
 	if (!status && controller->info.shadow_doorbells)
 		status = start_shadows(controller, err);
 	list_for_each(queue, &controller->queues, link)
@@ -139,10 +157,10 @@ void nvme_halt(struct nvme_controller *controller)
 
 	if (controller->isolated)
 		return;
-	if (!registers_check(controller, NULL)) {
+	if (!controller->is_shut_down && !registers_check(controller, NULL)) {
 		list_for_each(queue, &controller->queues, link)
 			admin_delete_queue(queue, NULL);
-		if (registers_shut_down(controller, &err))
+		if (registers_shut_down(controller, false, &err))
 			log_warning("NVMe controller at %s: %s", controller->link->address,
 				    err.message);
 	}
@@ -162,6 +180,9 @@ static void destroy(struct nvme_controller *controller)
 	memory_free(controller, &controller->buffer);
 	memory_free(controller, &controller->shadows);
 	controller->link->transport->close(controller->link);
+	for (unsigned i = 0; controller->interrupt_fds && i <= controller->info.queue_count; i++)
+		close_fd(&controller->interrupt_fds[i]);
+	free(controller->interrupt_fds);
 	free(controller);
 }
 

@@ -186,11 +186,14 @@ int nvme_next_namespace(struct nvme_controller *controller, struct nvme_namespac
 			struct error *err)
 {
 	struct nvme_identify_namespace page;
+	unsigned tries = 0;
 	int status;
 
 	*ns = (struct nvme_namespace){.id = ns->id};
 	do {
-		status = next_id(controller, &ns->id, err);
+		/* A controller that lists no namespaces may claim to have room for four billion. */
+		status =
+			++tries > NVME_MAX_NAMESPACES ? -ENOENT : next_id(controller, &ns->id, err);
 		if (status)
 			return status;
 		status = admin_identify(controller, NVME_IDENTIFY_NAMESPACE, ns->id, err);

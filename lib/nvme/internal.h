@@ -9,6 +9,8 @@
 #define MAX_PRP_ENTRIES (LIST_SIZE / sizeof(uint64_t))
 #define MAX_SGL_ENTRIES (LIST_SIZE / sizeof(struct nvme_sgl))
 
+#define VECTOR_MASKED 1U
+
 /* Memory that the controller reaches. `data` begins on one of the controller's pages. */
 struct memory {
 	char *data;
@@ -39,6 +41,10 @@ struct nvme_queue {
 	uint32_t page_size;
 	struct doorbell sq_doorbell, cq_doorbell;
 	struct nvme_queue_stats stats;
+	int interrupt_fd;		   /* the controller's, or -1 */
+	volatile uint32_t *vector_control; /* or NULL */
+	uint32_t unmasked;		   /* its value, whose other bits must be kept */
+	bool is_masked;
 
 	char *lists;
 	uint64_t lists_iova;
@@ -59,10 +65,13 @@ struct nvme_controller {
 	struct list queues;
 	struct memory buffer;  /* for an admin command's data */
 	struct memory shadows; /* a page of doorbells and a page of event indexes */
+	int *interrupt_fds;    /* by vector, which is a queue's ID; the admin queue's is -1 */
+	unsigned vector_count; /* that are connected */
 
 	/* Why it needs a reset, or NULL. Any queue's thread may set it. */
 	const char *fault;
 	bool isolated;
+	bool is_shut_down;     /* in order, and not enabled since */
 	uint16_t admin_status; /* of the last admin command */
 
 	bool event_arrived;
@@ -109,7 +118,7 @@ int registers_read_capabilities(struct nvme_controller *controller, struct error
 int registers_check(struct nvme_controller *controller, struct error *err);
 int registers_disable(struct nvme_controller *controller, struct error *err);
 int registers_enable(struct nvme_controller *controller, struct error *err);
-int registers_shut_down(struct nvme_controller *controller, struct error *err);
+int registers_shut_down(struct nvme_controller *controller, bool abruptly, struct error *err);
 
 /* admin.c */
 

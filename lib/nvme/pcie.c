@@ -94,6 +94,16 @@ static void pcie_unmap(struct nvme_link *link, uint64_t iova, size_t size)
 	dma_unmap(iova);
 }
 
+static unsigned pcie_connect_interrupts(struct nvme_link *link, const int *fds, unsigned count)
+{
+	return pci_connect_interrupts(pcie_of(link)->device, fds, count);
+}
+
+static volatile uint32_t *pcie_vector_control(struct nvme_link *link, unsigned vector)
+{
+	return pci_vector_control(pcie_of(link)->device, vector);
+}
+
 static void pcie_isolate(struct nvme_link *link)
 {
 	pci_stop_dma(pcie_of(link)->device);
@@ -106,4 +116,5 @@ static int pcie_reset(struct nvme_link *link)
 
 NVME_TRANSPORT(pcie, .name = "PCIe", .shares_dma_space = true, .open = pcie_open,
 	       .close = pcie_close, .read32 = pcie_read32, .write32 = pcie_write32, .map = pcie_map,
-	       .unmap = pcie_unmap, .isolate = pcie_isolate, .reset = pcie_reset);
+	       .unmap = pcie_unmap, .connect_interrupts = pcie_connect_interrupts,
+	       .vector_control = pcie_vector_control, .isolate = pcie_isolate, .reset = pcie_reset);

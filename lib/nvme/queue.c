@@ -81,6 +81,7 @@ int queue_alloc(struct nvme_controller *controller, uint16_t id, unsigned depth,
 		.tags = zalloc_aligned(depth * sizeof(queue->tags[0])),
 		.ages = zalloc_aligned(depth),
 		.page_size = page_size,
+		.interrupt_fd = -1,
 		.id = id,
 		.sgl_support = NVME_GET(NVME_SGLS_SUPPORT, controller->info.identify.sgls),
 		.controller = controller,
@@ -378,6 +379,36 @@ unsigned nvme_queue_reap(struct nvme_queue *queue, struct nvme_result *results, 
 		ring(queue, &queue->cq_doorbell, queue->cq_head);
 	}
 	return count;
+}
+
+bool nvme_queue_arm(struct nvme_queue *queue)
+{
+	/* A controller may hold its next interrupt back until the last has been acknowledged. */
+	bool must_report = queue->unreported && queue->interrupt_fd >= 0;
+	bool was_masked = queue->is_masked;
+
+	if (must_report) {
+		queue->unreported = 0;
+		ring(queue, &queue->cq_doorbell, queue->cq_head);
+	}
+	if (was_masked)
+		*queue->vector_control = queue->unmasked;
+	queue->is_masked = false;
+	return !must_report && !was_masked;
+}
+
+void nvme_queue_disarm(struct nvme_queue *queue)
+{
+	if (queue->is_masked || !queue->vector_control)
+		return;
+	*queue->vector_control = queue->unmasked | VECTOR_MASKED;
+	queue->is_masked = true;
+}
+
+/* Only a reap rings a doorbell that is owed, and until then no interrupt may come. */
+int nvme_queue_interrupt_fd(const struct nvme_queue *queue)
+{
+	return queue->sq_doorbell.owed || queue->cq_doorbell.owed ? -1 : queue->interrupt_fd;
 }
 
 unsigned nvme_queue_age(struct nvme_queue *queue, uint16_t *oldest_cid)

@@ -156,6 +156,7 @@ int registers_enable(struct nvme_controller *controller, struct error *err)
 			  NVME_PUT(NVME_CC_IOSQES, NVME_SQE_SHIFT) |
 			  NVME_PUT(NVME_CC_IOCQES, NVME_CQE_SHIFT);
 
+	controller->is_shut_down = false;
 	write32(controller, NVME_REG_AQA,
 		NVME_PUT(NVME_AQA_ASQS, admin->sq_size - 1) |
 			NVME_PUT(NVME_AQA_ACQS, admin->cq_size - 1));
@@ -166,13 +167,27 @@ int registers_enable(struct nvme_controller *controller, struct error *err)
 	return await_ready(controller, true, err);
 }
 
-int registers_shut_down(struct nvme_controller *controller, struct error *err)
+int registers_shut_down(struct nvme_controller *controller, bool abruptly, struct error *err)
 {
 	uint32_t config = read32(controller, NVME_REG_CC) & ~NVME_CC_SHN;
 	uint64_t timeout_us = MAX(controller->info.identify.rtd3e, MIN_SHUTDOWN_US);
 
-	write32(controller, NVME_REG_CC, config | NVME_PUT(NVME_CC_SHN, NVME_SHN_NORMAL));
-	return await_status(controller, NVME_CSTS_SHST,
-			    NVME_PUT(NVME_CSTS_SHST, NVME_SHST_COMPLETE),
-			    MIN(timeout_us, MAX_SHUTDOWN_US), "shut down", err);
+	write32(controller, NVME_REG_CC,
+		config | NVME_PUT(NVME_CC_SHN, abruptly ? NVME_SHN_ABRUPT : NVME_SHN_NORMAL));
+
+	int status = await_status(controller, NVME_CSTS_SHST,
+				  NVME_PUT(NVME_CSTS_SHST, NVME_SHST_COMPLETE),
+				  MIN(timeout_us, MAX_SHUTDOWN_US), "shut down", err);
+
+	controller->is_shut_down = !status;
+	return status;
+}
+
+/* Whatever else is wrong with it. One that is not ready has reset itself, and may be too late. */
+bool nvme_save_cache(struct nvme_controller *controller)
+{
+	if (!controller->is_shut_down && !controller->isolated &&
+	    (read32(controller, NVME_REG_CSTS) & (NVME_CSTS_RDY | NVME_CSTS_CFS)) == NVME_CSTS_RDY)
+		registers_shut_down(controller, true, NULL);
+	return controller->is_shut_down;
 }

@@ -7,6 +7,7 @@
  * which to the driver is a controller that has been pulled out.
  */
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <linux/pci_regs.h>
 #include <penstock/env.h>
 #include <penstock/nvme_spec.h>
@@ -18,6 +19,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #define GREETING_TIMEOUT_S 5 /* a server that has a client leaves the next one waiting */
@@ -25,6 +27,7 @@
 #define FIRST_IOVA (4 * GiB)
 #define IOVA_ALIGNMENT (2 * MiB)
 #define MAX_PAYLOAD 1024
+#define MAX_CAPABILITIES 48 /* all that fit, so a longer list has a loop */
 
 struct vfio_user_link {
 	struct nvme_link link;
@@ -40,6 +43,7 @@ struct call {
 		struct vfio_user_dma_map map;
 		struct vfio_user_dma_unmap unmap;
 		struct vfio_user_sparse_region region;
+		struct vfio_user_irq_set irq_set;
 		struct {
 			struct vfio_user_access access;
 			uint32_t value;
@@ -228,12 +232,21 @@ static int greet(struct vfio_user_link *link, struct error *err)
 	return 0;
 }
 
-/* The driver polls, so it wants no interrupts. */
 static void enable_function(struct vfio_user_link *link)
 {
 	write_region(link, VFIO_PCI_CONFIG_REGION_INDEX, PCI_COMMAND,
 		     PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER | PCI_COMMAND_INTX_DISABLE,
 		     sizeof(uint16_t));
+}
+
+/* A store to any other file can bring SIGBUS, or wait for its file system, as the server likes. */
+static bool is_sealed_memory(int fd)
+{
+	int seals = fcntl(fd, F_GET_SEALS);
+	struct statfs system;
+
+	return seals >= 0 && seals & F_SEAL_SHRINK && !fstatfs(fd, &system) &&
+	       system.f_type == TMPFS_MAGIC;
 }
 
 static bool offers_doorbells(const struct vfio_user_sparse_region *region, int size, int fd)
@@ -244,12 +257,13 @@ static bool offers_doorbells(const struct vfio_user_sparse_region *region, int s
 	       region->info.cap_offset == sizeof(region->info) &&
 	       region->capability.id == VFIO_REGION_INFO_CAP_SPARSE_MMAP && region->area_count &&
 	       region->area.offset == NVME_REG_DOORBELLS &&
-	       region->area.size >= NVME_MIN_PAGE_SIZE && !fstat(fd, &file) &&
+	       region->area.size >= NVME_MIN_PAGE_SIZE && is_sealed_memory(fd) &&
+	       !fstat(fd, &file) &&
 	       range_fits(region->info.offset, NVME_REG_DOORBELLS + NVME_MIN_PAGE_SIZE,
 			  file.st_size);
 }
 
-/* Where the server does not offer the page, doorbells go by messages. */
+/* Where the server does not offer a page that is safe, doorbells go by messages. */
 static void map_doorbells(struct vfio_user_link *link)
 {
 	struct call call = {
@@ -334,6 +348,45 @@ static void vfio_user_unmap(struct nvme_link *link, uint64_t iova, size_t size)
 	run(link_of(link), VFIO_USER_DMA_UNMAP, &call, sizeof(call.unmap), -1, NULL);
 }
 
+/* Returns how many vectors it has. */
+static unsigned enable_msix(struct vfio_user_link *link)
+{
+	uint8_t at = read_region(link, VFIO_PCI_CONFIG_REGION_INDEX, PCI_CAPABILITY_LIST);
+
+	for (unsigned i = 0; i < MAX_CAPABILITIES && at >= PCI_STD_HEADER_SIZEOF; i++) {
+		uint32_t head = read_region(link, VFIO_PCI_CONFIG_REGION_INDEX, at &= ~3);
+		uint16_t flags = head >> 16;
+
+		if ((uint8_t)head == PCI_CAP_ID_MSIX) {
+			write_region(link, VFIO_PCI_CONFIG_REGION_INDEX, at + PCI_MSIX_FLAGS,
+				     (flags | PCI_MSIX_FLAGS_ENABLE) & ~PCI_MSIX_FLAGS_MASKALL,
+				     sizeof(flags));
+			return (flags & PCI_MSIX_FLAGS_QSIZE) + 1;
+		}
+		at = head >> 8;
+	}
+	return 0;
+}
+
+/* We never read these descriptors or write to them, so the server cannot make us wait on one. */
+static unsigned vfio_user_connect_interrupts(struct nvme_link *link, const int *fds, unsigned count)
+{
+	unsigned offered = enable_msix(link_of(link));
+
+	for (unsigned vector = 0; vector < count; vector++) {
+		struct call call = {
+			.irq_set = {sizeof(call.irq_set),
+				    VFIO_IRQ_SET_DATA_EVENTFD | VFIO_IRQ_SET_ACTION_TRIGGER,
+				    VFIO_PCI_MSIX_IRQ_INDEX, vector, 1}};
+
+		if (vector == offered ||
+		    (fds[vector] >= 0 && run(link_of(link), VFIO_USER_SET_IRQS, &call,
+					     sizeof(call.irq_set), fds[vector], NULL) < 0))
+			return vector;
+	}
+	return count;
+}
+
 static int vfio_user_reset(struct nvme_link *link)
 {
 	struct call call;
@@ -353,5 +406,6 @@ static void vfio_user_isolate(struct nvme_link *link)
 
 NVME_TRANSPORT(vfio_user, .name = "VFIOUSER", .open = vfio_user_open, .close = vfio_user_close,
 	       .read32 = vfio_user_read32, .write32 = vfio_user_write32, .ring = vfio_user_ring,
-	       .map = vfio_user_map, .unmap = vfio_user_unmap, .isolate = vfio_user_isolate,
+	       .map = vfio_user_map, .unmap = vfio_user_unmap,
+	       .connect_interrupts = vfio_user_connect_interrupts, .isolate = vfio_user_isolate,
 	       .reset = vfio_user_reset);

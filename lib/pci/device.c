@@ -188,19 +188,29 @@ static int allow_dma(struct pci_device *device)
 		device, PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER | PCI_COMMAND_INTX_DISABLE, 0);
 }
 
+/* Returns 0, an error, or the smaller number of vectors that the kernel could provide. */
+static int set_eventfds(const struct pci_device *device, unsigned kind, const int *fds,
+			unsigned count)
+{
+	size_t size = sizeof(struct vfio_irq_set) + count * sizeof(*fds);
+	AUTO_FREE struct vfio_irq_set *set = zalloc(size);
+
+	set->argsz = size;
+	set->flags = VFIO_IRQ_SET_DATA_EVENTFD | VFIO_IRQ_SET_ACTION_TRIGGER;
+	set->index = kind;
+	set->count = count;
+	memcpy(set->data, fds, count * sizeof(*fds));
+
+	int status = ioctl(device->fd, VFIO_DEVICE_SET_IRQS, set);
+
+	return status < 0 ? -errno : status;
+}
+
 static int listen_for_removal(struct pci_device *device)
 {
 	int fd = device->info.removal_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-	union {
-		struct vfio_irq_set set;
-		char bytes[sizeof(struct vfio_irq_set) + sizeof(fd)];
-	} request = {.set = {.argsz = sizeof(request),
-			     .flags = VFIO_IRQ_SET_DATA_EVENTFD | VFIO_IRQ_SET_ACTION_TRIGGER,
-			     .index = VFIO_PCI_REQ_IRQ_INDEX,
-			     .count = 1}};
 
-	memcpy(request.bytes + sizeof(request.set), &fd, sizeof(fd));
-	return fd < 0 || ioctl(device->fd, VFIO_DEVICE_SET_IRQS, &request) ? -errno : 0;
+	return fd < 0 ? -errno : set_eventfds(device, VFIO_PCI_REQ_IRQ_INDEX, &fd, 1);
 }
 
 static int take(struct pci_device *device, struct error *err)
@@ -324,6 +334,40 @@ int pci_map_bar(struct pci_device *device, unsigned index, void **base, size_t *
 	*base = device->bars[index].base;
 	*size = device->bars[index].size;
 	return 0;
+}
+
+unsigned pci_connect_interrupts(struct pci_device *device, const int *fds, unsigned count)
+{
+	struct vfio_irq_info info = {.argsz = sizeof(info), .index = VFIO_PCI_MSIX_IRQ_INDEX};
+
+	if (ioctl(device->fd, VFIO_DEVICE_GET_IRQ_INFO, &info))
+		return 0;
+	for (count = MIN(count, info.count); count;) {
+		int status = set_eventfds(device, VFIO_PCI_MSIX_IRQ_INDEX, fds, count);
+
+		if (!status)
+			break;
+		count = status < 0 ? 0 : MIN((unsigned)status, count - 1);
+	}
+	return count;
+}
+
+/* VFIO has no call that masks a vector, but lets the table be mapped with the rest of its BAR. */
+volatile uint32_t *pci_vector_control(struct pci_device *device, unsigned vector)
+{
+	unsigned at = pci_find_capability(device, PCI_CAP_ID_MSIX, 0);
+	uint32_t table;
+	size_t size = 0;
+	void *bar = NULL;
+
+	if (!at || pci_config_read(device, at + PCI_MSIX_TABLE, &table, sizeof(table)) ||
+	    pci_map_bar(device, table & PCI_MSIX_TABLE_BIR, &bar, &size, NULL))
+		return NULL;
+
+	size_t offset = (table & PCI_MSIX_TABLE_OFFSET) + (size_t)vector * PCI_MSIX_ENTRY_SIZE +
+			PCI_MSIX_ENTRY_VECTOR_CTRL;
+
+	return range_fits(offset, sizeof(uint32_t), size) ? (void *)((char *)bar + offset) : NULL;
 }
 
 void pci_stop_dma(struct pci_device *device)

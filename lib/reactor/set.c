@@ -4,16 +4,8 @@
 #include <penstock/env.h>
 #include <stdio.h>
 
-/*
- * A kick costs the guest an exit and us a wake-up, some 10 microseconds in all. Lingering for 500
- * keeps every guest that does 2,000 requests a second or more free of both.
- */
-#define LINGER_US 500
-#define SHORT_LINGER_US 10
-
 static struct reactor *reactors[REACTOR_MAX];
 static unsigned count;
-static uint64_t linger_ticks;
 
 unsigned reactor_count(void)
 {
@@ -38,11 +30,6 @@ bool reactors_avoid(cpu_set_t *cores)
 	for (unsigned i = 0; i < count; i++)
 		CPU_CLR(reactors[i]->core, cores);
 	return CPU_COUNT(cores) && !sched_setaffinity(0, sizeof(*cores), cores);
-}
-
-uint64_t reactor_linger_ticks(void)
-{
-	return linger_ticks;
 }
 
 static void run_thread(void *reactor)
@@ -86,10 +73,6 @@ int reactors_start(const struct reactor_options *options, struct error *err)
 		return error_set(err, -E2BIG, "the core mask has %d cores, and %d is the most",
 				 CPU_COUNT(&options->cores), REACTOR_MAX);
 	spin_configure(options);
-	if (options->poll_always)
-		linger_ticks = INT64_MAX;
-	else
-		linger_ticks = env_ticks_from_us(options->park_early ? SHORT_LINGER_US : LINGER_US);
 
 	for (unsigned core = 0; core < CPU_SETSIZE && !rc; core++)
 		if (CPU_ISSET(core, &options->cores))

@@ -1,7 +1,8 @@
 /*
  * The transport to a device on the PCI bus (virtio 1.2, 4.1), behind an IOMMU.
  *
- * No interrupt is used. A timer looks at the device's status, and has the owner look for news.
+ * Each ring has the MSI-X vector of its index. A timer looks at the device's status, and has the
+ * owner look for news.
  */
 #include <linux/pci_regs.h>
 #include <linux/virtio_config.h>
@@ -246,6 +247,23 @@ static void set_address(const struct pci_link *pci, volatile uint32_t *halves, c
 	halves[1] = address >> 32;
 }
 
+/* A ring that gets no vector is left without a call_fd. */
+static int connect_interrupts(void *arg)
+{
+	struct pci_link *pci = arg;
+	AUTO_FREE int *fds = zalloc(pci->link.max_rings * sizeof(*fds));
+	struct virtio_ring *ring;
+	unsigned count = 0;
+
+	list_for_each(ring, &pci->link.rings, link)
+		fds[count++] = ring->call_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	count = pci_connect_interrupts(pci->device, fds, count);
+	list_for_each(ring, &pci->link.rings, link)
+		if (ring->index >= count)
+			close_fd(&ring->call_fd);
+	return 0;
+}
+
 static int hand_over(struct pci_link *pci, struct virtio_ring *ring, struct error *err)
 {
 	volatile struct virtio_pci_common_cfg *common = pci->common;
@@ -262,6 +280,11 @@ static int hand_over(struct pci_link *pci, struct virtio_ring *ring, struct erro
 	set_address(pci, &common->queue_desc_lo, ring->descriptors);
 	set_address(pci, &common->queue_avail_lo, ring->driver);
 	set_address(pci, &common->queue_used_lo, ring->device);
+	if (ring->call_fd >= 0) {
+		common->queue_msix_vector = ring->index;
+		if (common->queue_msix_vector != ring->index)
+			close_fd(&ring->call_fd);
+	}
 	common->queue_enable = 1;
 	return 0;
 }
@@ -293,6 +316,7 @@ static int pci_start_wait(struct virtio_link *link, struct error *err)
 	struct pci_link *pci = pci_of(link);
 	struct virtio_ring *ring;
 
+	on_helper_wait(connect_interrupts, pci, NULL);
 	dma_write_barrier();
 	list_for_each(ring, &link->rings, link)
 		if (hand_over(pci, ring, err))

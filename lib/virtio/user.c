@@ -27,7 +27,8 @@ struct user_link {
 	int fd, backend_fd, memory_fd;
 	int hangup_fd; /* a copy of `fd`, which a wait for a reply must be free to watch */
 	uint64_t protocol_features;
-	struct watch hangup, backend;
+	struct watch hangup;
+	struct crew listener; /* on `backend_fd` */
 };
 
 static struct user_link *user_of(struct virtio_link *link)
@@ -145,34 +146,32 @@ static void hung_up(struct watch *watch, uint32_t events)
 			 "the back end closed the connection");
 }
 
-static void backend_spoke(struct watch *watch, uint32_t events)
+/* Ends with the channel, which a back end need not keep open. */
+static void listen_wait(void *arg)
 {
-	struct user_link *user = container_of(watch, struct user_link, backend);
+	struct user_link *user = arg;
 	struct {
 		struct vhost_header header;
 		uint32_t status[2];
 	} message = {0};
 	struct vhost_header *header = &message.header;
-	ssize_t count = recv(user->backend_fd, header, sizeof(*header), MSG_DONTWAIT);
+	int rc;
 
-	(void)events;
-	if (count < 0 && (errno == EAGAIN || errno == EINTR))
-		return;
-	if (count != sizeof(*header) || header->request != VHOST_BACKEND_CONFIG_CHANGE ||
-	    header->size) {
-		watch_stop(watch);
-		if (count > 0)
-			virtio_link_lose(&user->link, -EPROTO,
-					 "the back end sent a request that was not agreed on");
-		return;
+	while (!(rc = socket_receive_wait(user->backend_fd, header, sizeof(*header), NULL, NULL, 0,
+					  WAIT_FOREVER)) &&
+	       header->request == VHOST_BACKEND_CONFIG_CHANGE && !header->size) {
+		if (header->flags & VHOST_NEED_REPLY) {
+			header->flags = VHOST_VERSION | VHOST_IS_REPLY;
+			header->size = sizeof(message.status);
+			send(user->backend_fd, &message, sizeof(message),
+			     MSG_DONTWAIT | MSG_NOSIGNAL);
+		}
+		user->link.config_changed = true;
+		eventfd_write(user->link.news_fd, 1);
 	}
-	if (header->flags & VHOST_NEED_REPLY) {
-		header->flags = VHOST_VERSION | VHOST_IS_REPLY;
-		header->size = sizeof(message.status);
-		send(user->backend_fd, &message, sizeof(message), MSG_DONTWAIT | MSG_NOSIGNAL);
-	}
-	user->link.config_changed = true;
-	eventfd_write(user->link.news_fd, 1);
+	if (rc != -ECONNRESET)
+		virtio_link_lose(&user->link, -EPROTO,
+				 "the back end sent a request that was not agreed on");
 }
 
 static int open_backend_channel_wait(struct user_link *user, struct error *err)
@@ -182,14 +181,13 @@ static int open_backend_channel_wait(struct user_link *user, struct error *err)
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
 		return error_set(err, -errno, "cannot create a socket: %m");
 	user->backend_fd = ends[0];
-	user->backend.ready = backend_spoke;
 
 	struct request request = {.type = VHOST_SET_BACKEND_REQ_FD, .fd = &ends[1]};
 	int rc = tell_wait(user, &request, err);
 
 	close(ends[1]);
-	if (!rc && (rc = watch_start(&user->backend, user->backend_fd, EPOLLIN)))
-		error_set(err, rc, "cannot watch a socket: %s", strerror(-rc));
+	if (!rc)
+		crew_add_wait(&user->listener, listen_wait, user);
 	return rc;
 }
 
@@ -371,10 +369,12 @@ static int user_close_wait(struct virtio_link *link)
 	struct user_link *user = user_of(link);
 
 	watch_stop(&user->hangup);
-	watch_stop(&user->backend);
 	close_fd(&user->hangup_fd);
-	close_fd(&user->fd);
-	close_fd(&user->backend_fd);
+	user_interrupt(link);
+	if (user->backend_fd >= 0)
+		shutdown(user->backend_fd, SHUT_RDWR);
+	crew_finish_wait(&user->listener);
+	peer_fds_close_wait((int[]){user->fd, user->backend_fd}, 2);
 	if (link->memory)
 		blocking_call_wait(unmap, link);
 	return user->memory_fd;

@@ -12,6 +12,7 @@ import pytest
 from harness.back_ends import Puppet
 from harness.blk import attach_blk
 from harness.daemon import RpcError
+from harness.host import frozen, lingering_socket
 from harness.layout import Layout
 from harness.memory import GIB, MIB, Region
 from harness.serving import serve_blk
@@ -156,6 +157,30 @@ def test_a_write_whose_memory_is_lost_while_it_waits_is_not_sent(stage):
         new.complete(chain)
         assert chain.kind == Puppet.GET_ID
     assert disk.status(write)
+
+
+@pytest.mark.parametrize("way", ["front", "back"])
+def test_a_descriptor_that_is_slow_to_close_keeps_no_call_waiting(stage, way):
+    puppet, _ = stage.attach()
+    with socket.socket(fileno=os.dup(puppet.backend_fd)) as back, lingering_socket() as slow:
+        with frozen(stage.daemon):
+            channel = back if way == "back" else puppet.channel.socket
+            socket.send_fds(channel, [bytes(12)], [slow.fileno()])
+            slow.close()
+            puppet.hang_up()
+        wait_until(lambda: "lost" in stage.daemon.log, "the link to be lost")
+        for _ in range(20):
+            assert stage.daemon.rpc("bdev_get_bdevs")
+
+
+def test_a_back_end_that_never_calls_is_served(stage):
+    puppet, disk = stage.attach()
+    os.close(puppet.call_fd)
+    puppet.call_fd = os.eventfd(0)
+    for _ in range(3):
+        request = disk.submit_write(0, bytes(512))
+        puppet.complete(puppet.take_request())
+        disk.result(request)
 
 
 def reply(message, payload, flags=5, size=None):

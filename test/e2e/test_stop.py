@@ -1,9 +1,7 @@
 """The order of a stop, and its deadline."""
 
-import os
-import signal
 import socket
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from uuid import uuid4
 
 import pytest
@@ -11,6 +9,7 @@ import pytest
 from harness.blk import attach_blk
 from harness.config import malloc, write_config
 from harness.daemon import DaemonError
+from harness.host import frozen
 from harness.lvol import store_tool
 from harness.memory import MIB
 from harness.nvme_host import NQN, add_namespace, serve_nvme
@@ -33,16 +32,6 @@ def attach_to(daemon, server, kind, bdev, name):
     path = (serve_blk if kind == "blk" else serve_scsi)(server, bdev, controller=f"for{name}")
     where = {"trtype": "user", "traddr": str(path), "dev_type": kind, "reconnect_timeout_sec": 0}
     return daemon.rpc("bdev_virtio_attach_controller", name=name, **where)[0]
-
-
-@contextmanager
-def frozen(daemon):
-    os.kill(daemon.pid, signal.SIGSTOP)
-    os.waitid(os.P_PID, daemon.pid, os.WSTOPPED | os.WNOWAIT)
-    try:
-        yield
-    finally:
-        os.kill(daemon.pid, signal.SIGCONT)
 
 
 @pytest.mark.parametrize("chain", ["blk", "scsi", "nvme", "blk nvme scsi", "nvme blk"])

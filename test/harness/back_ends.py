@@ -66,7 +66,7 @@ class Puppet:
         self.answers = answers or {}
         self.channel = Channel(listener.accept()[0])
         self.memory_fd = -1
-        self.call_fd = self.kick_fd = -1
+        self.call_fd = self.kick_fd = self.backend_fd = -1
         self.started = False
         self.taken = self.used = 0
         self._thread = Thread(target=self._answer_all, daemon=True)
@@ -87,7 +87,7 @@ class Puppet:
         if message == Message.GET_FEATURES:
             return struct.pack("<Q", self.FEATURES)
         if message == Message.GET_PROTOCOL_FEATURES:
-            return struct.pack("<Q", 1 << 9)
+            return struct.pack("<Q", 1 << 9 | 1 << 5)  # configuration, a channel back
         if message == Message.GET_CONFIG:
             return payload[:12] + self.config[: len(payload) - 12]
         if message == Message.SET_MEM_TABLE:
@@ -103,6 +103,8 @@ class Puppet:
             self.call_fd = fds.pop()
         elif message == Message.SET_VRING_KICK:
             self.kick_fd = fds.pop()
+        elif message == Message.SET_BACKEND_REQ_FD:
+            self.backend_fd = fds.pop()
         elif message == Message.SET_VRING_ENABLE:
             self.started = True
         return None
@@ -153,7 +155,7 @@ class Puppet:
         if self.memory_fd >= 0:
             self.memory.close()
             os.close(self.memory_fd)
-        for fd in (self.call_fd, self.kick_fd):
+        for fd in (self.call_fd, self.kick_fd, self.backend_fd):
             if fd >= 0:
                 os.close(fd)
-        self.memory_fd = self.call_fd = self.kick_fd = -1
+        self.memory_fd = self.call_fd = self.kick_fd = self.backend_fd = -1

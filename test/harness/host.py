@@ -2,7 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterable
+import signal
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness.daemon import Daemon
@@ -51,3 +55,26 @@ def own_memory_bytes(daemon: Daemon) -> int:
     return sum(
         int(line.split()[1]) << 10 for line in lines if line.startswith(("RssAnon", "VmPTE"))
     )
+
+
+@contextmanager
+def frozen(daemon: Daemon) -> Iterator[None]:
+    os.kill(daemon.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, daemon.pid, os.WSTOPPED | os.WNOWAIT)
+    try:
+        yield
+    finally:
+        os.kill(daemon.pid, signal.SIGCONT)
+
+
+@contextmanager
+def lingering_socket() -> Iterator[socket.socket]:
+    """Its last close() lasts until this context ends, since it has data that nobody reads."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        with socket.create_connection(server.getsockname()) as sender, server.accept()[0]:
+            with suppress(BlockingIOError):
+                while True:
+                    sender.send(bytes(65536), socket.MSG_DONTWAIT)
+            sender.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 3600))
+            yield sender

@@ -188,6 +188,75 @@ TEST(reactors_share_one_short_queue_and_then_sleep)
 	CHECK_EQ(model->shutdowns, 1);
 }
 
+static void count_active_pollers(void *sum)
+{
+	*(unsigned *)sum += reactor_stats().pollers;
+}
+
+static bool nothing_is_polled_wait(void)
+{
+	unsigned sum = 0;
+
+	reactors_call_wait(count_active_pollers, &sum);
+	return !sum;
+}
+
+static void check_slow_writes_wait(struct nvme_model *model, struct bdev_desc *desc)
+{
+	model_set(model, holds_io, true);
+	begin_writes(desc, 8);
+	WAIT_UNTIL(model_get(model, held) >= 8);
+	WAIT_UNTIL(nothing_is_polled_wait());
+	model_set(model, holds_io, false);
+	end_writes(model, 8, 0);
+}
+
+TEST(reactors_sleep_on_interrupts_and_do_not_depend_on_them)
+{
+	struct nvme_model *model = model_create("a");
+	struct bdev_desc *desc = attach_and_open(model);
+
+	check_slow_writes_wait(model, desc);
+	WAIT_UNTIL(model_get(model, interrupts));
+	model_set(model, drops_interrupts, true);
+	check_slow_writes_wait(model, desc);
+	model_set(model, refuses_interrupts, true);
+	CHECK_EQ(call_on("bdev_nvme_reset_controller", "a"), 0);
+	check_slow_writes_wait(model, desc);
+	model_set(model, vector_count, 0);
+	CHECK_EQ(call_on("bdev_nvme_reset_controller", "a"), 0);
+	check_slow_writes_wait(model, desc);
+	finish(desc);
+}
+
+static int flush_after_a_fatal_status_wait(struct nvme_model *model, struct bdev_desc *desc)
+{
+	model_set(model, fatal, true);
+	CHECK_EQ(call_on("bdev_nvme_reset_controller", "a"), 0);
+	return bdev_io_wait(desc, BDEV_FLUSH, 0, NULL, 0, 0);
+}
+
+TEST(a_flush_fails_only_where_a_reset_may_have_lost_writes)
+{
+	struct nvme_model *model = model_create("a");
+	struct bdev_desc *desc = attach_and_open(model);
+
+	check_writes(model, desc, 0);
+	CHECK_EQ(call_on("bdev_nvme_reset_controller", "a"), 0);
+	CHECK_EQ(model_get(model, shutdowns), 1);
+	CHECK_EQ(flush_after_a_fatal_status_wait(model, desc), 0);
+
+	check_writes(model, desc, 0);
+	CHECK_EQ(bdev_io_wait(desc, BDEV_FLUSH, 0, NULL, 0, 0), 0);
+	CHECK_EQ(bdev_io_wait(desc, BDEV_WRITE, BDEV_IO_FUA, data, 0, BLOCK), 0);
+	CHECK_EQ(flush_after_a_fatal_status_wait(model, desc), 0);
+
+	check_writes(model, desc, 0);
+	CHECK_EQ(flush_after_a_fatal_status_wait(model, desc), -ENOTRECOVERABLE);
+	CHECK_EQ(flush_after_a_fatal_status_wait(model, desc), 0);
+	finish(desc);
+}
+
 TEST(transfers_are_split_at_mdts_and_at_the_boundary)
 {
 	struct nvme_model *model = model_create("a");

@@ -2,7 +2,9 @@
 #include "models/nvme_model.h"
 #include "support/test.h"
 
+#include <poll.h>
 #include <string.h>
+#include <sys/eventfd.h>
 
 #define BUFFER_SIZE (8 * MiB)
 #define POISON 0xee
@@ -102,6 +104,56 @@ TEST(phases_wrap_in_queues_of_every_shape)
 		finish();
 		CHECK_EQ(model->shutdowns, i + 1);
 	}
+}
+
+/* As a reactor does, but with no timer behind the interrupt. */
+static void sleep_until_interrupted(void)
+{
+	struct pollfd event = {nvme_queue_interrupt_fd(queue), POLLIN, 0};
+	eventfd_t count;
+
+	if (event.fd < 0)
+		return;
+	CHECK_EQ(poll(&event, 1, TEST_PATIENCE_US / 1000), 1);
+	CHECK_EQ(eventfd_read(event.fd, &count), 0);
+}
+
+TEST(no_interrupt_is_lost_between_polling_and_sleeping)
+{
+	model = model_create("a");
+	for (unsigned shape = 0; shape < 4; shape++) {
+		model->trapped_doorbells = shape & 1;
+		model->identify.oacs = shape & 2 ? NVME_OACS_DOORBELL_BUFFER : 0;
+		model->interrupts = 0;
+		start(4);
+		for (unsigned done = 0; done < 300;) {
+			struct nvme_result result;
+
+			if (random_one_in(3) && !read_block(0))
+				nvme_queue_ring(queue);
+			if (random_one_in(3))
+				nvme_queue_disarm(queue);
+			if (nvme_queue_reap(queue, &result, 1))
+				done++;
+			else if (nvme_queue_outstanding(queue) && nvme_queue_arm(queue))
+				sleep_until_interrupted();
+		}
+		CHECK(model_get(model, interrupts));
+		while (nvme_queue_outstanding(queue))
+			reap_one();
+		finish();
+	}
+}
+
+TEST(a_queue_that_is_polled_raises_no_interrupt)
+{
+	model = model_create("a");
+	start(16);
+	nvme_queue_arm(queue);
+	nvme_queue_disarm(queue);
+	read_all_blocks();
+	CHECK_EQ(model_get(model, interrupts), 0);
+	finish();
 }
 
 TEST(a_full_queue_refuses_and_a_batch_has_one_doorbell)

@@ -1,17 +1,13 @@
 /* A namespace as a bdev, and keeping a drive's bdevs in line with its namespaces. */
 #include "drive.h"
 
+#include <inttypes.h>
 #include <penstock/rpc.h>
 #include <stdio.h>
 #include <string.h>
 
 /* So that a drive that deallocates slowly still meets its deadline. */
 #define MAX_UNMAP GiB
-
-static struct disk *disk_of(const struct bdev *bdev)
-{
-	return container_of(bdev, struct disk, bdev);
-}
 
 static struct disk_channel *channel_at(const struct disk *disk, unsigned index)
 {
@@ -58,6 +54,7 @@ static int open_wait(struct bdev *bdev, struct error *err)
 		channel->pair = drive->pairs[i % drive->pair_count];
 		channel->owner = channel->pair->reactor;
 		channel->direct = drive->direct;
+		channel->writes = &disk->writes[i % drive->pair_count];
 		channel->nsid = disk->ns.id;
 		channel->block_shift = disk->ns.block_shift;
 		channel->zeroes_may_deallocate = disk->ns.zeroes_may_deallocate;
@@ -125,6 +122,7 @@ static void destroy_wait(struct bdev *bdev)
 		drive_begin_detach_wait(disk->drive);
 	list_remove(&disk->link);
 	condition_broadcast(&disk->drive->changed);
+	free(disk->writes);
 	free(disk);
 }
 
@@ -205,8 +203,9 @@ static uint32_t ops_of(const struct nvme_identify_controller *id, const struct n
 
 static int add_wait(struct drive *drive, const struct nvme_namespace *ns, struct error *err)
 {
-	struct disk *disk = zalloc(sizeof(*disk));
+	struct disk *disk = zalloc_aligned(sizeof(*disk));
 
+	disk->writes = zalloc_aligned(drive->pair_count * sizeof(*disk->writes));
 	disk->drive = drive;
 	disk->ns = *ns;
 	disk->bdev = (struct bdev){
@@ -294,7 +293,7 @@ static int scan_wait(struct drive *drive, bool first, struct error *err)
 	struct nvme_namespace ns = {0};
 	struct error refusal = {0};
 
-	while (!drive->ref.going) {
+	for (unsigned count = 0; !drive->ref.going; count++) {
 		uint32_t from = ns.id + 1;
 		int status = drive_call_wait(drive, next_namespace, &ns, err);
 
@@ -304,6 +303,9 @@ static int scan_wait(struct drive *drive, bool first, struct error *err)
 		}
 		if (status && status != -ENOTSUP)
 			return status;
+		if (count == NVME_MAX_NAMESPACES)
+			return error_set(err, -E2BIG, "it has more than %d namespaces",
+					 NVME_MAX_NAMESPACES);
 		drop_between_wait(drive, from, status ? ns.id : ns.id - 1);
 		if (status)
 			refusal = *err;
@@ -338,4 +340,47 @@ void disks_remove_wait(struct drive *drive)
 	while (!list_is_empty(&drive->disks))
 		condition_wait(&drive->changed, WAIT_FOREVER);
 	mutex_unlock(&drive->disks_lock);
+}
+
+uint64_t disk_count_writes(const struct disk *disk)
+{
+	uint64_t sum = 0;
+
+	for (unsigned i = 0; i < disk->drive->pair_count; i++)
+		sum += load_once(disk->writes[i].value);
+	return sum;
+}
+
+static uint64_t unflushed_writes(const struct disk *disk)
+{
+	return bdev_supports(&disk->bdev, BDEV_FLUSH)
+		       ? disk_count_writes(disk) - disk->flushed_writes
+		       : 0;
+}
+
+bool disks_have_unflushed_writes(const struct drive *drive)
+{
+	const struct disk *disk;
+
+	list_for_each(disk, &drive->disks, link)
+		if (unflushed_writes(disk))
+			return true;
+	return false;
+}
+
+void disks_settle_writes(struct drive *drive, bool are_durable, const char *why)
+{
+	struct disk *disk;
+
+	list_for_each(disk, &drive->disks, link) {
+		uint64_t count = unflushed_writes(disk);
+
+		disk->flushed_writes += count;
+		if (!are_durable)
+			bdev_cache_lost(&disk->bdev, count, why);
+		else if (count)
+			log_notice("bdev %s: its drive has saved %" PRIu64
+				   " unflushed write%s, and is reset",
+				   disk->bdev.name, count, count == 1 ? "" : "s");
+	}
 }

@@ -7,6 +7,7 @@
 #include "options.h"
 
 #include <penstock/bdev_module.h>
+#include <penstock/interrupt.h>
 #include <penstock/log.h>
 #include <penstock/nvme.h>
 
@@ -19,11 +20,12 @@ struct queue_pair {
 	/* Its reactor's. */
 	struct nvme_queue *queue;
 	bool stopped; /* the queue is to be left alone */
-	bool polling; /* the control thread may look, with load_once() */
+	bool is_busy; /* with commands; the control thread may look, with load_once() */
 	int failure;  /* while stopped: what every request gets, or 0 to keep them waiting */
 	struct bdev_io_list waiting;
 	struct deferred ring;
 	struct poller poller;
+	struct interrupt interrupt;
 	uint64_t bounced, retried;
 	struct log_limit log_limit;
 
@@ -73,24 +75,37 @@ struct drive {
 	struct log_limit log_limit;
 };
 
+/* The writes to one disk that one queue pair has completed without FUA. Anybody may look. */
+struct write_count {
+	_Alignas(CACHE_LINE) uint64_t value;
+};
+
 struct disk {
 	struct bdev bdev;
 	struct drive *drive;
 	struct nvme_namespace ns;
 	struct list link;
+	struct write_count *writes;		      /* by queue pair */
+	_Alignas(CACHE_LINE) uint64_t flushed_writes; /* of their sum; atomic */
 };
 
 /* Constant while the disk is open, so another reactor's queue pair may read it. */
 struct disk_channel {
 	struct bdev_channel channel;
 	_Alignas(CACHE_LINE) struct queue_pair *pair;
-	struct reactor *owner; /* of `pair` */
+	struct reactor *owner;	    /* of `pair` */
+	struct write_count *writes; /* the disk's, for `pair` */
 	uint32_t nsid;
 	uint8_t block_shift;
 	bool direct, zeroes_may_deallocate;
 	struct iovec bounce_area;
 	uint64_t bounce_iova; /* valid where bounce_area is not empty */
 };
+
+static inline struct disk *disk_of(const struct bdev *bdev)
+{
+	return container_of(bdev, struct disk, bdev);
+}
 
 /* pair.c. Those that wait need the drive's lock, but for pairs_stats_wait(). */
 
@@ -107,6 +122,13 @@ unsigned pair_age_wait(struct queue_pair *pair, uint16_t *oldest_cid);
 struct pair_stats pairs_stats_wait(struct drive *drive);
 
 /* disk.c */
+
+/* On any thread. */
+uint64_t disk_count_writes(const struct disk *disk);
+
+/* With the queue pairs stopped. After the second, none is left: `why` says how they were lost. */
+bool disks_have_unflushed_writes(const struct drive *drive);
+void disks_settle_writes(struct drive *drive, bool are_durable, const char *why);
 
 /* Brings the disks into line with the namespaces. After the `first` time, it logs what it skips. */
 int disks_scan_wait(struct drive *drive, bool first, struct error *err);

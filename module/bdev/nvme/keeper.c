@@ -57,6 +57,13 @@ static int reset(struct nvme_controller *controller, void *arg, struct error *er
 	return nvme_reset(controller, err);
 }
 
+static int save_cache(struct nvme_controller *controller, void *arg, struct error *err)
+{
+	(void)arg;
+	(void)err;
+	return nvme_save_cache(controller);
+}
+
 static int check(struct nvme_controller *controller, void *arg, struct error *err)
 {
 	(void)arg;
@@ -77,9 +84,19 @@ static int abort_command(struct nvme_controller *controller, void *arg, struct e
 
 /* From here on, the drive's lock is held. */
 
-static void give_up_wait(struct drive *drive, int failure)
+/* NVMe promises nothing of a cache across a reset, but does across a shutdown that completes. */
+static void stop_and_save_wait(struct drive *drive)
 {
 	pairs_stop_wait(drive);
+	if (disks_have_unflushed_writes(drive))
+		disks_settle_writes(
+			drive, drive_call_locked_wait(drive, save_cache, NULL, NULL),
+			"its drive has been reset or has gone, and did not shut down first");
+}
+
+static void give_up_wait(struct drive *drive, int failure)
+{
+	stop_and_save_wait(drive);
 	drive_call_locked_wait(drive, halt, NULL, NULL);
 	pairs_resume_wait(drive, failure);
 	drive->state = DRIVE_FAILED;
@@ -97,7 +114,7 @@ static int reset_wait(struct drive *drive, struct error *err)
 {
 	drive->state = DRIVE_RESETTING;
 	drive->resets++;
-	pairs_stop_wait(drive);
+	stop_and_save_wait(drive);
 
 	int status = drive_call_locked_wait(drive, reset, NULL, err);
 

@@ -2,7 +2,8 @@
  * The data path: from a request to a command, and back.
  *
  * Where a drive has fewer queues than there are reactors, the requests of a reactor without one
- * hop to one that has. A queue pair is polled only while it has commands outstanding.
+ * hop to one that has. A queue pair with commands outstanding is polled while that pays, and
+ * otherwise waits for its interrupt.
  */
 #include "drive.h"
 
@@ -10,7 +11,9 @@
 #include <penstock/bdev_hop.h>
 
 #define REAP_BATCH 32
-#define FAILURES 0 /* of a request's hop.counts */
+
+/* A request's hop.counts. The second is a flush's: the low half of the writes that it covers. */
+enum { FAILURES, COVERED };
 
 static const struct disk_channel *channel_of(const struct bdev_io *io)
 {
@@ -46,8 +49,10 @@ queue_other(struct queue_pair *pair, const struct disk_channel *channel, struct 
 	uint32_t blocks = io->length >> channel->block_shift;
 	bool deallocate = io->flags & BDEV_IO_MAY_UNMAP && channel->zeroes_may_deallocate;
 
-	if (io->op == BDEV_FLUSH)
+	if (io->op == BDEV_FLUSH) {
+		io->hop.counts[COVERED] = disk_count_writes(disk_of(channel->channel.bdev));
 		return nvme_queue_flush(pair->queue, channel->nsid, io);
+	}
 	if (io->op == BDEV_UNMAP)
 		return nvme_queue_deallocate(pair->queue, channel->nsid, lba, blocks, io);
 	return nvme_queue_write_zeroes(pair->queue, channel->nsid, lba, blocks,
@@ -130,10 +135,27 @@ static COLD void retry_or_fail(struct queue_pair *pair, struct bdev_io *io, uint
 	bdev_hop_complete(io, errno_of(status));
 }
 
-static void stop_polling(struct queue_pair *pair)
+static __attribute__((noinline)) void note_flush(const struct bdev_io *io)
 {
-	poller_stop(&pair->poller);
-	store_once(pair->polling, false);
+	struct disk *disk = disk_of(io->hop.channel->bdev);
+	uint64_t writes = disk_count_writes(disk);
+
+	store_max(&disk->flushed_writes, writes - (uint32_t)(writes - io->hop.counts[COVERED]));
+}
+
+static ALWAYS_INLINE void succeed(struct bdev_io *io)
+{
+	if (io->op == BDEV_WRITE ? !(io->flags & BDEV_IO_FUA) : io->op == BDEV_WRITE_ZEROES)
+		store_once(channel_of(io)->writes->value, channel_of(io)->writes->value + 1);
+	else if (unlikely(io->op == BDEV_FLUSH))
+		note_flush(io);
+	bdev_hop_complete(io, 0);
+}
+
+static void expect(struct queue_pair *pair)
+{
+	if (interrupt_expect(&pair->interrupt))
+		nvme_queue_disarm(pair->queue);
 }
 
 static unsigned poll_pair(struct poller *poller)
@@ -142,17 +164,23 @@ static unsigned poll_pair(struct poller *poller)
 	struct nvme_result results[REAP_BATCH];
 	unsigned count = nvme_queue_reap(pair->queue, results, REAP_BATCH);
 
-	if (!count)
-		return 0;
+	if (count)
+		interrupt_found_work(&pair->interrupt);
 	for (unsigned i = 0; i < count; i++) {
 		if (likely(!results[i].status))
-			bdev_hop_complete(results[i].tag, 0);
+			succeed(results[i].tag);
 		else
 			retry_or_fail(pair, results[i].tag, results[i].status);
 	}
 	issue_waiting(pair);
-	if (!nvme_queue_outstanding(pair->queue))
-		stop_polling(pair);
+	if (!nvme_queue_outstanding(pair->queue)) {
+		poller_stop(poller);
+		store_once(pair->is_busy, false);
+	} else if (count) {
+		expect(pair);
+	} else if (spin_is_over(&pair->interrupt.spin) && nvme_queue_arm(pair->queue)) {
+		interrupt_sleep(&pair->interrupt, nvme_queue_interrupt_fd(pair->queue));
+	}
 	return count;
 }
 
@@ -161,10 +189,9 @@ static void ring(struct deferred *deferred)
 	struct queue_pair *pair = container_of(deferred, struct queue_pair, ring);
 
 	nvme_queue_ring(pair->queue);
-	if (!pair->polling) {
-		store_once(pair->polling, true);
-		poller_start(&pair->poller);
-	}
+	expect(pair);
+	store_once(pair->is_busy, true);
+	poller_start(&pair->poller);
 }
 
 struct queue_pair *pair_create(const struct drive *drive, struct nvme_queue *queue, unsigned index)
@@ -174,6 +201,7 @@ struct queue_pair *pair_create(const struct drive *drive, struct nvme_queue *que
 	pair->queue = queue;
 	pair->ring.run = ring;
 	pair->poller.poll = poll_pair;
+	pair->interrupt.poller = &pair->poller;
 	pair->drive = drive;
 	pair->reactor = reactor_at(index);
 	return pair;
@@ -203,7 +231,8 @@ static void stop(void *arg)
 
 	pair->stopped = true;
 	defer_cancel(&pair->ring);
-	stop_polling(pair);
+	interrupt_stop(&pair->interrupt);
+	store_once(pair->is_busy, false);
 }
 
 void pairs_stop_wait(struct drive *drive)
@@ -247,7 +276,7 @@ unsigned pair_age_wait(struct queue_pair *pair, uint16_t *oldest_cid)
 {
 	struct order order = {.pair = pair};
 
-	if (load_once(pair->polling))
+	if (load_once(pair->is_busy))
 		reactor_call_wait(pair->reactor, age, &order);
 	*oldest_cid = order.cid;
 	return order.age;

@@ -3,7 +3,7 @@
  *
  * Requests that a lost link had are sent again on the next. Before that, two things must hold: the
  * old device has finished with any writes, which could otherwise land after later ones, and the new
- * one has the same disks.
+ * one has the same disks. By then their users have also been told of any writes that it lacks.
  */
 #include "initiator.h"
 
@@ -136,7 +136,7 @@ int initiator_connect_wait(struct initiator *initiator, struct error *err)
 		strcmp(options->trtype, virtio_pci.name) ? &virtio_user : &virtio_pci,
 		options->traddr, initiator->driver->device_id, initiator->news_fd);
 	if (negotiate_wait(initiator, err) || start_wait(initiator, err) ||
-	    initiator_recognize_wait(initiator, err)) {
+	    initiator_recognize_wait(initiator, err) || unflushed_check_wait(initiator, err)) {
 		initiator_disconnect_wait(initiator);
 		return err->code;
 	}

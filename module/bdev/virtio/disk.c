@@ -11,9 +11,11 @@
 static void channel_start(struct bdev_channel *base)
 {
 	struct initiator_channel *channel = container_of(base, struct initiator_channel, base);
-	const struct initiator *initiator = initiator_disk_of(base->bdev)->initiator;
+	const struct initiator_disk *disk = initiator_disk_of(base->bdev);
+	unsigned index = reactor_index() % disk->initiator->queue_count;
 
-	channel->queue = initiator->queues[reactor_index() % initiator->queue_count];
+	channel->queue = disk->initiator->queues[index];
+	channel->unflushed = disk->unflushed ? &disk->unflushed[index] : NULL;
 }
 
 static void describe(const struct bdev *bdev, json_t *specific)
@@ -41,6 +43,14 @@ static const struct bdev_ops disk_ops = {
 };
 
 /* The disk's fiber. */
+
+static void free_disk(struct initiator_disk *disk)
+{
+	if (disk->unflushed)
+		lazy_unmap(disk->unflushed,
+			   disk->initiator->queue_count * sizeof(struct unflushed));
+	free(disk);
+}
 
 /* Whether an earlier disk on this target still has the name. */
 static bool has_predecessor(const struct initiator_disk *disk)
@@ -99,7 +109,7 @@ static void run_wait(void *arg)
 			condition_wait(&initiator->changed, WAIT_FOREVER);
 	}
 	list_remove(&disk->link);
-	free(disk);
+	free_disk(disk);
 	/* The back end may be a controller of our own, which waits for us to hang up. */
 	if (initiator->stopping && list_is_empty(&initiator->disks))
 		initiator_begin_detaching(initiator);
@@ -112,14 +122,17 @@ static void run_wait(void *arg)
 static int add_disk(struct initiator *initiator, unsigned target, const struct disk_facts *facts,
 		    struct error *err)
 {
-	struct initiator_disk *disk = zalloc(sizeof(*disk));
+	struct initiator_disk *disk = zalloc_aligned(sizeof(*disk));
 	const char *name = initiator->options.name;
+	bool has_cache = facts->native_ops & BIT(BDEV_FLUSH) && !facts->read_only;
 
-	if (fiber_spawn(run_wait, disk)) {
-		free(disk);
+	disk->initiator = initiator;
+	if (has_cache)
+		disk->unflushed = lazy_map(initiator->queue_count * sizeof(struct unflushed));
+	if ((has_cache && !disk->unflushed) || fiber_spawn(run_wait, disk)) {
+		free_disk(disk);
 		return error_set(err, -ENOMEM, "out of memory");
 	}
-	disk->initiator = initiator;
 	disk->target = target;
 	disk->facts = *facts;
 	disk->bdev = (struct bdev){

@@ -30,6 +30,11 @@ struct initiator_disk {
 	unsigned target;
 	bool gone; /* from the device; the reactors read it */
 	struct log_limit log_limit;
+	struct unflushed *unflushed; /* one for each queue, or NULL where it has no cache */
+
+	/* Any reactor's, and atomic. */
+	_Alignas(CACHE_LINE) uint64_t flushed_ticks; /* what had completed by then is durable */
+	bool owes_flush_error; /* a flush of our own has failed, in place of a user's */
 
 	/* The control thread's. */
 	struct disk_facts facts;

@@ -10,21 +10,22 @@
 #include <penstock/bdev_hop.h>
 #include <penstock/env.h>
 #include <penstock/guest_memory.h>
+#include <penstock/interrupt.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #define MAX_SLOTS 512
 #define HEADER_BYTES (INITIATOR_REQUEST_BYTES + INITIATOR_RESPONSE_BYTES)
 #define COMMAND_TAG 0 /* kept apart, so that a command never waits behind requests */
 #define BATCH 32
-#define NAP_US 200 /* between looks at a slow device that cannot wake us */
 #define RETRY_US 10000
 #define MAX_RETRIES 1000
 #define MAX_REPLAYS 64 /* a request that kills the back end must fail in the end */
 
 struct slot {
 	struct bdev_io *io;
+	bool is_flushing;     /* the change is made, and a flush of our own follows it */
+	uint64_t flush_ticks; /* when that began, or `io` did if it is a flush */
 	struct list
 		link; /* in `busy`, oldest first, or in `free`, where the last in is first out */
 };
@@ -37,14 +38,13 @@ struct initiator_queue {
 	char *headers, *buffers;
 	uint64_t to_device; /* added to one of our addresses, it gives the device's */
 	bool open, failing, broken, calls_wanted;
-	uint64_t last_work_ticks;
 	struct list free, busy;
 	struct bdev_io_list waiting, retrying;
 	struct initiator_command *command;
 	struct poller poller;
 	struct deferred publish;
-	struct watch call;
-	struct timer nap, retry, deadline;
+	struct interrupt call;
+	struct timer retry, deadline;
 	int news_fd;
 	struct slot slots[MAX_SLOTS];
 };
@@ -54,6 +54,21 @@ enum { RETRIES, REPLAYS }; /* a request's hop.counts */
 static struct initiator_disk *disk_of(const struct bdev_io *io)
 {
 	return initiator_disk_of(io->hop.channel->bdev);
+}
+
+static const struct bdev_io own_flush = {.op = BDEV_FLUSH};
+
+static bool changes_data(const struct bdev_io *io)
+{
+	return io->op != BDEV_READ && io->op != BDEV_FLUSH;
+}
+
+/* NULL unless the request changes a disk that has a cache. */
+static struct unflushed *record_of(const struct bdev_io *io)
+{
+	return changes_data(io)
+		       ? container_of(io->hop.channel, struct initiator_channel, base)->unflushed
+		       : NULL;
 }
 
 /* To the device. */
@@ -127,8 +142,22 @@ static void issue(struct initiator_queue *queue, struct bdev_io *io)
 	slot->io = io;
 	if (io->op == BDEV_READ || io->op == BDEV_WRITE)
 		exchange.data_bytes = io->length;
+	else if (io->op == BDEV_FLUSH)
+		slot->flush_ticks = env_ticks();
 	queue->dialect->encode(disk, io, &exchange);
 	offer(queue, tag, &exchange, io->op == BDEV_READ);
+}
+
+static void flush_in_slot(struct initiator_queue *queue, unsigned tag)
+{
+	struct slot *slot = &queue->slots[tag];
+	struct exchange exchange = exchange_at(queue, tag);
+
+	slot->is_flushing = true;
+	slot->flush_ticks = env_ticks();
+	record_of(slot->io)->own_flushes++;
+	queue->dialect->encode(disk_of(slot->io), &own_flush, &exchange);
+	offer(queue, tag, &exchange, false);
 }
 
 static bool has_room(const struct initiator_queue *queue)
@@ -192,19 +221,50 @@ static struct bdev_io *vacate(struct initiator_queue *queue, struct slot *slot)
 {
 	list_remove(&slot->link);
 	list_insert_after(&queue->free, &slot->link);
+	if (unlikely(slot->is_flushing))
+		record_of(slot->io)->own_flushes--;
+	slot->is_flushing = false;
 	return slot->io;
+}
+
+/* A device may report a failed write-back only once, so a user must hear of what we were told. */
+static int flush_returned(const struct slot *slot, int status)
+{
+	struct initiator_disk *disk = disk_of(slot->io);
+
+	if (status == -EAGAIN || (status && !slot->is_flushing))
+		return status;
+	if (status)
+		store_once(disk->owes_flush_error, true);
+	unflushed_cover(disk, slot->flush_ticks);
+	if (!slot->is_flushing &&
+	    __atomic_exchange_n(&disk->owes_flush_error, false, __ATOMIC_RELAXED))
+		return -EIO;
+	return 0;
 }
 
 static void request_returned(struct initiator_queue *queue, unsigned tag)
 {
-	struct bdev_io *io = vacate(queue, &queue->slots[tag]);
+	struct slot *slot = &queue->slots[tag];
+	struct bdev_io *io = slot->io;
+	struct initiator_disk *disk = disk_of(io);
+	struct unflushed *record = record_of(io);
 	struct exchange exchange = exchange_at(queue, tag);
 	_Alignas(uint64_t) char response[INITIATOR_RESPONSE_BYTES];
 
 	memcpy(response, response_of(queue, &exchange), queue->dialect->response_bytes);
 
-	int status = queue->dialect->decode(disk_of(io), io, response);
+	int status = queue->dialect->decode(disk, slot->is_flushing ? &own_flush : io, response);
 
+	if (unlikely(slot->is_flushing || io->op == BDEV_FLUSH)) {
+		status = flush_returned(slot, status);
+	} else if (record && !status && !unflushed_add(record, disk, io, exchange.data)) {
+		flush_in_slot(queue, tag);
+		return;
+	}
+	if (record && unlikely(status))
+		unflushed_add_unknown(record, disk, io);
+	vacate(queue, slot);
 	if (likely(!status) && io->op == BDEV_READ)
 		iov_scatter(io->iov, io->iov_count, 0, exchange.data, io->length);
 	if (likely(status != -EAGAIN))
@@ -258,61 +318,41 @@ static void want_calls(struct initiator_queue *queue, bool wanted)
 	queue->calls_wanted = wanted;
 }
 
-static bool can_be_called(struct initiator_queue *queue)
+static void expect(struct initiator_queue *queue)
 {
-	return queue->call.started ||
-	       (queue->ring->call_fd >= 0 &&
-		!watch_start(&queue->call, queue->ring->call_fd, EPOLLIN | EPOLLET));
+	if (interrupt_expect(&queue->call))
+		want_calls(queue, false);
 }
 
-/* Takes two rounds where the device can call: one to ask for that, and one for a last look. */
-static void doze(struct initiator_queue *queue)
-{
-	if (!can_be_called(queue)) {
-		timer_start(&queue->nap, reactor_now() + env_ticks_from_us(NAP_US));
-		poller_stop(&queue->poller);
-	} else if (queue->calls_wanted) {
-		poller_stop(&queue->poller);
-	} else {
-		want_calls(queue, true);
-	}
-}
-
+/* Going to sleep takes two rounds: one to ask for calls, and one for a last look. */
 static unsigned poll_ring(struct poller *poller)
 {
 	struct initiator_queue *queue = container_of(poller, struct initiator_queue, poller);
 	unsigned count = reap(queue);
 
 	if (count) {
-		queue->last_work_ticks = reactor_now();
-		want_calls(queue, false);
+		interrupt_found_work(&queue->call);
 		issue_waiting(queue);
 	}
 	if (!queue->ring->outstanding || queue->broken)
 		poller_stop(poller);
-	else if (!count && reactor_now() - queue->last_work_ticks > reactor_linger_ticks())
-		doze(queue);
+	else if (count)
+		expect(queue);
+	else if (!spin_is_over(&queue->call.spin))
+		return 0;
+	else if (queue->calls_wanted)
+		interrupt_sleep(&queue->call, queue->ring->call_fd);
+	else
+		want_calls(queue, true);
 	return count;
-}
-
-static void called(struct watch *watch, uint32_t events)
-{
-	(void)events;
-	poller_start(&container_of(watch, struct initiator_queue, call)->poller);
-}
-
-static void nap_ended(struct timer *timer)
-{
-	poller_start(&container_of(timer, struct initiator_queue, nap)->poller);
 }
 
 static void publish(struct deferred *deferred)
 {
 	struct initiator_queue *queue = container_of(deferred, struct initiator_queue, publish);
 
-	want_calls(queue, false);
+	expect(queue);
 	virtio_ring_publish(queue->ring);
-	queue->last_work_ticks = reactor_now();
 	poller_start(&queue->poller);
 }
 
@@ -424,7 +464,9 @@ static bool take_back(struct initiator_queue *queue)
 	for (struct slot *slot; (slot = list_first(&queue->busy, struct slot, link));) {
 		struct bdev_io *io = vacate(queue, slot);
 
-		had_changes |= io->op != BDEV_READ && io->op != BDEV_FLUSH;
+		had_changes |= changes_data(io);
+		if (record_of(io))
+			unflushed_add_unknown(record_of(io), disk_of(io), io);
 		if (++io->hop.counts[REPLAYS] < MAX_REPLAYS)
 			bdev_io_list_append(&all, io);
 		else
@@ -447,10 +489,8 @@ static void halt(void *arg)
 	order->had_changes = take_back(queue);
 	queue->ring = NULL;
 	store_once(queue->broken, false);
-	poller_stop(&queue->poller);
+	interrupt_stop(&queue->call);
 	defer_cancel(&queue->publish);
-	watch_stop(&queue->call);
-	timer_stop(&queue->nap);
 	timer_stop(&queue->retry);
 	timer_start(&queue->deadline, order->deadline_ticks);
 }
@@ -473,8 +513,7 @@ struct initiator_queue *initiator_queue_create(struct reactor *reactor,
 	queue->news_fd = news_fd;
 	queue->poller.poll = poll_ring;
 	queue->publish.run = publish;
-	queue->call.ready = called;
-	queue->nap.expired = nap_ended;
+	queue->call.poller = &queue->poller;
 	queue->retry.expired = retry_now;
 	queue->deadline.expired = give_up;
 	list_init(&queue->busy);

@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include "unflushed.h"
+
 #include <penstock/bdev_module.h>
 #include <penstock/virtio.h>
 
@@ -44,6 +46,7 @@ struct initiator_command {
 struct initiator_channel {
 	struct bdev_channel base;
 	struct initiator_queue *queue;
+	struct unflushed *unflushed; /* the disk's, for that queue; NULL where it has no cache */
 };
 
 /* On the channel's reactor. */

@@ -11,6 +11,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -70,3 +71,10 @@ def serve(module: str) -> None:
         except Exception:
             reply = traceback.format_exc()
         REPLIES.write_text(reply)
+
+
+def count_interrupts(address: str) -> int:
+    """In the guest: the MSI-X interrupts that VFIO has had from a device since it was opened."""
+    lines = Path("/proc/interrupts").read_text().splitlines()
+    rows = [line.split()[1:] for line in lines if "vfio-msix" in line and address in line]
+    return sum(int(count) for row in rows for count in takewhile(str.isdigit, row))

@@ -8,6 +8,7 @@ import resource
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from guest.inside import count_interrupts
 from harness.blk import RANGE_MAY_UNMAP, attach_blk
 from harness.daemon import Daemon, RpcError
 from harness.disk import DiskError
@@ -193,6 +194,7 @@ def resets():
                 each.wait_for_progress(20)
                 daemon.rpc("bdev_nvme_reset_controller", name=name)
         yield "speed up"
+        assert count_interrupts(MAIN) and count_interrupts(SMALL)
         assert counters(daemon, "Nvme0")["resets"] == 4
 
 

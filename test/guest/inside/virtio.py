@@ -5,6 +5,7 @@ import functools
 import hashlib
 from contextlib import contextmanager
 
+from guest.inside import count_interrupts
 from harness.blk import attach_blk
 from harness.daemon import Daemon, RpcError
 from harness.load import Load
@@ -66,6 +67,7 @@ def verify_data(address, kind, packed):
         load.model[4 * KIB : 68 * KIB] = bytes(64 * KIB)
         disk.discard(MIB, MIB)
         disk.flush()
+        assert count_interrupts(address)
         (bdev,) = bdevs().values()
         digest = hashlib.sha256(load.model).hexdigest()
     yield bdev["driver_specific"]["virtio"], digest

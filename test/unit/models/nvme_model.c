@@ -4,6 +4,7 @@
 #include "support/test.h"
 
 #include <string.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #define DOORBELLS_SIZE (16 * KiB)
@@ -35,6 +36,7 @@ struct nvme_model *model_create(const char *address)
 	model->cap = NVME_PUT(NVME_CAP_MQES, 1023) | NVME_CAP_CQR | NVME_CAP_CSS_NVM;
 	model->version = NVME_VERSION(1, 4);
 	model->queue_count = MODEL_MAX_QUEUES;
+	model->vector_count = MODEL_MAX_QUEUES + 1;
 	model->identify = (struct nvme_identify_controller){
 		.sn = "one \xff  ",
 		.mn = "model",
@@ -178,6 +180,16 @@ static void complete(struct nvme_model *model, unsigned id, uint16_t cid, uint16
 	store_release(entry->status, status << 1 | queue->phase);
 	queue->cq_tail = next;
 	queue->phase ^= !next;
+	queue->interrupt_is_pending |= queue->interrupts && !model->drops_interrupts;
+}
+
+static void interrupt(struct nvme_model *model, unsigned id)
+{
+	if (!model->queues[id].interrupt_is_pending || load_once(model->vector_controls[id]) & 1)
+		return;
+	model->queues[id].interrupt_is_pending = false;
+	model->interrupts++;
+	CHECK_EQ(eventfd_write(model->vector_fds[id], 1), 0);
 }
 
 static void fetch(struct nvme_model *model, unsigned id)
@@ -243,9 +255,16 @@ static int create_queue(struct nvme_model *model, const struct nvme_command *com
 	CHECK(size >= 2 && size <= NVME_GET(NVME_CAP_MQES, model->cap) + 1);
 	CHECK(command->cdw11 & NVME_QUEUE_CONTIGUOUS);
 	if (command->opcode == NVME_ADMIN_CREATE_CQ) {
+		bool interrupts = command->cdw11 & NVME_CQ_INTERRUPTS;
+
+		if (interrupts && model->refuses_interrupts)
+			return NVME_INVALID_FIELD | NVME_STATUS_DNR;
+		CHECK(!interrupts ||
+		      (NVME_GET(NVME_CQ_VECTOR, command->cdw11) == id && id < model->vector_count));
 		*queue = (struct model_queue){
 			.completions = reach_pages(model, command->prp1, size << NVME_CQE_SHIFT),
 			.cq_size = size,
+			.interrupts = interrupts,
 			.phase = 1};
 		return NVME_SUCCESS;
 	}
@@ -389,6 +408,8 @@ static void step(struct nvme_model *model)
 		if (status != DEFERRED)
 			complete(model, next.queue, next.command.cid, status, result);
 	}
+	for (unsigned id = 1; id <= MODEL_MAX_QUEUES; id++)
+		interrupt(model, id);
 }
 
 static void *run(void *arg)
@@ -448,7 +469,8 @@ static void configure(struct nvme_model *model, uint32_t config)
 		stop(model);
 	} else if (config & NVME_CC_SHN && config & NVME_CC_EN) {
 		for (unsigned id = 1; id <= MODEL_MAX_QUEUES; id++)
-			CHECK(model->holds_admin || !model->queues[id].completions);
+			CHECK(model->holds_admin || !model->queues[id].completions ||
+			      NVME_GET(NVME_CC_SHN, config) == NVME_SHN_ABRUPT);
 		model->shutdowns++;
 		REGISTER(model, CSTS) |= NVME_PUT(NVME_CSTS_SHST, NVME_SHST_COMPLETE);
 	}
@@ -541,6 +563,20 @@ static void model_unmap(struct nvme_link *link, uint64_t iova, size_t size)
 	*map = (struct dma_buffer){0};
 }
 
+static unsigned model_connect_interrupts(struct nvme_link *link, const int *fds, unsigned count)
+{
+	LOCKED struct nvme_model *model = lock(link);
+
+	count = MIN(count, model->vector_count);
+	memcpy(model->vector_fds, fds, count * sizeof(*fds));
+	return count;
+}
+
+static volatile uint32_t *model_vector_control(struct nvme_link *link, unsigned vector)
+{
+	return &container_of(link, struct nvme_model, link)->vector_controls[vector];
+}
+
 static void model_isolate(struct nvme_link *link)
 {
 	LOCKED struct nvme_model *model = lock(link);
@@ -595,5 +631,7 @@ static void model_close(struct nvme_link *link)
 
 NVME_TRANSPORT(model, .name = "model", .open = model_open, .close = model_close,
 	       .read32 = model_read32, .write32 = model_write32, .ring = model_ring,
-	       .map = model_map, .unmap = model_unmap, .isolate = model_isolate,
+	       .map = model_map, .unmap = model_unmap,
+	       .connect_interrupts = model_connect_interrupts,
+	       .vector_control = model_vector_control, .isolate = model_isolate,
 	       .reset = model_reset);

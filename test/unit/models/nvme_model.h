@@ -18,6 +18,7 @@ struct model_queue {
 	struct nvme_completion *completions;
 	unsigned sq_size, sq_head, cq_size, cq_tail, phase;
 	bool rung;
+	bool interrupts, interrupt_is_pending;
 };
 
 struct model_pending {
@@ -32,6 +33,7 @@ struct nvme_model {
 	uint32_t version;
 	unsigned queue_count;
 	bool trapped_doorbells;
+	unsigned vector_count;
 	struct nvme_identify_controller identify;
 	struct nvme_identify_namespace namespaces[MODEL_NAMESPACES + 1]; /* by ID */
 	char *disks[MODEL_NAMESPACES + 1];
@@ -43,6 +45,7 @@ struct nvme_model {
 	bool never_ready, never_stops;
 	bool fatal, gone;
 	bool invents_completion;
+	bool drops_interrupts, refuses_interrupts;
 	unsigned failures; /* I/O commands to fail with... */
 	uint16_t failure_status;
 	uint16_t identify_status; /* for every namespace */
@@ -50,7 +53,7 @@ struct nvme_model {
 
 	/* What it has seen. */
 	unsigned opcodes[16], fua_writes, deallocating_zeroes;
-	unsigned enables, shutdowns, aborts, outer_resets, event_logs;
+	unsigned enables, shutdowns, aborts, outer_resets, event_logs, interrupts;
 	unsigned held, most_held;
 	bool isolated, is_open;
 
@@ -62,6 +65,8 @@ struct nvme_model {
 	uint32_t registers[16], *doorbells;
 	char *shadows, *event_indexes;
 	int event_cid;
+	int vector_fds[MODEL_MAX_QUEUES + 1];
+	uint32_t vector_controls[MODEL_MAX_QUEUES + 1];
 	unsigned seed;
 	struct model_queue queues[MODEL_MAX_QUEUES + 1];
 	struct model_pending pending[MODEL_MAX_PENDING];

@@ -1,0 +1,121 @@
+"""What guests are told when a remote disk is reset under writes that were not flushed."""
+
+import random
+
+import pytest
+
+from harness.blk import attach_blk
+from harness.disk import DiskError
+from harness.host import CORES, mask
+from harness.memory import KIB, MIB
+from harness.nvme_host import serve_nvme
+from harness.scsi import attach_scsi, outcome_of, serve_scsi
+from harness.serving import BDEV, create_bdev, image_path, iostat, serve_blk
+from harness.survival import delay
+
+DATA = b"d" * 4096
+
+
+class Remote:
+    """A back end on a file, and the bdev that `daemon` has on it."""
+
+    def __init__(self, daemon, back, kind):
+        self.daemon, self.back, self.kind = daemon, back, kind
+        where = {"trtype": "user", "traddr": str(self.serve()), "dev_type": kind}
+        [self.bdev] = daemon.rpc("bdev_virtio_attach_controller", name="V", **where)
+
+    def serve(self):
+        serve = serve_blk if self.kind == "blk" else serve_scsi
+        return serve(self.back, create_bdev(self.back, "uring"))
+
+    def restart(self, losing=None):
+        """`losing` is the offset of a block that is zeros again afterwards."""
+        self.back.kill()
+        if losing is not None:
+            with image_path(self.back).open("r+b") as image:
+                image.seek(losing)
+                image.write(bytes(512))
+        self.back.start()
+        self.serve()
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon("-m", mask(CORES))
+
+
+@pytest.fixture(params=["blk", "scsi"])
+def remote(daemon, start_daemon, request):
+    return Remote(daemon, start_daemon("-m", mask(CORES)), request.param)
+
+
+def test_each_guest_s_next_flush_fails_after_a_loss(daemon, remote):
+    first, second = daemon.rpc("bdev_split_create", base_bdev=remote.bdev, split_count=2)
+    with (
+        attach_blk(serve_blk(daemon, delay(daemon, first, 0, 0)), queue_count=2) as blk,
+        attach_scsi(serve_scsi(daemon, second, controller="scsi")) as scsi,
+    ):
+        blk.write(MIB, DATA)
+        scsi.flush()  # which also ends its writing through
+        for queue in (0, 1, 0):
+            blk.write(queue * len(DATA), DATA, queue)
+        scsi.write(0, DATA)
+        remote.restart(losing=len(DATA) + 512)
+        with pytest.raises(DiskError):
+            blk.flush()
+        assert f"bdev {remote.bdev} may have lost 4 unflushed writes" in daemon.log
+        # A hardware error, since Linux would repeat the command after a medium error.
+        assert outcome_of(scsi.submit_flush()).sense == 0x044400
+        remote.restart()
+        blk.flush()
+        scsi.flush()
+
+
+@pytest.mark.slow
+def test_no_flush_fails_where_nothing_was_lost(daemon, remote):
+    chance = random.Random(1)
+    with attach_blk(serve_blk(daemon, remote.bdev), queue_count=2) as disk:
+        for _ in range(2):
+            for _ in range(150):
+                offset, size = 512 * chance.randrange(600), 512 * chance.randint(1, 40)
+                if chance.random() < 0.6:
+                    disk.write(offset, chance.randbytes(size), chance.randrange(2))
+                else:
+                    chance.choice([disk.write_zeroes, disk.discard])(offset, size)
+            remote.restart()
+            disk.read(0, 512)
+        disk.flush()
+        assert daemon.log.count("none was lost") == 2
+
+        remote.restart(losing=0)
+        disk.flush()
+        assert daemon.log.count("unflushed") == 2
+
+
+def test_a_guest_that_never_flushes_is_flushed_for(daemon, remote):
+    with attach_blk(serve_blk(daemon, remote.bdev)) as disk:
+        for _ in range(20):
+            disk.write_zeroes(0, 16 * MIB)
+        assert 1 <= iostat(remote.back)["num_flush_ops"] <= 5
+        disk.write(64 * KIB, DATA)
+        remote.restart(losing=64 * KIB)
+        with pytest.raises(DiskError):
+            disk.flush()
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_a_drive_loses_nothing_only_if_it_shuts_down_before_its_reset(daemon, start_daemon, saves):
+    target = start_daemon()
+    target.rpc("bdev_error_create", base_name=create_bdev(target, "uring"))
+    folder = serve_nvme(target, f"EE_{BDEV}").parent
+    daemon.rpc("bdev_nvme_attach_controller", name="N", trtype="VFIOUSER", traddr=str(folder))
+    with attach_blk(serve_blk(daemon, "Nn1"), queue_count=2) as disk:
+        for queue in (0, 1, 0):
+            disk.write(0, DATA, queue)
+        if not saves:
+            fault = {"io_type": "flush", "error_type": "failure"}
+            target.rpc("bdev_error_inject_error", name=f"EE_{BDEV}", **fault)
+        daemon.rpc("bdev_nvme_reset_controller", name="N")
+        assert bool(disk.status(disk.submit_flush())) != saves
+        disk.flush()
+    assert f"{'has saved' if saves else 'may have lost'} 3 unflushed writes" in daemon.log
