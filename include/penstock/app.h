@@ -50,6 +50,9 @@ int app_set_log_topic(const char *topic, bool enabled);
 void app_stop(void);
 bool app_is_stopping(void);
 
+/* Has app_run() return this error, unless it has one already. It stops nothing. */
+void app_fail_at_exit(const struct error *err);
+
 /* Starts the subsystems and loads the rest of the configuration. A failure stops the program. */
 int app_start_init_wait(struct error *err);
 

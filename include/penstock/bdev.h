@@ -101,7 +101,9 @@ struct bdev_limits {
 	uint64_t max_transfer; /* of a read or a write */
 	uint64_t max_unmap;
 	uint64_t max_write_zeroes;
-	uint64_t boundary; /* no read or write crosses a multiple of this */
+	uint64_t boundary;   /* no read or write crosses a multiple of this */
+	bool stable_buffers; /* nobody else may change one in flight, so every transfer is bounced
+			      */
 };
 
 struct bdev {

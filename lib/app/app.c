@@ -45,10 +45,16 @@ bool app_is_stopping(void)
 	return app.stopping;
 }
 
+void app_fail_at_exit(const struct error *err)
+{
+	if (!app.failure.code)
+		app.failure = *err;
+}
+
 static void fail(const struct error *err)
 {
-	if (!app.failure.code && !(app.stopping && err->code == -ECANCELED))
-		app.failure = *err;
+	if (!app.stopping || err->code != -ECANCELED)
+		app_fail_at_exit(err);
 	app_stop();
 }
 

@@ -37,7 +37,7 @@ static void configure(void *arg)
 	channel->block_mask = bdev->block_size - 1;
 	channel->read_only = bdev->read_only;
 	channel->has_limits = limits->alignment || limits->max_segments || limits->max_transfer ||
-			      limits->boundary;
+			      limits->boundary || limits->stable_buffers;
 	channel_choose_direct_ops(channel);
 }
 

@@ -100,7 +100,8 @@ static bool needs_bounce(const struct bdev_limits *limits, const struct bdev_io 
 
 	if (!has_data(io->op))
 		return false;
-	if (limits->max_segments && io->iov_count > limits->max_segments)
+	if (limits->stable_buffers ||
+	    (limits->max_segments && io->iov_count > limits->max_segments))
 		return true;
 	if (!limits->alignment)
 		return false;

@@ -26,9 +26,9 @@ FORBIDDEN = {"uring": [], "aio": ["io_uring_setup"], "threads": ["io_uring_setup
 
 
 class FilteredDaemon(Daemon):
-    def __init__(self, engine, intercept):
+    def __init__(self, engine, intercept, forbid):
         super().__init__()
-        self.filter = Filter(str(self.dir / "filter"), FORBIDDEN[engine], intercept)
+        self.filter = Filter(str(self.dir / "filter"), [*FORBIDDEN[engine], *forbid], intercept)
 
     @property
     def command(self):
@@ -36,6 +36,9 @@ class FilteredDaemon(Daemon):
 
     def next_call(self, name):
         return self.filter.next_call(name, TIMEOUT_S)
+
+    def terminate(self):
+        self.process.terminate()
 
     def engine(self):
         maps = Path(f"/proc/{self.pid}/maps").read_text()
@@ -47,8 +50,8 @@ def filtered():
     """filtered(engine, *calls) starts a daemon on that engine, whose `calls` the test answers."""
     with ExitStack() as cleanup:
 
-        def start(engine, *intercept):
-            daemon = FilteredDaemon(engine, intercept)
+        def start(engine, *intercept, forbid=()):
+            daemon = FilteredDaemon(engine, intercept, forbid)
             cleanup.callback(daemon.close)
             cleanup.callback(daemon.filter.close)
             cleanup.callback(lambda: print(daemon.log))
@@ -170,6 +173,86 @@ def test_a_failed_flush_is_not_forgotten(filtered):
             assert disk.status(request) == status
         daemon.filter.close()
     assert "writes may be lost" in daemon.log
+    daemon.terminate()
+    assert daemon.wait() == 1
+
+
+def flush_status(socket):
+    with attach_blk(socket) as disk:
+        return disk.status(disk.submit_flush())
+
+
+def fail_the_hand_over(daemon, disk):
+    """The guest's rings stop, as at the end of a migration, so nobody is there to be told."""
+    disk.write(0, b"x" * 512)
+    with ThreadPoolExecutor() as pool:
+        stopping = pool.submit(disk.front_end.stop)
+        daemon.next_call("fdatasync").answer(-errno.EIO)
+        stopping.result()
+
+
+@pytest.mark.parametrize("forbid", [[], ["fsetxattr"]], ids=["attribute", "host_mark"])
+@pytest.mark.parametrize("ending", ["sigterm", "sigkill", "migration", "source_deleted"])
+def test_a_failed_flush_reaches_the_guest_through_the_next_daemon(
+    filtered, daemon, image, ending, forbid
+):
+    first = filtered("aio", "fdatasync", forbid=forbid)
+    socket = serve_image(daemon, image)
+    with attach_blk(serve_image(first, image)) as disk:
+        if ending == "sigterm":
+            disk.write(0, b"x" * 512)
+            first.terminate()
+            first.next_call("fdatasync").answer(-errno.EIO)
+            status = first.wait()
+        else:
+            fail_the_hand_over(first, disk)
+            wait_until(lambda: not is_locked(image), "the lock to go")
+    if ending == "sigkill":
+        first.kill()
+    elif ending == "source_deleted":
+        first.rpc("bdev_uring_delete", name=BDEV)
+    assert [flush_status(socket) for _ in range(2)] == [Status.IOERR] * 2
+    assert "an earlier writer could not flush" in daemon.log
+    assert daemon.rpc("bdev_get_bdevs")[0]["driver_specific"]["uring"]["flush_failed"]
+    if ending == "migration":
+        first.terminate()
+        status = first.wait()
+    if ending in ("sigterm", "migration"):
+        assert status == 1 and f"{image} could not be flushed" in first.log
+
+    daemon.rpc("bdev_clear_flush_failure", name=BDEV)
+    assert flush_status(socket) == Status.OK
+    daemon.restart()
+    assert flush_status(serve_image(daemon, image)) == Status.OK
+
+
+def test_a_failure_is_marked_before_its_flush_is_answered(filtered, daemon, image):
+    first = filtered("aio", "fdatasync", "fsetxattr")
+    with attach_blk(serve_image(first, image)) as disk:
+        flush = disk.submit_flush()
+        first.next_call("fdatasync").answer(-errno.EIO)
+        marking = first.next_call("fsetxattr")
+        disk.read(0, 512)
+        assert not flush.done
+        marking.proceed()
+        assert disk.status(flush) == Status.IOERR
+        first.kill()
+    assert flush_status(serve_image(daemon, image)) == Status.IOERR
+
+    # Its guest has been told, so deleting the bdev is the operator's other way to go on.
+    daemon.rpc("bdev_uring_delete", name=BDEV)
+    daemon.restart()
+    assert flush_status(serve_image(daemon, image)) == Status.OK
+
+
+def test_a_failure_that_cannot_be_marked_keeps_the_lock(filtered, image):
+    daemon = filtered("aio", "fdatasync", forbid=["fsetxattr", "mknodat"])
+    with attach_blk(serve_image(daemon, image)) as disk:
+        fail_the_hand_over(daemon, disk)
+    wait_until(lambda: "stays locked" in daemon.log, "the hand-over")
+    assert is_locked(image)
+    daemon.rpc("bdev_clear_flush_failure", name=BDEV)
+    assert not is_locked(image)
 
 
 def test_a_flush_is_not_answered_by_a_sync_that_began_before_it(filtered):
@@ -186,7 +269,7 @@ def test_a_flush_is_not_answered_by_a_sync_that_began_before_it(filtered):
         sync.proceed()
         for request in later:
             disk.result(request)
-        daemon.filter.close()
+        daemon.kill()
 
 
 def test_a_stalled_file_holds_up_no_other(filtered):

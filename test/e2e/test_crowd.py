@@ -1,6 +1,7 @@
 """A host full of guests, with no tuning and no huge pages."""
 
 import json
+import os
 import time
 
 import pytest
@@ -9,9 +10,10 @@ from harness.blk import attach_blk
 from harness.crowd import Crowd, serve_many
 from harness.daemon import BUILD
 from harness.host import CORES, cpu_seconds, mask, own_memory_bytes, times_scheduled
-from harness.load import Load
-from harness.memory import KIB, MIB
+from harness.layout import INDIRECT
+from harness.memory import KIB
 from harness.scsi import attach_scsi
+from harness.vhost_user import Message
 from harness.wait import wait_until
 
 
@@ -58,17 +60,29 @@ def test_guests_are_served_and_cost_little_when_silent(start_daemon, guests, dep
             )
 
 
-def test_a_deep_queue_starves_neither_a_shallow_nor_a_silent_one(daemon):
-    deep, shallow = serve_many(daemon, 2, "malloc")
-    with Crowd("queues=2", "depth=128", f"bytes={64 * KIB}", deep) as crowd:
-        wait_for_everyone(crowd, 1)
-        with attach_blk(shallow) as disk:
-            Load(disk, depth=1, size=MIB).run(100)
-            wait_until(
-                lambda: daemon.rpc("thread_get_stats")["threads"][0]["active_pollers_count"] < 3
-            )
-            disk.read(0, 512)
-        wait_for_everyone(crowd, 1)
+@pytest.mark.parametrize("flags", [["--poll-always"], []], ids=["shallow", "silent"])
+def test_a_deep_queue_starves_neither_a_shallow_nor_a_silent_one(start_daemon, flags):
+    """Each write of the deep queue numbers one block, so a read of it says how many went first."""
+    daemon = start_daemon(*flags)
+    [path] = serve_many(daemon, 1, "malloc")
+    with attach_blk(path, queue_count=2, queue_size=1024, event_idx=False) as disk:
+        deep, other = disk.queues
+        # The deep queue's interrupt is the other's kick, which so comes while the reactor is busy.
+        bell = os.eventfd(0, os.EFD_CLOEXEC)
+        disk.front_end.connection.set_vring_fd(Message.SET_VRING_CALL, deep.index, bell)
+        disk.front_end.connection.set_vring_fd(Message.SET_VRING_KICK, other.index, bell)
+        disk.front_end.connection.sync()
+        os.close(bell)
+        if not flags:
+            wait_until(lambda: daemon.rpc("framework_get_reactors")["reactors"][0]["in_interrupt"])
+        with daemon.frozen():
+            writes = [
+                disk.submit_write(0, number.to_bytes(8, "big") * 2 * KIB, layout=INDIRECT)
+                for number in range(1, 1001)
+            ]
+            read = disk.submit_read(0, 512, queue=other.index)
+        assert int.from_bytes(disk.result(read)[:8], "big") <= 200
+        wait_until(lambda: deep.reap() == 0 and writes[-1].done, "the deep queue")
 
 
 def test_a_guest_that_waits_for_its_limit_keeps_no_reactor_polling(daemon):

@@ -164,13 +164,34 @@ def test_requests_at_the_limits_are_served(client):
 
 
 def test_a_client_that_does_not_read_delays_nobody(daemon, client):
-    client.send(call("x" * (MAX_BYTES - 100)))
+    long_id = "x" * (MAX_BYTES - 100)
+    client.send(call(long_id))
+    client.send(notification("log_set_level", level="INFO"))
     assert client.socket.recv(1, socket.MSG_PEEK) == b"{"
+    # Another is answered in the midst of that reply, and so before the call behind it has run.
     assert daemon.rpc("log_get_level") == "NOTICE"
+    assert client.receive()["id"] == long_id
+    assert client.ask(call(long_id[:1]))["result"] == "INFO"
+    client.send(call(long_id))
+    assert client.socket.recv(1, socket.MSG_PEEK) == b"{"
     daemon.stop()
 
 
-def test_a_flood_delays_nobody(daemon, client):
+@pytest.mark.parametrize("as_batch", [False, True], ids=["single_calls", "batch"])
+def test_a_flood_delays_nobody(daemon, connect, as_batch):
+    """The level that the second client reads says how far the flood had come by then."""
+    flooder, other = connect(daemon), connect(daemon)
+    flood = [notification("log_set_level", level=level) for level in ["INFO"] * 3 + ["ERROR"] * 9]
+    for client in (other, flooder):
+        client.ask(call())
+    with daemon.frozen():
+        flooder.send(flood if as_batch else "".join(map(json.dumps, flood)).encode())
+        other.send(call())
+    assert other.receive()["result"] != "ERROR"
+    assert flooder.ask(call())["result"] == "ERROR"
+
+
+def test_a_flood_does_not_hold_up_a_stop(daemon, client):
     requests = json.dumps(notification("log_set_level", level="INFO")).encode() * 1000
 
     def flood():

@@ -15,10 +15,20 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-NAMES = ("seccomp", "io_setup", "io_uring_setup", "fallocate", "fdatasync", "preadv2", "pwritev2")
+NAMES = (
+    "seccomp",
+    "io_setup",
+    "io_uring_setup",
+    "fallocate",
+    "fdatasync",
+    "preadv2",
+    "pwritev2",
+    "fsetxattr",
+    "mknodat",
+)
 NUMBERS = {
-    "x86_64": dict(zip(NAMES, (317, 206, 425, 285, 75, 327, 328), strict=True)),
-    "aarch64": dict(zip(NAMES, (277, 0, 425, 47, 83, 286, 287), strict=True)),
+    "x86_64": dict(zip(NAMES, (317, 206, 425, 285, 75, 327, 328, 190, 259), strict=True)),
+    "aarch64": dict(zip(NAMES, (277, 0, 425, 47, 83, 286, 287, 7, 33), strict=True)),
 }[platform.machine()]
 
 # From linux/filter.h, linux/seccomp.h and linux/prctl.h.

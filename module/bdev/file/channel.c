@@ -2,7 +2,7 @@
  * One file bdev on one reactor: which road each request takes, and what its result means.
  *
  * The kernel reports a failed write-back once, to whichever sync comes first, and drops the data.
- * So a disk runs one sync at a time, its channels taking turns, and remembers a failure for good.
+ * So a disk runs one sync at a time, its channels taking turns, and remembers a failure.
  * One sync serves all the flushes that were waiting on its channel when it began.
  */
 #include "file.h"
@@ -48,8 +48,10 @@ static void job_returned(struct message *message)
 static void run_job(struct helper_job *work)
 {
 	struct file_job *job = container_of(work, struct file_job, work);
+	struct file_channel *channel = channel_of(job->io);
 
-	job->status = image_execute(channel_of(job->io)->image, job->io);
+	job->status = job->io->op == BDEV_FLUSH ? file_sync(disk_of(channel))
+						: image_execute(channel->image, job->io);
 }
 
 static void return_job(struct helper_job *work)
@@ -100,12 +102,17 @@ void file_queue_answered(struct bdev_io *io, int64_t result)
 	while (unlikely(channel->awaiting_queue.first) && channel->queued < FILE_MAX_QUEUED)
 		enqueue(channel, bdev_io_list_take(&channel->awaiting_queue));
 
-	if (likely(result == (int64_t)io->length))
+	if (likely(result == (int64_t)io->length)) {
 		finish(channel, io, 0);
-	else if (io->op == BDEV_FLUSH ? result == -ECANCELED : worth_repeating(result))
+	} else if (io->op == BDEV_FLUSH) {
+		if (result != -ECANCELED)
+			file_sync_failed(disk_of(channel), result);
+		start_job(channel, io); /* which marks the file, before anybody has an answer */
+	} else if (worth_repeating(result)) {
 		start_job(channel, io);
-	else
+	} else {
 		finish(channel, io, result);
+	}
 }
 
 /* Flushes. */
@@ -150,21 +157,13 @@ static void pass_sync_turn(struct file_channel *channel)
 		reactor_post(next->reactor, &next->sync_turn);
 }
 
-void file_sync_failed(struct file_disk *disk, int status)
-{
-	if (!__atomic_exchange_n(&disk->sync_failed, true, __ATOMIC_RELAXED))
-		log_error(
-			"bdev %s: cannot flush %s: %s; writes may be lost, so every flush fails until the bdev is deleted and created again",
-			disk->bdev.name, disk->path, strerror(-status));
-}
-
-static void finish_sync(struct file_channel *channel, struct bdev_io *carrier, int status)
+static void finish_sync(struct file_channel *channel, struct bdev_io *carrier)
 {
 	struct bdev_io_list covered = channel->flushes_covered;
+	int status = load_once(disk_of(channel)->sync_failed) ? -EIO : 0;
 
 	if (status)
-		file_sync_failed(disk_of(channel), status);
-	status = load_once(disk_of(channel)->sync_failed) ? -EIO : 0;
+		store_once(disk_of(channel)->failure_told, true);
 	pass_sync_turn(channel);
 	if (channel->flushes_waiting.first)
 		ask_for_sync_turn(channel);
@@ -180,8 +179,12 @@ static COLD int report_failure(struct file_channel *channel, const struct bdev_i
 							 [BDEV_WRITE] = "write",
 							 [BDEV_UNMAP] = "unmap",
 							 [BDEV_WRITE_ZEROES] = "zero"};
-	const struct file_disk *disk = disk_of(channel);
+	struct file_disk *disk = disk_of(channel);
 
+	/* Such a write includes a sync, which may have taken the error that was due to another. */
+	if (disk->image.writes_through && io->op != BDEV_READ &&
+	    (status == -EIO || status == -ENOSPC))
+		file_sync_failed(disk, status);
 	log_limited(&channel->log_limit, LOG_LEVEL_ERROR,
 		    "bdev %s: cannot %s %" PRIu64 " bytes at %" PRIu64 " of %s: %s",
 		    disk->bdev.name, verbs[io->op], io->length, io->offset, disk->path,
@@ -192,7 +195,7 @@ static COLD int report_failure(struct file_channel *channel, const struct bdev_i
 static void finish(struct file_channel *channel, struct bdev_io *io, int status)
 {
 	if (unlikely(io->op == BDEV_FLUSH))
-		finish_sync(channel, io, status);
+		finish_sync(channel, io);
 	else
 		bdev_complete(io, likely(status == 0) ? 0 : report_failure(channel, io, status));
 }

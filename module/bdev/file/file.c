@@ -1,14 +1,9 @@
-/*
- * The life of a file bdev, on the control thread.
- *
- * The write lock is an OFD lock on the descriptor that does the I/O. The kernel keeps such a lock
- * until the last request on the descriptor has ended, so whoever gets it next knows that no write
- * of a killed daemon is still to land.
- */
+/* The life of a file bdev, on the control thread. */
 #include "file.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <penstock/app.h>
 #include <penstock/env.h>
 #include <penstock/rpc.h>
 #include <string.h>
@@ -16,31 +11,39 @@
 #define LOCK_PATIENCE_S 5
 #define LOCK_RETRY_US 5000
 
-static int set_lock(const struct image *image, short type)
+static int refuse_used(const char *path, struct error *err)
 {
-	struct flock whole_file = {.l_type = type, .l_whence = SEEK_SET};
-
-	return fcntl(image->fd, F_OFD_SETLK, &whole_file) < 0 ? -errno : 0;
+	return error_set(
+		err, -EBUSY,
+		"%s is in use on this host: it or a partition of it is mounted, is swap, or is under another device (see lsblk and losetup); release it, or set readonly",
+		path);
 }
 
 static int take_over(void *arg)
 {
-	const struct image *image = arg;
-	int rc = set_lock(image, F_WRLCK);
+	struct file_disk *disk = arg;
+	int rc = image_lock(&disk->image, &disk->claim_fd);
 
+	if (rc < 0)
+		return rc;
+	file_inherit_failure(disk);
 	/* Another host may have written since these pages were cached. */
-	if (rc == 0 && !image->direct)
-		posix_fadvise(image->fd, 0, 0, POSIX_FADV_DONTNEED);
-	return rc;
+	if (!disk->image.direct)
+		posix_fadvise(disk->image.fd, 0, 0, POSIX_FADV_DONTNEED);
+	return 0;
 }
 
 static int hand_over(void *arg)
 {
-	const struct image *image = arg;
-	int rc = image_sync(image);
+	struct file_disk *disk = arg;
 
-	set_lock(image, F_UNLCK);
-	return rc;
+	if (file_sync(disk) == 0 || load_once(disk->failure_marked))
+		image_unlock(&disk->image, &disk->claim_fd);
+	else
+		log_error(
+			"bdev %s: %s stays locked, since its next writer could not learn of the failed flush",
+			disk->bdev.name, disk->path);
+	return 0;
 }
 
 static int activate_wait(struct bdev *bdev, struct error *err)
@@ -51,13 +54,17 @@ static int activate_wait(struct bdev *bdev, struct error *err)
 
 	if (disk->opened_read_only)
 		return 0;
-	while ((rc = blocking_call_wait(take_over, &disk->image)) == -EAGAIN || rc == -EACCES) {
-		if (env_ticks() > deadline_ticks)
-			return error_set(
-				err, -EBUSY,
-				"bdev %s: %s is locked by another program or bdev, which did not let go within %d s; stop that one first",
-				bdev->name, disk->path, LOCK_PATIENCE_S);
+	while (((rc = blocking_call_wait(take_over, disk)) == -EAGAIN || rc == -EBUSY) &&
+	       env_ticks() < deadline_ticks)
 		fiber_sleep_wait(LOCK_RETRY_US);
+	if (rc == -EAGAIN)
+		return error_set(
+			err, -EBUSY,
+			"bdev %s: %s is locked by another program or bdev, which did not let go within %d s; stop that one first",
+			bdev->name, disk->path, LOCK_PATIENCE_S);
+	if (rc == -EBUSY) {
+		refuse_used(disk->path, err);
+		return error_prefix(err, "bdev %s", bdev->name);
 	}
 	if (rc < 0)
 		return error_set(
@@ -70,10 +77,34 @@ static int activate_wait(struct bdev *bdev, struct error *err)
 static void deactivate_wait(struct bdev *bdev)
 {
 	struct file_disk *disk = file_disk_of(bdev);
-	int rc = disk->opened_read_only ? 0 : blocking_call_wait(hand_over, &disk->image);
+
+	if (!disk->opened_read_only)
+		blocking_call_wait(hand_over, disk);
+}
+
+static int clear_failure(void *arg)
+{
+	struct file_disk *disk = arg;
+	int rc = file_forget_failure(disk);
+
+	if (rc == 0 && !disk->bdev.activations)
+		image_unlock(&disk->image, &disk->claim_fd);
+	return rc;
+}
+
+int file_clear_failure_wait(struct bdev *bdev, struct error *err)
+{
+	struct file_disk *disk = file_disk_of(bdev);
+
+	bdev_pause_wait(bdev);
+
+	int rc = blocking_call_wait(clear_failure, disk);
 
 	if (rc < 0)
-		file_sync_failed(disk, rc);
+		error_set(err, rc, "bdev %s: cannot remove the mark of a failed flush from %s: %s",
+			  bdev->name, disk->path, strerror(-rc));
+	bdev_resume_wait(bdev);
+	return rc;
 }
 
 static int open_wait(struct bdev *bdev, struct error *err)
@@ -164,6 +195,10 @@ static void describe(const struct bdev *bdev, json_t *specific)
 						 disk->block_size_given, "readonly",
 						 disk->opened_read_only, "fallocate",
 						 disk->aio_fallocate, "nowait", false));
+	if (disk->image.needs_stable_buffers)
+		json_object_set_new(details, "bounced", json_true());
+	if (load_once(disk->sync_failed))
+		json_object_set_new(details, "flush_failed", json_true());
 	json_object_set_new(specific, bdev->ops == &file_aio_ops ? "aio" : "uring", details);
 }
 
@@ -184,15 +219,27 @@ static void save_config(const struct bdev *bdev, json_t *calls)
 
 static int close_image(void *arg)
 {
-	close_fd(&((struct image *)arg)->fd);
+	struct file_disk *disk = arg;
+
+	close_fd(&disk->claim_fd);
+	close_fd(&disk->image.fd);
 	return 0;
 }
 
 static void destroy_wait(struct bdev *bdev)
 {
 	struct file_disk *disk = file_disk_of(bdev);
+	struct error err;
 
-	blocking_call_wait(close_image, &disk->image);
+	/* The source of a migration is deleted too, and its guest has yet to hear. */
+	if (disk->sync_failed && app_is_stopping()) {
+		error_set(&err, -EIO, "%s could not be flushed, so writes to it may be lost",
+			  disk->path);
+		app_fail_at_exit(&err);
+	} else if (disk->failure_told) {
+		blocking_call_wait(clear_failure, disk);
+	}
+	blocking_call_wait(close_image, disk);
 	pthread_mutex_destroy(&disk->sync_lock);
 	free(disk->path);
 	free(disk);
@@ -220,9 +267,12 @@ static int open_image(void *arg)
 {
 	const struct opening *opening = arg;
 	const struct file_options *options = opening->options;
+	int rc = image_open(opening->image, options->filename, options->readonly,
+			    options->block_size, opening->err);
 
-	return image_open(opening->image, options->filename, options->readonly, options->block_size,
-			  opening->err);
+	if (rc == 0 && !options->readonly && image_is_used_by_host(opening->image))
+		return refuse_used(options->filename, opening->err);
+	return rc;
 }
 
 static void describe_image(struct bdev *bdev, const struct image *image)
@@ -230,6 +280,7 @@ static void describe_image(struct bdev *bdev, const struct image *image)
 	bdev->block_size = image->block_size;
 	bdev->physical_block_size = image->physical_block_size;
 	bdev->limits.alignment = image->alignment;
+	bdev->limits.stable_buffers = image->needs_stable_buffers;
 	if (is_power_of_two(image->hole_alignment) && image->hole_alignment <= MiB)
 		bdev->unmap_granularity = MAX(image->hole_alignment, image->physical_block_size);
 	bdev->native_ops = BIT(BDEV_READ);
@@ -249,7 +300,7 @@ int file_create_wait(const struct file_options *options, const struct bdev_ops *
 	struct opening opening = {&disk->image, options, err};
 	struct bdev *bdev = &disk->bdev;
 
-	disk->image.fd = -1;
+	disk->image.fd = disk->claim_fd = -1;
 	disk->path = string_copy(options->filename);
 	disk->opened_read_only = options->readonly;
 	disk->block_size_given = options->block_size != 0;

@@ -16,8 +16,10 @@
 struct image {
 	int fd;
 	bool is_device;
-	bool in_memory; /* on tmpfs, where a transfer is a copy and waits for no device */
-	bool direct;	/* O_DIRECT */
+	bool in_memory;	     /* on tmpfs, where a transfer is a copy and waits for no device */
+	bool direct;	     /* O_DIRECT */
+	bool writes_through; /* O_DSYNC */
+	bool needs_stable_buffers;
 	uint32_t block_size;
 	uint32_t physical_block_size;
 	uint32_t alignment;	 /* that buffers need; 0 for none */
@@ -41,11 +43,22 @@ static inline int image_rw_flags(const struct bdev_io *io)
 /* `block_size` may be 0, to take the device's. */
 int image_open(struct image *image, const char *path, bool read_only, uint32_t block_size,
 	       struct error *err);
+/* Another descriptor of the same file, whatever has become of its path; or -1, with errno. */
+int image_reopen(const struct image *image, int flags);
 int image_size(const struct image *image, uint64_t *size);
-/* Carries out the whole of any request. -ENODATA means that the file has shrunk. */
+/* Carries out the whole of any request but a flush. -ENODATA means that the file has shrunk. */
 int image_execute(const struct image *image, const struct bdev_io *io);
 int image_sync(const struct image *image);
 int image_extent(const struct image *image, uint64_t offset, uint64_t *length);
+
+/* lock.c. These block too. */
+
+/* Whether it is mounted, is swap, or is under another block device. */
+bool image_is_used_by_host(const struct image *image);
+/* -EAGAIN where another has the lock, and -EBUSY where the host uses it. `claim_fd` begins as -1.
+ */
+int image_lock(const struct image *image, int *claim_fd);
+void image_unlock(const struct image *image, int *claim_fd);
 
 /* file.c */
 
@@ -55,9 +68,14 @@ struct file_disk {
 	char *path;
 	bool opened_read_only;
 	bool block_size_given, aio_fallocate; /* only to be shown as they were given */
+	int claim_fd;
+
+	/* Atomic; see flush_failure.c. */
+	bool sync_failed;
+	bool failure_marked; /* where the next writer will find it */
+	bool failure_told;   /* a flush has been answered with it */
 
 	/* Shared by the reactors; see channel.c. */
-	bool sync_failed;
 	pthread_mutex_t sync_lock;
 	struct list sync_turns; /* channels; the first is syncing */
 };
@@ -80,6 +98,17 @@ struct file_options {
 int file_create_wait(const struct file_options *options, const struct bdev_ops *ops,
 		     struct error *err);
 int file_rescan_wait(struct bdev *bdev, struct error *err);
+int file_clear_failure_wait(struct bdev *bdev, struct error *err);
+
+/* flush_failure.c */
+
+/* From any thread. Every later flush of the disk fails, and the next file_sync() marks the file. */
+void file_sync_failed(struct file_disk *disk, int status);
+
+/* For helper threads. A sync fails where any before it has. */
+int file_sync(struct file_disk *disk);
+void file_inherit_failure(struct file_disk *disk);
+int file_forget_failure(struct file_disk *disk);
 
 /* channel.c */
 
@@ -121,9 +150,6 @@ void file_submit(struct bdev_channel *base, struct bdev_io *io);
 
 /* The queue's answer: the bytes moved, or an error. */
 void file_queue_answered(struct bdev_io *io, int64_t result);
-
-/* From any thread. Every later flush of the disk fails. */
-void file_sync_failed(struct file_disk *disk, int status);
 
 /* queue.c: one queue for each reactor, shared by all of its file bdevs. */
 

@@ -14,21 +14,22 @@
 
 #define DEFAULT_BLOCK_SIZE 512
 #define MAX_ALIGNMENT 4096 /* that the bdev layer can bounce to */
+#define ZFS_SUPER_MAGIC 0x2fc12fc1
 
-/* The logical block size of the disk or partition that a file system is on, or 0. */
-static uint32_t sector_size_under(dev_t device)
+/* A number that the kernel gives about a disk, or about a partition's disk; or 0. */
+static uint32_t queue_attribute(dev_t device, const char *name)
 {
 	static const char *const folders[] = {"queue", "../queue"};
-	char text[16] = "";
+	char text[16];
 
 	for (size_t i = 0; i < ARRAY_SIZE(folders); i++) {
-		AUTO_FREE char *path = string_printf("/sys/dev/block/%u:%u/%s/logical_block_size",
-						     major(device), minor(device), folders[i]);
+		AUTO_FREE char *path = string_printf("/sys/dev/block/%u:%u/%s/%s", major(device),
+						     minor(device), folders[i], name);
 
 		if (read_first_line(path, text, sizeof(text)))
-			break;
+			return strtoul(text, NULL, 10);
 	}
-	return strtoul(text, NULL, 10);
+	return 0;
 }
 
 /* What O_DIRECT needs of offsets, lengths and addresses in a regular file; 0 if it cannot work. */
@@ -46,7 +47,7 @@ static uint32_t direct_alignment(int fd, const struct stat *status, const struct
 	(void)fd;
 #endif
 	/* A trial read would prove nothing, since a hole takes any alignment. */
-	return sector_size_under(status->st_dev) ?: MAX_ALIGNMENT;
+	return queue_attribute(status->st_dev, "logical_block_size") ?: MAX_ALIGNMENT;
 }
 
 /* Returns the alignment for O_DIRECT, as direct_alignment() does, or an error. */
@@ -96,6 +97,50 @@ static int choose_caching(struct image *image, uint32_t alignment)
 	return 0;
 }
 
+/*
+ * A guest may change a page while it is being written, or read into one page twice at once. What
+ * takes a checksum or a parity of that very page then stores or reports a wrong one.
+ */
+static bool checksums_in_place(const struct image *image, const struct stat *status)
+{
+	struct statfs system;
+	int flags = 0;
+
+	if (image->is_device)
+		return queue_attribute(status->st_rdev, "stable_writes");
+	if (fstatfs(image->fd, &system) < 0 || system.f_type == ZFS_SUPER_MAGIC)
+		return true;
+	/* An overlay hides the type of what is under it, but not that Btrfs counts no inodes. */
+	if (system.f_type == BTRFS_SUPER_MAGIC ||
+	    (system.f_type == OVERLAYFS_SUPER_MAGIC && !system.f_files))
+		return ioctl(image->fd, FS_IOC_GETFLAGS, &flags) < 0 || !(flags & FS_NOCOW_FL);
+	return queue_attribute(status->st_dev, "stable_writes");
+}
+
+int image_reopen(const struct image *image, int flags)
+{
+	char path[32];
+
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", image->fd);
+	return open(path, flags | O_CLOEXEC);
+}
+
+/*
+ * A device has no place for a mark that another host would see, so a guest could migrate away from
+ * a failed write-back unawares. No write is left to one, then. F_SETFL cannot set this flag.
+ */
+static int write_through(struct image *image)
+{
+	int fd = image_reopen(image, O_RDWR | O_DSYNC);
+
+	if (fd < 0)
+		return -errno;
+	close_fd(&image->fd);
+	image->fd = fd;
+	image->writes_through = true;
+	return 0;
+}
+
 /* Others have a cache on another machine, or device numbers that change with each container. */
 static bool is_on_local_file_system(int fd)
 {
@@ -124,7 +169,7 @@ static bool can_be_image(const struct stat *status)
 	return S_ISREG(status->st_mode) || S_ISBLK(status->st_mode);
 }
 
-static int configure(struct image *image)
+static int configure(struct image *image, bool read_only)
 {
 	struct stat status;
 
@@ -136,8 +181,13 @@ static int configure(struct image *image)
 
 	int alignment =
 		S_ISBLK(status.st_mode) ? examine_device(image) : examine_file(image, &status);
+	int rc = alignment < 0 ? alignment : choose_caching(image, alignment);
 
-	return alignment < 0 ? alignment : choose_caching(image, alignment);
+	if (rc < 0)
+		return rc;
+	image->needs_stable_buffers =
+		image_uses_device(image) && checksums_in_place(image, &status);
+	return image->is_device && !image->direct && !read_only ? write_through(image) : 0;
 }
 
 int image_open(struct image *image, const char *path, bool read_only, uint32_t block_size,
@@ -153,7 +203,7 @@ int image_open(struct image *image, const char *path, bool read_only, uint32_t b
 
 	image->fd = open(path, (read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
 
-	int rc = image->fd < 0 ? -errno : configure(image);
+	int rc = image->fd < 0 ? -errno : configure(image, read_only);
 
 	if (rc == 0)
 		return 0;

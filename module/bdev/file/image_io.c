@@ -109,8 +109,6 @@ int image_sync(const struct image *image)
 int image_execute(const struct image *image, const struct bdev_io *io)
 {
 	switch (io->op) {
-	case BDEV_FLUSH:
-		return image_sync(image);
 	case BDEV_UNMAP:
 		return unmap(image, io);
 	case BDEV_WRITE_ZEROES:

@@ -47,6 +47,17 @@ static int aio_rescan_wait(const void *args, json_t **result, struct error *err)
 	return rescan_wait(args, &file_aio_ops, err);
 }
 
+static int clear_flush_failure_wait(const void *args, json_t **result, struct error *err)
+{
+	const char *name = ((const struct bdev_name_args *)args)->name;
+	struct bdev *bdev = bdev_get_of_kind(name, &file_aio_ops, NULL);
+
+	(void)result;
+	if (!bdev && !(bdev = bdev_get_of_kind(name, &file_uring_ops, err)))
+		return err->code;
+	return file_clear_failure_wait(bdev, err);
+}
+
 #define CREATE_PARAMS                                                                      \
 	RPC_REQUIRED(name, "The new bdev's name"),                                         \
 		RPC_REQUIRED(filename, "The path of a raw image or a block device"),       \
@@ -70,6 +81,9 @@ RPC_METHOD(bdev_uring_rescan, uring_rescan_wait, struct bdev_name_args, RPC_RUNT
 
 RPC_METHOD_LIKE(bdev_aio_rescan, aio_rescan_wait, bdev_uring_rescan,
 		"Gives a bdev from bdev_aio_create the size that its file has now.");
+
+RPC_METHOD_LIKE(bdev_clear_flush_failure, clear_flush_failure_wait, bdev_uring_rescan,
+		"Lets a file bdev's flushes succeed again, after one has failed in any daemon.");
 
 BDEV_DELETE_METHOD(bdev_uring_delete, file_uring_ops,
 		   "Deletes a bdev from bdev_uring_create. Its file stays.");

@@ -29,4 +29,5 @@ COMMANDS = [
         flag("--fallocate", "ignored: unmap and write zeroes always work"),
         flag("--no-wait", "ignored", param="nowait"),
     ),
+    Command("bdev_clear_flush_failure", "Let a file bdev's flushes succeed again.", NAME),
 ]
