@@ -11,7 +11,8 @@ from harness.crowd import Crowd, serve_many
 from harness.daemon import BUILD
 from harness.host import CORES, cpu_seconds, mask, own_memory_bytes, times_scheduled
 from harness.layout import INDIRECT
-from harness.memory import KIB
+from harness.load import Load
+from harness.memory import KIB, MIB
 from harness.scsi import attach_scsi
 from harness.vhost_user import Message
 from harness.wait import wait_until

@@ -15,6 +15,8 @@ from harness.serving import CONTROLLER, serve_blk
 from harness.wait import wait_until
 
 SECTORS = 128 * MIB // 512
+MAPPED = "/dev/mapper/m"
+EXT4, BTRFS = "mkfs.ext4 -q {} 4M", "mkfs.btrfs -q --mixed {}"
 
 
 @functools.cache
@@ -49,6 +51,10 @@ def loop_device(options=""):
 def mapped(table):
     create = f"dmsetup create --noudevsync m --table '0 {SECTORS} {table}'; dmsetup mknodes"
     return until(create, "dmsetup remove --noudevsync --retry m")
+
+
+def mounted(device, make=EXT4):
+    return until(f"{make.format(device)}; mount {device} /mnt", "umount /mnt")
 
 
 def remap(table):
@@ -104,7 +110,7 @@ def used_device(use):
         elif use == "mapper":
             using = mapped(f"linear {device} 0")
         else:
-            using = until(f"mkfs.ext4 -q {device} 4M; mount {device} /mnt", "umount /mnt")
+            using = mounted(device)
         with using:
             yield refusal(path)
             yield refusal(path, readonly=True)
@@ -112,14 +118,11 @@ def used_device(use):
 
 
 def mounted_after_creation():
-    with loop_device() as device, served(device) as disk:
-        with until(f"mkfs.ext4 -q {device} 4M; mount {device} /mnt", "umount /mnt"):
-            write = disk.submit_write(0, b"x" * 4 * KIB)
-            disk.front_end.start_device(disk.queues)
-            wait_until(
-                lambda: write.done or "is in use on this host" in daemon(0).log, "the refusal"
-            )
-            yield sh(f"head -c 4 {device} | tr -d '\\0'")
+    with loop_device() as device, served(device) as disk, mounted(device):
+        write = disk.submit_write(0, b"x" * 4 * KIB)
+        disk.front_end.start_device(disk.queues)
+        wait_until(lambda: write.done or "is in use on this host" in daemon(0).log, "the refusal")
+        yield sh(f"head -c 4 {device} | tr -d '\\0'")
 
 
 def migration():
@@ -138,7 +141,7 @@ def migration():
 
 
 def failed_flush_of_a_device():
-    with loop_device() as device, mapped(f"linear {device} 0"), served("/dev/mapper/m") as first:
+    with loop_device() as device, mapped(f"linear {device} 0"), served(MAPPED) as first:
         first.front_end.start()
         first.write(0, b"x" * 512)
         remap(f"flakey {device} 0 0 1000")
@@ -148,7 +151,7 @@ def failed_flush_of_a_device():
         daemon(0).start()
         daemon(0).rpc("bdev_uring_create", name="f", filename=device, readonly=True)
         serve_blk(daemon(0), "f")
-        with served("/dev/mapper/m", 1) as second:
+        with served(MAPPED, 1) as second:
             second.front_end.start()
             yield second.status(second.submit_flush()) == Status.OK
     yield [name for name in os.listdir("/dev/shm") if name.startswith("penstock")]
@@ -175,17 +178,16 @@ def write_changing_page(disk, offset):
 
 def btrfs(attribute):
     """A delay under the file system keeps a write in flight after its checksum is taken."""
-    with loop_device() as device, mapped(f"linear {device} 0"):
-        with until("mkfs.btrfs -q --mixed /dev/mapper/m; mount /dev/mapper/m /mnt", "umount /mnt"):
-            sh(f"touch /mnt/image; chattr {attribute} /mnt/image; truncate -s 4M /mnt/image")
-            remap(f"delay {device} 0 0 {device} 0 50")
-            with served("/mnt/image", block_size=4 * KIB) as disk:
-                disk.front_end.start()
-                for block in range(4):
-                    write_changing_page(disk, block * 4 * KIB)
-                yield disk.status(disk.submit_read(0, 16 * KIB)) == Status.OK
-                yield daemon(0).rpc("bdev_get_bdevs", name="f")[0]["driver_specific"]["uring"]
-            remap(f"linear {device} 0")
+    with loop_device() as device, mapped(f"linear {device} 0"), mounted(MAPPED, BTRFS):
+        sh(f"touch /mnt/image; chattr {attribute} /mnt/image; truncate -s 4M /mnt/image")
+        remap(f"delay {device} 0 0 {device} 0 50")
+        with served("/mnt/image", block_size=4 * KIB) as disk:
+            disk.front_end.start()
+            for block in range(4):
+                write_changing_page(disk, block * 4 * KIB)
+            yield disk.status(disk.submit_read(0, 16 * KIB)) == Status.OK
+            yield daemon(0).rpc("bdev_get_bdevs", name="f")[0]["driver_specific"]["uring"]
+        remap(f"linear {device} 0")
 
 
 def device_that_needs_stable_pages():
