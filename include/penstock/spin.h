@@ -15,23 +15,23 @@
 
 /* Belongs to one reactor at a time. All zeros to begin with. */
 struct spin {
-	/* The owner's to set. */
-	uint64_t least_ticks; /* it spins this long, whether that pays or not; from any thread */
-	unsigned relays;      /* other threads that its event must wake on the way to the reactor */
+	uint64_t since_ticks; /* when the last gap began or ended */
+	int32_t balance_ticks;
+	uint8_t gaps_in_debt;
+	bool is_expecting;
 
-	uint64_t since_ticks, until_ticks;
-	int64_t balance_ticks;
-	unsigned waits_in_debt;
-	bool is_waiting;
+	/* The owner's to set. */
+	uint8_t relays;	      /* other threads that its event must wake on the way to the reactor */
+	uint64_t least_ticks; /* it spins this long, whether that pays or not; from any thread */
 };
 
 /*
- * A wait begins: a device has been given requests or still has some, or a guest has been answered.
- * Returns whether the wait is worth spinning for.
+ * A gap begins: a device has been given requests or still has some, or a guest has been answered.
+ * Returns whether it is worth spinning through.
  */
 bool spin_expect(struct spin *spin);
 
-/* A poll has found work. This ends the wait, if there is one. */
+/* A poll has found work. This ends the gap, if there is one. */
 void spin_found(struct spin *spin);
 
 /* A poll has found nothing. Returns whether to arm the event and stop polling. */

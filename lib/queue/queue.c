@@ -69,7 +69,7 @@ void queue_wake(struct queue *queue)
 
 void queue_answered(struct queue *queue)
 {
-	if (spin_expect(&queue->spin))
+	if (spin_expect(&queue->spin) && !queue_is_polled(queue))
 		queue_wake(queue);
 }
 
@@ -78,6 +78,11 @@ static void kicked(struct watch *watch, uint32_t events)
 	struct queue *queue = container_of(watch, struct queue, kick);
 
 	(void)events;
+	/* After a sleep all lines are cold, so those of the request are asked for side by side. */
+	if (queue->poller.prefetch) {
+		queue->poller.prefetch(&queue->poller, false);
+		queue->poller.prefetch(&queue->poller, true);
+	}
 	queue_count(queue, kicks, 1);
 	queue_wake(queue);
 }

@@ -295,10 +295,15 @@ static bool is_time_to_look(const struct reactor *reactor)
 void reactor_run(void)
 {
 	struct reactor *reactor = reactor_self();
+	bool just_woke = false;
 
 	while (!reactor->quitting) {
 		if (may_sleep(reactor)) {
 			sleep_until_needed(reactor);
+			just_woke = true;
+		} else if (just_woke) {
+			/* Most likely the pollers are about to stop, and the sleep is a look. */
+			just_woke = false;
 		} else if (is_time_to_look(reactor)) {
 			reactor->looked_ticks = reactor_now();
 			collect_ready(reactor, 0);

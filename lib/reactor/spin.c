@@ -19,9 +19,9 @@
 #define MOST_CREDIT_US 200
 #define MOST_DEBT_WAKE_UPS 4
 
-/* A wait that was slept through looks longer than it was, so a source in debt tries now and then.
+/* A gap that was slept through looks longer than it was, so a source in debt tries now and then.
  */
-#define WAITS_PER_TRIAL 128
+#define GAPS_PER_TRIAL 128
 
 /* Each polled source lengthens a round, so a silent one stops even if the reactor stays awake. */
 #define LONGEST_SILENCE_US 500
@@ -36,9 +36,10 @@ static struct {
 } limits;
 
 static __thread struct {
-	struct spin crowd; /* of the events that no source was spinning for */
-	bool is_wanted;	   /* a source has spun in this round */
-	bool stays_awake;  /* as the last round showed */
+	struct spin crowd;  /* of the events that no source was spinning for */
+	unsigned surprises; /* such events in this round */
+	bool is_wanted;	    /* a source has spun in this round */
+	bool stays_awake;   /* as the last round showed */
 } awake;
 
 void spin_configure(const struct reactor_options *options)
@@ -52,8 +53,8 @@ void spin_configure(const struct reactor_options *options)
 	limits.poll_always = options->poll_always;
 }
 
-/* A wait costs at most a whole spin and the wake-up after it, however long it was. */
-static void settle(struct spin *spin, int64_t wake_up_ticks, int64_t earned_ticks)
+/* A gap costs at most a whole spin and the wake-up after it, however long it was. */
+static inline void end_gap(struct spin *spin, int64_t wake_up_ticks, int64_t earned_ticks)
 {
 	uint64_t most_ticks = MAX(spin->balance_ticks, 0) + 2 * wake_up_ticks;
 	int64_t spent_ticks = MIN(reactor_now() - spin->since_ticks, most_ticks);
@@ -63,61 +64,66 @@ static void settle(struct spin *spin, int64_t wake_up_ticks, int64_t earned_tick
 	spin->balance_ticks = MIN(balance_ticks, limits.most_credit_ticks);
 }
 
-static void start_clock(struct spin *spin, int64_t wake_up_ticks)
+static inline void begin_gap(struct spin *spin)
 {
-	if (spin->balance_ticks < 0 && ++spin->waits_in_debt % WAITS_PER_TRIAL == 0)
+	if (spin->balance_ticks < 0 && ++spin->gaps_in_debt % GAPS_PER_TRIAL == 0)
 		spin->balance_ticks = 0;
-	spin->is_waiting = true;
-	spin->since_ticks = spin->until_ticks = reactor_now();
-	if (spin->balance_ticks >= 0)
-		spin->until_ticks += spin->balance_ticks + wake_up_ticks;
+	spin->is_expecting = true;
+	spin->since_ticks = reactor_now();
 }
 
-static int64_t wake_up_ticks_of(const struct spin *spin)
+static inline bool has_credit(const struct spin *spin, int64_t wake_up_ticks)
+{
+	return spin->is_expecting && spin->balance_ticks >= 0 &&
+	       reactor_now() - spin->since_ticks < (uint64_t)(spin->balance_ticks + wake_up_ticks);
+}
+
+static inline int64_t wake_up_ticks_of(const struct spin *spin)
 {
 	return limits.wake_up_ticks * (1 + spin->relays);
 }
 
-static bool is_spinning(const struct spin *spin)
-{
-	return reactor_now() < spin->until_ticks ||
-	       reactor_now() - spin->since_ticks < load_once(spin->least_ticks) ||
-	       limits.poll_always;
-}
-
 bool spin_expect(struct spin *spin)
 {
-	if (spin->is_waiting)
-		settle(spin, wake_up_ticks_of(spin), 0);
-	start_clock(spin, wake_up_ticks_of(spin));
-	return is_spinning(spin);
+	if (spin->is_expecting)
+		end_gap(spin, wake_up_ticks_of(spin), 0);
+	begin_gap(spin);
+	return spin->balance_ticks >= 0 || load_once(spin->least_ticks);
 }
 
 void spin_found(struct spin *spin)
 {
-	if (!is_spinning(spin)) {
-		settle(&awake.crowd, limits.crowd_wake_up_ticks, limits.crowd_wake_up_ticks);
-		start_clock(&awake.crowd, limits.crowd_wake_up_ticks);
-	}
-	if (spin->is_waiting)
-		settle(spin, wake_up_ticks_of(spin), wake_up_ticks_of(spin));
-	spin->is_waiting = false;
-	spin->since_ticks = spin->until_ticks = reactor_now();
+	int64_t wake_up_ticks = wake_up_ticks_of(spin);
+
+	awake.surprises += !has_credit(spin, wake_up_ticks);
+	if (spin->is_expecting)
+		end_gap(spin, wake_up_ticks, wake_up_ticks);
+	spin->is_expecting = false;
+	spin->since_ticks = reactor_now();
 }
 
 bool spin_is_over(struct spin *spin)
 {
-	if (is_spinning(spin)) {
+	uint64_t silent_ticks = reactor_now() - spin->since_ticks;
+
+	if (has_credit(spin, wake_up_ticks_of(spin)) ||
+	    silent_ticks < load_once(spin->least_ticks) || limits.poll_always) {
 		awake.is_wanted = true;
 		return false;
 	}
-	return !awake.stays_awake ||
-	       reactor_now() - spin->since_ticks > limits.longest_silence_ticks;
+	return !awake.stays_awake || silent_ticks > limits.longest_silence_ticks;
 }
 
 void spin_end_round(bool found_work)
 {
+	int64_t wake_up_ticks = limits.crowd_wake_up_ticks;
+
+	if (awake.surprises) {
+		end_gap(&awake.crowd, wake_up_ticks, awake.surprises * wake_up_ticks);
+		begin_gap(&awake.crowd);
+		awake.surprises = 0;
+	}
 	awake.stays_awake =
-		found_work || awake.is_wanted || reactor_now() < awake.crowd.until_ticks;
+		found_work || awake.is_wanted || has_credit(&awake.crowd, wake_up_ticks);
 	awake.is_wanted = false;
 }

@@ -131,5 +131,6 @@ TEST(many_slow_sources_together_keep_the_reactor_awake)
 		CHECK(i < WAITS || !spin_is_over(spin));
 		spin_found(spin);
 		spin_expect(spin);
+		spin_end_round(true);
 	}
 }

@@ -154,13 +154,12 @@ static void stop_guest(void *arg)
 static void point(void)
 {
 	struct spin *spin = &ring.queue.spin;
-	bool spins = guest.is_apart ? ring.queue.stats.requests / 64 % 4 : random_one_in(4);
+	bool spins = guest.is_apart ? ring.queue.stats.requests / 64 % 2 : random_one_in(4);
 
 	spin->balance_ticks = spins ? 0 : -1;
-	spin->until_ticks = spins ? reactor_now() + env_ticks_from_us(1) : 0;
-	if (random_one_in(2))
-		spin->since_ticks =
-			0; /* as if silent for long, so that it parks though others work */
+	spin->is_expecting = spins;
+	/* As if silent for long, it parks even while the reactor has other work. */
+	spin->since_ticks = spins || random_one_in(2) ? reactor_now() : 0;
 	while (!guest.is_apart && random_one_in(3))
 		step();
 }
