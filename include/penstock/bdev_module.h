@@ -161,6 +161,11 @@ void bdev_remove_alias(struct bdev *bdev, const char *alias);
 /* Sets the size and tells the users. Refuses (-EBUSY) to shrink a bdev that is open. */
 int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err);
 
+/* For a registered bdev that gains or loses a base: whether the stack allows one, and afterwards.
+ */
+int bdev_check_new_base(const struct bdev *bdev, const struct bdev *base, struct error *err);
+void bdev_bases_changed(struct bdev *bdev);
+
 /* From its return on, writes fail with -EROFS, or are taken again. */
 void bdev_set_read_only_wait(struct bdev *bdev, bool read_only);
 

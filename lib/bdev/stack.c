@@ -48,3 +48,41 @@ void stack_update_above(const struct bdev *changed, bool stays_exclusive)
 	for (struct bdev *bdev = NULL; (bdev = registry_next(bdev));)
 		follow(bdev, changed, stays_exclusive);
 }
+
+/* The most steps down from `top` to `bdev`, or -1 where it does not stand on that. */
+static int distance(const struct bdev *top, const struct bdev *bdev)
+{
+	int most = top == bdev ? 0 : -1;
+
+	for_each_base(base, top) {
+		int below = distance(base->bdev, bdev);
+
+		if (below >= 0)
+			most = MAX(most, below + 1);
+	}
+	return most;
+}
+
+int bdev_check_new_base(const struct bdev *bdev, const struct bdev *base, struct error *err)
+{
+	if (distance(base, bdev) >= 0)
+		return error_set(err, -ELOOP, "bdev %s is stacked on it", base->name);
+	for (const struct bdev *top = NULL; (top = registry_next(top));) {
+		int steps = distance(top, bdev);
+
+		if (steps >= 0 && steps + 1 + base->height >= BDEV_MAX_HEIGHT)
+			return error_set(err, -ELOOP, "%s would top a stack of more than %d bdevs",
+					 top->name, BDEV_MAX_HEIGHT);
+	}
+	return 0;
+}
+
+void bdev_bases_changed(struct bdev *bdev)
+{
+	unsigned height = stack_height(bdev);
+
+	if (height == bdev->height)
+		return;
+	bdev->height = height;
+	stack_update_above(bdev, true);
+}

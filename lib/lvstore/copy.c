@@ -179,8 +179,7 @@ int copy_in_wait(struct lvol *volume, bool shared_too, struct job *job, struct e
 				  .name = name,
 				  .size = bdev->size,
 				  .block_size = bdev->block_size,
-				  .native_ops = bdev->native_ops,
-				  .height = bdev->height}},
+				  .native_ops = bdev->native_ops}},
 		.shared_too = shared_too,
 	};
 	struct copier_options options = {

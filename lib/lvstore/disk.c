@@ -248,12 +248,8 @@ static int open_image_wait(struct disk *disk, const struct volume_record *state,
 
 	int rc = disk_check_image(volume->store, image, state->image_clusters, err);
 
-	/* What is stacked on a bdev has been told how high that stands. */
-	if (rc == 0 && disk->bdev.claim && image->height >= disk->bdev.height)
-		rc = error_set(
-			err, -EBUSY,
-			"its image %s would raise it under the bdev that is stacked on it; delete that first",
-			image->name);
+	if (rc == 0 && lvol_bdev(volume))
+		rc = bdev_check_new_base(&disk->bdev, image, err);
 	if (rc < 0 || (rc = bdev_open_wait(image, &options, &disk->image, err)) < 0)
 		return rc;
 	list_append(&with_image, &disk->image_link);
@@ -262,7 +258,11 @@ static int open_image_wait(struct disk *disk, const struct volume_record *state,
 
 int disk_take_image_wait(struct lvol *volume, const struct volume_record *state, struct error *err)
 {
-	return open_image_wait(volume->disk, state, err);
+	int rc = open_image_wait(volume->disk, state, err);
+
+	if (rc == 0)
+		bdev_bases_changed(&volume->disk->bdev);
+	return rc;
 }
 
 /* Coming and going. */

@@ -273,6 +273,8 @@ static int change_wait(struct lvol *volume, change_fn *run_wait, struct volume_r
 
 	if (!volume->state.image_clusters)
 		disk_drop_image_wait(volume);
+	if (lvol_bdev(volume))
+		bdev_bases_changed(lvol_bdev(volume));
 	disk_register_wait(volume);
 	disk_unlock(volume);
 	map_reap_wait(volume->store);

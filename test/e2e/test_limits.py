@@ -97,11 +97,13 @@ def test_a_batch_holds_one_reply_at_a_time(daemon, send):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["bdev_get_bdevs", "bdev_get_iostat"])
 def test_many_connections_build_one_list_at_a_time(daemon, send, method):
-    add_disks(daemon, send, 200)
+    add_disks(daemon, send, 100)
+    # Reading the counters of an open bdev is a wait.
+    read_line(send(daemon, [call("bdev_error_create", base_name=f"n{i}") for i in range(100)]))
     memory = Memory(daemon)
     clients = [send(daemon, call(method)) for _ in range(100)]
-    assert all(b"n199" in read_line(client) for client in clients)
-    assert memory.peak() < 24 * MIB
+    assert all(b"EE_n99" in read_line(client) for client in clients)
+    assert memory.peak() < 12 * MIB
 
 
 @pytest.mark.slow
@@ -186,11 +188,14 @@ def test_a_file_takes_little_more_memory_than_its_size(new_daemon, tmp_path, con
     assert words in log
 
 
-def descriptor_count(daemon):
-    return len(list(Path(f"/proc/{daemon.pid}/fd").iterdir()))
+def connection_count(daemon):
+    """Of the daemon's ends, which bear the socket's path as the listener does."""
+    lines = Path("/proc/net/unix").read_text(errors="replace").splitlines()
+    return sum(line.endswith(str(daemon.rpc_socket)) for line in lines) - 1
 
 
-def mapping_count(daemon):
+def guard_page_count(daemon):
+    """Each fiber's stack has one."""
     return Path(f"/proc/{daemon.pid}/maps").read_text().count("---p")
 
 
@@ -201,25 +206,23 @@ NEVER = call("bdev_get_bdevs", name="never", timeout=3_600_000)
     ("flags", "request_"), [([], NEVER), (["--wait-for-rpc"], call("framework_wait_init"))]
 )
 def test_a_wait_ends_when_its_client_hangs_up(start_daemon, send, flags, request_):
-    """Each fiber's stack has a guard page."""
     daemon = start_daemon(*flags)
-    descriptors, guards = descriptor_count(daemon), mapping_count(daemon)
+    guards = guard_page_count(daemon)
     clients = [send(daemon, request_) for _ in range(100)]
-    wait_until(lambda: mapping_count(daemon) > guards + 80, "the calls to wait")
+    wait_until(lambda: guard_page_count(daemon) > guards + 80, "the calls to wait")
     for client in clients:
         client.close()
-    wait_until(lambda: descriptor_count(daemon) <= descriptors, "the sockets to close")
-    wait_until(lambda: mapping_count(daemon) < guards + 40, "the calls to end")
+    wait_until(lambda: connection_count(daemon) == 0, "the sockets to close")
+    wait_until(lambda: guard_page_count(daemon) < guards + 40, "the calls to end")
 
 
 @pytest.mark.parametrize("as_batch", [False, True])
 def test_what_follows_a_wait_still_runs_after_a_hang_up(daemon, send, as_batch):
-    descriptors = descriptor_count(daemon)
     calls = [null("first"), NEVER, call("bdev_null_delete", name="never")]
     apart = (" " * 5000).join(map(json.dumps, calls)).encode()
     send(daemon, calls if as_batch else apart).close()
     daemon.rpc("bdev_get_bdevs", name="first", timeout=int(TIMEOUT_S * 1000))
-    wait_until(lambda: descriptor_count(daemon) <= descriptors, "the socket to close")
+    wait_until(lambda: connection_count(daemon) == 0, "the socket to close")
     create_bdev(daemon, "null", "never")
     wait_until(lambda: len(daemon.rpc("bdev_get_bdevs")) == 1, "the last call")
 
@@ -229,15 +232,10 @@ def test_a_job_outlasts_its_client_whose_socket_does_not(daemon, send):
         create_bdev(daemon, "null", name, size=1 << 30)
     client = send(daemon, call("bdev_copy", src_name="from", dst_name="to", mbytes_per_sec=1))
     wait_until(lambda: any(job["bytes_done"] for job in daemon.rpc("bdev_get_jobs")), "the copy")
-    assert len(unix_sockets(daemon)) > 1
+    assert connection_count(daemon)
     client.close()
-    wait_until(lambda: len(unix_sockets(daemon)) == 1, "the socket to close")
+    wait_until(lambda: connection_count(daemon) == 0, "the socket to close")
     assert daemon.rpc("bdev_get_jobs")[0]["state"] == "running"
-
-
-def unix_sockets(daemon):
-    lines = Path("/proc/net/unix").read_text(errors="replace").splitlines()
-    return [line for line in lines if line.endswith(str(daemon.rpc_socket))]
 
 
 def test_a_client_that_has_only_finished_sending_is_waited_for(daemon, send):

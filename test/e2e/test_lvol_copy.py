@@ -22,7 +22,7 @@ from harness.lvol import (
     write,
 )
 from harness.memory import KIB, MIB
-from harness.serving import BDEV, create_bdev, image_path, iostat, serve_blk
+from harness.serving import BDEV, CONTROLLER, create_bdev, image_path, iostat, serve_blk
 from harness.wait import wait_until
 
 GRANULE = 16 * KIB
@@ -148,6 +148,19 @@ def test_an_inflation_ends_at_a_stop(daemon):
     assert "still stopping" not in daemon.log
 
 
+def test_an_images_rate_limit_does_not_hold_up_a_cancel(daemon):
+    """With granules of 16 MiB, the reads under way would take that limit two minutes."""
+    create_bdev(daemon, "null", "base", size=16 << 30)
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name="base", lvs_name="lvs", cluster_sz=1 << 30)
+    create_bdev(daemon, "null", "image", size=1 << 30)
+    daemon.rpc("bdev_lvol_clone_bdev", bdev="image", lvs_name="lvs", clone_name="c")
+    daemon.rpc("bdev_set_qos_limit", name="image", r_mbytes_per_sec=1)
+    with running(daemon, "bdev_lvol_decouple_parent", name="lvs/c") as job:
+        job.await_progress()
+        daemon.rpc("bdev_job_cancel", id=job.id)
+    assert job.listed["state"] == "cancelled"
+
+
 @pytest.mark.parametrize("end", ["cancel", "stop", "kill"])
 def test_an_inflation_goes_on_from_where_it_ended(daemon, end):
     create_store(daemon)
@@ -251,6 +264,30 @@ def test_a_revert_is_refused_while_the_snapshots_image_is_missing(daemon):
     with pytest.raises(RpcError, match=f"cannot revert volume lvs/c: .*{IMAGE_UUID}"):
         revert(daemon)
     assert contents(daemon, "c", MIB) == b"x" * MIB
+
+
+def test_a_revert_counts_the_images_height(daemon):
+    def stack(base, count):
+        for _ in range(count):
+            daemon.rpc("bdev_error_create", base_name=base)
+            base = f"EE_{base}"
+        return base
+
+    create_store(daemon)
+    image = stack(create_bdev(daemon, name="image", size=MIB), 4)
+    daemon.rpc("bdev_lvol_clone_bdev", bdev=image, lvs_name="lvs", clone_name="c")
+    snapshot(daemon, "c", "s")
+    daemon.rpc("bdev_lvol_inflate", name="lvs/c")
+    top = stack("lvs/c", 3)
+    with pytest.raises(RpcError, match=f"{top} would top a stack of more than 8"):
+        revert(daemon)
+    daemon.rpc("bdev_error_delete", name=top)
+    revert(daemon)
+    with attach_blk(serve_blk(daemon, top.removeprefix("EE_"), readonly=True)) as disk:
+        assert disk.read(0, 512) == bytes(512)
+    daemon.rpc("vhost_delete_controller", ctrlr=CONTROLLER)
+    with pytest.raises(RpcError, match="at most 8"):
+        stack(top.removeprefix("EE_"), 1)
 
 
 def test_a_revert_is_refused_under_a_copy(daemon):

@@ -163,6 +163,31 @@ static void read_file(struct fuzz_input *input)
 	unlink(path);
 }
 
+static int walk(struct config_cursor *cursor, const char *key, void *arg, struct error *err)
+{
+	unsigned levels = *(unsigned *)arg;
+	int first = cursor_peek(cursor);
+
+	(void)key;
+	return (first == '{' || first == '[') && levels--
+		       ? cursor_for_each(cursor, walk, &levels, err)
+		       : cursor_skip(cursor, err);
+}
+
+/* The cursor takes exactly the texts that jansson takes whole. */
+static void compare_parsers(const struct fuzz_input *input)
+{
+	struct config_text text = {(char *)input->data, MIN(input->size, 2000)};
+	struct config_cursor cursor = {.text = &text};
+	json_auto_t *whole =
+		json_loadb(text.bytes, text.length, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, NULL);
+	struct error err;
+	bool is_valid = !walk(&cursor, NULL, &(unsigned){4}, &err) && !cursor_finish(&cursor, &err);
+
+	/* jansson overlooks a zero byte after a number or a word. */
+	FUZZ_CHECK(is_valid == (whole != NULL) || memchr(text.bytes, 0, text.length));
+}
+
 void fuzz_one_wait(struct fuzz_input *input)
 {
 	switch (fuzz_below(input, 4)) {
@@ -170,6 +195,7 @@ void fuzz_one_wait(struct fuzz_input *input)
 		read_requests_wait(input);
 		break;
 	case 1:
+		compare_parsers(input);
 		read_file(input);
 		break;
 	default:
