@@ -48,6 +48,8 @@ def describe_params(params: list[Entry]) -> list[str]:
     if rows := [row(param) for param in params if param["use"] in ("required", "optional")]:
         heading = ["| Parameter | Type | Default | Meaning |", "|---|---|---|---|"]
         paragraphs.append("\n".join(heading + rows))
+    if saved := [param for param in params if param["use"] == "saved"]:
+        paragraphs.append(f"The [state file](state.md) adds {names(saved)}.")
     if ignored := [param for param in params if param["use"] == "ignored"]:
         paragraphs.append(f"Accepted and ignored: {names(ignored)}.")
     unsupported = [param for param in params if param["use"] == "unsupported"]

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <jansson.h>
+#include <penstock/config.h>
 #include <penstock/control.h>
 #include <penstock/iov.h>
 #include <uuid/uuid.h>
@@ -106,6 +107,15 @@ struct bdev_limits {
 			      */
 };
 
+/*
+ * Which disk a bdev is. One that is made again is the same disk if either of these is the same; see
+ * bdev_identity.h.
+ */
+struct bdev_identity {
+	uuid_t uuid;   /* left null, it is the bdev's */
+	uuid_t origin; /* where its data lies, from bdev_set_origin(); or null */
+};
+
 struct bdev {
 	/* Set by the module before bdev_register_wait(), and constant after that. */
 	const struct bdev_ops *ops;
@@ -123,6 +133,7 @@ struct bdev {
 	int numa_node;		      /* or ENV_ANY_NODE */
 	unsigned child_count;	      /* that one piece can have; see bdev_piece.h */
 	struct bdev_limits limits;
+	struct bdev_identity identity;
 
 	/* The bdev layer's, and atomic; see bdev_cache_lost(). */
 	uint64_t cache_lost_ticks, flushes_fail_until_ticks;
@@ -141,6 +152,8 @@ struct bdev {
 	struct mutex channels_lock;
 	struct bdev_qos *qos;
 	struct bdev_histogram *histogram;
+	struct bdev_settings *settings;
+	struct config_object config;
 	unsigned activations;
 	unsigned height;  /* 0, or one more than that of its highest base */
 	unsigned queries; /* calls of bdev_extent_wait() that are under way */
@@ -363,12 +376,12 @@ void bdev_stats_wait(struct bdev *bdev, struct bdev_stats *stats, enum bdev_stat
 /* Whether modules look for their metadata on each new bdev, unasked. True to begin with. */
 extern bool bdev_auto_examine;
 
+/* Set for a disk that a guest has had, until the operator says that it may be examined again. */
+void bdev_skip_examine(struct bdev *bdev, bool skips);
+
 /* Has modules look at a bdev: now, or when one of that name appears. */
 int bdev_examine_wait(const char *name, struct error *err);
 void bdev_examinations_wait(void);
-
-/* Appends the calls that would make today's bdevs again; see rpc_config_add(). */
-void bdev_save_config(json_t *calls);
 
 /* Removes every bdev, the newest first, and shuts the modules down. */
 void bdev_shutdown_wait(void);

@@ -2,16 +2,24 @@
  * Bdevs that the configuration stacks on a base, with nothing about them stored on it.
  *
  * A declaration lasts until it is withdrawn. Its bdevs exist whenever its base does, so it may come
- * before the base and outlive it. While they exist, it claims the base.
+ * before the base and outlive it. While they exist, it claims the base; while they do not, it keeps
+ * their names for them.
+ *
+ * It goes by the base's own name, which for a volume is its UUID. Another disk of that name becomes
+ * its base, as in SPDK, but its bdevs then have other identities, and no guest takes them for its
+ * own.
  */
 #pragma once
 
+#include <penstock/bdev_identity.h>
 #include <penstock/bdev_module.h>
 
 /* A module embeds this at the start of its own structure. */
 struct bdev_declaration {
 	const struct bdev_declaration_ops *ops;
-	char *base_name;
+	char *given_name; /* of the base */
+	struct bdev_waiter waiter;
+	struct config_object config;
 	struct bdev_desc *base; /* NULL while there is none */
 
 	struct list link; /* until it is withdrawn */
@@ -37,9 +45,20 @@ struct bdev_declaration_ops {
 	void (*base_resized_wait)(struct bdev_declaration *declaration); /* may be NULL */
 	void (*dismantling_wait)(struct bdev_declaration *declaration);	 /* may be NULL */
 
-	void (*save_config)(const struct bdev_declaration *declaration, json_t *calls);
+	const struct config_kind *kind;
+	bool (*makes_name)(const struct bdev_declaration *declaration, const char *name);
 	void (*destroy)(struct bdev_declaration *declaration);
 };
+
+static inline const struct bdev_declaration *bdev_declaration_of(const struct config_object *object)
+{
+	return container_of(object, struct bdev_declaration, config);
+}
+
+static inline const char *bdev_declaration_base_name(const struct bdev_declaration *declaration)
+{
+	return declaration->waiter.name;
+}
 
 /* Builds the bdevs now, if the base exists. On failure the declaration is destroyed. */
 int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_declaration_ops *ops,

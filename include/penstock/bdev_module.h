@@ -98,7 +98,7 @@ struct bdev_ops {
 	void (*describe)(const struct bdev *bdev, json_t *specific);
 	void (*describe_wait)(struct bdev *bdev, json_t *specific); /* for one that may take long */
 
-	/* Appends the call that makes this bdev again. */
+	/* Appends the call that makes this bdev again, where it has one of its own. */
 	void (*save_config)(const struct bdev *bdev, json_t *calls);
 
 	/* Frees the disk. Nobody has it open or holds it any more. */
@@ -137,6 +137,9 @@ struct iovec bdev_bounce_area(const struct bdev_channel *channel);
 
 /* Life cycle, in a fiber. */
 
+/* Of the bdevs that have `save_config`. */
+extern const struct config_kind bdev_kind;
+
 /*
  * Checks the bdev's name and geometry, makes it known, and lets modules examine it. On failure
  * nothing is kept or freed, `name` included. On success it may already have been removed again.
@@ -148,6 +151,12 @@ int bdev_register_wait(struct bdev *bdev, struct error *err);
  * already begun, this returns at once.
  */
 void bdev_unregister_wait(struct bdev *bdev);
+
+/* Before registering. `place` says where the data lies: the same bytes for the same data alone. */
+void bdev_set_origin(struct bdev *bdev, const void *place, size_t size);
+
+/* Whether no bdev has this name, and none that is missing will have it. */
+bool bdev_name_is_free(const char *name);
 
 /* The usual delete method: unregisters the bdev of that name if it has these ops. */
 int bdev_delete_wait(const char *name, const struct bdev_ops *ops, struct error *err);
@@ -184,12 +193,10 @@ void bdev_pass_cache_loss(struct bdev *bdev);
 
 /* Only a module that watches for other bdevs, or has state beyond its own bdevs, needs this. */
 struct bdev_module {
-	/* Every new bdev, held. For what the configuration declared before its base existed. */
+	/* Every new bdev, held, before it is offered to those that wait for it. */
 	void (*appeared_wait)(struct bdev *bdev);
 	/* A new bdev that nobody has claimed, held, where examining is on or was asked for. */
 	void (*examine_wait)(struct bdev *bdev);
-	/* Appends calls, which go before those of single bdevs. */
-	void (*save_config)(json_t *calls);
 	/* After every bdev has gone. */
 	void (*shutdown_wait)(void);
 	struct list link;

@@ -1,6 +1,7 @@
 /* What the methods of bdev modules have in common. */
 #pragma once
 
+#include <penstock/bdev_identity.h>
 #include <penstock/bdev_module.h>
 #include <penstock/rpc.h>
 
@@ -15,7 +16,8 @@ struct bdev_name_args {
 		(void)result;                                                                      \
 		return bdev_delete_wait(((const struct bdev_name_args *)args)->name, &(ops), err); \
 	}                                                                                          \
-	RPC_METHOD(method, method##_wait, struct bdev_name_args, RPC_RUNTIME | RPC_CHANGES, text,  \
+	RPC_METHOD(method, method##_wait, struct bdev_name_args,                                   \
+		   RPC_RUNTIME | RPC_DELETES(bdev_kind, "name"), text,                             \
 		   RPC_REQUIRED(name, "The bdev"))
 
 /* SPDK's parameters for metadata and protection information, which no bdev has. */

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include <penstock/bdev.h>
+#include <penstock/bdev_export.h>
 #include <penstock/guest_memory.h>
 #include <penstock/queue.h>
 
@@ -28,11 +28,15 @@ struct nvmet_namespace_ids {
 struct nvmet_namespace {
 	struct bdev_desc *desc; /* NULL where this NSID is inactive */
 	struct nvmet_namespace_ids ids;
+	struct bdev_export *export; /* also while its disk is missing */
 };
 
 struct nvmet_subsystem_options {
 	const char *nqn, *serial_number, *model_number;
 	uint32_t max_namespaces, min_cntlid, max_cntlid;
+	struct config_object *config; /* that saves it */
+	/* May be NULL. nvmet_subsystem_is_complete() may have become true. */
+	int (*completed)(struct config_object *config, struct error *err);
 };
 
 struct nvmet_subsystem {
@@ -59,15 +63,22 @@ struct nvmet_namespace *nvmet_namespace_after(const struct nvmet_subsystem *subs
 struct nvmet_subsystem *nvmet_subsystem_create(const struct nvmet_subsystem_options *options,
 					       struct error *err);
 
+/* Whether a host that connected now would find every namespace that it may know of. */
+bool nvmet_subsystem_is_complete(const struct nvmet_subsystem *subsystem);
+
+/* Appends an object for each namespace whose disk is missing. */
+void nvmet_describe_missing(const struct nvmet_subsystem *subsystem, json_t *disks);
+
 /* Its controllers have been destroyed. */
 void nvmet_subsystem_destroy_wait(struct nvmet_subsystem *subsystem);
 
 /*
  * Claims the bdev, and returns the NSID. An NSID, UUID or NGUID of zero is chosen here. The
- * namespace grows with its bdev, and goes with it. Hosts are told of each change.
+ * namespace grows, goes and returns with its disk, and hosts are told of each change. `identity`
+ * is as in bdev_export_options.
  */
 int nvmet_namespace_add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name,
-			     struct nvmet_namespace_ids ids, struct error *err);
+			     json_t *identity, struct nvmet_namespace_ids ids, struct error *err);
 int nvmet_namespace_remove_wait(struct nvmet_subsystem *subsystem, uint32_t nsid,
 				struct error *err);
 

@@ -10,7 +10,7 @@
  */
 #pragma once
 
-#include <jansson.h>
+#include <penstock/config.h>
 #include <penstock/spin.h>
 #include <penstock/throttle.h>
 
@@ -22,6 +22,7 @@ struct queue_group {
 	int memory_node, drive_node;
 	uint32_t poll_us; /* each is polled for this long after its last work, whether that pays or
 			     not */
+	struct config_object *config; /* its controller's, which saves its pins and polling */
 	struct list queues;
 	struct list pins; /* by index, so they outlast a connection */
 	struct list link;
@@ -93,9 +94,11 @@ void queue_group_destroy(struct queue_group *group);
 /* In the order of their creation; NULL gives the first. Good until the next wait. */
 struct queue_group *queue_group_next(const struct queue_group *previous);
 
-/* Appends the calls that pin and poll its queues again, for after the call that makes its
- * controller. */
-void queue_group_save_config(const struct queue_group *group, json_t *calls);
+/* Any kind of controller, for methods that take one by its name. */
+extern const struct config_kind controller_kind;
+
+/* Appends the calls that pin and poll its queues again. `name` is what it will then be called. */
+void queue_group_save_config(const struct queue_group *group, const char *name, json_t *calls);
 
 /* A queue begins paused, once, and is paused when it is destroyed. */
 void queue_init(struct queue *queue, struct queue_group *group, unsigned index,

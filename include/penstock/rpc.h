@@ -16,7 +16,8 @@
  *		...
  *	}
  *
- *	RPC_METHOD(bdev_toy_create, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
+ *	RPC_METHOD(bdev_toy_create, create_wait, struct create_args,
+ *		   RPC_RUNTIME | RPC_MAKES(bdev_kind, "name"),
  *		   "Creates a toy bdev, and returns its name.",
  *		   RPC_REQUIRED(name, "The new bdev's name"),
  *		   RPC_OPTIONAL(block_size, "In bytes", RPC_DEFAULT(512), RPC_RANGE(512, 4096)),
@@ -24,7 +25,7 @@
  */
 #pragma once
 
-#include <jansson.h>
+#include <penstock/config.h>
 #include <penstock/control.h>
 #include <sched.h>
 #include <uuid/uuid.h>
@@ -51,7 +52,13 @@ enum rpc_type {
 	RPC_TYPE_JSON, /* json_t *, borrowed, NULL if absent */
 };
 
-enum rpc_use { RPC_USE_OPTIONAL, RPC_USE_REQUIRED, RPC_USE_IGNORED, RPC_USE_UNSUPPORTED };
+enum rpc_use {
+	RPC_USE_OPTIONAL,
+	RPC_USE_REQUIRED,
+	RPC_USE_IGNORED,
+	RPC_USE_UNSUPPORTED,
+	RPC_USE_SAVED,
+};
 
 #define RPC_MAX_CHOICES 12
 
@@ -74,6 +81,9 @@ struct rpc_param {
  */
 #define RPC_REQUIRED(field, ...) RPC_FIELD(field, RPC_USE_REQUIRED, __VA_ARGS__)
 #define RPC_OPTIONAL(field, ...) RPC_FIELD(field, RPC_USE_OPTIONAL, __VA_ARGS__)
+
+/* An optional one that the daemon writes into its state file, and that no client needs. */
+#define RPC_SAVED(field, ...) RPC_FIELD(field, RPC_USE_SAVED, __VA_ARGS__)
 
 /* A number, a truth value or a string. */
 #define RPC_DEFAULT(value) \
@@ -114,8 +124,39 @@ enum rpc_flags {
 	 */
 	RPC_LISTS = 8,
 	RPC_ANYTIME = RPC_STARTUP | RPC_RUNTIME,
-	RPC_CHANGES = 4, /* may change what the subsystems save */
+	RPC_CHANGES = 4, /* may change the configuration, so its answer waits for the state file */
 };
+
+enum rpc_verb { RPC_VERB_NONE, RPC_VERB_MAKE, RPC_VERB_SET, RPC_VERB_UNSET, RPC_VERB_DELETE };
+
+/*
+ * What a call does to an object of the configuration. It is how a pending call is understood, when
+ * there is no object to ask. Fields that end in _param name a parameter, or "outer.inner".
+ */
+struct rpc_effect {
+	enum rpc_verb verb;
+	const struct config_kind *kind;
+	const char *name_param;	       /* NULL where there is only one of the kind */
+	const char *part, *part_param; /* a kind of part, such as "target", and which of them */
+
+	const char *disk_param;	     /* the bdev that it needs; the method takes CONFIG_IDENTITY */
+	bool for_guest;		     /* a guest may write that bdev, */
+	const char *read_only_param; /* unless this is true */
+	const struct config_kind *needs; /* another object, if needs_param is given */
+	const char *needs_param;
+	bool opens_socket; /* so it needs every earlier call for the object */
+
+	/* May be NULL. Whether it waits for a peer, which may be down for any length of time. */
+	bool (*is_remote)(const json_t *params);
+};
+
+/* These go last among the flags, in place of RPC_CHANGES. More fields may follow name_param. */
+#define RPC_MAKES(kind, ...) RPC_EFFECT(RPC_VERB_MAKE, kind, __VA_ARGS__)
+#define RPC_SETS(kind, ...) RPC_EFFECT(RPC_VERB_SET, kind, __VA_ARGS__)
+#define RPC_UNSETS(kind, ...) RPC_EFFECT(RPC_VERB_UNSET, kind, __VA_ARGS__)
+#define RPC_DELETES(kind, ...) RPC_EFFECT(RPC_VERB_DELETE, kind, __VA_ARGS__)
+
+bool rpc_always_remote(const json_t *params);
 
 /*
  * Runs in a fiber, beside other calls. The strings and JSON in `args` live until it returns.
@@ -128,6 +169,7 @@ struct rpc_method {
 	const char *name, *help;
 	rpc_handler *run_wait; /* NULL where the method only tunes SPDK */
 	unsigned flags;
+	struct rpc_effect effect;
 	size_t args_size;
 	const struct rpc_param *params; /* ends with one that has no name */
 	struct mutex *turn;		/* for RPC_LISTS */
@@ -138,7 +180,7 @@ struct rpc_method {
 /* The parameters follow the help. For a method without any, `type` is RPC_NO_ARGS. */
 #define RPC_METHOD(method, handler, type, method_flags, text, ...)                     \
 	RPC_DEFINE(method, type, (__VA_ARGS__), .run_wait = (handler), .help = (text), \
-		   .flags = (method_flags))
+		   .flags = method_flags) /* NOLINT(bugprone-macro-parentheses) */
 #define RPC_NO_ARGS char
 
 /* A second name for the parameters and flags of a method that is declared earlier in the file. */
@@ -172,14 +214,16 @@ struct rpc_subsystem {
 	const char *depends_on[RPC_MAX_DEPENDENCIES + 1];
 	/* Called by framework_start_init, with the reactors running. */
 	int (*init_wait)(struct error *err);
-	/* Adds the calls that would rebuild its present state, with rpc_config_add(). */
-	void (*save_config)(json_t *calls);
+	/* Before a change is answered: gives what that has set off a moment to finish. */
+	void (*settle_wait)(void);
+	/* For framework_retry_state, once the pending calls have been tried. */
+	void (*retry_wait)(void);
 	/* Called if it was started, beside the others'. A slow method may still be running. */
 	void (*shutdown_wait)(void);
 	struct list link;
 };
 
-/* RPC_SUBSYSTEM(vhost_blk, .depends_on = {"bdev"}, .save_config = save, .shutdown_wait = stop); */
+/* RPC_SUBSYSTEM(vhost_blk, .depends_on = {"bdev"}, .shutdown_wait = stop); */
 #define RPC_SUBSYSTEM(subsystem, ...)                               \
 	static struct rpc_subsystem rpc_subsystem_##subsystem;      \
 	static CONSTRUCTOR void rpc_add_subsystem_##subsystem(void) \
@@ -188,15 +232,13 @@ struct rpc_subsystem {
 	}                                                           \
 	static struct rpc_subsystem rpc_subsystem_##subsystem = {.name = #subsystem, __VA_ARGS__}
 
-/* Takes over the reference to `params`, which may be NULL. */
-void rpc_config_add(json_t *calls, const char *method, json_t *params);
-
 /* Values for replies. Each is a new reference, to suit json_pack()'s "o". */
 
 json_t *rpc_json_uuid(const uuid_t uuid);
 json_t *rpc_json_cores(const cpu_set_t *cores, const char *prefix); /* "0x" or "", then the mask */
 json_t *rpc_json_u64(uint64_t value);	 /* stops at INT64_MAX, the most that jansson holds */
 json_t *rpc_json_text(const char *text); /* bytes that are not UTF-8 become '?' */
+json_t *rpc_json_path(const char *path); /* made absolute; NULL gives NULL */
 
 /* What the macros above are made of. */
 
@@ -215,6 +257,9 @@ void rpc_subsystem_register(struct rpc_subsystem *subsystem);
 		 json_t **: RPC_TYPE_JSON)
 
 #define RPC_PARAM(...) {__VA_ARGS__}
+
+#define RPC_EFFECT(what, of_kind, ...) \
+	RPC_CHANGES, .effect = {.verb = (what), .kind = &(of_kind), .name_param = __VA_ARGS__}
 /* clang-format on */
 
 #define RPC_FIELD(field, how, ...)                                          \

@@ -59,18 +59,21 @@ int rpc_config_read(const char *path, bool skip_errors, struct rpc_config **load
 int rpc_config_apply_wait(const struct rpc_config *config, const bool *cancel, struct error *err);
 void rpc_config_free(struct rpc_config *config);
 
-/* The state file. Without one, the rest of these do nothing. */
+/* The state file. Without one, only the calls of suspended objects are ever pending. */
 
 /* Locks the file, and reads it if it exists. It may block, and needs no control thread. */
 int rpc_state_open(const char *path, bool *exists, struct error *err);
 
 /*
- * Makes those of its calls that are still to be made, as far as the phase allows. One that fails is
- * logged and kept. From the first time in the runtime phase on, every change is saved.
+ * Makes its calls, as far as the phase allows. One that fails is logged and kept, and one that
+ * waits for a peer goes on in the background. From the runtime phase on, every change is saved.
  */
 int rpc_state_restore_wait(const bool *cancel, struct error *err);
 
-/* The calls that are kept, each with its error. */
+/* Tries again whatever is pending or waits. */
+int rpc_state_retry_wait(const bool *cancel, struct error *err);
+
+/* The calls that have not had their effect, each with its error. */
 json_t *rpc_state_pending(void);
 
 /* Leaves the file to a successor, which expects every socket and disk to be free by then. */

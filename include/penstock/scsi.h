@@ -62,8 +62,11 @@ unsigned scsi_task_sense(const struct scsi_task *task, uint8_t sense[SCSI_MAX_SE
 
 /* The rest is for the control thread. */
 
-/* The descriptor stays the caller's, to activate, and to close once the LUN is destroyed. */
-struct scsi_lun *scsi_lun_create(struct bdev_desc *desc);
+/*
+ * The descriptor stays the caller's, to activate, and to close once the LUN is destroyed. The
+ * disk's serial number and identifiers come from `name`.
+ */
+struct scsi_lun *scsi_lun_create(struct bdev_desc *desc, const char *name);
 
 /*
  * Returns when its commands, and calls below that began earlier, have ended. A reactor may still be

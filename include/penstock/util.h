@@ -181,6 +181,7 @@ void *zalloc(size_t size);
 void *zalloc_aligned(size_t size); /* on cache lines of its own; release with free() */
 char *string_copy(const char *text);
 char *string_printf(const char *format, ...) PRINTF_LIKE(1, 2);
+char *path_absolute(const char *path); /* a copy; links in it are not followed */
 
 /*
  * Zeroed, page-aligned address space that costs memory only where it is touched, a small page at a

@@ -82,10 +82,11 @@ struct vhost_device_ops {
 
 	/* Fills in "backend_specific" for vhost_get_controllers. */
 	void (*describe)(const struct vhost_device *device, json_t *specific);
-	/* Appends the calls that make this controller again, unless it returns false. */
-	bool (*save_config)(const struct vhost_device *device, json_t *calls);
+	/* Appends an object for each disk that it lacks. */
+	void (*describe_missing)(const struct vhost_device *device, json_t *disks);
 
-	/* With the device locked and its socket gone: lets go of its disks. */
+	/* With the device locked and its socket gone: lets go of its disks. It may unlock
+	 * meanwhile. */
 	void (*close_wait)(struct vhost_device *device);
 };
 
@@ -102,6 +103,7 @@ struct vhost_device {
 	struct vhost_connection *connection;
 	char *last_error; /* until a ring next starts */
 	struct log_limit log_limit;
+	struct config_object config; /* added by the controller, once it is made */
 	struct ref ref;
 	struct list link;
 };
@@ -116,7 +118,7 @@ void vhost_set_socket_dir(const char *dir);
 void *vhost_device_create_wait(size_t size, const struct vhost_device_ops *ops, const char *name,
 			       const char *cpumask, struct error *err);
 
-/* Opens the socket. */
+/* Opens the socket, unless it is open or the device is being deleted. */
 int vhost_device_listen(struct vhost_device *device, struct error *err);
 
 /* Lets requests finish, drops the front end, and frees the device. The caller has not locked it. */
@@ -143,8 +145,13 @@ struct vhost_ring *vhost_device_ring(const struct vhost_device *device, unsigned
 /* Has the front end read the configuration space again, as soon as it can be told. */
 void vhost_device_config_changed(struct vhost_device *device);
 
-/* For a subsystem: covers every controller of its kind. */
-void vhost_save_config(const struct vhost_device_ops *ops, json_t *calls);
+static inline const struct vhost_device *vhost_device_of(const struct config_object *object)
+{
+	return container_of(object, struct vhost_device, config);
+}
+
+/* Appends the calls for the settings that every kind has, after those that make the controller. */
+void vhost_save_settings(const struct vhost_device *device, json_t *calls);
 
 /* Begins to delete all controllers, so that a slow one holds up no other, and waits for a kind. */
 void vhost_shutdown_wait(const struct vhost_device_ops *ops);

@@ -69,7 +69,7 @@ static int apply_config_wait(struct error *err)
 
 int app_retry_state_wait(struct error *err)
 {
-	return app_ready_wait(err) ?: rpc_state_restore_wait(&app.stopping, err);
+	return app_ready_wait(err) ?: rpc_state_retry_wait(&app.stopping, err);
 }
 
 int app_start_init_wait(struct error *err)

@@ -232,8 +232,11 @@ int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err)
 		on_each_channel_wait(bdev, configure);
 	}
 	ref_unlock(&bdev->ref);
-	if (changes)
+	if (changes) {
+		config_changed(&bdev->config);
+		waiters_wake();
 		descs_notify_wait(bdev, BDEV_EVENT_RESIZE);
+	}
 	bdev_release(bdev);
 	return rc;
 }

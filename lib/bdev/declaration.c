@@ -1,4 +1,6 @@
 /* Declarations, and the bdevs that come and go with their bases. */
+#include "internal.h"
+
 #include <penstock/bdev_declaration.h>
 #include <penstock/log.h>
 #include <string.h>
@@ -35,15 +37,26 @@ void *declared_bdev_create(struct bdev_declaration *declaration, size_t size,
 	return disk;
 }
 
+static void derive(uuid_t id, const uuid_t of_base, const char *seed)
+{
+	if (!uuid_is_null(of_base))
+		uuid_generate_sha1(id, of_base, seed, strlen(seed));
+}
+
 int declared_bdev_register_wait(struct declared_bdev *disk, const char *seed, struct error *err)
 {
+	const struct bdev *base = bdev_of(disk->declaration->base);
 	struct bdev *bdev = &disk->bdev;
 
 	if (uuid_is_null(bdev->uuid))
-		uuid_generate_sha1(bdev->uuid, bdev_of(disk->declaration->base)->uuid, seed,
-				   strlen(seed));
+		derive(bdev->uuid, base->uuid, seed);
+	derive(bdev->identity.uuid, base->identity.uuid, seed);
+	derive(bdev->identity.origin, base->identity.origin, seed);
 
-	int rc = bdev_register_wait(bdev, err);
+	int rc = config_pending(&bdev_kind, bdev->name)
+			 ? error_set(err, -EEXIST, "File exists: '%s' names a bdev that is missing",
+				     bdev->name)
+			 : bdev_register_wait(bdev, err);
 
 	if (rc) {
 		free(bdev->name);
@@ -109,7 +122,8 @@ void bdev_declaration_lock_wait(struct bdev_declaration *declaration)
 void bdev_declaration_unlock(struct bdev_declaration *declaration)
 {
 	if (ref_unlock(&declaration->ref) && declaration->ref.going) {
-		free(declaration->base_name);
+		free(declaration->given_name);
+		bdev_waiter_destroy(&declaration->waiter);
 		declaration->ops->destroy(declaration);
 	}
 }
@@ -118,6 +132,8 @@ static void retire(struct bdev_declaration *declaration)
 {
 	ref_retire(&declaration->ref);
 	list_remove(&declaration->link);
+	config_remove(&declaration->config);
+	bdev_waiter_stop(&declaration->waiter);
 }
 
 static void dismantle_wait(struct bdev_declaration *declaration)
@@ -138,16 +154,27 @@ static void dismantle_wait(struct bdev_declaration *declaration)
 	declaration->base = NULL;
 }
 
+static void follow_base(struct bdev_declaration *declaration)
+{
+	bdev_waiter_served(&declaration->waiter, bdev_of(declaration->base));
+	config_changed(&declaration->config);
+}
+
 static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void *arg)
 {
 	struct bdev_declaration *declaration = arg;
 
 	bdev_declaration_lock_wait(declaration);
-	if (declaration->base == desc && event == BDEV_EVENT_REMOVE)
+	if (declaration->base != desc) {
+		/* It has let go meanwhile. */
+	} else if (event == BDEV_EVENT_REMOVE) {
+		bdev_waiter_start(&declaration->waiter);
 		dismantle_wait(declaration);
-	else if (declaration->base == desc && event == BDEV_EVENT_RESIZE &&
-		 declaration->ops->base_resized_wait)
+	} else if (event == BDEV_EVENT_REPLACE) {
+		follow_base(declaration);
+	} else if (declaration->ops->base_resized_wait) {
 		declaration->ops->base_resized_wait(declaration);
+	}
 	bdev_declaration_unlock(declaration);
 }
 
@@ -161,14 +188,9 @@ static void base_lost_cache(struct bdev_desc *desc, void *arg)
 		bdev_pass_cache_loss(&disk->bdev);
 }
 
-/* Makes all of the bdevs or none. Does nothing without a base. */
-static int build_wait(struct bdev_declaration *declaration, struct error *err)
+/* Makes all of the bdevs or none. */
+static int build_wait(struct bdev_declaration *declaration, struct bdev *base, struct error *err)
 {
-	struct bdev *base = bdev_find(declaration->base_name);
-
-	if (!base || declaration->base || declaration->ref.going)
-		return 0;
-
 	struct bdev_open_options options = {
 		.access = base->read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
 		.user = declaration->ops->user,
@@ -180,25 +202,56 @@ static int build_wait(struct bdev_declaration *declaration, struct error *err)
 
 	if (!rc)
 		rc = declaration->ops->build_wait(declaration, err);
-	if (!rc)
+	if (!rc) {
+		bdev_skip_examine(bdev_of(declaration->base), false);
+		follow_base(declaration);
 		return 0;
+	}
 	dismantle_wait(declaration);
-	return error_prefix(err, "bdev %s cannot have %s", declaration->base_name,
+	return error_prefix(err, "bdev %s cannot have %s", declaration->waiter.name,
 			    declaration->ops->user);
+}
+
+/* A guest that is to have the base comes first, in whatever order the two are restored. */
+static void take_wait(struct bdev_waiter *waiter, struct bdev *base)
+{
+	struct bdev_declaration *declaration =
+		container_of(waiter, struct bdev_declaration, waiter);
+	struct error err;
+
+	bdev_declaration_lock_wait(declaration);
+	if (!declaration->base && !declaration->ref.going &&
+	    (bdev_is_for_guest(base)
+		     ? error_set(&err, -EPERM, "bdev %s cannot have %s: it is a controller's disk",
+				 base->name, declaration->ops->user)
+		     : build_wait(declaration, base, &err)))
+		bdev_waiter_blocked(waiter, &err);
+	bdev_declaration_unlock(declaration);
 }
 
 int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_declaration_ops *ops,
 		      const char *base_name, struct error *err)
 {
-	*declaration = (struct bdev_declaration){.ops = ops, .base_name = string_copy(base_name)};
+	struct bdev *base = bdev_find(base_name);
+
+	*declaration = (struct bdev_declaration){
+		.ops = ops,
+		.given_name = string_copy(base_name),
+		.waiter = {.rank = BDEV_RANK_STACK, .take_wait = take_wait, .by_name = true},
+	};
+	bdev_waiter_init(&declaration->waiter, base_name, NULL, NULL);
 	list_init(&declaration->bdevs);
 	list_append(&declarations, &declaration->link);
 	bdev_declaration_lock_wait(declaration);
 
-	int rc = build_wait(declaration, err);
+	int rc = base ? build_wait(declaration, base, err) : 0;
 
+	if (!base)
+		bdev_waiter_start(&declaration->waiter);
 	if (rc)
 		retire(declaration);
+	else
+		config_add(&declaration->config, ops->kind, NULL);
 	bdev_declaration_unlock(declaration);
 	return rc;
 }
@@ -206,6 +259,9 @@ int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_de
 void bdev_withdraw_wait(struct bdev_declaration *declaration)
 {
 	bdev_declaration_lock_wait(declaration);
+	/* What guests wrote through its bdevs stays on the base. */
+	if (declaration->base && !bdev_of(declaration->base)->read_only)
+		bdev_skip_examine(bdev_of(declaration->base), true);
 	dismantle_wait(declaration);
 	retire(declaration);
 	bdev_declaration_unlock(declaration);
@@ -230,32 +286,20 @@ bool bdev_declaration_is_on(const struct bdev_declaration *declaration, const ch
 {
 	const struct bdev *base = bdev_find(name);
 
-	return !strcmp(declaration->base_name, name) ||
-	       (base && bdev_find(declaration->base_name) == base);
+	if (base)
+		return bdev_find(declaration->waiter.name) == base;
+	return !strcmp(declaration->waiter.name, name) ||
+	       (!declaration->base && !strcmp(declaration->given_name, name));
 }
 
-/* Only one can claim the base, so the oldest has it. */
-static void appeared_wait(struct bdev *bdev)
-{
-	struct bdev_declaration *declaration = bdev_declaration_next(NULL, NULL);
-	struct error err;
-
-	while (declaration && bdev_find(declaration->base_name) != bdev)
-		declaration = bdev_declaration_next(NULL, declaration);
-	if (!declaration)
-		return;
-	bdev_declaration_lock_wait(declaration);
-	if (build_wait(declaration, &err))
-		log_error("%s", err.message);
-	bdev_declaration_unlock(declaration);
-}
-
-static void save_config(json_t *calls)
+const char *declarations_awaited_base(const char *name)
 {
 	const struct bdev_declaration *declaration;
 
 	list_for_each(declaration, &declarations, link)
-		declaration->ops->save_config(declaration, calls);
+		if (!declaration->base && declaration->ops->makes_name(declaration, name))
+			return declaration->waiter.name;
+	return NULL;
 }
 
 static void shutdown_wait(void)
@@ -264,11 +308,7 @@ static void shutdown_wait(void)
 		bdev_withdraw_wait(bdev_declaration_next(NULL, NULL));
 }
 
-static struct bdev_module module = {
-	.appeared_wait = appeared_wait,
-	.save_config = save_config,
-	.shutdown_wait = shutdown_wait,
-};
+static struct bdev_module module = {.shutdown_wait = shutdown_wait};
 
 static CONSTRUCTOR void add_module(void)
 {

@@ -14,7 +14,9 @@ int desc_check_beside(enum bdev_access access, const struct bdev_desc *other, st
 	if (access_writes(access) && claims(other->options.access))
 		return error_set(err, -EPERM, "bdev %s is claimed by %s", other->bdev->name,
 				 other->options.user);
-	if (claims(access) && access_writes(other->options.access))
+	/* A writer writes nothing once its bdev has become read-only. */
+	if (claims(access) && access_writes(other->options.access) &&
+	    (!other->bdev->read_only || access_writes(access)))
 		return error_set(err, -EPERM, "bdev %s is open for writing by %s",
 				 other->bdev->name, other->options.user);
 	return 0;
@@ -124,6 +126,7 @@ void bdev_close_wait(struct bdev_desc *desc)
 
 	list_remove(&desc->link);
 	condition_broadcast(&bdev->closed);
+	waiters_wake();
 	settle_wait(bdev);
 	ref_unlock(&bdev->ref);
 	bdev_release(bdev);

@@ -1,6 +1,8 @@
 /* Counting latencies, and turning that on and off. */
 #include "histogram.h"
 
+#include "settings.h"
+
 #include <penstock/env.h>
 
 static unsigned range_of(uint64_t ticks, unsigned granularity)
@@ -109,6 +111,7 @@ static struct bdev_histogram *exchange_wait(struct bdev *bdev, struct bdev_histo
 	struct bdev_histogram *old = bdev->histogram;
 
 	bdev->histogram = new;
+	settings_changed(bdev);
 	if (bdev->channels)
 		reactors_call_wait(update_channel, bdev);
 	mutex_unlock(&bdev->channels_lock);

@@ -33,6 +33,3 @@ void histogram_count(struct bdev_histogram *histogram, const struct bdev_io *io)
 
 uint64_t histogram_sum(const struct bdev_histogram *histogram, size_t bucket);
 size_t histogram_bucket_of(const struct bdev_histogram *histogram, uint64_t ticks);
-
-/* rpc_histogram.c */
-void histogram_save_config(json_t *calls);

@@ -1,6 +1,7 @@
 /* What the files of the bdev layer share. */
 #pragma once
 
+#include <penstock/bdev_identity.h>
 #include <penstock/bdev_piece.h>
 
 static inline bool access_writes(enum bdev_access access)
@@ -124,5 +125,22 @@ void stop_begin(void);
 void stop_await_exports_wait(struct bdev *bdev);
 void stop_end_wait(void);
 
-/* modules.c: the caller holds the bdev. */
+/* waiter.c */
+void waiters_offer_wait(struct bdev *bdev); /* a new bdev, held */
+void waiters_name_added(const char *name);
+void waiters_wake(void); /* something has been let go of that a waiter may need */
+void waiters_settle_wait(void);
+void waiters_retry_wait(void);
+bool waiters_have_export_for(const struct bdev_waiter *disk);
+
+/* Whether a controller that does not have it yet is to let its guest write this bdev. */
+bool bdev_is_for_guest(const struct bdev *bdev);
+
+/* declaration.c: the base that a bdev of this name waits for, or NULL. */
+const char *declarations_awaited_base(const char *name);
+
+/* modules.c */
+extern const struct config_kind examined_names_kind;
+
+/* The caller holds the bdev. */
 void modules_announce_wait(struct bdev *bdev);

@@ -1,6 +1,6 @@
-/* What concerns every module: examining new bdevs, saving the configuration, shutting down. */
+/* What concerns every module: announcing and examining new bdevs, and shutting down. */
 #include "internal.h"
-#include "qos.h"
+#include "settings.h"
 
 #include <penstock/rpc.h>
 
@@ -8,6 +8,7 @@ bool bdev_auto_examine = true;
 
 static struct list modules = LIST_INIT(modules);
 static json_t *names_to_examine; /* its keys; NULL until there is one */
+static struct config_object names_config;
 static unsigned examinations;
 static struct condition examination_ended;
 
@@ -26,6 +27,19 @@ static bool was_asked_for(const struct bdev *bdev)
 	return false;
 }
 
+/* A guest can write anything on its disk, such as a volume store with the name of a real one. */
+static bool may_examine(const struct bdev *bdev)
+{
+	const struct bdev_desc *desc;
+
+	list_for_each(desc, &bdev->descs, link)
+		if (desc->options.is_export && access_writes(desc->options.access))
+			return false;
+	return !bdev->ref.going && !bdev->claim && !bdev_is_for_guest(bdev) &&
+	       !(bdev->settings && bdev->settings->skips_examine) &&
+	       (bdev_auto_examine || was_asked_for(bdev));
+}
+
 static void examine_wait(struct bdev *bdev, bool is_new)
 {
 	struct bdev_module *module;
@@ -34,9 +48,10 @@ static void examine_wait(struct bdev *bdev, bool is_new)
 	list_for_each(module, &modules, link)
 		if (is_new && module->appeared_wait && !bdev->ref.going)
 			module->appeared_wait(bdev);
+	if (is_new)
+		waiters_offer_wait(bdev);
 	list_for_each(module, &modules, link)
-		if (module->examine_wait && !bdev->ref.going && !bdev->claim &&
-		    (bdev_auto_examine || was_asked_for(bdev)))
+		if (module->examine_wait && may_examine(bdev))
 			module->examine_wait(bdev);
 	examinations--;
 	condition_broadcast(&examination_ended);
@@ -47,18 +62,45 @@ void modules_announce_wait(struct bdev *bdev)
 	examine_wait(bdev, true);
 }
 
+static void save_names(const struct config_object *object, json_t *calls)
+{
+	const char *name;
+	json_t *unused;
+
+	(void)object;
+	json_object_foreach(names_to_examine, name, unused)
+		config_call(calls, "bdev_examine", json_pack("{ss}", "name", name));
+}
+
+const struct config_kind examined_names_kind = {
+	.name = "names to examine",
+	.subsystem = "bdev",
+	.stage = CONFIG_OPTIONS,
+	.save = save_names,
+};
+
+static void ask_for(const char *name)
+{
+	if (!names_to_examine) {
+		names_to_examine = json_object();
+		config_add(&names_config, &examined_names_kind, NULL);
+	}
+	json_object_set_new(names_to_examine, name, json_true());
+	config_changed(&names_config);
+}
+
 int bdev_examine_wait(const char *name, struct error *err)
 {
 	struct bdev *bdev = bdev_find(name);
 
-	if (bdev_auto_examine)
+	if (!bdev_auto_examine)
+		ask_for(bdev ? bdev->name : name);
+	else if (!bdev || !bdev->settings || !bdev->settings->skips_examine)
 		return error_set(
 			err, -EINVAL,
 			"every bdev is examined already; to choose, turn bdev_auto_examine off with bdev_set_options");
-	if (!names_to_examine)
-		names_to_examine = json_object();
-	json_object_set_new(names_to_examine, name, json_true());
 	if (bdev) {
+		bdev_skip_examine(bdev, false);
 		bdev_hold(bdev);
 		examine_wait(bdev, false);
 		bdev_release(bdev);
@@ -72,22 +114,6 @@ void bdev_examinations_wait(void)
 		condition_wait(&examination_ended, WAIT_FOREVER);
 }
 
-void bdev_save_config(json_t *calls)
-{
-	struct bdev_module *module;
-	const char *name;
-	json_t *unused;
-
-	json_object_foreach(names_to_examine, name, unused)
-		rpc_config_add(calls, "bdev_examine", json_pack("{ss}", "name", name));
-	list_for_each(module, &modules, link)
-		if (module->save_config)
-			module->save_config(calls);
-	for (const struct bdev *bdev = bdev_next(NULL); bdev; bdev = bdev_next(bdev))
-		if (bdev->ops->save_config)
-			bdev->ops->save_config(bdev, calls);
-}
-
 void bdev_shutdown_wait(void)
 {
 	struct bdev_module *module;
@@ -98,6 +124,8 @@ void bdev_shutdown_wait(void)
 	list_for_each(module, &modules, link)
 		if (module->shutdown_wait)
 			module->shutdown_wait();
+	settings_drop_all();
+	config_remove(&names_config);
 	while (qos_group_next(NULL))
 		qos_group_delete(qos_group_next(NULL));
 	json_decref(names_to_examine);

@@ -36,6 +36,12 @@ struct bdev *bdev_find(const char *name)
 	return bdev && !bdev->ref.going ? bdev : NULL;
 }
 
+bool bdev_name_is_free(const char *name)
+{
+	return !look_up(name) && !config_pending(&bdev_kind, name) &&
+	       !declarations_awaited_base(name);
+}
+
 struct bdev *bdev_get(const char *name, struct error *err)
 {
 	struct bdev *bdev = bdev_find(name);
@@ -86,6 +92,8 @@ int bdev_add_alias(struct bdev *bdev, const char *alias, struct error *err)
 		end = &(*end)->next;
 	*end = name;
 	condition_broadcast(&name_added);
+	if (list_is_linked(&bdev->link))
+		waiters_name_added(alias);
 	return 0;
 }
 
@@ -97,6 +105,7 @@ static void remove_name(struct bdev_name **place)
 	tdelete(name, &tree, compare);
 	free(name->text);
 	free(name);
+	waiters_wake();
 }
 
 void bdev_remove_alias(struct bdev *bdev, const char *alias)
@@ -112,6 +121,14 @@ void bdev_remove_alias(struct bdev *bdev, const char *alias)
 int names_add_all(struct bdev *bdev, struct error *err)
 {
 	char uuid[UUID_STR_LEN];
+	const char *base = declarations_awaited_base(bdev->name);
+
+	if (base && !config_pending(&bdev_kind, bdev->name))
+		return error_set(
+			err, -EEXIST,
+			"File exists: '%s' names a bdev that waits for its base, %s; delete that first",
+			bdev->name, base);
+
 	int rc = bdev_add_alias(bdev, bdev->name, err);
 
 	uuid_unparse_lower(bdev->uuid, uuid);

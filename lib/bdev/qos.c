@@ -5,6 +5,7 @@
 #include "qos.h"
 
 #include "internal.h"
+#include "settings.h"
 
 #include <penstock/env.h>
 #include <string.h>
@@ -105,6 +106,7 @@ void qos_set_wait(struct bdev *bdev, const struct qos_limits *limits, struct qos
 		bdev->qos = zalloc(sizeof(*bdev->qos));
 	replace(&bdev->qos->own, limits, OWN_SLICE_US);
 	join(bdev->qos, group);
+	settings_changed(bdev);
 	update_channels_wait(bdev, false);
 }
 
@@ -127,7 +129,9 @@ void qos_hand_over_wait(struct bdev *old, struct bdev *new)
 	drop(new->qos->own);
 	new->qos->own = share(old->qos->own);
 	join(new->qos, old->qos->group);
+	settings_changed(new);
 	qos_lift_wait(old);
+	settings_changed(old);
 	update_channels_wait(new, false);
 }
 
@@ -172,7 +176,9 @@ void qos_group_set_wait(const char *name, const struct qos_limits *limits)
 		group = zalloc(sizeof(*group));
 		group->name = string_copy(name);
 		list_append(&groups, &group->link);
+		config_add(&group->config, &qos_group_kind, name);
 	}
+	config_changed(&group->config);
 	replace(&group->buckets, limits, GROUP_SLICE_US);
 
 	/* The group may go during a wait, so its members are told by name. */
@@ -188,6 +194,8 @@ void qos_group_set_wait(const char *name, const struct qos_limits *limits)
 void qos_group_delete(struct qos_group *group)
 {
 	assert(!group->members);
+	settings_leave_group(group);
+	config_remove(&group->config);
 	list_remove(&group->link);
 	drop(group->buckets);
 	free(group->name);

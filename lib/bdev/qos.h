@@ -22,6 +22,7 @@ struct qos_group {
 	char *name;
 	struct qos_buckets *buckets;
 	unsigned members;
+	struct config_object config;
 	struct list link;
 };
 
@@ -73,4 +74,4 @@ void qos_submit(struct bdev_channel *channel, struct bdev_io *io);
 
 /* rpc_qos.c */
 json_t *qos_json_limits(const struct qos_limits *limits);
-void qos_save_config(json_t *calls);
+extern const struct config_kind qos_group_kind;

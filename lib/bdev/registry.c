@@ -1,7 +1,6 @@
 /* The list of bdevs, and the life of each from registration to removal. */
-#include "histogram.h"
 #include "internal.h"
-#include "qos.h"
+#include "settings.h"
 
 #include <inttypes.h>
 
@@ -24,6 +23,26 @@ struct bdev *bdev_next(const struct bdev *previous)
 		bdev = registry_next(bdev);
 	return bdev;
 }
+
+static void save(const struct config_object *object, json_t *calls)
+{
+	const struct bdev *bdev = container_of(object, struct bdev, config);
+
+	bdev->ops->save_config(bdev, calls);
+}
+
+static void deleted(const char *name)
+{
+	bdev_settings_forget(name, 0);
+}
+
+const struct config_kind bdev_kind = {
+	.name = "bdev",
+	.subsystem = "bdev",
+	.stage = CONFIG_OBJECTS,
+	.save = save,
+	.deleted = deleted,
+};
 
 static int check_geometry(const struct bdev *bdev, struct error *err)
 {
@@ -78,6 +97,8 @@ int bdev_register_wait(struct bdev *bdev, struct error *err)
 	bdev->height = stack_height(bdev);
 	if (uuid_is_null(bdev->uuid))
 		uuid_generate_random(bdev->uuid);
+	if (uuid_is_null(bdev->identity.uuid))
+		uuid_copy(bdev->identity.uuid, bdev->uuid);
 
 	int rc = bdev_is_stopping() ? error_set(err, -ECANCELED, "the daemon is stopping")
 				    : check_geometry(bdev, err);
@@ -91,6 +112,8 @@ int bdev_register_wait(struct bdev *bdev, struct error *err)
 	list_init(&bdev->descs);
 	stats_init(&bdev->past_stats);
 	list_append(&bdevs, &bdev->link);
+	if (bdev->ops->save_config)
+		config_add(&bdev->config, &bdev_kind, bdev->name);
 
 	bdev_hold(bdev);
 	modules_announce_wait(bdev);
@@ -106,6 +129,8 @@ void bdev_unregister_wait(struct bdev *bdev)
 	stop_await_exports_wait(bdev);
 	if (!ref_retire(&bdev->ref))
 		return;
+	config_remove(&bdev->config);
+	settings_keep(bdev);
 	qos_lift_wait(bdev);
 	descs_notify_wait(bdev, BDEV_EVENT_REMOVE);
 	ref_drain_wait(&bdev->ref);
@@ -141,7 +166,11 @@ int bdev_delete_wait(const char *name, const struct bdev_ops *ops, struct error 
 
 	if (!bdev)
 		return -ENODEV;
+
+	AUTO_FREE char *own_name = string_copy(bdev->name);
+
 	bdev_unregister_wait(bdev);
+	deleted(own_name);
 	return 0;
 }
 

@@ -123,6 +123,20 @@ RPC_METHOD(bdev_get_bdevs, get_bdevs_wait, struct get_args, RPC_RUNTIME | RPC_LI
 	   RPC_OPTIONAL(timeout, "How many milliseconds to wait for that bdev to appear",
 			RPC_RANGE(0, UINT32_MAX)));
 
+static void save_options(const struct config_object *object, json_t *calls)
+{
+	(void)object;
+	config_call(calls, "bdev_set_options",
+		    json_pack("{s:b}", "bdev_auto_examine", bdev_auto_examine));
+}
+
+static const struct config_kind options_kind = {
+	.name = "bdev options",
+	.subsystem = "bdev",
+	.stage = CONFIG_OPTIONS,
+	.save = save_options,
+};
+
 struct options_args {
 	bool bdev_auto_examine, examine_given;
 };
@@ -138,8 +152,8 @@ static int set_options(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(bdev_set_options, set_options, struct options_args, RPC_STARTUP | RPC_CHANGES,
-	   "Sets the options of the bdev layer.",
+RPC_METHOD(bdev_set_options, set_options, struct options_args,
+	   RPC_STARTUP | RPC_SETS(options_kind, NULL), "Sets the options of the bdev layer.",
 	   RPC_OPTIONAL(bdev_auto_examine,
 			"Whether each new bdev is searched for metadata; true to begin with",
 			RPC_GIVEN(examine_given)),
@@ -154,9 +168,11 @@ static int examine_wait(const void *data, json_t **result, struct error *err)
 	return bdev_examine_wait(args->name, err);
 }
 
-RPC_METHOD(bdev_examine, examine_wait, struct bdev_name_args, RPC_RUNTIME | RPC_CHANGES,
-	   "Searches a bdev for metadata, now or when it appears, where bdev_auto_examine is off.",
-	   RPC_REQUIRED(name, "The bdev"));
+RPC_METHOD(
+	bdev_examine, examine_wait, struct bdev_name_args,
+	RPC_RUNTIME | RPC_SETS(examined_names_kind, "name"),
+	"Searches a bdev for metadata, now or when it appears, where bdev_auto_examine is off or a guest has had it.",
+	RPC_REQUIRED(name, "The bdev"));
 
 static int examinations_wait(const void *data, json_t **result, struct error *err)
 {
@@ -170,14 +186,28 @@ static int examinations_wait(const void *data, json_t **result, struct error *er
 RPC_METHOD(bdev_wait_for_examine, examinations_wait, RPC_NO_ARGS, RPC_RUNTIME,
 	   "Answers when no bdev is being searched for metadata.");
 
-static void save_config(json_t *calls)
+/* So that a configuration's controllers find the volumes of its stores. */
+static void save_wait_for_examine(const struct config_object *object, json_t *calls)
 {
-	rpc_config_add(calls, "bdev_set_options",
-		       json_pack("{s:b}", "bdev_auto_examine", bdev_auto_examine));
-	bdev_save_config(calls);
-	qos_save_config(calls);
-	histogram_save_config(calls);
-	rpc_config_add(calls, "bdev_wait_for_examine", NULL);
+	(void)object;
+	config_call(calls, "bdev_wait_for_examine", NULL);
 }
 
-RPC_SUBSYSTEM(bdev, .save_config = save_config, .shutdown_wait = bdev_shutdown_wait);
+static int init_wait(struct error *err)
+{
+	static const struct config_kind last_kind = {
+		.name = "examinations",
+		.subsystem = "bdev",
+		.stage = CONFIG_LAST,
+		.save = save_wait_for_examine,
+	};
+	static struct config_object options, last;
+
+	(void)err;
+	config_add(&options, &options_kind, "");
+	config_add(&last, &last_kind, "");
+	return 0;
+}
+
+RPC_SUBSYSTEM(bdev, .init_wait = init_wait, .settle_wait = waiters_settle_wait,
+	      .retry_wait = waiters_retry_wait, .shutdown_wait = bdev_shutdown_wait);

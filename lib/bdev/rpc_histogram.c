@@ -1,5 +1,5 @@
 /* The methods that turn latency histograms on and read them. Their error codes are SPDK's. */
-#include "histogram.h"
+#include "settings.h"
 
 #include <penstock/bdev_rpc.h>
 #include <penstock/env.h>
@@ -29,6 +29,7 @@ static unsigned ops_named(const char *name)
 
 struct enable_args {
 	const char *name, *opc;
+	json_t *identity;
 	bool enable;
 	uint32_t granularity;
 	uint64_t min_nsec, max_nsec;
@@ -39,17 +40,23 @@ static int enable_wait(const void *data, json_t **result, struct error *err)
 	const struct enable_args *args = data;
 	struct histogram_options options = {args->opc ? ops_named(args->opc) : ALL_OPS,
 					    args->granularity, args->min_nsec, args->max_nsec};
-	struct bdev *bdev = bdev_get(args->name, err);
+	struct bdev_settings *missing;
+	struct bdev *bdev;
 
 	(void)result;
-	if (!bdev)
-		return err->code;
 	if (!options.ops)
 		return error_set(err, RPC_INTERNAL_ERROR,
 				 "opc is %s, and must be read, write, flush, unmap or write_zeroes",
 				 args->opc);
 	if (args->min_nsec >= args->max_nsec)
 		return error_set(err, -EINVAL, "min_nsec must be less than max_nsec");
+	if (settings_find(args->name, args->identity, &bdev, &missing, err))
+		return err->code;
+	if (missing) {
+		missing->kept.histogram = args->enable ? options : (struct histogram_options){0};
+		settings_kept_changed(missing);
+		return 0;
+	}
 	bdev_hold(bdev);
 
 	int rc = histogram_set_wait(bdev, args->enable ? &options : NULL, err);
@@ -58,7 +65,8 @@ static int enable_wait(const void *data, json_t **result, struct error *err)
 	return rc;
 }
 
-RPC_METHOD(bdev_enable_histogram, enable_wait, struct enable_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_enable_histogram, enable_wait, struct enable_args,
+	   RPC_RUNTIME | RPC_SETS(settings_kind, "name", .disk_param = "name"),
 	   "Starts or stops counting a bdev's latencies. Other options than before start afresh.",
 	   RPC_REQUIRED(name, "The bdev"), RPC_REQUIRED(enable, "False drops the counts"),
 	   RPC_OPTIONAL(opc, "Only read, write, flush, unmap or write_zeroes"),
@@ -67,7 +75,8 @@ RPC_METHOD(bdev_enable_histogram, enable_wait, struct enable_args, RPC_RUNTIME |
 	   RPC_OPTIONAL(min_nsec, "Below this, buckets get no narrower",
 			RPC_DEFAULT(DEFAULT_MIN_NSEC), RPC_RANGE(0, LONGEST_NSEC)),
 	   RPC_OPTIONAL(max_nsec, "The longest latency to tell apart",
-			RPC_DEFAULT(DEFAULT_MAX_NSEC), RPC_RANGE(1, LONGEST_NSEC)));
+			RPC_DEFAULT(DEFAULT_MAX_NSEC), RPC_RANGE(1, LONGEST_NSEC)),
+	   BDEV_IDENTITY_PARAM);
 
 static const struct bdev_histogram *get_histogram(const char *name, struct error *err)
 {
@@ -188,22 +197,16 @@ static void put_unless_default(json_t *params, const char *key, uint64_t value, 
 		json_object_set_new(params, key, rpc_json_u64(value));
 }
 
-void histogram_save_config(json_t *calls)
+json_t *histogram_saved_params(const struct histogram_options *options)
 {
-	for (const struct bdev *bdev = bdev_next(NULL); bdev; bdev = bdev_next(bdev)) {
-		if (!bdev->histogram)
-			continue;
+	if (!options->ops)
+		return NULL;
 
-		const struct histogram_options *options = &bdev->histogram->options;
-		const char *opc =
-			options->ops == ALL_OPS ? NULL : op_names[__builtin_ctz(options->ops)];
-		json_t *params =
-			json_pack("{ss sb ss*}", "name", bdev->name, "enable", true, "opc", opc);
+	const char *opc = options->ops == ALL_OPS ? NULL : op_names[__builtin_ctz(options->ops)];
+	json_t *params = json_pack("{sb ss*}", "enable", true, "opc", opc);
 
-		put_unless_default(params, "granularity", options->granularity,
-				   DEFAULT_GRANULARITY);
-		put_unless_default(params, "min_nsec", options->min_nsec, DEFAULT_MIN_NSEC);
-		put_unless_default(params, "max_nsec", options->max_nsec, DEFAULT_MAX_NSEC);
-		rpc_config_add(calls, "bdev_enable_histogram", params);
-	}
+	put_unless_default(params, "granularity", options->granularity, DEFAULT_GRANULARITY);
+	put_unless_default(params, "min_nsec", options->min_nsec, DEFAULT_MIN_NSEC);
+	put_unless_default(params, "max_nsec", options->max_nsec, DEFAULT_MAX_NSEC);
+	return params;
 }

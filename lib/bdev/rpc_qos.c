@@ -1,5 +1,5 @@
 /* The methods that set and show rate limits. */
-#include "qos.h"
+#include "settings.h"
 
 #include <penstock/bdev_rpc.h>
 
@@ -14,6 +14,7 @@ static const char *const limit_names[QOS_KIND_COUNT] = {
 
 struct limit_args {
 	const char *name, *group;
+	json_t *identity;
 	uint64_t rw_ios_per_sec, rw_mbytes_per_sec, r_mbytes_per_sec, w_mbytes_per_sec, burst_ms;
 	bool given[QOS_KIND_COUNT], burst_given;
 };
@@ -76,31 +77,45 @@ static struct qos_group *get_group(const char *name, struct error *err)
 static int set_limit_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct limit_args *args = data;
-	struct bdev *bdev = bdev_get(args->name, err);
+	struct qos_group *group = NULL;
+	struct bdev_settings *missing;
+	struct bdev *bdev;
 
 	(void)result;
-	if (!bdev)
+	if (settings_find(args->name, args->identity, &bdev, &missing, err))
 		return err->code;
 
-	struct qos_limits limits = qos_limits_of(bdev);
-	struct qos_group *group = args->group ? NULL : qos_group_of(bdev);
+	struct qos_limits limits = bdev ? qos_limits_of(bdev) : missing->kept.limits;
+	int rc = 0;
 
 	if (!take_limits(args, &limits) && !args->group)
-		return error_set(err, -EINVAL,
-				 "No rate limits specified for bdev %s; give a rate, or a group",
-				 bdev->name);
-	if (args->group && *args->group && !(group = get_group(args->group, err)))
-		return err->code;
-	bdev_hold(bdev);
-	qos_set_wait(bdev, &limits, group);
-	bdev_release(bdev);
-	return 0;
+		rc = error_set(err, -EINVAL,
+			       "No rate limits specified for bdev %s; give a rate, or a group",
+			       bdev ? bdev->name : args->name);
+	else if (!args->group)
+		group = bdev ? qos_group_of(bdev) : missing->kept.group;
+	else if (*args->group && !(group = get_group(args->group, err)))
+		rc = err->code;
+
+	if (!rc && bdev) {
+		bdev_hold(bdev);
+		qos_set_wait(bdev, &limits, group);
+		bdev_release(bdev);
+	} else if (!rc) {
+		missing->kept.limits = limits;
+		missing->kept.group = group;
+	}
+	if (missing)
+		settings_kept_changed(missing);
+	return rc;
 }
 
-RPC_METHOD(bdev_set_qos_limit, set_limit_wait, struct limit_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_set_qos_limit, set_limit_wait, struct limit_args,
+	   RPC_RUNTIME | RPC_SETS(settings_kind, "name", .disk_param = "name"),
 	   "Limits a bdev's reads and writes. What is left out stays as it was.",
 	   RPC_REQUIRED(name, "The bdev"), LIMIT_PARAMS,
-	   RPC_OPTIONAL(group, "A QoS group, whose limits it shares as well; empty to leave it"));
+	   RPC_OPTIONAL(group, "A QoS group, whose limits it shares as well; empty to leave it"),
+	   BDEV_IDENTITY_PARAM);
 
 static int set_group_wait(const void *data, json_t **result, struct error *err)
 {
@@ -116,7 +131,8 @@ static int set_group_wait(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(bdev_set_qos_group, set_group_wait, struct limit_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_set_qos_group, set_group_wait, struct limit_args,
+	   RPC_RUNTIME | RPC_SETS(qos_group_kind, "name"),
 	   "Creates or changes limits that several bdevs share. What is left out stays as it was.",
 	   RPC_REQUIRED(name, "The group"), LIMIT_PARAMS);
 
@@ -138,7 +154,8 @@ static int delete_group(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(bdev_delete_qos_group, delete_group, struct bdev_name_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_delete_qos_group, delete_group, struct bdev_name_args,
+	   RPC_RUNTIME | RPC_DELETES(qos_group_kind, "name"),
 	   "Deletes a QoS group that has no bdev.", RPC_REQUIRED(name, "The group"));
 
 static int get_groups(const void *data, json_t **result, struct error *err)
@@ -162,22 +179,27 @@ static int get_groups(const void *data, json_t **result, struct error *err)
 RPC_METHOD(bdev_get_qos_groups, get_groups, RPC_NO_ARGS, RPC_RUNTIME,
 	   "Lists the QoS groups, with their limits and bdevs.");
 
-void qos_save_config(json_t *calls)
+static void save_group(const struct config_object *object, json_t *calls)
 {
-	for (struct qos_group *group = qos_group_next(NULL); group; group = qos_group_next(group))
-		rpc_config_add(calls, "bdev_set_qos_group",
-			       put_limits(json_pack("{ss}", "name", group->name),
-					  &group->buckets->limits, false));
-	for (const struct bdev *bdev = bdev_next(NULL); bdev; bdev = bdev_next(bdev)) {
-		const struct qos_group *group = qos_group_of(bdev);
-		struct qos_limits limits = qos_limits_of(bdev);
-		json_t *params = put_limits(json_pack("{ss ss*}", "name", bdev->name, "group",
-						      group ? group->name : NULL),
-					    &limits, false);
+	const struct qos_group *group = container_of(object, struct qos_group, config);
 
-		if (json_object_size(params) > 1)
-			rpc_config_add(calls, "bdev_set_qos_limit", params);
-		else
-			json_decref(params);
-	}
+	config_call(
+		calls, "bdev_set_qos_group",
+		put_limits(json_pack("{ss}", "name", group->name), &group->buckets->limits, false));
+}
+
+const struct config_kind qos_group_kind = {
+	.name = "QoS group",
+	.subsystem = "bdev",
+	.stage = CONFIG_GROUPS,
+	.save = save_group,
+};
+
+json_t *qos_saved_params(const struct settings_values *values)
+{
+	json_auto_t *params =
+		put_limits(json_pack("{ss*}", "group", values->group ? values->group->name : NULL),
+			   &values->limits, false);
+
+	return json_object_size(params) ? json_incref(params) : NULL;
 }

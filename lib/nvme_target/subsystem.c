@@ -64,9 +64,16 @@ struct nvmet_subsystem *nvmet_subsystem_create(const struct nvmet_subsystem_opti
 	return subsystem;
 }
 
-static void unlock(struct nvmet_subsystem *subsystem)
+static struct nvmet_subsystem *subsystem_of(struct ref *ref)
 {
-	if (!ref_unlock(&subsystem->ref) || !subsystem->ref.going)
+	return container_of(ref, struct nvmet_subsystem, ref);
+}
+
+static void unlock(struct ref *ref)
+{
+	struct nvmet_subsystem *subsystem = subsystem_of(ref);
+
+	if (!ref_unlock(ref) || !ref->going)
 		return;
 	free((char *)subsystem->options.nqn);
 	free((char *)subsystem->options.serial_number);
@@ -91,78 +98,44 @@ struct nvmet_namespace *nvmet_namespace_after(const struct nvmet_subsystem *subs
 	return NULL;
 }
 
+/* Every namespace that the operator has added, active or not. */
+#define for_each_export(namespace, subsystem)                                             \
+	for ((namespace) = (subsystem)->namespaces;                                       \
+	     (namespace) < (subsystem)->namespaces + (subsystem)->options.max_namespaces; \
+	     (namespace)++)                                                               \
+		if ((namespace)->export)
+
+bool nvmet_subsystem_is_complete(const struct nvmet_subsystem *subsystem)
+{
+	const struct nvmet_namespace *namespace;
+
+	for_each_export(namespace, subsystem)
+		if (bdev_export_is_awaited(namespace->export))
+			return false;
+	return true;
+}
+
+void nvmet_describe_missing(const struct nvmet_subsystem *subsystem, json_t *disks)
+{
+	const struct nvmet_namespace *namespace;
+
+	for_each_export(namespace, subsystem)
+		bdev_export_describe_missing(namespace->export, "nsid", disks);
+}
+
+/* A namespace's disk. */
+
 /* A queue copies the namespaces when it resumes. */
-static void replace_wait(struct nvmet_subsystem *subsystem, uint32_t nsid,
-			 struct nvmet_namespace namespace)
+static void set_desc_wait(struct nvmet_subsystem *subsystem, uint32_t nsid, struct bdev_desc *desc)
 {
 	struct nvmet_controller *controller;
 
 	list_for_each(controller, &subsystem->controllers, link)
 		nvmet_queues_halt_wait(controller);
-	subsystem->namespaces[nsid - 1] = namespace;
+	subsystem->namespaces[nsid - 1].desc = desc;
 	list_for_each(controller, &subsystem->controllers, link)
 		nvmet_queues_run_wait(controller);
 	nvmet_namespace_changed(subsystem, nsid);
-}
-
-static void remove_wait(struct nvmet_subsystem *subsystem, const struct nvmet_namespace *namespace)
-{
-	struct bdev_desc *desc = namespace->desc;
-
-	replace_wait(subsystem, namespace->ids.nsid, (struct nvmet_namespace){0});
-	bdev_close_wait(desc);
-}
-
-/* By the time that the lock is ours, `desc` may have been closed. So removal goes by the bdevs. */
-static void bdev_event_wait(struct bdev_desc *desc, enum bdev_event event, void *arg)
-{
-	struct nvmet_subsystem *subsystem = arg;
-	const struct nvmet_namespace *namespace;
-
-	if (event == BDEV_EVENT_REPLACE)
-		return;
-	if (event == BDEV_EVENT_RESIZE) {
-		nvmet_for_each_namespace(namespace, subsystem)
-			if (namespace->desc == desc)
-				nvmet_namespace_changed(subsystem, namespace->ids.nsid);
-		return;
-	}
-	ref_lock_wait(&subsystem->ref);
-	nvmet_for_each_namespace(namespace, subsystem) {
-		if (!bdev_of(namespace->desc)->ref.going)
-			continue;
-		log_notice("%s: bdev %s is going, and namespace %u with it", subsystem->options.nqn,
-			   bdev_of(namespace->desc)->name, namespace->ids.nsid);
-		remove_wait(subsystem, namespace);
-	}
-	unlock(subsystem);
-}
-
-void nvmet_subsystem_destroy_wait(struct nvmet_subsystem *subsystem)
-{
-	const struct nvmet_namespace *namespace;
-
-	assert(list_is_empty(&subsystem->controllers));
-	ref_retire(&subsystem->ref);
-	ref_lock_wait(&subsystem->ref);
-	nvmet_for_each_namespace(namespace, subsystem)
-		remove_wait(subsystem, namespace);
-	unlock(subsystem);
-}
-
-static int choose_nsid(const struct nvmet_subsystem *subsystem, uint32_t *nsid, struct error *err)
-{
-	uint32_t max = subsystem->options.max_namespaces;
-
-	if (*nsid > max)
-		return error_set(err, -EINVAL, "nsid %u is above max_namespaces, which is %u",
-				 *nsid, max);
-	if (nvmet_namespace_find(subsystem, *nsid))
-		return error_set(err, -EEXIST, "nsid %u is in use", *nsid);
-	for (uint32_t next = 1; !*nsid && next <= max; next++)
-		if (!nvmet_namespace_find(subsystem, next))
-			*nsid = next;
-	return *nsid ? 0 : error_set(err, -ENOSPC, "all of its %u namespaces are in use", max);
 }
 
 /* A host takes two namespaces with one identifier for two paths to the same data. */
@@ -184,75 +157,168 @@ static int choose_ids(const struct nvmet_subsystem *subsystem, const struct bdev
 			return error_set(err, -EEXIST,
 					 "namespace %u has the same uuid, nguid or eui64",
 					 other->ids.nsid);
-	return choose_nsid(subsystem, &ids->nsid, err);
+	return 0;
 }
 
-static int activate_wait(struct bdev_desc *desc, struct error *err)
+static int report_completion(const struct nvmet_subsystem *subsystem, struct error *err)
 {
-	return bdev_of(desc)->read_only ? 0 : bdev_activate_wait(desc, err);
+	const struct nvmet_subsystem_options *options = &subsystem->options;
+
+	return options->completed && !subsystem->ref.going
+		       ? options->completed(options->config, err)
+		       : 0;
 }
 
-static int add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name,
-		    struct nvmet_namespace namespace, struct error *err)
+static int plug_wait(struct bdev_export *export, struct error *err)
 {
-	struct bdev *bdev = bdev_get(bdev_name, err);
+	struct nvmet_subsystem *subsystem = subsystem_of(export->options.owner);
+	uint32_t nsid = export->options.number;
 
-	if (!bdev)
-		return -ENODEV;
+	if (choose_ids(subsystem, bdev_of(export->desc), &subsystem->namespaces[nsid - 1].ids,
+		       err) ||
+	    report_completion(subsystem, err))
+		return err->code;
+	set_desc_wait(subsystem, nsid, export->desc);
+	return 0;
+}
 
-	AUTO_FREE char *user = string_printf("subsystem %s", subsystem->options.nqn);
-	struct bdev_open_options options = {
-		.access = bdev->read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
+static void *unplug_wait(struct bdev_export *export)
+{
+	set_desc_wait(subsystem_of(export->options.owner), export->options.number, NULL);
+	return NULL;
+}
+
+static void resized_wait(struct bdev_export *export)
+{
+	nvmet_namespace_changed(subsystem_of(export->options.owner), export->options.number);
+}
+
+static const struct bdev_export_ops namespace_ops = {
+	.unlock = unlock,
+	.plug_wait = plug_wait,
+	.unplug_wait = unplug_wait,
+	.resized_wait = resized_wait,
+};
+
+/* Adding and removing. */
+
+static void remove_and_unlock_wait(struct nvmet_subsystem *subsystem,
+				   struct nvmet_namespace *namespace)
+{
+	struct bdev_export *export = namespace->export;
+	struct error err;
+
+	namespace->export = NULL;
+	if (report_completion(subsystem, &err))
+		log_error("subsystem %s: %s", subsystem->options.nqn, err.message);
+	bdev_export_close_and_unlock_wait(export);
+}
+
+void nvmet_subsystem_destroy_wait(struct nvmet_subsystem *subsystem)
+{
+	struct nvmet_namespace *namespace;
+
+	assert(list_is_empty(&subsystem->controllers));
+	ref_retire(&subsystem->ref);
+	ref_lock_wait(&subsystem->ref);
+	for_each_export(namespace, subsystem) {
+		ref_hold(&subsystem->ref);
+		remove_and_unlock_wait(subsystem, namespace);
+		ref_lock_wait(&subsystem->ref);
+		ref_release(&subsystem->ref);
+	}
+	unlock(&subsystem->ref);
+}
+
+/* The NSID of a namespace whose disk is missing is taken only if it is named, or is the last. */
+static int choose_nsid(const struct nvmet_subsystem *subsystem, uint32_t *nsid, struct error *err)
+{
+	uint32_t max = subsystem->options.max_namespaces;
+
+	if (*nsid > max)
+		return error_set(err, -EINVAL, "nsid %u is above max_namespaces, which is %u",
+				 *nsid, max);
+	if (nvmet_namespace_find(subsystem, *nsid))
+		return error_set(err, -EEXIST, "nsid %u is in use", *nsid);
+	for (uint32_t i = 0; !*nsid && i < max; i++)
+		if (!subsystem->namespaces[i].export)
+			*nsid = i + 1;
+	for (uint32_t i = 0; !*nsid && i < max; i++)
+		if (subsystem->namespaces[i].export->waiter.gone)
+			*nsid = i + 1;
+	return *nsid ? 0 : error_set(err, -ENOSPC, "all of its %u namespaces are in use", max);
+}
+
+static int add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name, json_t *identity,
+		    struct nvmet_namespace_ids ids, struct error *err)
+{
+	struct nvmet_namespace *namespace;
+
+	/* A script that makes a bdev again goes on to add it again, as SPDK needs. */
+	for_each_export(namespace, subsystem)
+		if (!identity && (!ids.nsid || ids.nsid == namespace->ids.nsid) &&
+		    bdev_export_takes_back(namespace->export, bdev_name))
+			return (int)namespace->ids.nsid;
+	if (choose_nsid(subsystem, &ids.nsid, err))
+		return err->code;
+	namespace = &subsystem->namespaces[ids.nsid - 1];
+
+	AUTO_FREE char *user =
+		string_printf("subsystem %s, namespace %u", subsystem->options.nqn, ids.nsid);
+	struct bdev_export_options options = {
+		.ops = &namespace_ops,
+		.owner = &subsystem->ref,
+		.number = ids.nsid,
 		.user = user,
-		.is_export = true,
-		.event_wait = bdev_event_wait,
-		.arg = subsystem,
+		.config = subsystem->options.config,
+		.bdev_name = bdev_name,
+		.identity = identity,
+		.exclusive = true,
+		.active = subsystem->writers,
 	};
-	int rc = bdev_open_wait(bdev, &options, &namespace.desc, err);
+	struct nvmet_namespace_ids earlier = namespace->ids;
+
+	namespace->ids = ids;
+
+	int rc = bdev_export_open_wait(&options, &namespace->export, err);
 
 	if (rc)
-		return rc;
-	rc = choose_ids(subsystem, bdev, &namespace.ids, err);
-	if (!rc && subsystem->writers)
-		rc = activate_wait(namespace.desc, err);
-	if (rc) {
-		bdev_close_wait(namespace.desc);
-		return rc;
-	}
-	replace_wait(subsystem, namespace.ids.nsid, namespace);
-	return (int)namespace.ids.nsid;
+	namespace->ids = earlier;
+	return rc ?: (int)ids.nsid;
 }
 
 int nvmet_namespace_add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name,
-			     struct nvmet_namespace_ids ids, struct error *err)
+			     json_t *identity, struct nvmet_namespace_ids ids, struct error *err)
 {
 	ref_lock_wait(&subsystem->ref);
 
-	int rc = add_wait(subsystem, bdev_name, (struct nvmet_namespace){.ids = ids}, err);
+	int rc = add_wait(subsystem, bdev_name, identity, ids, err);
 
-	unlock(subsystem);
+	unlock(&subsystem->ref);
 	return rc;
 }
 
 int nvmet_namespace_remove_wait(struct nvmet_subsystem *subsystem, uint32_t nsid, struct error *err)
 {
 	ref_lock_wait(&subsystem->ref);
-
-	const struct nvmet_namespace *namespace = nvmet_namespace_find(subsystem, nsid);
-
-	if (namespace)
-		remove_wait(subsystem, namespace);
-	unlock(subsystem);
-	return namespace ? 0 : error_set(err, -ENOENT, "it has no namespace %u", nsid);
+	if (nsid - 1 < subsystem->options.max_namespaces &&
+	    subsystem->namespaces[nsid - 1].export) {
+		remove_and_unlock_wait(subsystem, &subsystem->namespaces[nsid - 1]);
+		return 0;
+	}
+	unlock(&subsystem->ref);
+	return error_set(err, -ENOENT, "it has no namespace %u", nsid);
 }
+
+/* For controllers. */
 
 int nvmet_writer_join_wait(struct nvmet_subsystem *subsystem, struct error *err)
 {
 	const struct nvmet_namespace *namespace;
 
 	subsystem->writers++;
-	nvmet_for_each_namespace(namespace, subsystem) {
-		int rc = activate_wait(namespace->desc, err);
+	for_each_export(namespace, subsystem) {
+		int rc = bdev_export_activate_wait(namespace->export, err);
 
 		if (rc) {
 			nvmet_writer_leave_wait(subsystem);
@@ -268,8 +334,8 @@ void nvmet_writer_leave_wait(struct nvmet_subsystem *subsystem)
 
 	if (--subsystem->writers)
 		return;
-	nvmet_for_each_namespace(namespace, subsystem)
-		bdev_deactivate_wait(namespace->desc);
+	for_each_export(namespace, subsystem)
+		bdev_export_deactivate_wait(namespace->export);
 }
 
 int nvmet_flush_wait(struct nvmet_subsystem *subsystem)

@@ -12,6 +12,8 @@ struct pin {
 
 static struct list groups = LIST_INIT(groups);
 
+const struct config_kind controller_kind = {.name = "controller", .stage = CONFIG_SETTINGS};
+
 int queue_group_init(struct queue_group *group, const char *name, const char *cpumask,
 		     struct error *err)
 {
@@ -86,16 +88,15 @@ void group_set_pin(struct queue_group *group, unsigned index, struct reactor *re
 	list_append(&group->pins, &pin->link);
 }
 
-void queue_group_save_config(const struct queue_group *group, json_t *calls)
+void queue_group_save_config(const struct queue_group *group, const char *name, json_t *calls)
 {
 	const struct pin *pin;
 
 	if (group->poll_us)
-		rpc_config_add(
-			calls, "queue_set_polling",
-			json_pack("{ss si}", "ctrlr", group->name, "poll_us", group->poll_us));
+		config_call(calls, "queue_set_polling",
+			    json_pack("{ss si}", "ctrlr", name, "poll_us", group->poll_us));
 	list_for_each(pin, &group->pins, link)
-		rpc_config_add(calls, "queue_pin",
-			       json_pack("{ss si si}", "ctrlr", group->name, "queue", pin->index,
-					 "lcore", reactor_core(pin->reactor)));
+		config_call(calls, "queue_pin",
+			    json_pack("{ss si si}", "ctrlr", name, "queue", pin->index, "lcore",
+				      reactor_core(pin->reactor)));
 }

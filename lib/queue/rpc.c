@@ -135,6 +135,7 @@ static int move_wait(const void *data, json_t **result, struct error *err)
 #define QUEUE_PARAMS                           \
 	RPC_REQUIRED(ctrlr, "The controller"), \
 		RPC_REQUIRED(queue, "The queue's index", RPC_RANGE(0, LAST_QUEUE))
+#define PIN_PART .part = "pin", .part_param = "queue"
 #define CORE_PARAM RPC_REQUIRED(lcore, "A core in the controller's cpumask")
 
 RPC_METHOD(queue_move, move_wait, struct queue_args, RPC_RUNTIME,
@@ -154,6 +155,7 @@ static int pin_wait(const void *data, json_t **result, struct error *err)
 	struct queue *queue = find_queue(group, args->queue);
 
 	group_set_pin(group, args->queue, to);
+	config_changed(group->config);
 	if (queue && move_by_hand_wait(queue, to))
 		return error_set(err, -EBUSY,
 				 "queue %u of controller %s is pinned, but has not moved: its "
@@ -162,7 +164,8 @@ static int pin_wait(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(queue_pin, pin_wait, struct queue_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(queue_pin, pin_wait, struct queue_args,
+	   RPC_RUNTIME | RPC_SETS(controller_kind, "ctrlr", PIN_PART),
 	   "Keeps a queue on one reactor, now and whenever a guest sets it up.", QUEUE_PARAMS,
 	   CORE_PARAM);
 
@@ -175,10 +178,12 @@ static int unpin(const void *data, json_t **result, struct error *err)
 	if (!group)
 		return err->code;
 	group_set_pin(group, args->queue, NULL);
+	config_changed(group->config);
 	return 0;
 }
 
-RPC_METHOD(queue_unpin, unpin, struct queue_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(queue_unpin, unpin, struct queue_args,
+	   RPC_RUNTIME | RPC_UNSETS(controller_kind, "ctrlr", PIN_PART),
 	   "Lets a pinned queue move again.", QUEUE_PARAMS);
 
 static int set_polling(const void *data, json_t **result, struct error *err)
@@ -191,13 +196,15 @@ static int set_polling(const void *data, json_t **result, struct error *err)
 	if (!group)
 		return err->code;
 	group->poll_us = args->poll_us;
+	config_changed(group->config);
 	list_for_each(queue, &group->queues, link)
 		queue_apply_poll_us(queue);
 	return 0;
 }
 
 RPC_METHOD(
-	queue_set_polling, set_polling, struct queue_args, RPC_RUNTIME | RPC_CHANGES,
+	queue_set_polling, set_polling, struct queue_args,
+	RPC_RUNTIME | RPC_SETS(controller_kind, "ctrlr"),
 	"Spends CPU time to give one controller the lowest latency.",
 	RPC_REQUIRED(ctrlr, "The controller"),
 	RPC_REQUIRED(

@@ -90,6 +90,7 @@ static int add_call(struct config_cursor *cursor, const char *key, void *arg, st
 	*call = *next;
 	json_incref(call->subsystem);
 	list_append(&reading->config->calls, &call->link);
+	rpc_count_guests_disk(call->method->name, json_object_get(entry, "params"), 1);
 	return 0;
 }
 
@@ -215,6 +216,7 @@ static int make_call_wait(const struct rpc_config *config, const struct call *ca
 
 	json_t *params = json_object_get(entry, "params");
 
+	rpc_count_guests_disk(call->method->name, params, -1);
 	fiber_set_client(NULL);
 
 	int rc = rpc_call_wait(call->method->name, params, &result, err);

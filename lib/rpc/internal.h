@@ -8,6 +8,9 @@
 /* Sorted by name. */
 extern struct list rpc_methods;
 
+/* NULL where there is none. */
+const struct rpc_method *rpc_method_find(const char *name);
+
 /* Finds the method and checks its parameters, whatever the phase. */
 int rpc_check(const char *name, json_t *params, const struct rpc_method **method,
 	      struct error *err);
@@ -21,24 +24,39 @@ static inline const struct rpc_method *rpc_signature(const struct rpc_method *me
 /* rpc_call_wait(), leaving the state file alone. */
 int rpc_call_unsaved_wait(const char *name, json_t *params, json_t **result, struct error *err);
 
+/* subsystem.c */
+
+bool rpc_subsystem_exists(const char *name);
+void rpc_subsystems_settle_wait(void);
+void rpc_subsystems_retry_wait(void);
+
+/* effect.c: adds 1 for a call that is still to be made, and -1 once it no longer is. */
+void rpc_count_guests_disk(const char *method, const json_t *params, int change);
+
 /* state.c */
 
 /* Saves the state after a call that may have changed it. Takes and returns the call's outcome. */
 int state_record_wait(const char *method, json_t *params, int rc, struct error *err);
 
-/* pending.c */
+/* Saves what has changed by itself in the last moments. */
+void state_save_last_wait(void);
 
-int pending_add_all(const json_t *document, struct error *err);
-void pending_clear(void);
+/* pending.c. Those that take `cancel` return 0 or -ECANCELED. */
 
-/* Makes those that the phase allows, and keeps any that fail. Returns 0 or -ECANCELED. */
-int pending_run_wait(const bool *cancel);
+int pending_check_all(const json_t *document, struct error *err); /* needs no control thread */
+void pending_add_all(const json_t *document);
 
-/* Drops the calls for an object that this one deletes. Returns true if only they had made it. */
+/* Makes those that the phase allows and that need no peer, and keeps any that fail. */
+int pending_run_local_wait(const bool *cancel);
+
+/* Begins the others, side by side, and gives them a moment. */
+void pending_start_remote_wait(void);
+
+/* Returns when each has been tried once more. */
+int pending_retry_wait(const bool *cancel);
+
+/* Drops the calls that this one overrides. Returns true if it deleted what only they had made. */
 bool pending_note_call(const char *method, json_t *params, bool succeeded);
-
-/* Adds them to the saved subsystems, having dropped any that a call there replaces. */
-void pending_merge_into(json_t *subsystems);
 
 /* params.c */
 

@@ -54,6 +54,14 @@ json_t *rpc_json_text(const char *text)
 	return json_string(copy);
 }
 
+json_t *rpc_json_path(const char *path)
+{
+	AUTO_FREE char *absolute = path ? path_absolute(path) : NULL;
+
+	/* The working directory's name need not be UTF-8. */
+	return json_string(absolute) ?: json_string(path);
+}
+
 void rpc_scan_byte(struct rpc_scan *scan, char byte)
 {
 	if (scan->escaped) {

@@ -42,13 +42,23 @@ json_t *rpc_method_names(bool only_current)
 	return names;
 }
 
+const struct rpc_method *rpc_method_find(const char *name)
+{
+	const struct rpc_method *method;
+
+	list_for_each(method, &rpc_methods, link)
+		if (!strcmp(method->name, name))
+			return method;
+	return NULL;
+}
+
 static int find(const char *name, const struct rpc_method **method, struct error *err)
 {
-	list_for_each(*method, &rpc_methods, link)
-		if (!strcmp((*method)->name, name))
-			return 0;
-	return error_set(err, RPC_METHOD_NOT_FOUND,
-			 "Method not found: '%.64s'; rpc_get_methods lists those that exist", name);
+	if ((*method = rpc_method_find(name)))
+		return 0;
+	error_set(err, RPC_METHOD_NOT_FOUND,
+		  "Method not found: '%.64s'; rpc_get_methods lists those that exist", name);
+	return RPC_METHOD_NOT_FOUND;
 }
 
 static int check_phase(const struct rpc_method *method, struct error *err)

@@ -1,129 +1,56 @@
 /*
- * The calls of the state file that have not been made: all of them at first, and then those that
- * failed. One stays until it succeeds, or the operator makes its object anew or deletes it.
- *
- * Methods are named alike in every module, so a call's object and intent are read from its words.
- * The caller holds the state's mutex across a wait.
+ * Making the calls that are pending: all of a state file's at first, and then those that failed or
+ * whose device has gone. One stays until it succeeds, or the operator makes its object anew or
+ * deletes it. Those that wait for a peer each have a fiber, which keeps trying.
  */
-#include "internal.h"
+#include "entry.h"
 
-#include <penstock/control.h>
+#include <penstock/env.h>
 #include <penstock/log.h>
 #include <string.h>
 
-struct pending {
-	json_t *call;
-	const char *method; /* these two are borrowed from `call` */
-	json_t *params;
-	char *subsystem;
-	char *error; /* NULL until it has been tried */
-	struct list link;
-};
+#define FIRST_PAUSE_US 100000
+#define LONGEST_PAUSE_US UINT64_C(5000000)
 
-static struct list calls = LIST_INIT(calls);
+/* How long a start waits for peers, so that a script finds the disks of those that are up. */
+#define PATIENCE_US 3000000
 
-static const char *method_of(const json_t *call)
+static struct condition retry_now, attempt_ended;
+static unsigned attempts; /* in the background */
+
+/* Loading. */
+
+static int check_saved(const char *subsystem, json_t *call, struct error *err)
 {
-	return json_string_value(json_object_get(call, "method"));
-}
-
-static const json_t *param_of(const json_t *call, const char *name)
-{
-	return json_object_get(json_object_get(call, "params"), name);
-}
-
-/* Objects of different kinds may have the same `name`. Returns a bit for each that it stands for.
- */
-static unsigned kinds_of(const json_t *call)
-{
-	static const char *const words[] = {"_qos_group", "_cluster", "_nvme_", "_virtio_"};
-	const unsigned bdev = BIT(ARRAY_SIZE(words));
-	const char *type = json_string_value(param_of(call, "dev_type"));
-
-	for (size_t i = 0; i < ARRAY_SIZE(words); i++)
-		if (strstr(method_of(call), words[i]))
-			return BIT(i) | (type && !strcmp(type, "blk") ? bdev : 0);
-	return bdev;
-}
-
-static bool same_object(const json_t *a, const json_t *b)
-{
-	static const char *const keys[] = {"ctrlr", "nqn", "name"};
-
-	for (size_t i = 0; i < ARRAY_SIZE(keys); i++)
-		if (param_of(a, keys[i]))
-			return json_equal(param_of(a, keys[i]), param_of(b, keys[i])) &&
-			       kinds_of(a) & kinds_of(b);
-	return false;
-}
-
-/* Which of its object's targets, namespaces or listeners a call is about, or NULL. */
-static const json_t *part_of(const json_t *call)
-{
-	return param_of(call, "scsi_target_num") ?: param_of(call, "nsid")
-	       ?: json_object_get(param_of(call, "namespace"), "nsid")
-	       ?: json_object_get(param_of(call, "listen_address"), "traddr");
-}
-
-static bool same_part(const json_t *a, const json_t *b)
-{
-	return same_object(a, b) && json_equal(part_of(a), part_of(b));
-}
-
-static bool creates(const char *method)
-{
-	return strstr(method, "_create") || strstr(method, "_attach") ||
-	       strstr(method, "_register");
-}
-
-static bool deletes(const char *method)
-{
-	return strstr(method, "_delete") || strstr(method, "_detach") ||
-	       strstr(method, "_unregister");
-}
-
-static bool opens_socket(const char *method)
-{
-	return strstr(method, "_start_") || strstr(method, "_add_listener");
-}
-
-static void drop(struct pending *pending)
-{
-	list_remove(&pending->link);
-	json_decref(pending->call);
-	free(pending->subsystem);
-	free(pending->error);
-	free(pending);
-}
-
-void pending_clear(void)
-{
-	struct pending *pending;
-
-	list_for_each_safe(pending, &calls, link)
-		drop(pending);
-}
-
-static int add(const char *subsystem, json_t *call, struct error *err)
-{
-	const char *method = method_of(call);
+	const char *method = call_method(call);
 
 	if (!method || !strcmp(method, "framework_start_init") ||
 	    !strcmp(method, "framework_wait_init") || !strcmp(method, "framework_retry_state"))
 		return error_set(err, -EINVAL,
 				 "subsystem '%.64s' has an entry that is no saved call", subsystem);
-
-	struct pending *pending = zalloc(sizeof(*pending));
-
-	*pending = (struct pending){.call = json_incref(call),
-				    .method = method,
-				    .params = json_object_get(call, "params"),
-				    .subsystem = string_copy(subsystem)};
-	list_append(&calls, &pending->link);
 	return 0;
 }
 
-int pending_add_all(const json_t *document, struct error *err)
+static int add(const char *subsystem, json_t *call, struct error *err)
+{
+	const struct rpc_effect *effect = effect_of(call_method(call));
+	const char *name = effect_name(effect, call_params(call));
+	struct config_entry *entry = entry_find(effect->kind, name);
+
+	(void)err;
+	/* With an empty identity, it waits for the first disk that has the name, and keeps to that.
+	 */
+	if (effect->disk_param && !json_object_get(call_params(call), CONFIG_IDENTITY))
+		json_object_set_new(call_params(call), CONFIG_IDENTITY, json_object());
+	if (!entry || effect->verb == RPC_VERB_MAKE)
+		entry = entry_create(subsystem, effect->kind, name);
+	entry_add_pending(entry, json_incref(call));
+	return 0;
+}
+
+static int visit_calls(const json_t *document,
+		       int (*visit)(const char *subsystem, json_t *call, struct error *err),
+		       struct error *err)
 {
 	const json_t *subsystems = json_object_get(document, "subsystems");
 
@@ -138,189 +65,233 @@ int pending_add_all(const json_t *document, struct error *err)
 			return error_set(err, -EINVAL, "subsystem %zu has no name, or no calls",
 					 i + 1);
 		for (size_t j = 0; j < json_array_size(config); j++)
-			if (add(name, json_array_get(config, j), err))
+			if (visit(name, json_array_get(config, j), err))
 				return err->code;
 	}
 	return 0;
 }
 
-/* A guest that met its controller without one of its disks would see errors. */
-static int check_turn(const struct pending *pending, struct error *err)
+int pending_check_all(const json_t *document, struct error *err)
 {
-	const struct pending *earlier;
+	return visit_calls(document, check_saved, err);
+}
 
-	list_for_each(earlier, &calls, link) {
-		if (earlier == pending || !opens_socket(pending->method))
-			break;
-		if (same_object(pending->call, earlier->call))
-			return error_set(err, -EAGAIN, "it waits for %s", earlier->method);
+void pending_add_all(const json_t *document)
+{
+	visit_calls(document, add, NULL);
+}
+
+/* One attempt. */
+
+static bool is_pending(const struct config_entry *entry, const json_t *call)
+{
+	for (size_t i = 0; i < json_array_size(entry->pending); i++)
+		if (json_array_get(entry->pending, i) == call)
+			return true;
+	return false;
+}
+
+static bool is_due(const json_t *call)
+{
+	const struct rpc_method *method = rpc_method_find(call_method(call));
+
+	return rpc_phase() == RPC_RUNTIME || (method && rpc_signature(method)->flags & RPC_STARTUP);
+}
+
+static int check_turn(const struct config_entry *entry, const json_t *call, struct error *err)
+{
+	const struct rpc_effect *effect = effect_of(call_method(call));
+	const json_t *first = json_array_get(entry->pending, 0);
+	const char *name = json_string_value(effect_param(call_params(call), effect->needs_param));
+	struct config_entry *needed = entry_find(effect->needs, name);
+
+	/* A guest that met its controller without one of its disks would see errors. */
+	if (call != first && (entry_is_unmade(entry) || effect->opens_socket))
+		return error_set(err, -EAGAIN, "it waits for %s", call_method(first));
+	if (!needed || !entry_is_unmade(needed))
+		return 0;
+	needed->is_awaited = true;
+	return error_set(err, -EAGAIN, "it waits for %s %s", effect->needs->name, name);
+}
+
+static void note_failure(const struct config_entry *entry, json_t *call, const struct error *err)
+{
+	json_auto_t *why = rpc_json_text(err->message);
+
+	if (err->code != -EAGAIN && !json_equal(why, json_object_get(call, CALL_ERROR)))
+		log_error("state file: %s failed, and is kept: %s; %s", call_method(call),
+			  err->message,
+			  entry->is_retried ? "it is tried until it succeeds or is deleted"
+					    : "cure that and call framework_retry_state");
+	json_object_set(call, CALL_ERROR, why);
+}
+
+static void try_call_wait(struct config_entry *entry, json_t *call)
+{
+	json_auto_t *result = NULL, *undone = NULL;
+	struct error err;
+
+	if (check_turn(entry, call, &err) ||
+	    rpc_call_unsaved_wait(call_method(call), call_params(call), &result, &err)) {
+		if (is_pending(entry, call))
+			note_failure(entry, call, &err);
+		return;
 	}
-	return 0;
+	entry_drop_call(entry, call);
+	if (entry->undo && rpc_call_unsaved_wait(call_method(entry->undo), call_params(entry->undo),
+						 &undone, &err))
+		log_error("%s: %s", call_method(entry->undo), err.message);
+	if (entry->is_awaited)
+		condition_broadcast(&retry_now);
 }
 
-static bool is_due(const struct pending *pending)
+/* The caller holds the entry. */
+static void attempt_wait(struct config_entry *entry)
 {
-	const struct rpc_method *method;
-	struct error err;
+	ref_lock_wait(&entry->ref);
 
-	if (rpc_phase() == RPC_RUNTIME)
-		return true;
-	return !rpc_check(pending->method, pending->params, &method, &err) &&
-	       rpc_signature(method)->flags & RPC_STARTUP;
+	json_auto_t *calls = json_copy(entry->pending);
+	json_t *call;
+	size_t i;
+
+	json_array_foreach(calls, i, call)
+		if (is_pending(entry, call) && is_due(call))
+			try_call_wait(entry, call);
+	ref_unlock(&entry->ref);
 }
 
-/* A peer that is down can take half a minute to say so. */
-static bool needs_peer(const char *method)
+/* In the background. */
+
+static bool is_remote(const struct config_entry *entry)
 {
-	return strstr(method, "_rbd_") || strstr(method, "_virtio_");
+	const json_t *first = json_array_get(entry->pending, 0);
+	const struct rpc_effect *effect = first ? effect_of(call_method(first)) : NULL;
+
+	return effect && effect->is_remote && effect->is_remote(call_params(first));
 }
 
-/* In the round that leaves peers out, a failure is no news: the call may need one of their disks.
- */
-static int run_round_wait(bool with_peers, const bool *cancel)
+static void keep_trying_wait(void *arg)
 {
-	struct pending *pending;
-	struct error err;
+	struct config_entry *entry = arg;
 
-	list_for_each_safe(pending, &calls, link) {
-		json_auto_t *result = NULL;
+	for (uint64_t pause_us = FIRST_PAUSE_US;; pause_us = MIN(2 * pause_us, LONGEST_PAUSE_US)) {
+		if (state_is_kept())
+			attempt_wait(entry);
+		attempts--;
+		condition_broadcast(&attempt_ended);
+		if (!is_remote(entry) || rpc_condition_wait(&retry_now, pause_us) == -ECANCELED)
+			break;
+		attempts++;
+	}
+	entry->is_retried = false;
+	entry_release(entry);
+}
 
-		if (!is_due(pending) || (!with_peers && needs_peer(pending->method)))
-			continue;
-		fiber_yield_wait();
-		if (*cancel)
-			return -ECANCELED;
-		if (!check_turn(pending, &err) &&
-		    !rpc_call_unsaved_wait(pending->method, pending->params, &result, &err)) {
-			drop(pending);
-			continue;
-		}
-		if (!with_peers)
-			continue;
-		log_error(
-			"state file: %s failed, and is kept: %s; cure that and call framework_retry_state",
-			pending->method, err.message);
-		free(pending->error);
-		pending->error = string_copy(err.message);
+void pending_retry_in_background(struct config_entry *entry)
+{
+	if (entry->is_retried || !state_is_kept() || !is_remote(entry) ||
+	    fiber_spawn(keep_trying_wait, entry))
+		return;
+	for (size_t i = 0; i < json_array_size(entry->pending); i++)
+		json_object_update_missing_new(
+			json_array_get(entry->pending, i),
+			json_pack("{ss}", CALL_ERROR, "its peer has not answered yet"));
+	ref_hold(&entry->ref);
+	entry->is_retried = true;
+	attempts++;
+}
+
+/* Rounds. */
+
+int pending_run_local_wait(const bool *cancel)
+{
+	AUTO_FREE struct config_entry **entries = entries_with_pending();
+
+	for (struct config_entry **entry = entries; *entry; entry++) {
+		fiber_share_wait();
+		if (!*cancel && !is_remote(*entry))
+			attempt_wait(*entry);
+		entry_release(*entry);
 	}
 	return *cancel ? -ECANCELED : 0;
 }
 
-/* Guests on local disks are served first. */
-int pending_run_wait(const bool *cancel)
+void pending_start_remote_wait(void)
 {
-	const struct pending *pending;
-	bool has_peers = false;
+	AUTO_FREE struct config_entry **entries = entries_with_pending();
+	uint64_t start_ticks = env_ticks(), waited_us = 0;
 
-	list_for_each(pending, &calls, link)
-		has_peers |= needs_peer(pending->method);
-	if (has_peers && run_round_wait(false, cancel))
-		return -ECANCELED;
-	return run_round_wait(true, cancel);
+	for (struct config_entry **entry = entries; *entry; entry++) {
+		pending_retry_in_background(*entry);
+		entry_release(*entry);
+	}
+	while (attempts && waited_us < PATIENCE_US &&
+	       rpc_condition_wait(&attempt_ended, PATIENCE_US - waited_us) != -ECANCELED)
+		waited_us = env_ticks_to_ns(env_ticks() - start_ticks) / 1000;
 }
 
-static bool drop_part(const json_t *call)
+int pending_retry_wait(const bool *cancel)
 {
-	struct pending *pending;
+	AUTO_FREE struct config_entry **entries = entries_with_pending();
 
-	list_for_each(pending, &calls, link) {
-		if (same_part(pending->call, call)) {
-			drop(pending);
+	condition_broadcast(&retry_now);
+	for (struct config_entry **entry = entries; *entry; entry++) {
+		fiber_yield_wait();
+		if (!*cancel && !(*entry)->is_retried) {
+			attempt_wait(*entry);
+		} else if (!*cancel) { /* its fiber has the lock by now */
+			ref_lock_wait(&(*entry)->ref);
+			ref_unlock(&(*entry)->ref);
+		}
+		entry_release(*entry);
+	}
+	return *cancel ? -ECANCELED : 0;
+}
+
+/* The operator's calls. */
+
+static bool drop_part(struct config_entry *entry, const char *method, const json_t *params)
+{
+	const json_t *call;
+	size_t i;
+
+	json_array_foreach(entry->pending, i, call) {
+		if (effect_is_same_part(method, params, call)) {
+			entry_drop_call(entry, call);
 			return true;
 		}
 	}
 	return false;
 }
 
-static void drop_object(const json_t *call)
+static bool drop_object(struct config_entry *entry, const char *method, json_t *params)
 {
-	struct pending *pending;
-
-	list_for_each_safe(pending, &calls, link)
-		if (same_object(pending->call, call))
-			drop(pending);
+	if (!entry || entry->object)
+		return false;
+	if (entry->ref.lock.held)
+		entry->undo = json_pack("{ss sO*}", "method", method, "params", params);
+	entry_drop_calls(entry);
+	return true;
 }
 
 bool pending_note_call(const char *method, json_t *params, bool succeeded)
 {
-	json_auto_t *call = json_pack("{ss sO*}", "method", method, "params", params);
-	const struct pending *pending;
+	const struct rpc_effect *effect = effect_of(method);
+	const char *name = effect_name(effect, params);
+	struct config_entry *entry = entry_find(effect->kind, name);
 
-	if (strstr(method, "_remove_"))
-		return drop_part(call);
-	/* Only where the operator names the place: one that is chosen for a new part is chance. */
-	if (succeeded && strstr(method, "_add_"))
-		drop_part(call);
-	if (!deletes(method))
-		return false;
-	list_for_each(pending, &calls, link) {
-		if (creates(pending->method) && same_object(pending->call, call)) {
-			/* It knows better than the deletion what kinds of object have this name. */
-			json_auto_t *creation = json_incref(pending->call);
+	if (effect->verb == RPC_VERB_DELETE) {
+		bool dropped = drop_object(entry, method, params);
 
-			drop_object(creation);
-			return true;
-		}
+		if ((dropped || succeeded) && effect->kind->deleted)
+			effect->kind->deleted(name);
+		return dropped;
 	}
-	if (succeeded)
-		drop_object(call);
-	return false;
-}
-
-static bool replaces(const json_t *call, const struct pending *pending)
-{
-	const char *method = method_of(call);
-
-	if (!same_object(pending->call, call))
-		return json_equal(call, pending->call);
-	if (creates(method) && creates(pending->method))
-		return true;
-	if (strcmp(method, pending->method))
+	if (!entry || (!succeeded && effect->verb != RPC_VERB_UNSET))
 		return false;
-	return !strstr(method, "_add_") || json_equal(call, pending->call);
-}
-
-/* Adds a subsystem that this build lacks. */
-static json_t *config_of(json_t *subsystems, const char *name)
-{
-	json_t *subsystem;
-	size_t i;
-
-	json_array_foreach(subsystems, i, subsystem)
-		if (!strcmp(json_string_value(json_object_get(subsystem, "subsystem")), name))
-			return json_object_get(subsystem, "config");
-	subsystem = json_pack("{ss s[]}", "subsystem", name, "config");
-	json_array_append_new(subsystems, subsystem);
-	return json_object_get(subsystem, "config");
-}
-
-static bool is_replaced(const struct pending *pending, const json_t *config)
-{
-	for (size_t i = 0; i < json_array_size(config); i++)
-		if (replaces(json_array_get(config, i), pending))
-			return true;
+	if (effect->verb != RPC_VERB_MAKE)
+		return drop_part(entry, method, params) && effect->verb == RPC_VERB_UNSET;
+	if (!entry->object)
+		entry_drop_calls(entry);
 	return false;
-}
-
-void pending_merge_into(json_t *subsystems)
-{
-	struct pending *pending;
-
-	list_for_each_safe(pending, &calls, link)
-		if (is_replaced(pending, config_of(subsystems, pending->subsystem)))
-			drop(pending);
-	list_for_each(pending, &calls, link)
-		json_array_append(config_of(subsystems, pending->subsystem), pending->call);
-}
-
-json_t *rpc_state_pending(void)
-{
-	json_t *list = json_array();
-	const struct pending *pending;
-
-	list_for_each(pending, &calls, link)
-		json_array_append_new(list, json_pack("{ss sO* so}", "method", pending->method,
-						      "params", pending->params, "error",
-						      rpc_json_text(pending->error ?: "")));
-	return list;
 }

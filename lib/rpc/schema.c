@@ -8,10 +8,16 @@ static const char *const type_names[] = {
 };
 
 static const char *const use_names[] = {
-	[RPC_USE_OPTIONAL] = "optional",
-	[RPC_USE_REQUIRED] = "required",
-	[RPC_USE_IGNORED] = "ignored",
-	[RPC_USE_UNSUPPORTED] = "unsupported",
+	[RPC_USE_OPTIONAL] = "optional", [RPC_USE_REQUIRED] = "required",
+	[RPC_USE_IGNORED] = "ignored",	 [RPC_USE_UNSUPPORTED] = "unsupported",
+	[RPC_USE_SAVED] = "saved",
+};
+
+static const char *const verb_names[] = {
+	[RPC_VERB_MAKE] = "makes",
+	[RPC_VERB_SET] = "sets",
+	[RPC_VERB_UNSET] = "unsets",
+	[RPC_VERB_DELETE] = "deletes",
 };
 
 static json_t *describe_choices(const struct rpc_param *param)
@@ -36,6 +42,16 @@ static json_t *describe_param(const struct rpc_param *param)
 			 "choices", describe_choices(param), "neutral", rpc_param_neutral(param));
 }
 
+static json_t *describe_effect(const struct rpc_effect *effect)
+{
+	if (!effect->kind)
+		return NULL;
+	return json_pack("{ss ss ss* ss* ss* ss* sb}", "verb", verb_names[effect->verb], "kind",
+			 effect->kind->name, "name", effect->name_param, "part", effect->part_param,
+			 "disk", effect->disk_param, "needs", effect->needs_param, "remote",
+			 effect->is_remote != NULL);
+}
+
 static json_t *describe_method(const struct rpc_method *method)
 {
 	unsigned flags = rpc_signature(method)->flags;
@@ -43,10 +59,11 @@ static json_t *describe_method(const struct rpc_method *method)
 
 	for (const struct rpc_param *param = rpc_signature(method)->params; param->name; param++)
 		json_array_append_new(params, describe_param(param));
-	return json_pack("{ss ss* ss* sb sb sb sb so}", "name", method->name, "help", method->help,
-			 "like", method->like ? method->like->name : NULL, "ignored",
+	return json_pack("{ss ss* ss* sb sb sb sb so* so}", "name", method->name, "help",
+			 method->help, "like", method->like ? method->like->name : NULL, "ignored",
 			 !method->run_wait, "startup", flags & RPC_STARTUP, "runtime",
-			 flags & RPC_RUNTIME, "changes", flags & RPC_CHANGES, "params", params);
+			 flags & RPC_RUNTIME, "changes", flags & RPC_CHANGES, "effect",
+			 describe_effect(&rpc_signature(method)->effect), "params", params);
 }
 
 json_t *rpc_schema(void)

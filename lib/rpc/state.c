@@ -1,17 +1,16 @@
 /*
  * The state file: a configuration that we write after every change, and load at the next start.
  *
- * It holds what the subsystems save and, after that, the calls that are pending: those that failed
- * when it was loaded. So it is never written before it has been loaded whole. It is replaced by a
- * rename, under a lock on a file beside it.
+ * It holds every entry of the configuration, the pending ones too. It is replaced by a rename,
+ * under a lock on a file beside it, and only between the end of the start-up and the beginning of a
+ * stop.
  */
-#include "internal.h"
+#include "entry.h"
 
 #include <fcntl.h>
 #include <libgen.h>
-#include <penstock/control.h>
+#include <penstock/env.h>
 #include <penstock/log.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -20,12 +19,23 @@
 #define LOCK_TRIES 500
 #define LOCK_RETRY_US 10000
 
+/* For a change that no call has made. One that a call makes is saved sooner, by that call. */
+#define SAVE_DELAY_US 20000
+
 static struct {
 	char *path; /* NULL without a state file */
 	int lock_fd;
+	json_t *document; /* as read, until its calls are pending */
 	bool restored;
-	char *written; /* the file's text, where we know it */
+	bool is_stale; /* the file lacks a change that entries_refresh_text() has reported */
 	struct mutex mutex;
+	struct timer delay;
+	struct message save;
+	bool save_is_posted;
+	/* A stream in memory, kept between saves so that its pages are. */
+	FILE *stream;
+	char *text;
+	size_t text_length;
 } state = {.lock_fd = -1};
 
 static int take_lock(struct error *err)
@@ -50,9 +60,8 @@ static int take_lock(struct error *err)
 
 static int read_calls(struct error *err)
 {
-	json_auto_t *document = NULL;
-
-	if (rpc_config_parse(state.path, &document, err) || pending_add_all(document, err))
+	if (rpc_config_parse(state.path, &state.document, err) ||
+	    pending_check_all(state.document, err))
 		return error_prefix(err, "repair it, or remove it to start afresh");
 	return 0;
 }
@@ -76,10 +85,14 @@ void rpc_state_close(void)
 {
 	close_fd(&state.lock_fd);
 	free(state.path);
-	free(state.written);
-	state.path = state.written = NULL;
+	if (state.stream)
+		fclose(state.stream);
+	free(state.text);
+	state.path = state.text = NULL;
+	state.stream = NULL;
 	state.restored = false;
-	pending_clear();
+	json_decref(state.document);
+	state.document = NULL;
 }
 
 static int sync_folder(void)
@@ -92,15 +105,24 @@ static int sync_folder(void)
 	return rc;
 }
 
+static int write_all(int fd, const char *text, size_t length)
+{
+	for (ssize_t written; length; text += written, length -= written)
+		if ((written = write(fd, text, length)) < 0)
+			return -1;
+	return 0;
+}
+
 /* For its owner only, since a configuration can hold keys. */
-static int replace_file(void *text)
+static int replace_file(void *unused)
 {
 	AUTO_FREE char *draft = string_printf("%s.new", state.path);
 
+	(void)unused;
 	unlink(draft);
 
 	int fd = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-	int rc = fd < 0 || dprintf(fd, "%s\n", (char *)text) < 0 || fsync(fd) ||
+	int rc = fd < 0 || write_all(fd, state.text, state.text_length) || fsync(fd) ||
 				 rename(draft, state.path)
 			 ? -errno
 			 : 0;
@@ -111,38 +133,81 @@ static int replace_file(void *text)
 	return rc ?: sync_folder();
 }
 
-static char *present_text(void)
+static int render(void)
 {
-	json_auto_t *order = rpc_subsystems_describe();
-	json_auto_t *document = json_pack("{s[]}", "subsystems");
-	json_t *subsystems = json_object_get(document, "subsystems");
-
-	for (size_t i = 0; i < json_array_size(order); i++) {
-		json_t *name = json_object_get(json_array_get(order, i), "subsystem");
-
-		json_array_append_new(subsystems,
-				      json_pack("{sO so}", "subsystem", name, "config",
-						rpc_subsystem_save(json_string_value(name))));
-	}
-	pending_merge_into(subsystems);
-	return json_dumps(document, JSON_INDENT(2));
+	if (!state.stream && !(state.stream = open_memstream(&state.text, &state.text_length)))
+		return -ENOMEM;
+	rewind(state.stream);
+	entries_write_text(state.stream);
+	return fflush(state.stream) || ferror(state.stream) ? -ENOMEM : 0;
 }
 
-/* With the mutex held. */
+bool state_is_kept(void)
+{
+	return state.restored && rpc_phase() == RPC_RUNTIME;
+}
+
+/* Changes that come during one save share the next. */
 static int save_wait(struct error *err)
 {
-	AUTO_FREE char *text = present_text();
+	int rc = 0;
 
-	if (text && state.written && !strcmp(text, state.written))
-		return 0;
+	mutex_lock_wait(&state.mutex);
+	if (!state_is_kept()) {
+		rc = error_set(err, -ESHUTDOWN, "the daemon is stopping");
+	} else if ((state.is_stale |= entries_refresh_text())) {
+		rc = render() ?: blocking_call_wait(replace_file, NULL);
+		state.is_stale = rc;
+		if (rc) {
+			error_set(err, rc, "cannot write the state file %s: %s", state.path,
+				  strerror(-rc));
+			log_error("%s", err->message);
+		}
+	}
+	mutex_unlock(&state.mutex);
+	return rc;
+}
 
-	int rc = text ? blocking_call_wait(replace_file, text) : -ENOMEM;
+static void save_posted_wait(struct message *message)
+{
+	struct activity saving;
+	struct error err;
 
-	free(state.written);
-	state.written = rc ? NULL : string_copy(text);
-	return rc ? error_set(err, rc, "cannot write the state file %s: %s", state.path,
-			      strerror(-rc))
-		  : 0;
+	(void)message;
+	state.save_is_posted = false;
+	activity_begin(&saving, "the saving of", state.path);
+	save_wait(&err);
+	activity_end(&saving);
+}
+
+static void post_save(struct timer *timer)
+{
+	(void)timer;
+	state.save.deliver_wait = save_posted_wait;
+	state.save_is_posted = true;
+	control_post(&state.save);
+}
+
+void state_save_soon(void)
+{
+	if (!state_is_kept() || state.save_is_posted || list_is_linked(&state.delay.link))
+		return;
+	state.delay.expired = post_save;
+	timer_start(&state.delay, env_ticks() + env_ticks_from_us(SAVE_DELAY_US));
+}
+
+void state_save_last_wait(void)
+{
+	struct error err;
+
+	if (state_is_kept())
+		save_wait(&err);
+	timer_stop(&state.delay);
+}
+
+static int stopped(struct error *err)
+{
+	return error_set(err, -ECANCELED, "the daemon is stopping");
 }
 
 int rpc_state_restore_wait(const bool *cancel, struct error *err)
@@ -151,35 +216,44 @@ int rpc_state_restore_wait(const bool *cancel, struct error *err)
 
 	if (!state.path)
 		return 0;
-	mutex_lock_wait(&state.mutex);
-
-	int rc = pending_run_wait(cancel);
-
-	state.restored |= !rc && rpc_phase() == RPC_RUNTIME;
+	if (state.document) {
+		pending_add_all(state.document);
+		json_decref(state.document);
+		state.document = NULL;
+	}
+	if (pending_run_local_wait(cancel))
+		return stopped(err);
+	if (rpc_phase() != RPC_RUNTIME)
+		return 0;
+	state.restored = state.is_stale = true;
+	pending_start_remote_wait();
+	rpc_subsystems_settle_wait();
 	/* Guests are waiting, and a full disk is no reason to keep them from theirs. */
-	if (state.restored && !rc && rpc_phase() == RPC_RUNTIME && save_wait(&failure))
-		log_error("%s", failure.message);
-	mutex_unlock(&state.mutex);
-	return rc ? error_set(err, rc, "%s: loading was stopped", state.path) : 0;
+	save_wait(&failure);
+	return 0;
+}
+
+int rpc_state_retry_wait(const bool *cancel, struct error *err)
+{
+	struct error failure;
+
+	if (pending_retry_wait(cancel))
+		return stopped(err);
+	rpc_subsystems_retry_wait();
+	if (state.restored)
+		save_wait(&failure);
+	return 0;
 }
 
 int state_record_wait(const char *method, json_t *params, int rc, struct error *err)
 {
 	struct error failure;
 
-	if (!state.path)
-		return rc;
-	mutex_lock_wait(&state.mutex);
-	if (state.restored && pending_note_call(method, params, !rc))
+	if (rpc_phase() == RPC_RUNTIME && pending_note_call(method, params, !rc))
 		rc = 0;
-	/* After a failure too: another call may have saved what this one had half made. */
-	if (state.restored && rpc_phase() == RPC_RUNTIME && save_wait(&failure)) {
-		log_error("%s", failure.message);
-		rc = rc
-			     ?: error_set(err, failure.code,
-					  "%s took effect, but a restart would undo it: %s", method,
-					  failure.message);
-	}
-	mutex_unlock(&state.mutex);
-	return rc;
+	rpc_subsystems_settle_wait();
+	if (rc || !state.restored || !save_wait(&failure))
+		return rc;
+	return error_set(err, failure.code, "%s took effect, but a restart would undo it: %s",
+			 method, failure.message);
 }

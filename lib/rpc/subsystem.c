@@ -1,5 +1,5 @@
 /*
- * The subsystems: their order, their start and stop, and what they save.
+ * The subsystems: their order, their start and their stop.
  *
  * The order depends on names and dependencies alone, so it is the same however the program was
  * linked.
@@ -88,6 +88,7 @@ void rpc_subsystems_stop_wait(void)
 {
 	struct crew crew = {0};
 
+	state_save_last_wait();
 	phase = 0;
 	for (; last_started != &subsystems; last_started = last_started->prev) {
 		struct rpc_subsystem *subsystem =
@@ -116,17 +117,25 @@ json_t *rpc_subsystems_describe(void)
 	return list;
 }
 
-json_t *rpc_subsystem_save(const char *name)
+bool rpc_subsystem_exists(const char *name)
 {
-	const struct rpc_subsystem *subsystem = find(name);
-	json_t *calls = subsystem ? json_array() : NULL;
-
-	if (subsystem && subsystem->save_config)
-		subsystem->save_config(calls);
-	return calls;
+	return find(name);
 }
 
-void rpc_config_add(json_t *calls, const char *method, json_t *params)
+void rpc_subsystems_settle_wait(void)
 {
-	json_array_append_new(calls, json_pack("{ss so*}", "method", method, "params", params));
+	const struct rpc_subsystem *subsystem;
+
+	list_for_each(subsystem, &subsystems, link)
+		if (subsystem->settle_wait && phase == RPC_RUNTIME)
+			subsystem->settle_wait();
+}
+
+void rpc_subsystems_retry_wait(void)
+{
+	const struct rpc_subsystem *subsystem;
+
+	list_for_each(subsystem, &subsystems, link)
+		if (subsystem->retry_wait && phase == RPC_RUNTIME)
+			subsystem->retry_wait();
 }

@@ -27,7 +27,7 @@ static size_t put_standard(uint8_t *reply)
 
 /* The functions below fill in a zeroed page from byte 4 on, and return its whole length. */
 
-/* The bdev's name, in the characters that are allowed. */
+/* Its name, in the characters that are allowed. */
 static size_t put_serial(const struct scsi_lun *lun, uint8_t *page)
 {
 	const char *name = lun->serial;

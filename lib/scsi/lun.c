@@ -46,17 +46,17 @@ enum progress release(struct scsi_task *task)
 	return ENDED;
 }
 
-struct scsi_lun *scsi_lun_create(struct bdev_desc *desc)
+struct scsi_lun *scsi_lun_create(struct bdev_desc *desc, const char *name)
 {
 	struct scsi_lun *lun = zalloc_aligned(sizeof(*lun));
 	struct bdev *bdev = bdev_of(desc);
 
 	lun->channels = zalloc_aligned(reactor_count() * sizeof(*lun->channels));
 	lun->desc = desc;
-	lun->serial = string_copy(bdev->name);
+	lun->serial = string_copy(name);
 	lun->block_shift = __builtin_ctz(bdev->block_size);
 	/* Not from its UUID, which a bdev that is made again by a script does not keep. */
-	uuid_generate_sha1(lun->identity, identity_namespace, bdev->name, strlen(bdev->name));
+	uuid_generate_sha1(lun->identity, identity_namespace, name, strlen(name));
 	list_init(&lun->backlog);
 	for (unsigned i = 0; i < reactor_count(); i++) {
 		lun->channels[i].lun = lun;

@@ -136,6 +136,14 @@ char *string_printf(const char *format, ...)
 	return or_abort(length < 0 ? NULL : text);
 }
 
+char *path_absolute(const char *path)
+{
+	AUTO_FREE char *folder = *path == '/' ? NULL : getcwd(NULL, 0);
+
+	return folder ? string_printf("%s/%s", strcmp(folder, "/") ? folder : "", path)
+		      : string_copy(path);
+}
+
 void *lazy_map(size_t size)
 {
 	void *address = mmap(NULL, size, PROT_READ | PROT_WRITE,

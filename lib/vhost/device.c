@@ -103,6 +103,7 @@ void *vhost_device_create_wait(size_t size, const struct vhost_device_ops *ops, 
 		return NULL;
 	}
 	device->ops = ops;
+	device->group.config = &device->config;
 	device->path = string_printf("%s%s", socket_dir ? socket_dir : "", name);
 	device->coalescing.iops_threshold = DEFAULT_IOPS_THRESHOLD;
 	list_append(&devices, &device->link);
@@ -119,6 +120,8 @@ int vhost_device_listen(struct vhost_device *device, struct error *err)
 		.arg = device,
 	};
 
+	if (device->listener || device->ref.going)
+		return 0;
 	return listener_open(&options, &device->listener, err);
 }
 
@@ -141,6 +144,8 @@ void device_report(struct vhost_device *device, const struct error *err)
 
 static void dismantle_wait(struct vhost_device *device)
 {
+	config_remove(&device->config);
+
 	/*
 	 * After whoever is still setting it up. And the rings are drained before the socket closes,
 	 * since a front end takes that for a sign that we no longer touch them.
@@ -171,23 +176,16 @@ void vhost_device_delete_wait(struct vhost_device *device)
 		dismantle_wait(device);
 }
 
-void vhost_save_config(const struct vhost_device_ops *ops, json_t *calls)
+void vhost_save_settings(const struct vhost_device *device, json_t *calls)
 {
-	const struct vhost_device *device;
+	const struct vhost_coalescing *coalescing = &device->coalescing;
 
-	list_for_each(device, &devices, link) {
-		const struct vhost_coalescing *coalescing = &device->coalescing;
-
-		if (device->ops != ops || device->ref.going || !ops->save_config(device, calls))
-			continue;
-		queue_group_save_config(&device->group, calls);
-		if (coalescing->delay_base_us)
-			rpc_config_add(
-				calls, "vhost_controller_set_coalescing",
-				json_pack("{ss sI sI}", "ctrlr", device->name, "delay_base_us",
-					  (json_int_t)coalescing->delay_base_us, "iops_threshold",
-					  (json_int_t)coalescing->iops_threshold));
-	}
+	queue_group_save_config(&device->group, device->name, calls);
+	if (coalescing->delay_base_us)
+		config_call(calls, "vhost_controller_set_coalescing",
+			    json_pack("{ss sI sI}", "ctrlr", device->name, "delay_base_us",
+				      (json_int_t)coalescing->delay_base_us, "iops_threshold",
+				      (json_int_t)coalescing->iops_threshold));
 }
 
 static bool kind_exists(const struct vhost_device_ops *ops)

@@ -32,16 +32,18 @@ static json_t *describe_rings(const struct vhost_device *device)
 	return queues;
 }
 
-static const char *device_state(const struct vhost_device *device)
+static const char *device_state(const struct vhost_device *device, const json_t *missing_disks)
 {
-	if (!device->connection)
-		return device->listener ? "listening" : "created";
 	for (unsigned i = 0; i < VHOST_MAX_RINGS; i++) {
 		const struct vhost_ring *ring = vhost_device_ring(device, i);
 
 		if (ring && load_once(ring->fault))
 			return "failed";
 	}
+	if (json_array_size(missing_disks))
+		return "disk_missing";
+	if (!device->connection)
+		return device->listener ? "listening" : "created";
 	return device->connection->device_started ? "running" : "connected";
 }
 
@@ -71,14 +73,17 @@ static json_t *describe_sessions(const struct vhost_device *device)
 static json_t *describe(const struct vhost_device *device)
 {
 	json_t *specific = json_object();
+	json_auto_t *missing = json_array();
 
 	device->ops->describe(device, specific);
-	return json_pack("{ss so sI sI so so so ss so* so}", "ctrlr", device->name, "cpumask",
+	device->ops->describe_missing(device, missing);
+	return json_pack("{ss so sI sI so so so ss sO* so* so}", "ctrlr", device->name, "cpumask",
 			 rpc_json_cores(&device->group.cores, "0x"), "delay_base_us",
 			 (json_int_t)device->coalescing.delay_base_us, "iops_threshold",
 			 (json_int_t)device->coalescing.iops_threshold, "socket",
 			 rpc_json_text(device->path), "sessions", describe_sessions(device),
-			 "backend_specific", specific, "state", device_state(device), "last_error",
+			 "backend_specific", specific, "state", device_state(device, missing),
+			 "missing_disks", json_array_size(missing) ? missing : NULL, "last_error",
 			 device->last_error ? rpc_json_text(device->last_error) : NULL, "queues",
 			 describe_rings(device));
 }
@@ -127,7 +132,8 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(vhost_delete_controller, delete_wait, struct delete_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(vhost_delete_controller, delete_wait, struct delete_args,
+	   RPC_RUNTIME | RPC_DELETES(controller_kind, "ctrlr"),
 	   "Deletes a vhost controller that has no front end, and its socket.",
 	   RPC_REQUIRED(ctrlr, "The controller's name"));
 
@@ -147,6 +153,7 @@ static int set_coalescing_wait(const void *data, json_t **result, struct error *
 	vhost_device_lock_wait(device);
 	vhost_device_pause_wait(device);
 	device->coalescing = (struct vhost_coalescing){args->delay_base_us, args->iops_threshold};
+	config_changed(&device->config);
 	vhost_device_resume_wait(device);
 	vhost_device_unlock(device);
 	return 0;
@@ -154,7 +161,7 @@ static int set_coalescing_wait(const void *data, json_t **result, struct error *
 
 RPC_METHOD(
 	vhost_controller_set_coalescing, set_coalescing_wait, struct coalescing_args,
-	RPC_RUNTIME | RPC_CHANGES,
+	RPC_RUNTIME | RPC_SETS(controller_kind, "ctrlr"),
 	"Spaces a busy queue's interrupts by delay_base_us * (IOPS / iops_threshold - 1), 10 ms at most.",
 	RPC_REQUIRED(ctrlr, "The controller's name"),
 	RPC_REQUIRED(delay_base_us, "In microseconds; 0 turns coalescing off"),

@@ -15,6 +15,7 @@
 
 static struct {
 	struct listener *listener;
+	struct config_object config;
 	char *address;
 	unsigned port;
 	unsigned clients;
@@ -127,6 +128,19 @@ static json_t *describe(void)
 	return json_pack("{ss si}", "address", endpoint.address, "port", endpoint.port);
 }
 
+static void save(const struct config_object *object, json_t *calls)
+{
+	(void)object;
+	config_call(calls, "metrics_start", describe());
+}
+
+static const struct config_kind endpoint_kind = {
+	.name = "metrics endpoint",
+	.subsystem = "metrics",
+	.stage = CONFIG_OBJECTS,
+	.save = save,
+};
+
 struct start_args {
 	const char *address;
 	uint32_t port;
@@ -149,12 +163,13 @@ static int start(const void *data, json_t **result, struct error *err)
 		return err->code;
 	endpoint.address = string_copy(args->address);
 	endpoint.port = port;
+	config_add(&endpoint.config, &endpoint_kind, "");
 	*result = describe();
 	return 0;
 }
 
 RPC_METHOD(
-	metrics_start, start, struct start_args, RPC_RUNTIME | RPC_CHANGES,
+	metrics_start, start, struct start_args, RPC_RUNTIME | RPC_MAKES(endpoint_kind, NULL),
 	"Serves Prometheus metrics over HTTP, at /metrics, and returns the address and the port.",
 	RPC_REQUIRED(port, "0 picks a free one", RPC_RANGE(0, 65535)),
 	RPC_OPTIONAL(address, "An IP address. Whoever can reach it can read the metrics",
@@ -164,6 +179,7 @@ static void close_endpoint_wait(void)
 {
 	struct listener *listener = endpoint.listener;
 
+	config_remove(&endpoint.config);
 	free(endpoint.address);
 	endpoint.address = NULL;
 	endpoint.listener = NULL;
@@ -180,14 +196,7 @@ static int stop_wait(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(metrics_stop, stop_wait, RPC_NO_ARGS, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(metrics_stop, stop_wait, RPC_NO_ARGS, RPC_RUNTIME | RPC_DELETES(endpoint_kind, NULL),
 	   "Stops serving metrics.");
 
-static void save_config(json_t *calls)
-{
-	if (endpoint.listener)
-		rpc_config_add(calls, "metrics_start", describe());
-}
-
-RPC_SUBSYSTEM(metrics, .depends_on = {"bdev"}, .save_config = save_config,
-	      .shutdown_wait = close_endpoint_wait);
+RPC_SUBSYSTEM(metrics, .depends_on = {"bdev"}, .shutdown_wait = close_endpoint_wait);

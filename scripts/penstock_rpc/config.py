@@ -15,6 +15,12 @@ from .client import Client, ClientError, Params
 # Strings are matched too, so that "//" inside one is not taken for a comment.
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 
+_GUESTS_DISKS = {
+    "vhost_create_blk_controller": ["dev_name"],
+    "vhost_scsi_controller_add_target": ["bdev_name"],
+    "nvmf_subsystem_add_ns": ["namespace", "bdev_name"],
+}
+
 
 def save_subsystem(client: Client, name: str, *, with_batches: bool = False) -> Params:
     params = {"name": name, "with_batches": True} if with_batches else {"name": name}
@@ -116,10 +122,24 @@ def _check_methods(client: Client, calls: list[Params], include_aliases: bool) -
 
 def _send_allowed(client: Client, calls: list[Params], allowed: set[str]) -> list[Params]:
     """Sends the allowed calls in order, and returns the others."""
+    # A guest can write a volume store on its disk, so the daemon hears of those disks first.
+    if "bdev_skip_examine" in allowed:
+        for name in filter(None, map(_guests_disk, calls)):
+            client.call("bdev_skip_examine", {"name": name})
     for call in calls:
         if call["method"] in allowed:
             client.call(call["method"], call.get("params"))
     return [call for call in calls if call["method"] not in allowed]
+
+
+def _guests_disk(call: Params) -> str | None:
+    """The bdev that this call lets a guest write, if there is one."""
+    value = call.get("params")
+    if call["method"] not in _GUESTS_DISKS or (value and value.get("readonly")):
+        return None
+    for key in _GUESTS_DISKS[call["method"]]:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, str) else None
 
 
 def _names(calls: list[Params]) -> list[str]:

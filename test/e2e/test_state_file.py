@@ -229,7 +229,7 @@ def test_a_new_namespace_does_not_push_a_missing_one_out(daemon):
     daemon.stop()
     image_path(daemon, "gone").unlink()
     daemon.start()
-    assert add_namespace(daemon, create_bdev(daemon, "null", "other")) == 1
+    assert add_namespace(daemon, create_bdev(daemon, "null", "other")) == 2
     assert daemon.rpc("framework_retry_state")[1]["params"]["namespace"]["bdev_name"] == "gone"
 
 

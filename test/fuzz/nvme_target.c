@@ -51,7 +51,9 @@ static void share_memory(void)
 
 void fuzz_setup_wait(void)
 {
-	struct nvmet_subsystem_options options = {"nqn.2024-01.org.example:f", "s", "m", 2, 1, 1};
+	static struct config_object config;
+	struct nvmet_subsystem_options options = {
+		"nqn.2024-01.org.example:f", "s", "m", 2, 1, 1, &config, NULL};
 	struct error err;
 
 	memory_fd = memfd_create("host", MFD_CLOEXEC);
@@ -62,7 +64,7 @@ void fuzz_setup_wait(void)
 		      "{\"name\":\"m\",\"num_blocks\":4096,\"block_size\":512}");
 	FUZZ_CHECK(!queue_group_init(&group, host.name, NULL, &err));
 	subsystem = nvmet_subsystem_create(&options, &err);
-	FUZZ_CHECK(nvmet_namespace_add_wait(subsystem, "m", (struct nvmet_namespace_ids){0},
+	FUZZ_CHECK(nvmet_namespace_add_wait(subsystem, "m", NULL, (struct nvmet_namespace_ids){0},
 					    &err) == 1);
 }
 

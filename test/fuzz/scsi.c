@@ -138,7 +138,7 @@ void fuzz_setup_wait(void)
 
 void fuzz_one_wait(struct fuzz_input *input)
 {
-	struct scsi_lun *lun = scsi_lun_create(desc);
+	struct scsi_lun *lun = scsi_lun_create(desc, bdev_of(desc)->name);
 
 	/* Half is zeros, which a comparison matches, and half is not, which an unmap changes. */
 	memset(before, 0, DISK_BYTES / 2);

@@ -10,7 +10,7 @@ static json_t *parameters(const struct fault *fault, const uuid_t uuid)
 	const uint64_t *us = fault->settings.latency_us;
 
 	return json_pack("{ss ss so* so so so so}", "name", fault->name, "base_bdev_name",
-			 fault->declaration.base_name, "uuid",
+			 bdev_declaration_base_name(&fault->declaration), "uuid",
 			 uuid_is_null(uuid) ? NULL : rpc_json_uuid(uuid), "avg_read_latency",
 			 rpc_json_u64(us[LATENCY_AVG_READ]), "p99_read_latency",
 			 rpc_json_u64(us[LATENCY_P99_READ]), "avg_write_latency",
@@ -26,15 +26,22 @@ static void describe(const struct fault *fault, json_t *specific)
 	json_object_set_new(specific, "delay", parameters(fault, disk->bdev.uuid));
 }
 
-static void save_config(const struct bdev_declaration *declaration, json_t *calls)
+static void save(const struct config_object *object, json_t *calls)
 {
-	const struct fault *fault = fault_of(declaration);
+	const struct fault *fault = fault_of(bdev_declaration_of(object));
 
-	rpc_config_add(calls, "bdev_delay_create", parameters(fault, fault->uuid));
+	config_call(calls, "bdev_delay_create", parameters(fault, fault->uuid));
 }
 
+static const struct config_kind delay_kind = {
+	.name = "delay bdev",
+	.subsystem = "bdev",
+	.stage = CONFIG_PROVISIONS,
+	.save = save,
+};
+
 static const struct fault_kind kind = {
-	.declaration = {FAULT_DECLARATION_OPS, .user = "a delay bdev", .save_config = save_config},
+	.declaration = {FAULT_DECLARATION_OPS, .user = "a delay bdev", .kind = &delay_kind},
 	.product_name = "delay",
 	.describe = describe,
 };
@@ -60,7 +67,8 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(
-	bdev_delay_create, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
+	bdev_delay_create, create_wait, struct create_args,
+	RPC_RUNTIME | RPC_MAKES(delay_kind, "name"),
 	"Stacks a bdev that adds latency on another, now or when that appears, and returns its name.",
 	RPC_REQUIRED(name, "The new bdev's name"), RPC_REQUIRED(base_bdev_name, "The base bdev"),
 	RPC_REQUIRED(avg_read_latency, "Microseconds added to most reads", LATENCY_RANGE),
@@ -75,7 +83,8 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 	return fault_delete_wait(&kind, ((const struct bdev_name_args *)data)->name, err);
 }
 
-RPC_METHOD(bdev_delay_delete, delete_wait, struct bdev_name_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_delay_delete, delete_wait, struct bdev_name_args,
+	   RPC_RUNTIME | RPC_DELETES(delay_kind, "name"),
 	   "Deletes a delay bdev. Requests that it is delaying go on at once.",
 	   RPC_REQUIRED(name, "The delay bdev"));
 
@@ -95,12 +104,14 @@ static int update_wait(const void *data, json_t **result, struct error *err)
 		return -ENODEV;
 	bdev_declaration_lock_wait(&fault->declaration);
 	store_once(fault->settings.latency_us[args->latency_type], args->latency_us);
+	config_changed(&fault->declaration.config);
 	fault_apply_wait(fault);
 	bdev_declaration_unlock(&fault->declaration);
 	return 0;
 }
 
-RPC_METHOD(bdev_delay_update_latency, update_wait, struct update_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_delay_update_latency, update_wait, struct update_args,
+	   RPC_RUNTIME | RPC_SETS(delay_kind, "delay_bdev_name"),
 	   "Changes one of a delay bdev's latencies, also for the requests that are waiting.",
 	   RPC_REQUIRED(delay_bdev_name, "The delay bdev"),
 	   RPC_REQUIRED(latency_type, "Which",

@@ -2,6 +2,9 @@
 #include "fault.h"
 
 #include <penstock/bdev_rpc.h>
+#include <string.h>
+
+#define PREFIX "EE_"
 
 static void describe(const struct fault *fault, json_t *specific)
 {
@@ -10,41 +13,53 @@ static void describe(const struct fault *fault, json_t *specific)
 }
 
 /* Injected errors are not part of the configuration. */
-static void save_config(const struct bdev_declaration *declaration, json_t *calls)
+static void save(const struct config_object *object, json_t *calls)
 {
-	const struct fault *fault = fault_of(declaration);
+	const struct fault *fault = fault_of(bdev_declaration_of(object));
+	const char *base_name = bdev_declaration_base_name(&fault->declaration);
+	AUTO_FREE char *usual_name = string_printf(PREFIX "%s", base_name);
 
-	rpc_config_add(calls, "bdev_error_create",
-		       json_pack("{ss so*}", "base_name", declaration->base_name, "uuid",
-				 uuid_is_null(fault->uuid) ? NULL : rpc_json_uuid(fault->uuid)));
+	config_call(calls, "bdev_error_create",
+		    json_pack("{ss so* ss*}", "base_name", base_name, "uuid",
+			      uuid_is_null(fault->uuid) ? NULL : rpc_json_uuid(fault->uuid), "name",
+			      strcmp(fault->name, usual_name) ? fault->name : NULL));
 }
 
+static const struct config_kind error_kind = {
+	.name = "error bdev",
+	.subsystem = "bdev",
+	.stage = CONFIG_PROVISIONS,
+	.save = save,
+};
+
 static const struct fault_kind kind = {
-	.declaration = {FAULT_DECLARATION_OPS, .user = "an error bdev", .save_config = save_config},
+	.declaration = {FAULT_DECLARATION_OPS, .user = "an error bdev", .kind = &error_kind},
 	.product_name = "Error Injection Disk",
 	.describe = describe,
 };
 
 struct create_args {
-	const char *base_name;
+	const char *base_name, *name;
 	uuid_t uuid;
 };
 
 static int create_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct create_args *args = data;
-	AUTO_FREE char *name = string_printf("EE_%s", args->base_name);
+	AUTO_FREE char *name = string_printf(PREFIX "%s", args->base_name);
 
 	(void)result;
-	return fault_create_wait(&kind, name, args->base_name, args->uuid,
+	return fault_create_wait(&kind, args->name ?: name, args->base_name, args->uuid,
 				 &(struct fault_settings){0}, err);
 }
 
 RPC_METHOD(
-	bdev_error_create, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
+	bdev_error_create, create_wait, struct create_args,
+	RPC_RUNTIME | RPC_MAKES(error_kind, "name"),
 	"Stacks EE_<base>, into which errors can be injected, on a bdev: now or when it appears.",
 	RPC_REQUIRED(base_name, "The base bdev"),
-	RPC_OPTIONAL(uuid, "By default it follows from the base's"));
+	RPC_OPTIONAL(uuid, "By default it follows from the base's"),
+	RPC_SAVED(name, "The new bdev's name, where it is not the usual one"));
 
 static int delete_wait(const void *data, json_t **result, struct error *err)
 {
@@ -52,7 +67,8 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 	return fault_delete_wait(&kind, ((const struct bdev_name_args *)data)->name, err);
 }
 
-RPC_METHOD(bdev_error_delete, delete_wait, struct bdev_name_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_error_delete, delete_wait, struct bdev_name_args,
+	   RPC_RUNTIME | RPC_DELETES(error_kind, "name"),
 	   "Deletes an error bdev. Requests that it holds go on first.",
 	   RPC_REQUIRED(name, "The error bdev"));
 

@@ -50,6 +50,11 @@ void fault_let_go_wait(struct bdev_declaration *declaration)
 	fault_resume_pending_wait(fault);
 }
 
+bool fault_makes_name(const struct bdev_declaration *declaration, const char *name)
+{
+	return !strcmp(fault_of(declaration)->name, name);
+}
+
 void fault_destroy(struct bdev_declaration *declaration)
 {
 	free(fault_of(declaration)->name);
@@ -100,7 +105,7 @@ int fault_create_wait(const struct fault_kind *kind, const char *name, const cha
 {
 	static bool watching_for_stop;
 
-	if (bdev_find(name) || fault_get(kind, name, NULL))
+	if (!bdev_name_is_free(name))
 		return error_set(err, -EEXIST, "File exists: the name '%s' is taken", name);
 	if (!watching_for_stop && fiber_spawn(let_go_at_stop_wait, NULL))
 		return error_set(err, -ENOMEM, "no memory is left to make bdev %s", name);
@@ -120,6 +125,10 @@ int fault_delete_wait(const struct fault_kind *kind, const char *name, struct er
 
 	if (!fault)
 		return -ENODEV;
+
+	AUTO_FREE char *own_name = string_copy(fault->name);
+
 	bdev_withdraw_wait(&fault->declaration);
+	bdev_settings_forget(own_name, 0);
 	return 0;
 }

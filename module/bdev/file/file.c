@@ -206,15 +206,15 @@ static void save_config(const struct bdev *bdev, json_t *calls)
 {
 	const struct file_disk *disk = file_disk_of(bdev);
 	bool aio = bdev->ops == &file_aio_ops;
-	json_t *params = json_pack("{s:s, s:i, s:s, s:o}", "name", bdev->name, "block_size",
-				   bdev->block_size, "filename", disk->path, "uuid",
+	json_t *params = json_pack("{s:s, s:i, s:o, s:o}", "name", bdev->name, "block_size",
+				   bdev->block_size, "filename", rpc_json_path(disk->path), "uuid",
 				   rpc_json_uuid(bdev->uuid));
 
 	if (aio || disk->opened_read_only)
 		json_object_set_new(params, "readonly", json_boolean(disk->opened_read_only));
 	if (aio)
 		json_object_set_new(params, "fallocate", json_boolean(disk->aio_fallocate));
-	rpc_config_add(calls, aio ? "bdev_aio_create" : "bdev_uring_create", params);
+	config_call(calls, aio ? "bdev_aio_create" : "bdev_uring_create", params);
 }
 
 static int close_image(void *arg)
@@ -277,6 +277,7 @@ static int open_image(void *arg)
 
 static void describe_image(struct bdev *bdev, const struct image *image)
 {
+	bdev_set_origin(bdev, &image->origin, sizeof(image->origin));
 	bdev->block_size = image->block_size;
 	bdev->physical_block_size = image->physical_block_size;
 	bdev->limits.alignment = image->alignment;

@@ -12,6 +12,12 @@
 #include <penstock/log.h>
 #include <pthread.h>
 
+/* Tells a file from any other, also from one that later has its path or its inode. */
+struct image_origin {
+	uint64_t device, inode, birth_s, birth_ns;
+	uint64_t attachment; /* of a block device */
+};
+
 /* An open file. Constant once opened, so any thread may use it. */
 struct image {
 	int fd;
@@ -24,7 +30,8 @@ struct image {
 	uint32_t physical_block_size;
 	uint32_t alignment;	 /* that buffers need; 0 for none */
 	uint32_t hole_alignment; /* the unit in which space is freed */
-	uuid_t cache_id;	 /* for bdev_cache_id(); null where we cannot vouch */
+	struct image_origin origin;
+	uuid_t cache_id; /* for bdev_cache_id(); null where we cannot vouch */
 };
 
 /* Whether transfers go straight to a device, and not by way of a copy in the page cache. */

@@ -164,6 +164,17 @@ static void name_cache(struct image *image, const struct stat *status)
 		uuid_generate_sha1(image->cache_id, boot, (const char *)place, sizeof(place));
 }
 
+static void find_origin(struct image *image, const struct stat *status)
+{
+	struct statx extra = {0};
+
+	statx(image->fd, "", AT_EMPTY_PATH, STATX_BTIME, &extra);
+	image->origin = (struct image_origin){status->st_dev, status->st_ino,
+					      extra.stx_btime.tv_sec, extra.stx_btime.tv_nsec, 0};
+	if (S_ISBLK(status->st_mode))
+		ioctl(image->fd, BLKGETDISKSEQ, &image->origin.attachment);
+}
+
 static bool can_be_image(const struct stat *status)
 {
 	return S_ISREG(status->st_mode) || S_ISBLK(status->st_mode);
@@ -177,6 +188,7 @@ static int configure(struct image *image, bool read_only)
 		return -errno;
 	if (!can_be_image(&status))
 		return -EINVAL;
+	find_origin(image, &status);
 	name_cache(image, &status);
 
 	int alignment =

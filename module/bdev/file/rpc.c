@@ -66,10 +66,12 @@ static int clear_flush_failure_wait(const void *args, json_t **result, struct er
 		RPC_OPTIONAL(readonly, "Opens the file only for reading"),                 \
 		RPC_OPTIONAL(uuid, "Random by default")
 
-RPC_METHOD(bdev_uring_create, uring_create_wait, struct file_options, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_uring_create, uring_create_wait, struct file_options,
+	   RPC_RUNTIME | RPC_MAKES(bdev_kind, "name"),
 	   "Creates a bdev on a file or a block device, and returns its name.", CREATE_PARAMS);
 
-RPC_METHOD(bdev_aio_create, aio_create_wait, struct file_options, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_aio_create, aio_create_wait, struct file_options,
+	   RPC_RUNTIME | RPC_MAKES(bdev_kind, "name"),
 	   "Creates the same kind of bdev as bdev_uring_create does, and returns its name.",
 	   CREATE_PARAMS,
 	   RPC_OPTIONAL(fallocate, "Has no effect: unmap and write zeroes always work"),

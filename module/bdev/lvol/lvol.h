@@ -1,6 +1,7 @@
 /* The lvol module: finds volume stores on new bdevs, and offers lib/lvstore as methods. */
 #pragma once
 
+#include <penstock/bdev_identity.h>
 #include <penstock/lvstore.h>
 #include <penstock/rpc.h>
 

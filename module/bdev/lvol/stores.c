@@ -85,12 +85,14 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 
 	if (rc < 0)
 		return rc;
+	if ((base = bdev_find(args->bdev_name)))
+		bdev_skip_examine(base, false);
 	*result = rpc_json_uuid(lvstore_uuid(store));
 	lvstore_unlock(store);
 	return 0;
 }
 
-RPC_METHOD(bdev_lvol_create_lvstore, create_wait, struct create_args, RPC_RUNTIME,
+RPC_METHOD(bdev_lvol_create_lvstore, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
 	   "Creates a volume store on a bdev, and returns its UUID.",
 	   RPC_REQUIRED(bdev_name, "The base bdev"), RPC_REQUIRED(lvs_name, "The store's name"),
 	   RPC_OPTIONAL(cluster_sz,
@@ -142,10 +144,25 @@ static int with_store_wait(const struct store_args *args,
 	return rc;
 }
 
+static int destroy_wait(struct lvstore *store, struct error *err)
+{
+	json_auto_t *uuids = json_array();
+	const struct lvol *volume;
+
+	for (size_t i = 0; (volume = lvstore_volume_at(store, i)); i++)
+		json_array_append_new(uuids, rpc_json_uuid(lvol_uuid(volume)));
+
+	int rc = lvstore_destroy_wait(store, err);
+
+	for (size_t i = 0; !rc && i < json_array_size(uuids); i++)
+		bdev_settings_forget(json_string_value(json_array_get(uuids, i)), 0);
+	return rc;
+}
+
 static int delete_wait(const void *args, json_t **result, struct error *err)
 {
 	(void)result;
-	return with_store_wait(args, lvstore_destroy_wait, err);
+	return with_store_wait(args, destroy_wait, err);
 }
 
 RPC_METHOD(bdev_lvol_delete_lvstore, delete_wait, struct store_args, RPC_RUNTIME | RPC_CHANGES,

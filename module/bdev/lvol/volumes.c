@@ -182,8 +182,17 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 	const struct volume_args *args = data;
 	struct lvstore *store;
 	struct lvol *volume = volume_get_locked_wait(args->name, &store, err);
+	char uuid[UUID_STR_LEN];
 
-	return volume ? reply(store, lvol_delete_wait(volume, err), NULL, result) : -ENODEV;
+	if (!volume)
+		return -ENODEV;
+	uuid_unparse_lower(lvol_uuid(volume), uuid);
+
+	int rc = lvol_delete_wait(volume, err);
+
+	if (rc == 0)
+		bdev_settings_forget(uuid, 0);
+	return reply(store, rc, NULL, result);
 }
 
 RPC_METHOD(bdev_lvol_delete, delete_wait, struct volume_args, RPC_RUNTIME | RPC_CHANGES,

@@ -127,7 +127,7 @@ static void save_config(const struct bdev *bdev, json_t *calls)
 	json_t *params = bdev_json_geometry(bdev);
 
 	json_object_set_new(params, "numa_id", json_integer(bdev->numa_node));
-	rpc_config_add(calls, "bdev_malloc_create", params);
+	config_call(calls, "bdev_malloc_create", params);
 }
 
 /* Mapping and unmapping many gigabytes takes long enough for a helper thread. */
@@ -172,7 +172,7 @@ static char *unused_name(void)
 	for (;;) {
 		char *name = string_printf("Malloc%u", next++);
 
-		if (!bdev_find(name))
+		if (bdev_name_is_free(name))
 			return name;
 		free(name);
 	}
@@ -231,7 +231,8 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	return rc;
 }
 
-RPC_METHOD(bdev_malloc_create, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_malloc_create, create_wait, struct create_args,
+	   RPC_RUNTIME | RPC_MAKES(bdev_kind, "name"),
 	   "Creates a bdev in memory, and returns its name.",
 	   RPC_OPTIONAL(name, "The new bdev's name; Malloc0, Malloc1 and so on by default"),
 	   RPC_REQUIRED(num_blocks, "Its size in blocks"),

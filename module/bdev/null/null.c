@@ -10,7 +10,7 @@ static void null_submit(struct bdev_channel *channel, struct bdev_io *io)
 
 static void save_config(const struct bdev *bdev, json_t *calls)
 {
-	rpc_config_add(calls, "bdev_null_create", bdev_json_geometry(bdev));
+	config_call(calls, "bdev_null_create", bdev_json_geometry(bdev));
 }
 
 static void destroy_wait(struct bdev *bdev)
@@ -59,7 +59,8 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(bdev_null_create, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_null_create, create_wait, struct create_args,
+	   RPC_RUNTIME | RPC_MAKES(bdev_kind, "name"),
 	   "Creates a bdev that stores nothing, and returns its name.",
 	   RPC_REQUIRED(name, "The new bdev's name"),
 	   RPC_REQUIRED(num_blocks, "Its size in blocks"),
@@ -90,8 +91,9 @@ static int resize_wait(const void *data, json_t **result, struct error *err)
 	return bdev_resize_wait(bdev, args->new_size * MiB, err);
 }
 
-RPC_METHOD(bdev_null_resize, resize_wait, struct resize_args, RPC_RUNTIME | RPC_CHANGES,
-	   "Makes a null bdev larger.", RPC_REQUIRED(name, "The bdev"),
+RPC_METHOD(bdev_null_resize, resize_wait, struct resize_args,
+	   RPC_RUNTIME | RPC_SETS(bdev_kind, "name"), "Makes a null bdev larger.",
+	   RPC_REQUIRED(name, "The bdev"),
 	   RPC_REQUIRED(new_size, "In MiB", RPC_RANGE(1, INT64_MAX / MiB)));
 
 BDEV_DELETE_METHOD(bdev_null_delete, null_ops, "Deletes a null bdev.");

@@ -1,6 +1,7 @@
 /* The list of drives, and the life of each from attaching to detaching. */
 #include "drive.h"
 
+#include <penstock/bdev_identity.h>
 #include <penstock/rpc.h>
 #include <string.h>
 
@@ -133,6 +134,8 @@ void drive_begin_detach_wait(struct drive *drive)
 {
 	if (!ref_retire(&drive->ref))
 		return;
+	/* Whoever deletes a drive has taken it out of the configuration. */
+	config_suspend(&drive->config, "the drive has gone");
 	while (fiber_spawn(destroy_wait, drive))
 		fiber_sleep_wait(SPAWN_RETRY_US);
 }
@@ -196,6 +199,7 @@ int drive_attach_wait(const struct drive_settings *settings, struct drive **atta
 			   "their requests to those",
 			   settings->name, drive->pair_count, reactor_count());
 	drive->attached = true;
+	config_add(&drive->config, &drive_kind, settings->name);
 	*attached = drive;
 	return 0;
 }
@@ -206,27 +210,39 @@ json_t *drive_json_trid(const struct drive *drive)
 			 drive->info->link->address);
 }
 
-static void save_config(json_t *calls)
+static void save(const struct config_object *object, json_t *calls)
 {
-	const struct drive *drive;
+	const struct drive *drive = container_of(object, struct drive, config);
+	const struct drive_settings *settings = &drive->settings;
+	json_t *params = json_pack("{ss}", "name", settings->name);
 
-	drive_options_save(calls);
-	list_for_each(drive, &drives, link) {
-		if (!drive->attached || drive->ref.going)
-			continue;
-
-		const struct drive_settings *settings = &drive->settings;
-		json_t *params = json_pack("{ss}", "name", settings->name);
-
-		json_object_update_new(params, drive_json_trid(drive));
-		if (settings->num_io_queues)
-			json_object_set_new(params, "num_io_queues",
-					    json_integer(settings->num_io_queues));
-		if (settings->bounce_only)
-			json_object_set_new(params, "bounce_only", json_true());
-		rpc_config_add(calls, "bdev_nvme_attach_controller", params);
-	}
+	json_object_update_new(params, drive_json_trid(drive));
+	if (drive_is_remote(params))
+		json_object_set_new(params, "traddr", rpc_json_path(drive->info->link->address));
+	if (settings->num_io_queues)
+		json_object_set_new(params, "num_io_queues", json_integer(settings->num_io_queues));
+	if (settings->bounce_only)
+		json_object_set_new(params, "bounce_only", json_true());
+	config_call(calls, "bdev_nvme_attach_controller", params);
 }
+
+bool drive_is_remote(const json_t *params)
+{
+	return strcasecmp(json_string_value(json_object_get(params, "trtype")) ?: "", "PCIe") != 0;
+}
+
+static void deleted(const char *name)
+{
+	bdev_settings_forget(name, 'n');
+}
+
+const struct config_kind drive_kind = {
+	.name = "NVMe controller",
+	.subsystem = "bdev",
+	.stage = CONFIG_OBJECTS,
+	.save = save,
+	.deleted = deleted,
+};
 
 /* One that is still being attached may be waiting for a dead peer. Its own call takes it away. */
 static struct drive *first_attached(bool going)
@@ -250,8 +266,7 @@ static void shutdown_wait(void)
 
 static CONSTRUCTOR void add_module(void)
 {
-	static struct bdev_module module = {.save_config = save_config,
-					    .shutdown_wait = shutdown_wait};
+	static struct bdev_module module = {.shutdown_wait = shutdown_wait};
 
 	bdev_module_add(&module);
 }

@@ -62,6 +62,7 @@ struct drive {
 	 * A hold keeps the controller too. The lock is over calls into the driver, and nobody waits
 	 * for a request while holding it.
 	 */
+	struct config_object config;
 	struct ref ref;
 	/* Over adding and removing disks, which does wait for requests. */
 	struct mutex disks_lock;
@@ -143,6 +144,7 @@ int keeper_reset_wait(struct drive *drive, struct error *err);
 /* drive.c */
 
 extern struct list drives;
+extern const struct config_kind drive_kind;
 
 /* Returns it held. */
 int drive_attach_wait(const struct drive_settings *settings, struct drive **drive,
@@ -162,4 +164,5 @@ int drive_call_locked_wait(struct drive *drive, drive_job *job, void *arg, struc
 
 drive_job drive_read_health; /* into a struct nvme_health_log */
 
+bool drive_is_remote(const json_t *attach_params);
 json_t *drive_json_trid(const struct drive *drive);

@@ -21,18 +21,26 @@ struct drive_options drive_options_in_force(void)
 	return result;
 }
 
-void drive_options_save(json_t *calls)
+static void save(const struct config_object *object, json_t *calls)
 {
+	(void)object;
 	if (!options.action_on_timeout && !options.timeout_us && !options.timeout_admin_us &&
 	    options.bdev_retry_count == DEFAULT_RETRY_COUNT)
 		return;
-	rpc_config_add(calls, "bdev_nvme_set_options",
-		       json_pack("{ss so so si}", "action_on_timeout",
-				 action_names[options.action_on_timeout], "timeout_us",
-				 rpc_json_u64(options.timeout_us), "timeout_admin_us",
-				 rpc_json_u64(options.timeout_admin_us), "bdev_retry_count",
-				 options.bdev_retry_count));
+	config_call(calls, "bdev_nvme_set_options",
+		    json_pack("{ss so so si}", "action_on_timeout",
+			      action_names[options.action_on_timeout], "timeout_us",
+			      rpc_json_u64(options.timeout_us), "timeout_admin_us",
+			      rpc_json_u64(options.timeout_admin_us), "bdev_retry_count",
+			      options.bdev_retry_count));
 }
+
+static const struct config_kind options_kind = {
+	.name = "NVMe options",
+	.subsystem = "bdev",
+	.stage = CONFIG_PROVISIONS,
+	.save = save,
+};
 
 struct options_args {
 	enum timeout_action action_on_timeout;
@@ -43,6 +51,7 @@ struct options_args {
 
 static int set_options(const void *data, json_t **result, struct error *err)
 {
+	static struct config_object config;
 	const struct options_args *args = data;
 
 	(void)result;
@@ -55,10 +64,14 @@ static int set_options(const void *data, json_t **result, struct error *err)
 		options.timeout_admin_us = args->timeout_admin_us;
 	if (args->has_retry_count)
 		options.bdev_retry_count = args->bdev_retry_count;
+	if (!config.entry)
+		config_add(&config, &options_kind, "");
+	config_changed(&config);
 	return 0;
 }
 
-RPC_METHOD(bdev_nvme_set_options, set_options, struct options_args, RPC_ANYTIME | RPC_CHANGES,
+RPC_METHOD(bdev_nvme_set_options, set_options, struct options_args,
+	   RPC_ANYTIME | RPC_SETS(options_kind, NULL),
 	   "Sets options for the NVMe controllers that are attached from now on. Those left out "
 	   "keep their values.",
 	   RPC_OPTIONAL(action_on_timeout,

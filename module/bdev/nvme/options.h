@@ -14,5 +14,3 @@ struct drive_options {
 
 /* For a drive that is being attached, with SPDK's words for "never" replaced. */
 struct drive_options drive_options_in_force(void);
-
-void drive_options_save(json_t *calls);

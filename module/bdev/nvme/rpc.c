@@ -33,7 +33,8 @@ static int attach_wait(const void *data, json_t **result, struct error *err)
 		RPC_IGNORED(hostsvcid)
 
 RPC_METHOD(
-	bdev_nvme_attach_controller, attach_wait, struct drive_settings, RPC_RUNTIME | RPC_CHANGES,
+	bdev_nvme_attach_controller, attach_wait, struct drive_settings,
+	RPC_RUNTIME | RPC_MAKES(drive_kind, "name", .is_remote = drive_is_remote),
 	"Takes over an NVMe controller, makes a bdev of each namespace, and returns their names.",
 	RPC_REQUIRED(name, "The controller's name. `Nvme0` gives the bdevs `Nvme0n1` and so on"),
 	RPC_REQUIRED(trtype, "The transport, `PCIe` or `VFIOUSER`, in any case"),
@@ -73,13 +74,14 @@ static int detach_wait(const void *data, json_t **result, struct error *err)
 		return error_set(err, -ENXIO,
 				 "NVMe controller %s is at %s %s, not where trtype and traddr say",
 				 args->name, drive->settings.trtype, drive->info->link->address);
+	config_remove(&drive->config);
 	drive_detach_wait(drive);
 	return 0;
 }
 
 RPC_METHOD(bdev_nvme_detach_controller, detach_wait, struct drive_settings,
-	   RPC_RUNTIME | RPC_CHANGES, "Removes a controller's bdevs, and shuts it down.",
-	   RPC_REQUIRED(name, "The controller"),
+	   RPC_RUNTIME | RPC_DELETES(drive_kind, "name"),
+	   "Removes a controller's bdevs, and shuts it down.", RPC_REQUIRED(name, "The controller"),
 	   RPC_OPTIONAL(trtype, "Detach it only if it has this transport"),
 	   RPC_OPTIONAL(traddr, "Detach it only if it has this address"), FABRIC_ADDRESS_PARAMS);
 

@@ -208,6 +208,7 @@ void cluster_put_wait(struct cluster *cluster)
 	if (!ref_release(&cluster->ref))
 		return;
 	list_remove(&cluster->link);
+	config_remove(&cluster->config);
 	reactor_post(cluster->submitter, &cluster->quit);
 	blocking_call_wait(join_thread, cluster);
 	json_decref(cluster->params);
@@ -260,13 +261,26 @@ void cluster_add_params(const struct cluster *cluster, json_t *params, bool with
 							 json_object_get(own, "config_param")));
 }
 
-static void save_config(json_t *calls)
+static void save(const struct config_object *object, json_t *calls)
 {
-	const struct cluster *cluster;
+	static const char *const paths[] = {"config_file", "key_file"};
+	json_t *params = copy_params(container_of(object, struct cluster, config), true);
 
-	list_for_each(cluster, &registered, link)
-		rpc_config_add(calls, "bdev_rbd_register_cluster", copy_params(cluster, true));
+	for (size_t i = 0; i < ARRAY_SIZE(paths); i++) {
+		const char *path = json_string_value(json_object_get(params, paths[i]));
+
+		if (path)
+			json_object_set_new(params, paths[i], rpc_json_path(path));
+	}
+	config_call(calls, "bdev_rbd_register_cluster", params);
 }
+
+const struct config_kind cluster_kind = {
+	.name = "Ceph cluster",
+	.subsystem = "bdev",
+	.stage = CONFIG_PROVISIONS,
+	.save = save,
+};
 
 static void shutdown_wait(void)
 {
@@ -276,7 +290,7 @@ static void shutdown_wait(void)
 	}
 }
 
-static struct bdev_module module = {.save_config = save_config, .shutdown_wait = shutdown_wait};
+static struct bdev_module module = {.shutdown_wait = shutdown_wait};
 
 static CONSTRUCTOR void add_module(void)
 {
@@ -299,19 +313,22 @@ static int register_wait(const void *data, json_t **result, struct error *err)
 				 options->name);
 	}
 	list_append(&registered, &cluster->link);
+	config_add(&cluster->config, &cluster_kind, options->name);
 	*result = json_string(options->name);
 	return 0;
 }
 
-RPC_METHOD(
-	bdev_rbd_register_cluster, register_wait, struct cluster_options, RPC_RUNTIME | RPC_CHANGES,
-	"Connects to a Ceph cluster, for RBD bdevs to share, and returns its name.",
-	RPC_REQUIRED(name, "What bdev_rbd_create is to call it"),
-	RPC_OPTIONAL(user_id, "The Ceph user, without \"client.\"; admin by default"),
-	RPC_OPTIONAL(config_param, "An object of Ceph's options, which override the file's"),
-	RPC_OPTIONAL(config_file, "With neither this nor config_param, Ceph's usual file is read"),
-	RPC_OPTIONAL(key_file, "A keyring"),
-	RPC_OPTIONAL(core_mask, "The cores for Ceph's threads; by default those with no reactor"));
+RPC_METHOD(bdev_rbd_register_cluster, register_wait, struct cluster_options,
+	   RPC_RUNTIME | RPC_MAKES(cluster_kind, "name", .is_remote = rpc_always_remote),
+	   "Connects to a Ceph cluster, for RBD bdevs to share, and returns its name.",
+	   RPC_REQUIRED(name, "What bdev_rbd_create is to call it"),
+	   RPC_OPTIONAL(user_id, "The Ceph user, without \"client.\"; admin by default"),
+	   RPC_OPTIONAL(config_param, "An object of Ceph's options, which override the file's"),
+	   RPC_OPTIONAL(config_file,
+			"With neither this nor config_param, Ceph's usual file is read"),
+	   RPC_OPTIONAL(key_file, "A keyring"),
+	   RPC_OPTIONAL(core_mask,
+			"The cores for Ceph's threads; by default those with no reactor"));
 
 static int unregister_wait(const void *data, json_t **result, struct error *err)
 {
@@ -328,8 +345,8 @@ static int unregister_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(bdev_rbd_unregister_cluster, unregister_wait, struct bdev_name_args,
-	   RPC_RUNTIME | RPC_CHANGES, "Disconnects from a Ceph cluster that no bdev uses.",
-	   RPC_REQUIRED(name, "The cluster"));
+	   RPC_RUNTIME | RPC_DELETES(cluster_kind, "name"),
+	   "Disconnects from a Ceph cluster that no bdev uses.", RPC_REQUIRED(name, "The cluster"));
 
 static json_t *describe(const struct cluster *cluster)
 {

@@ -7,6 +7,7 @@
 #include "ceph.h"
 
 #include <jansson.h>
+#include <penstock/config.h>
 #include <penstock/control.h>
 #include <pthread.h>
 
@@ -25,6 +26,7 @@ struct cluster {
 	struct ref ref;
 	pthread_t thread;
 	struct message quit;
+	struct config_object config;
 	struct list link;
 };
 
@@ -35,3 +37,5 @@ void cluster_put_wait(struct cluster *cluster);
 
 /* Adds the parameters of bdev_rbd_create that lead to this cluster. Replies carry no secret. */
 void cluster_add_params(const struct cluster *cluster, json_t *params, bool with_secrets);
+
+extern const struct config_kind cluster_kind;

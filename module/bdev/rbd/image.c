@@ -181,7 +181,7 @@ static void save_config(const struct bdev *bdev, json_t *calls)
 			  "uuid", rpc_json_uuid(bdev->uuid), "read_only", bdev->read_only);
 
 	json_object_update_new(params, location(image_of(bdev), true));
-	rpc_config_add(calls, "bdev_rbd_create", params);
+	config_call(calls, "bdev_rbd_create", params);
 }
 
 static void destroy_wait(struct bdev *bdev)
@@ -219,7 +219,7 @@ static char *choose_name(void)
 	for (unsigned number = 0;; number++) {
 		char *name = string_printf("Ceph%u", number);
 
-		if (!bdev_find(name))
+		if (bdev_name_is_free(name))
 			return name;
 		free(name);
 	}
@@ -272,6 +272,10 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	image->bdev.name = string_copy(name);
 	image->bdev.size = call.size;
 	image->bdev.unmap_granularity = image->info.obj_size;
+	/* The prefix of its objects' names holds the image's ID, which no later image gets. */
+	bdev_set_origin(
+		&image->bdev, image->info.block_name_prefix,
+		strnlen(image->info.block_name_prefix, sizeof(image->info.block_name_prefix)));
 	if (!rc)
 		rc = bdev_register_wait(&image->bdev, err);
 	if (rc) {
@@ -284,7 +288,9 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(
-	bdev_rbd_create, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
+	bdev_rbd_create, create_wait, struct create_args,
+	RPC_RUNTIME | RPC_MAKES(bdev_kind, "name", .needs = &cluster_kind,
+				.needs_param = "cluster_name", .is_remote = rpc_always_remote),
 	"Creates a bdev on a Ceph RBD image, and returns its name.",
 	RPC_OPTIONAL(name, "The new bdev's name; Ceph0, Ceph1 and so on by default"),
 	RPC_REQUIRED(pool_name, "The image's pool"), RPC_REQUIRED(rbd_name, "The image"),

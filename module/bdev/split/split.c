@@ -129,16 +129,32 @@ static int build_wait(struct bdev_declaration *declaration, struct error *err)
 	return rc;
 }
 
-static void save_config(const struct bdev_declaration *declaration, json_t *calls)
+static void save(const struct config_object *object, json_t *calls)
 {
+	const struct bdev_declaration *declaration = bdev_declaration_of(object);
 	const struct split *split = split_of(declaration);
 	bool in_mib = split->part_bytes % MiB == 0;
 
-	rpc_config_add(calls, "bdev_split_create",
-		       json_pack("{s:s, s:i, s:o}", "base_bdev", declaration->base_name,
-				 "split_count", split->count,
-				 in_mib ? "split_size_mb" : "split_size_bytes",
-				 rpc_json_u64(split->part_bytes / (in_mib ? MiB : 1))));
+	config_call(calls, "bdev_split_create",
+		    json_pack("{s:s, s:i, s:o}", "base_bdev",
+			      bdev_declaration_base_name(declaration), "split_count", split->count,
+			      in_mib ? "split_size_mb" : "split_size_bytes",
+			      rpc_json_u64(split->part_bytes / (in_mib ? MiB : 1))));
+}
+
+static const struct config_kind split_kind = {
+	.name = "split",
+	.subsystem = "bdev",
+	.stage = CONFIG_PROVISIONS,
+	.save = save,
+};
+
+static bool makes_name(const struct bdev_declaration *declaration, const char *name)
+{
+	unsigned long index;
+
+	return bdev_name_is_part(name, bdev_declaration_base_name(declaration), 'p', &index) &&
+	       index < split_of(declaration)->count;
 }
 
 static void destroy(struct bdev_declaration *declaration)
@@ -149,7 +165,8 @@ static void destroy(struct bdev_declaration *declaration)
 static const struct bdev_declaration_ops split_ops = {
 	.user = "its split",
 	.build_wait = build_wait,
-	.save_config = save_config,
+	.kind = &split_kind,
+	.makes_name = makes_name,
 	.destroy = destroy,
 };
 
@@ -202,7 +219,8 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(bdev_split_create, create_wait, struct split_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_split_create, create_wait, struct split_args,
+	   RPC_RUNTIME | RPC_MAKES(split_kind, "base_bdev"),
 	   "Splits a bdev into equal parts, now or when it appears, and returns their names.",
 	   RPC_REQUIRED(base_bdev, "The bdev to split"),
 	   RPC_REQUIRED(split_count, "The number of parts", RPC_RANGE(1, MAX_PARTS)),
@@ -220,10 +238,15 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 		return error_set(err, RPC_INVALID_PARAMS,
 				 "bdev %s is not split; give the name of the base, not of a part",
 				 args->base_bdev);
+
+	AUTO_FREE char *base_name = string_copy(bdev_declaration_base_name(split));
+
 	bdev_withdraw_wait(split);
+	bdev_settings_forget(base_name, 'p');
 	return 0;
 }
 
-RPC_METHOD(bdev_split_delete, delete_wait, struct split_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_split_delete, delete_wait, struct split_args,
+	   RPC_RUNTIME | RPC_DELETES(split_kind, "base_bdev"),
 	   "Deletes the parts of a split bdev. The data stays on the base.",
 	   RPC_REQUIRED(base_bdev, "The bdev that was split"));

@@ -59,6 +59,7 @@ static uint64_t timeout_us(const struct initiator *initiator)
 
 void initiator_begin_detaching(struct initiator *initiator)
 {
+	config_remove(&initiator->config);
 	ref_retire(&initiator->ref);
 	if (initiator->link && !initiator->connected)
 		virtio_link_lose(initiator->link, -ECANCELED, "it is being detached");
@@ -142,6 +143,7 @@ static void run_wait(void *arg)
 		if (initiator->link->unplugged) {
 			log_warning("virtio controller %s: detaching, since %s is being unplugged",
 				    initiator->options.name, initiator->options.traddr);
+			config_suspend(&initiator->config, "its device has been unplugged");
 			initiator_begin_detaching(initiator);
 		}
 		if (!initiator->ref.going)
@@ -243,6 +245,7 @@ static int collect_names_wait(struct initiator *initiator, json_t **result, stru
 		condition_wait(&initiator->changed, WAIT_FOREVER);
 	if (!initiator->registration_error.code) {
 		initiator->attached = true;
+		config_add(&initiator->config, &initiator_kind, initiator->options.name);
 		*result = names;
 		return 0;
 	}

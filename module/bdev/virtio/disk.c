@@ -66,8 +66,14 @@ static bool has_predecessor(const struct initiator_disk *disk)
 static void register_wait(struct initiator_disk *disk)
 {
 	struct initiator *initiator = disk->initiator;
+	AUTO_FREE char *address = path_absolute(initiator->options.traddr);
+	AUTO_FREE char *place = string_printf(
+		"virtio %s %u %s", initiator->options.dev_type, disk->target,
+		strcmp(initiator->options.trtype, virtio_pci.name) ? address
+								   : initiator->options.traddr);
 	struct error err;
 
+	bdev_set_origin(&disk->bdev, place, strlen(place));
 	while (has_predecessor(disk))
 		condition_wait(&initiator->changed, WAIT_FOREVER);
 	if (bdev_register_wait(&disk->bdev, &err)) {

@@ -53,6 +53,7 @@ struct initiator {
 	struct initiator_options options; /* with strings of its own */
 	const struct initiator_driver *driver;
 	struct list entry;
+	struct config_object config;
 	struct ref ref;
 	bool attached, ended;
 	bool stopping;			 /* the daemon is: its disks go, and then it does */
@@ -150,3 +151,6 @@ int initiator_recognize_wait(struct initiator *initiator, struct error *err);
 
 void initiator_disk_set_size(struct initiator_disk *disk, uint64_t size);
 void initiator_disk_lose(struct initiator_disk *disk);
+
+/* rpc.c */
+extern const struct config_kind initiator_kind;

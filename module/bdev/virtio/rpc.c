@@ -1,6 +1,7 @@
 /* The virtio initiator's methods, and its part of the configuration. */
 #include "initiator.h"
 
+#include <penstock/bdev_identity.h>
 #include <penstock/pci.h>
 #include <penstock/rpc.h>
 #include <string.h>
@@ -37,8 +38,14 @@ static int attach_wait(const void *args, json_t **result, struct error *err)
 	return RPC_INVALID_PARAMS; /* SPDK has one code for every failure of this method */
 }
 
+static bool is_remote(const json_t *params)
+{
+	return strcasecmp(json_string_value(json_object_get(params, "trtype")) ?: "",
+			  virtio_pci.name) != 0;
+}
+
 RPC_METHOD(bdev_virtio_attach_controller, attach_wait, struct initiator_options,
-	   RPC_RUNTIME | RPC_CHANGES,
+	   RPC_RUNTIME | RPC_MAKES(initiator_kind, "name", .is_remote = is_remote),
 	   "Makes bdevs of a virtio-blk or virtio-scsi device, and returns their names.",
 	   RPC_REQUIRED(name,
 			"The controller's name; a SCSI target's bdev adds `t` and its number"),
@@ -74,8 +81,8 @@ static int detach_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(bdev_virtio_detach_controller, detach_wait, struct detach_args,
-	   RPC_RUNTIME | RPC_CHANGES, "Removes a virtio controller and its bdevs.",
-	   RPC_REQUIRED(name, "The controller"));
+	   RPC_RUNTIME | RPC_DELETES(initiator_kind, "name"),
+	   "Removes a virtio controller and its bdevs.", RPC_REQUIRED(name, "The controller"));
 
 static int get_devices_wait(const void *args, json_t **result, struct error *err)
 {
@@ -106,24 +113,49 @@ RPC_METHOD(
 	"Has no effect: a PCI device's removal is always noticed, and a new one is attached by name.",
 	RPC_ONLY(enable, false), RPC_IGNORED(period_us));
 
-static void save_config(json_t *calls)
+static void save(const struct config_object *object, json_t *calls)
 {
-	for (struct initiator *each = initiator_next(NULL); each; each = initiator_next(each)) {
-		const struct initiator_options *options = &each->options;
+	const struct initiator_options *options =
+		&container_of(object, struct initiator, config)->options;
 
-		rpc_config_add(calls, "bdev_virtio_attach_controller",
-			       json_pack("{ss ss ss ss sI si sb si}", "name", options->name,
-					 "dev_type", options->dev_type, "trtype", options->trtype,
-					 "traddr", options->traddr, "vq_count",
-					 (json_int_t)options->vq_count, "vq_size", options->vq_size,
-					 "packed_ring", options->packed_ring,
-					 "reconnect_timeout_sec", options->reconnect_timeout_sec));
-	}
+	config_call(calls, "bdev_virtio_attach_controller",
+		    json_pack("{ss ss ss so sI si sb si}", "name", options->name, "dev_type",
+			      options->dev_type, "trtype", options->trtype, "traddr",
+			      strcmp(options->trtype, virtio_pci.name)
+				      ? rpc_json_path(options->traddr)
+				      : json_string(options->traddr),
+			      "vq_count", (json_int_t)options->vq_count, "vq_size",
+			      options->vq_size, "packed_ring", options->packed_ring,
+			      "reconnect_timeout_sec", options->reconnect_timeout_sec));
+}
+
+static void deleted(const char *name)
+{
+	bdev_settings_forget(name, 0);
+	bdev_settings_forget(name, 't');
+}
+
+const struct config_kind initiator_kind = {
+	.name = "virtio controller",
+	.subsystem = "bdev",
+	.stage = CONFIG_OBJECTS,
+	.save = save,
+	.deleted = deleted,
+};
+
+/* A blk controller is a bdev too, so a new bdev of its name replaces one that is missing. */
+static void appeared_wait(struct bdev *bdev)
+{
+	const json_t *type =
+		json_object_get(config_pending(&initiator_kind, bdev->name), "dev_type");
+
+	if (bdev->ops->save_config && !strcmp(json_string_value(type) ?: "", "blk"))
+		config_drop_pending(&initiator_kind, bdev->name);
 }
 
 static CONSTRUCTOR void add_module(void)
 {
-	static struct bdev_module module = {.save_config = save_config,
+	static struct bdev_module module = {.appeared_wait = appeared_wait,
 					    .shutdown_wait = initiators_shutdown_wait};
 
 	bdev_module_add(&module);

@@ -105,6 +105,13 @@ static void free_endpoint(struct endpoint *endpoint)
 	free(endpoint);
 }
 
+int nvmf_endpoint_listen(struct endpoint *endpoint, struct error *err)
+{
+	if (endpoint->server.listener || !nvmet_subsystem_is_complete(endpoint->target))
+		return 0;
+	return vfio_user_listen(&endpoint->server, err);
+}
+
 struct endpoint *nvmf_endpoint_open(struct nvmet_subsystem *target, const char *traddr,
 				    const char *trsvcid, struct error *err)
 {
@@ -125,7 +132,8 @@ struct endpoint *nvmf_endpoint_open(struct nvmet_subsystem *target, const char *
 	endpoint->traddr = string_copy(traddr);
 	endpoint->trsvcid = string_copy(trsvcid);
 	if (!queue_group_init(&endpoint->group, endpoint->server.path, NULL, err)) {
-		if (!vfio_user_listen(&endpoint->server, err))
+		endpoint->group.config = target->options.config;
+		if (!nvmf_endpoint_listen(endpoint, err))
 			return endpoint;
 		queue_group_destroy(&endpoint->group);
 	}
@@ -136,7 +144,9 @@ struct endpoint *nvmf_endpoint_open(struct nvmet_subsystem *target, const char *
 void nvmf_endpoint_close_wait(struct endpoint *endpoint)
 {
 	list_remove(&endpoint->link);
-	vfio_user_close_wait(&endpoint->server);
+	config_changed(endpoint->group.config);
+	if (endpoint->server.listener)
+		vfio_user_close_wait(&endpoint->server);
 	queue_group_destroy(&endpoint->group);
 	free_endpoint(endpoint);
 }

@@ -26,6 +26,7 @@ struct subsystem {
 	struct nvmet_subsystem *target;
 	bool allow_any_host;
 	struct list endpoints;
+	struct config_object config;
 	struct ref ref; /* locked by the method that is changing it */
 	struct list link;
 };
@@ -33,15 +34,16 @@ struct subsystem {
 /* transport.c */
 extern struct transport nvmf_transport;
 int nvmf_check_trtype(const char *trtype, struct error *err);
-void nvmf_transport_save(json_t *calls);
 
-/* endpoint.c */
+/* endpoint.c. The socket opens only when the subsystem is complete; see nvmf_endpoint_listen(). */
 struct endpoint *nvmf_endpoint_open(struct nvmet_subsystem *target, const char *traddr,
 				    const char *trsvcid, struct error *err);
+int nvmf_endpoint_listen(struct endpoint *endpoint, struct error *err);
 void nvmf_endpoint_close_wait(struct endpoint *endpoint);
 json_t *nvmf_endpoint_address(const struct endpoint *endpoint);
 
 /* subsystems.c */
+extern const struct config_kind subsystem_kind;
 struct subsystem *nvmf_subsystem_get(const char *nqn, struct error *err);
 
 /* Runs `change_wait` on a subsystem that stays in place meanwhile. Returns as a handler does. */
@@ -58,11 +60,12 @@ json_t *nvmf_namespace_json(const struct nvmet_namespace *namespace);
 #define NQN_PARAM RPC_REQUIRED(nqn, "The subsystem")
 
 /* Declares a method that is a subsystem_change. Its arguments have an `nqn`. */
-#define SUBSYSTEM_METHOD(method, change, type, text, ...)                                          \
+#define SUBSYSTEM_METHOD(method, change, type, effect, text, ...)                                  \
 	static int method##_wait(const void *args, json_t **result, struct error *err)             \
 	{                                                                                          \
 		return nvmf_subsystem_change_wait(((const type *)args)->nqn, change, args, result, \
 						  err);                                            \
 	}                                                                                          \
-	RPC_METHOD(method, method##_wait, type, RPC_RUNTIME | RPC_CHANGES, text, NQN_PARAM,        \
-		   TARGET_PARAM, ##__VA_ARGS__)
+	RPC_DEFINE(method, type, (NQN_PARAM, TARGET_PARAM, ##__VA_ARGS__),                         \
+		   .run_wait = method##_wait, .help = (text),                                      \
+		   .flags = RPC_RUNTIME | effect) /* NOLINT(bugprone-macro-parentheses) */

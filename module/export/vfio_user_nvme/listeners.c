@@ -49,6 +49,7 @@ static int add_listener(struct subsystem *subsystem, const void *args, json_t **
 	if (!endpoint)
 		return err->code;
 	list_append(&subsystem->endpoints, &endpoint->link);
+	config_changed(&subsystem->config);
 	return 0;
 }
 
@@ -61,8 +62,13 @@ static int remove_listener_wait(struct subsystem *subsystem, const void *args, j
 	(void)result;
 	if (decode_address(args, &address, err))
 		return err->code;
+
+	AUTO_FREE char *wanted = path_absolute(address.traddr);
+
 	list_for_each(endpoint, &subsystem->endpoints, link) {
-		if (!strcmp(endpoint->traddr, address.traddr)) {
+		AUTO_FREE char *folder = path_absolute(endpoint->traddr);
+
+		if (!strcmp(folder, wanted)) {
 			nvmf_endpoint_close_wait(endpoint);
 			return 0;
 		}
@@ -74,12 +80,16 @@ static int remove_listener_wait(struct subsystem *subsystem, const void *args, j
 	RPC_REQUIRED(listen_address, "An object: `trtype` is " TRTYPE ", `traddr` is a folder, " \
 				     "and `trsvcid` is only reported back")
 
+#define LISTENER_PART .part = "listener", .part_param = "listen_address.traddr"
+
 SUBSYSTEM_METHOD(nvmf_subsystem_add_listener, add_listener, struct listener_args,
+		 RPC_SETS(subsystem_kind, "nqn", LISTENER_PART, .opens_socket = true),
 		 "Offers a controller of a subsystem on the socket `cntrl` in a folder.",
 		 ADDRESS_PARAM, RPC_ONLY(secure_channel, false), RPC_ONLY(ana_state, "optimized"),
 		 RPC_IGNORED(sock_impl), RPC_IGNORED(numa_id));
 
 SUBSYSTEM_METHOD(nvmf_subsystem_remove_listener, remove_listener_wait, struct listener_args,
+		 RPC_UNSETS(subsystem_kind, "nqn", LISTENER_PART),
 		 "Removes a subsystem's socket, and drops its client.", ADDRESS_PARAM);
 
 static int get_controllers(const void *data, json_t **result, struct error *err)

@@ -7,7 +7,7 @@
 
 struct namespace_args {
 	const char *nqn;
-	json_t *namespace;
+	json_t *namespace, *identity;
 	uint32_t nsid;
 };
 
@@ -50,8 +50,9 @@ json_t *nvmf_namespace_json(const struct nvmet_namespace *namespace)
 	const struct nvmet_namespace_ids *ids = &namespace->ids;
 
 	return json_pack("{si ss so* so* so}", "nsid", ids->nsid, "bdev_name",
-			 bdev_of(namespace->desc)->name, "nguid",
-			 id_json(ids->nguid, sizeof(ids->nguid)), "eui64",
+			 namespace->desc ? bdev_of(namespace->desc)->name
+					 : bdev_export_disk_name(namespace->export),
+			 "nguid", id_json(ids->nguid, sizeof(ids->nguid)), "eui64",
 			 id_json(ids->eui64, sizeof(ids->eui64)), "uuid", rpc_json_uuid(ids->uuid));
 }
 
@@ -77,7 +78,8 @@ static int add_wait(struct subsystem *subsystem, const void *data, json_t **resu
 	ids.nsid = members.nsid;
 	uuid_copy(ids.uuid, members.uuid);
 
-	int nsid = nvmet_namespace_add_wait(subsystem->target, members.bdev_name, ids, err);
+	int nsid = nvmet_namespace_add_wait(subsystem->target, members.bdev_name, args->identity,
+					    ids, err);
 
 	if (nsid < 0)
 		return nsid;
@@ -86,9 +88,13 @@ static int add_wait(struct subsystem *subsystem, const void *data, json_t **resu
 }
 
 SUBSYSTEM_METHOD(nvmf_subsystem_add_ns, add_wait, struct namespace_args,
+		 RPC_SETS(subsystem_kind, "nqn", .part = "namespace",
+			  .part_param = "namespace.nsid", .disk_param = "namespace.bdev_name",
+			  .for_guest = true),
 		 "Claims a bdev as a namespace of a subsystem, and returns its NSID.",
 		 RPC_REQUIRED(namespace, "An object with `bdev_name`, and perhaps `nsid`, `uuid`, "
-					 "`nguid` and `eui64`"));
+					 "`nguid` and `eui64`"),
+		 BDEV_IDENTITY_PARAM);
 
 static int remove_wait(struct subsystem *subsystem, const void *data, json_t **result,
 		       struct error *err)
@@ -100,5 +106,6 @@ static int remove_wait(struct subsystem *subsystem, const void *data, json_t **r
 }
 
 SUBSYSTEM_METHOD(nvmf_subsystem_remove_ns, remove_wait, struct namespace_args,
+		 RPC_UNSETS(subsystem_kind, "nqn", .part = "namespace", .part_param = "nsid"),
 		 "Removes a namespace, once its requests have finished. Its bdev stays.",
 		 RPC_REQUIRED(nsid, "The namespace"));

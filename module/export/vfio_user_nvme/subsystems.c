@@ -38,6 +38,16 @@ int nvmf_subsystem_change_wait(const char *nqn, subsystem_change *change_wait, c
 	return rc ? RPC_INVALID_PARAMS : 0;
 }
 
+static int open_sockets(struct config_object *config, struct error *err)
+{
+	struct endpoint *endpoint;
+
+	list_for_each(endpoint, &container_of(config, struct subsystem, config)->endpoints, link)
+		if (nvmf_endpoint_listen(endpoint, err))
+			return err->code;
+	return 0;
+}
+
 struct subsystem_args {
 	const char *nqn, *serial_number, *model_number;
 	uint32_t max_namespaces, min_cntlid, max_cntlid;
@@ -47,6 +57,12 @@ struct subsystem_args {
 static int create(const void *data, json_t **result, struct error *err)
 {
 	const struct subsystem_args *args = data;
+
+	(void)result;
+	if (nvmf_subsystem_get(args->nqn, NULL))
+		return error_set(err, RPC_INTERNAL_ERROR, "subsystem %s exists already", args->nqn);
+
+	struct subsystem *subsystem = zalloc(sizeof(*subsystem));
 	struct nvmet_subsystem_options options = {
 		.nqn = args->nqn,
 		.serial_number = args->serial_number,
@@ -54,27 +70,23 @@ static int create(const void *data, json_t **result, struct error *err)
 		.max_namespaces = args->max_namespaces ?: DEFAULT_MAX_NAMESPACES,
 		.min_cntlid = args->min_cntlid,
 		.max_cntlid = args->max_cntlid,
+		.config = &subsystem->config,
+		.completed = open_sockets,
 	};
 
-	(void)result;
-	if (nvmf_subsystem_get(args->nqn, NULL))
-		return error_set(err, RPC_INTERNAL_ERROR, "subsystem %s exists already", args->nqn);
-
-	struct nvmet_subsystem *target = nvmet_subsystem_create(&options, err);
-
-	if (!target)
+	if (!(subsystem->target = nvmet_subsystem_create(&options, err))) {
+		free(subsystem);
 		return RPC_INTERNAL_ERROR;
-
-	struct subsystem *subsystem = zalloc(sizeof(*subsystem));
-
-	subsystem->target = target;
+	}
 	subsystem->allow_any_host = args->allow_any_host;
 	list_init(&subsystem->endpoints);
 	list_append(&subsystems, &subsystem->link);
+	config_add(&subsystem->config, &subsystem_kind, args->nqn);
 	return 0;
 }
 
-RPC_METHOD(nvmf_create_subsystem, create, struct subsystem_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(nvmf_create_subsystem, create, struct subsystem_args,
+	   RPC_RUNTIME | RPC_MAKES(subsystem_kind, "nqn"),
 	   "Creates an NVMe subsystem, with no namespaces or listeners yet.",
 	   RPC_REQUIRED(nqn, "Its name, as in nqn.2024-01.org.example:vm1"),
 	   RPC_OPTIONAL(serial_number, "Up to 20 characters", RPC_DEFAULT("00000000000000000000")),
@@ -99,6 +111,7 @@ static int delete_wait(struct subsystem *subsystem, const void *args, json_t **r
 
 	(void)args, (void)result, (void)err;
 	list_remove(&subsystem->link);
+	config_remove(&subsystem->config);
 	ref_retire(&subsystem->ref);
 	list_for_each_safe(endpoint, &subsystem->endpoints, link)
 		nvmf_endpoint_close_wait(endpoint);
@@ -107,6 +120,7 @@ static int delete_wait(struct subsystem *subsystem, const void *args, json_t **r
 }
 
 SUBSYSTEM_METHOD(nvmf_delete_subsystem, delete_wait, struct subsystem_args,
+		 RPC_DELETES(subsystem_kind, "nqn"),
 		 "Deletes a subsystem with its sockets, and drops their clients. Its bdevs stay.");
 
 /* The parameters that would create it. */
@@ -125,6 +139,7 @@ static json_t *describe(const struct subsystem *subsystem)
 {
 	json_t *object = options_json(subsystem);
 	json_t *addresses = json_array(), *namespaces = json_array();
+	json_auto_t *missing = json_array();
 	const struct nvmet_namespace *namespace;
 	const struct endpoint *endpoint;
 
@@ -139,6 +154,10 @@ static json_t *describe(const struct subsystem *subsystem)
 	json_object_update_new(object, json_pack("{ss so s[] sb so}", "subtype", "NVMe",
 						 "listen_addresses", addresses, "hosts",
 						 "passthrough", false, "namespaces", namespaces));
+	nvmet_describe_missing(subsystem->target, missing);
+	if (json_array_size(missing))
+		json_object_update_new(object, json_pack("{ss sO}", "state", "disk_missing",
+							 "missing_disks", missing));
 	return object;
 }
 
@@ -160,34 +179,44 @@ RPC_METHOD(nvmf_get_subsystems, get_subsystems, struct subsystem_args, RPC_RUNTI
 	   "Lists the NVMe subsystems, with their namespaces and listeners.",
 	   RPC_OPTIONAL(nqn, "Only this subsystem"), TARGET_PARAM);
 
-/* Listeners come last, so that no client meets a subsystem without its namespaces. */
-static void save_subsystem(const struct subsystem *subsystem, json_t *calls)
+static void save_endpoint(const struct endpoint *endpoint, json_t *calls)
 {
-	const char *nqn = subsystem->target->options.nqn;
-	const struct nvmet_namespace *namespace;
+	AUTO_FREE char *socket = path_absolute(endpoint->server.path);
+	json_t *address = nvmf_endpoint_address(endpoint);
+
+	json_object_set_new(address, "traddr", rpc_json_path(endpoint->traddr));
+	config_waiting_call(calls, "nvmf_subsystem_add_listener",
+			    json_pack("{ss so}", "nqn", endpoint->target->options.nqn,
+				      "listen_address", address),
+			    endpoint->server.listener ? NULL
+						      : "it waits for its namespaces' disks");
+	queue_group_save_config(&endpoint->group, socket, calls);
+}
+
+/* Listeners come last, so that no client meets a subsystem without its namespaces. */
+static void save(const struct config_object *object, json_t *calls)
+{
+	const struct subsystem *subsystem = container_of(object, struct subsystem, config);
+	const struct nvmet_subsystem *target = subsystem->target;
 	const struct endpoint *endpoint;
 
-	rpc_config_add(calls, "nvmf_create_subsystem", options_json(subsystem));
-	nvmet_for_each_namespace(namespace, subsystem->target)
-		rpc_config_add(calls, "nvmf_subsystem_add_ns",
-			       json_pack("{ss so}", "nqn", nqn, "namespace",
-					 nvmf_namespace_json(namespace)));
-	list_for_each(endpoint, &subsystem->endpoints, link) {
-		rpc_config_add(calls, "nvmf_subsystem_add_listener",
-			       json_pack("{ss so}", "nqn", nqn, "listen_address",
-					 nvmf_endpoint_address(endpoint)));
-		queue_group_save_config(&endpoint->group, calls);
-	}
+	config_call(calls, "nvmf_create_subsystem", options_json(subsystem));
+	for (uint32_t i = 0; i < target->options.max_namespaces; i++)
+		if (target->namespaces[i].export)
+			bdev_export_save(
+				target->namespaces[i].export, calls, "nvmf_subsystem_add_ns",
+				json_pack("{ss so}", "nqn", target->options.nqn, "namespace",
+					  nvmf_namespace_json(&target->namespaces[i])));
+	list_for_each(endpoint, &subsystem->endpoints, link)
+		save_endpoint(endpoint, calls);
 }
 
-static void save_config(json_t *calls)
-{
-	const struct subsystem *subsystem;
-
-	nvmf_transport_save(calls);
-	list_for_each(subsystem, &subsystems, link)
-		save_subsystem(subsystem, calls);
-}
+const struct config_kind subsystem_kind = {
+	.name = "NVMe subsystem",
+	.subsystem = "nvmf",
+	.stage = CONFIG_OBJECTS,
+	.save = save,
+};
 
 /* A bdev of our own that is attached here has users, who need the subsystem until they end. */
 static void stop_wait(void *arg)
@@ -198,7 +227,8 @@ static void stop_wait(void *arg)
 	mutex_lock_wait(&subsystem->ref.lock);
 	if (!subsystem->ref.going) {
 		list_for_each(endpoint, &subsystem->endpoints, link)
-			listener_outlast_self_wait(endpoint->server.listener);
+			if (endpoint->server.listener)
+				listener_outlast_self_wait(endpoint->server.listener);
 		delete_wait(subsystem, NULL, NULL, NULL);
 	}
 	if (ref_unlock(&subsystem->ref))
@@ -217,5 +247,4 @@ static void shutdown_wait(void)
 	crew_finish_wait(&crew);
 }
 
-RPC_SUBSYSTEM(nvmf, .depends_on = {"bdev"}, .save_config = save_config,
-	      .shutdown_wait = shutdown_wait);
+RPC_SUBSYSTEM(nvmf, .depends_on = {"bdev"}, .shutdown_wait = shutdown_wait);

@@ -14,6 +14,22 @@ int nvmf_check_trtype(const char *trtype, struct error *err)
 			 trtype);
 }
 
+static void save(const struct config_object *object, json_t *calls)
+{
+	(void)object;
+	config_call(calls, "nvmf_create_transport",
+		    json_pack("{ss sb sb}", "trtype", TRTYPE, "disable_mappable_bar0",
+			      !nvmf_transport.maps_doorbells, "disable_shadow_doorbells",
+			      !nvmf_transport.shadows_doorbells));
+}
+
+static const struct config_kind transport_kind = {
+	.name = "NVMe transport",
+	.subsystem = "nvmf",
+	.stage = CONFIG_PROVISIONS,
+	.save = save,
+};
+
 struct transport_args {
 	const char *trtype;
 	bool disable_mappable_bar0, disable_shadow_doorbells;
@@ -21,6 +37,7 @@ struct transport_args {
 
 static int create_transport(const void *data, json_t **result, struct error *err)
 {
+	static struct config_object config;
 	const struct transport_args *args = data;
 
 	(void)result;
@@ -33,11 +50,13 @@ static int create_transport(const void *data, json_t **result, struct error *err
 		.maps_doorbells = !args->disable_mappable_bar0,
 		.shadows_doorbells = !args->disable_shadow_doorbells,
 	};
+	config_add(&config, &transport_kind, "");
 	return 0;
 }
 
 RPC_METHOD(nvmf_create_transport, create_transport, struct transport_args,
-	   RPC_RUNTIME | RPC_CHANGES, "Lets NVMe subsystems be served over vfio-user.",
+	   RPC_RUNTIME | RPC_MAKES(transport_kind, NULL),
+	   "Lets NVMe subsystems be served over vfio-user.",
 	   RPC_REQUIRED(trtype, "Only " TRTYPE " is supported"),
 	   RPC_OPTIONAL(disable_mappable_bar0,
 			"False lets clients map the doorbells, which are then polled always",
@@ -79,15 +98,6 @@ static int get_transports(const void *data, json_t **result, struct error *err)
 RPC_METHOD(nvmf_get_transports, get_transports, struct transport_args, RPC_RUNTIME,
 	   "Lists the transport, if it has been created.",
 	   RPC_OPTIONAL(trtype, "Only " TRTYPE " is supported"), TARGET_PARAM);
-
-void nvmf_transport_save(json_t *calls)
-{
-	if (nvmf_transport.exists)
-		rpc_config_add(calls, "nvmf_create_transport",
-			       json_pack("{ss sb sb}", "trtype", TRTYPE, "disable_mappable_bar0",
-					 !nvmf_transport.maps_doorbells, "disable_shadow_doorbells",
-					 !nvmf_transport.shadows_doorbells));
-}
 
 /* SPDK saves these whatever else it has. They concern fabrics, and the size of its tables. */
 RPC_IGNORED_METHOD(nvmf_set_config, RPC_STARTUP);

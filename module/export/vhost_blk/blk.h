@@ -2,7 +2,7 @@
 #pragma once
 
 #include <linux/virtio_blk.h>
-#include <penstock/bdev.h>
+#include <penstock/bdev_export.h>
 #include <penstock/vhost.h>
 
 #define SECTOR_SHIFT 9
@@ -11,12 +11,13 @@
 /* Reactors read this. It changes only while the rings are paused. */
 struct blk_controller {
 	struct vhost_device device;
-	struct bdev_desc *desc; /* NULL once the bdev has gone */
-	bool read_only;
+	struct bdev_desc *desc; /* NULL while the disk is missing */
+	bool read_only;		/* as the operator or the disk has it */
 	char serial[VIRTIO_BLK_ID_BYTES];
 
-	/* The control thread's. It outlives the bdev, so that the guest sees errors and no change.
-	 */
+	/* The control thread's. */
+	struct bdev_export *export;
+	/* It outlives the bdev, so that the guest sees errors and no change. */
 	struct virtio_blk_config config;
 };
 

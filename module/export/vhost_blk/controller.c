@@ -14,7 +14,7 @@
 
 static void describe_disk(struct blk_controller *blk)
 {
-	const struct bdev *bdev = bdev_of(blk->desc);
+	const struct bdev *bdev = bdev_of(blk->export->desc);
 	uint32_t blocks_per_physical = bdev->physical_block_size / bdev->block_size;
 
 	blk->config = (struct virtio_blk_config){
@@ -41,7 +41,7 @@ static uint64_t features_for(const struct bdev *bdev, bool read_only)
 			    BIT(VIRTIO_BLK_F_BLK_SIZE) | BIT(VIRTIO_BLK_F_TOPOLOGY) |
 			    BIT(VIRTIO_BLK_F_MQ) | BIT(VIRTIO_BLK_F_FLUSH);
 
-	if (read_only || bdev->read_only)
+	if (read_only)
 		return features | BIT(VIRTIO_BLK_F_RO);
 	if (bdev_supports(bdev, BDEV_UNMAP))
 		features |= BIT(VIRTIO_BLK_F_DISCARD);
@@ -56,74 +56,126 @@ static void read_config(struct vhost_device *device, uint8_t config[VHOST_CONFIG
 
 static int start_wait(struct vhost_device *device, struct error *err)
 {
-	struct blk_controller *blk = blk_of(device);
-
-	if (!blk->desc || device->features & BIT(VIRTIO_BLK_F_RO))
-		return 0;
-	return bdev_activate_wait(blk->desc, err);
+	return bdev_export_activate_wait(blk_of(device)->export, err);
 }
 
 static void stop_wait(struct vhost_device *device)
 {
-	if (blk_of(device)->desc)
-		bdev_deactivate_wait(blk_of(device)->desc);
+	bdev_export_deactivate_wait(blk_of(device)->export);
 }
 
 static void close_wait(struct vhost_device *device)
 {
-	struct bdev_desc *desc = blk_of(device)->desc;
-
-	blk_of(device)->desc = NULL;
-	if (desc)
-		bdev_close_wait(desc);
-}
-
-static void bdev_event_wait(struct bdev_desc *desc, enum bdev_event event, void *arg)
-{
-	struct blk_controller *blk = arg;
-	struct vhost_device *device = &blk->device;
-
-	if (event == BDEV_EVENT_REPLACE)
+	if (!blk_of(device)->export)
 		return;
-	if (event == BDEV_EVENT_RESIZE) {
-		describe_disk(blk);
-		vhost_device_config_changed(device);
-		return;
-	}
-	if (!device->ref.going)
-		log_notice("%s: bdev %s is going; its requests will fail", device->name,
-			   bdev_of(desc)->name);
+	bdev_export_close_and_unlock_wait(blk_of(device)->export);
 	vhost_device_lock_wait(device);
-	vhost_device_pause_wait(device);
-	close_wait(device);
-	vhost_device_resume_wait(device);
-	vhost_device_unlock(device);
 }
+
+/* The disk. */
+
+static struct blk_controller *owner_of(const struct bdev_export *export)
+{
+	return container_of(export->options.owner, struct blk_controller, device.ref);
+}
+
+/* A front end reads the geometry when it connects, and can be told only of growth. */
+static int check_alike(const struct blk_controller *blk, const struct bdev *bdev, struct error *err)
+{
+	if (bdev->block_size == blk->config.blk_size &&
+	    bdev->size >> SECTOR_SHIFT >= blk->config.capacity)
+		return 0;
+	return error_set(
+		err, -EINVAL,
+		"bdev %s is smaller than its guest has been told, or has another block size; make it as it was, or detach the guest",
+		bdev->name);
+}
+
+static int plug_wait(struct bdev_export *export, struct error *err)
+{
+	struct blk_controller *blk = owner_of(export);
+	struct vhost_device *device = &blk->device;
+	const struct bdev *bdev = bdev_of(export->desc);
+	uint64_t capacity = blk->config.capacity;
+
+	if ((device->connection && check_alike(blk, bdev, err)) || vhost_device_listen(device, err))
+		return err->code;
+	if (!device->connection) {
+		device->features = features_for(bdev, !export->writable);
+		device->group.drive_node = bdev->numa_node;
+	}
+	describe_disk(blk);
+	if (device->connection && blk->config.capacity != capacity)
+		vhost_device_config_changed(device);
+
+	vhost_device_pause_wait(device);
+	memcpy(blk->serial, export->guest_name, strnlen(export->guest_name, sizeof(blk->serial)));
+	blk->read_only = !export->writable;
+	blk->desc = export->desc;
+	vhost_device_resume_wait(device);
+	return 0;
+}
+
+static void *unplug_wait(struct bdev_export *export)
+{
+	struct blk_controller *blk = owner_of(export);
+
+	vhost_device_pause_wait(&blk->device);
+	blk->desc = NULL;
+	vhost_device_resume_wait(&blk->device);
+	return NULL;
+}
+
+static void resized_wait(struct bdev_export *export)
+{
+	describe_disk(owner_of(export));
+	vhost_device_config_changed(&owner_of(export)->device);
+}
+
+static const struct bdev_export_ops export_ops = {
+	.plug_wait = plug_wait,
+	.unplug_wait = unplug_wait,
+	.resized_wait = resized_wait,
+};
+
+/* The controller. */
 
 static void describe(const struct vhost_device *device, json_t *specific)
 {
-	const struct blk_controller *blk = blk_of(device);
+	const struct bdev_export *export = blk_of(device)->export;
 
 	json_object_set_new(specific, "block",
-			    json_pack("{sb ss? ss}", "readonly", blk->read_only, "bdev",
-				      blk->desc ? bdev_of(blk->desc)->name : NULL, "transport",
-				      TRANSPORT));
+			    json_pack("{sb ss? ss}", "readonly",
+				      export && export->options.read_only, "bdev",
+				      export && export->desc ? bdev_of(export->desc)->name : NULL,
+				      "transport", TRANSPORT));
 }
 
-/* One whose bdev has gone could not be made again. */
-static bool save_controller(const struct vhost_device *device, json_t *calls)
+static void describe_missing(const struct vhost_device *device, json_t *disks)
 {
-	const struct blk_controller *blk = blk_of(device);
-
-	if (!blk->desc)
-		return false;
-	rpc_config_add(calls, "vhost_create_blk_controller",
-		       json_pack("{ss ss so sb ss}", "ctrlr", device->name, "dev_name",
-				 bdev_of(blk->desc)->name, "cpumask",
-				 rpc_json_cores(&device->group.cores, ""), "readonly",
-				 blk->read_only, "transport", TRANSPORT));
-	return true;
+	if (blk_of(device)->export)
+		bdev_export_describe_missing(blk_of(device)->export, NULL, disks);
 }
+
+static void save(const struct config_object *object, json_t *calls)
+{
+	const struct vhost_device *device = vhost_device_of(object);
+	const struct bdev_export *export = blk_of(device)->export;
+
+	bdev_export_save(export, calls, "vhost_create_blk_controller",
+			 json_pack("{ss ss so sb ss}", "ctrlr", device->name, "dev_name",
+				   bdev_export_disk_name(export), "cpumask",
+				   rpc_json_cores(&device->group.cores, ""), "readonly",
+				   export->options.read_only, "transport", TRANSPORT));
+	vhost_save_settings(device, calls);
+}
+
+static const struct config_kind blk_kind = {
+	.name = "controller",
+	.subsystem = "vhost_blk",
+	.stage = CONFIG_OBJECTS,
+	.save = save,
+};
 
 static const struct vhost_device_ops blk_ops = {
 	.ring_size = sizeof(struct blk_ring),
@@ -134,34 +186,14 @@ static const struct vhost_device_ops blk_ops = {
 	.stop_wait = stop_wait,
 	.read_config = read_config,
 	.describe = describe,
-	.save_config = save_controller,
+	.describe_missing = describe_missing,
 	.close_wait = close_wait,
 };
-
-static int open_bdev_wait(struct blk_controller *blk, const char *name, struct error *err)
-{
-	AUTO_FREE char *user = string_printf("controller %s", blk->device.name);
-	struct bdev_open_options options = {
-		.access = blk->read_only ? BDEV_ACCESS_READ : BDEV_ACCESS_WRITE,
-		.user = user,
-		.is_export = true,
-		.event_wait = bdev_event_wait,
-		.arg = blk,
-	};
-	struct bdev *bdev = bdev_get(name, err);
-
-	if (!bdev || bdev_open_wait(bdev, &options, &blk->desc, err))
-		return err->code;
-	memcpy(blk->serial, bdev->name, MIN(strlen(bdev->name), sizeof(blk->serial)));
-	blk->device.group.drive_node = bdev->numa_node;
-	blk->device.features = features_for(bdev, blk->read_only);
-	describe_disk(blk);
-	return 0;
-}
 
 struct create_args {
 	const char *ctrlr, *dev_name, *cpumask, *transport;
 	bool readonly, packed_ring;
+	json_t *identity;
 };
 
 static int create_wait(const void *data, json_t **result, struct error *err)
@@ -173,19 +205,30 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	(void)result;
 	if (!blk)
 		return RPC_INVALID_PARAMS;
-	blk->read_only = args->readonly;
 
-	int rc = open_bdev_wait(blk, args->dev_name, err);
+	AUTO_FREE char *user = string_printf("controller %s", blk->device.name);
+	struct bdev_export_options options = {
+		.ops = &export_ops,
+		.owner = &blk->device.ref,
+		.user = user,
+		.config = &blk->device.config,
+		.bdev_name = args->dev_name,
+		.identity = args->identity,
+		.read_only = args->readonly,
+	};
+	int rc = bdev_export_open_wait(&options, &blk->export, err);
 
-	if (!rc)
-		rc = vhost_device_listen(&blk->device, err);
+	if (!rc && !blk->device.ref.going)
+		config_add(&blk->device.config, &blk_kind, blk->device.name);
 	vhost_device_unlock(&blk->device);
 	if (rc)
 		vhost_device_delete_wait(&blk->device);
 	return rc ? RPC_INVALID_PARAMS : 0;
 }
 
-RPC_METHOD(vhost_create_blk_controller, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(vhost_create_blk_controller, create_wait, struct create_args,
+	   RPC_RUNTIME | RPC_MAKES(blk_kind, "ctrlr", .disk_param = "dev_name", .for_guest = true,
+				   .read_only_param = "readonly"),
 	   "Serves a bdev as a virtio-blk disk, on a socket in the folder that -S sets.",
 	   RPC_REQUIRED(ctrlr, "The controller's name, and its socket's"),
 	   RPC_REQUIRED(dev_name, "The bdev"),
@@ -193,17 +236,11 @@ RPC_METHOD(vhost_create_blk_controller, create_wait, struct create_args, RPC_RUN
 	   RPC_OPTIONAL(readonly, "Refuse writes"),
 	   RPC_OPTIONAL(packed_ring, "Has no effect: both kinds of ring are always offered"),
 	   RPC_OPTIONAL(transport, "There is only one", RPC_CHOICES(TRANSPORT)),
-	   RPC_IGNORED(packed_ring_recovery));
-
-static void save_config(json_t *calls)
-{
-	vhost_save_config(&blk_ops, calls);
-}
+	   RPC_IGNORED(packed_ring_recovery), BDEV_IDENTITY_PARAM);
 
 static void shutdown_wait(void)
 {
 	vhost_shutdown_wait(&blk_ops);
 }
 
-RPC_SUBSYSTEM(vhost_blk, .depends_on = {"bdev"}, .save_config = save_config,
-	      .shutdown_wait = shutdown_wait);
+RPC_SUBSYSTEM(vhost_blk, .depends_on = {"bdev"}, .shutdown_wait = shutdown_wait);

@@ -1,16 +1,7 @@
-/* A vhost-user-scsi controller: its targets, and its methods, whose error codes are SPDK's. */
+/* A vhost-user-scsi controller, and its methods, whose error codes are SPDK's. */
 #include "controller.h"
 
-#include <penstock/env.h>
 #include <penstock/rpc.h>
-
-struct target {
-	struct scsi_controller *controller; /* NULL once it has left the table */
-	unsigned number;
-	uint64_t id; /* never used again */
-	struct bdev_desc *desc;
-	struct scsi_lun *lun;
-};
 
 static void attach(struct vhost_ring *ring)
 {
@@ -20,11 +11,6 @@ static void attach(struct vhost_ring *ring)
 		events_attach(ring);
 }
 
-static int activate_wait(const struct target *target, struct error *err)
-{
-	return bdev_of(target->desc)->read_only ? 0 : bdev_activate_wait(target->desc, err);
-}
-
 static void stop_wait(struct vhost_device *device)
 {
 	struct scsi_controller *controller = controller_of(device);
@@ -32,7 +18,7 @@ static void stop_wait(struct vhost_device *device)
 	controller->started = false;
 	for (unsigned i = 0; i < MAX_TARGETS; i++)
 		if (controller->targets[i])
-			bdev_deactivate_wait(controller->targets[i]->desc);
+			bdev_export_deactivate_wait(controller->targets[i]);
 }
 
 static int start_wait(struct vhost_device *device, struct error *err)
@@ -40,7 +26,8 @@ static int start_wait(struct vhost_device *device, struct error *err)
 	struct scsi_controller *controller = controller_of(device);
 
 	for (unsigned i = 0; i < MAX_TARGETS; i++) {
-		if (controller->targets[i] && activate_wait(controller->targets[i], err)) {
+		if (controller->targets[i] &&
+		    bdev_export_activate_wait(controller->targets[i], err)) {
 			stop_wait(device);
 			return error_prefix(err, "target %u", i);
 		}
@@ -57,112 +44,78 @@ static void driver_gone(struct vhost_device *device)
 	for (unsigned i = 0; i < MAX_TARGETS; i++) {
 		if (device->connection)
 			store_once(controller->news[i], 0);
-		if (controller->targets[i])
-			scsi_lun_initiator_gone(controller->targets[i]->lun);
+		if (controller->luns[i])
+			scsi_lun_initiator_gone(controller->luns[i]);
 	}
-}
-
-/* With the device locked. */
-static struct target *unlink_target(struct scsi_controller *controller, unsigned number)
-{
-	struct target *target = controller->targets[number];
-
-	store_release(controller->luns[number], NULL);
-	controller->targets[number] = NULL;
-	target->controller = NULL;
-	return target;
-}
-
-static void destroy_target_wait(struct target *target)
-{
-	if (target->lun)
-		scsi_lun_destroy_wait(target->lun);
-	if (target->desc)
-		bdev_close_wait(target->desc);
-	free(target);
-}
-
-/* The target's commands may take long to end, and the front end's messages need the lock. */
-static void remove_and_unlock_wait(struct scsi_controller *controller, unsigned number)
-{
-	struct target *target = unlink_target(controller, number);
-
-	announce_wait(controller, number, NEWS_REMOVED);
-	vhost_device_unlock(&controller->device);
-	destroy_target_wait(target);
 }
 
 static void close_wait(struct vhost_device *device)
 {
 	struct scsi_controller *controller = controller_of(device);
 
-	for (unsigned i = 0; i < MAX_TARGETS; i++)
-		if (controller->targets[i])
-			destroy_target_wait(unlink_target(controller, i));
-}
-
-static void bdev_event_wait(struct bdev_desc *desc, enum bdev_event event, void *arg)
-{
-	const struct target target = *(struct target *)arg; /* which may be freed during any wait */
-	struct scsi_controller *controller = target.controller;
-
-	if (!controller)
-		return;
-	if (event == BDEV_EVENT_REPLACE)
-		return;
-	if (event == BDEV_EVENT_RESIZE) {
-		scsi_lun_resized(target.lun, controller->device.connection);
-		announce_wait(controller, target.number, NEWS_RESIZED);
-		return;
+	for (unsigned i = 0; i < MAX_TARGETS; i++) {
+		if (controller->targets[i]) {
+			target_remove_and_unlock_wait(controller, i);
+			vhost_device_lock_wait(device);
+		}
 	}
-	if (!controller->device.ref.going)
-		log_notice("%s: bdev %s is going, and target %u with it", controller->device.name,
-			   bdev_of(desc)->name, target.number);
-	vhost_device_lock_wait(&controller->device);
-	if (controller->targets[target.number] &&
-	    controller->targets[target.number]->id == target.id)
-		remove_and_unlock_wait(controller, target.number);
-	else
-		vhost_device_unlock(&controller->device);
 }
 
 static void describe(const struct vhost_device *device, json_t *specific)
 {
+	const struct scsi_controller *controller = controller_of(device);
 	json_t *targets = json_array();
 
-	for (unsigned i = 0; i < MAX_TARGETS; i++) {
-		const struct target *target = controller_of(device)->targets[i];
-
-		if (target)
+	for (unsigned i = 0; i < MAX_TARGETS; i++)
+		if (controller->luns[i] && controller->targets[i])
 			json_array_append_new(
 				targets, json_pack("{si sI so s[{si ss}]}", "scsi_dev_num", i, "id",
-						   (json_int_t)target->id, "target_name",
-						   json_sprintf("Target %u", i), "luns", "id", 0,
-						   "bdev_name", bdev_of(target->desc)->name));
-	}
+						   (json_int_t)controller->target_ids[i],
+						   "target_name", json_sprintf("Target %u", i),
+						   "luns", "id", 0, "bdev_name",
+						   bdev_of(controller->targets[i]->desc)->name));
 	json_object_set_new(specific, "scsi", targets);
 }
 
-/* The socket opens last, so that a guest that reconnects finds all of its targets. */
-static bool save_controller(const struct vhost_device *device, json_t *calls)
+static void describe_missing(const struct vhost_device *device, json_t *disks)
 {
-	rpc_config_add(calls, "vhost_create_scsi_controller",
-		       json_pack("{ss so sb}", "ctrlr", device->name, "cpumask",
-				 rpc_json_cores(&device->group.cores, ""), "delay", true));
+	for (unsigned i = 0; i < MAX_TARGETS; i++)
+		if (controller_of(device)->targets[i])
+			bdev_export_describe_missing(controller_of(device)->targets[i],
+						     "scsi_dev_num", disks);
+}
+
+/* The socket opens last, so that a guest that reconnects finds all of its targets. */
+static void save(const struct config_object *object, json_t *calls)
+{
+	const struct vhost_device *device = vhost_device_of(object);
+	const struct scsi_controller *controller = controller_of(device);
+
+	config_call(calls, "vhost_create_scsi_controller",
+		    json_pack("{ss so sb}", "ctrlr", device->name, "cpumask",
+			      rpc_json_cores(&device->group.cores, ""), "delay", true));
 	for (unsigned i = 0; i < MAX_TARGETS; i++) {
-		const struct target *target = controller_of(device)->targets[i];
+		const struct bdev_export *target = controller->targets[i];
 
 		if (target)
-			rpc_config_add(calls, "vhost_scsi_controller_add_target",
-				       json_pack("{ss si ss}", "ctrlr", device->name,
-						 "scsi_target_num", i, "bdev_name",
-						 bdev_of(target->desc)->name));
+			bdev_export_save(target, calls, "vhost_scsi_controller_add_target",
+					 json_pack("{ss si ss}", "ctrlr", device->name,
+						   "scsi_target_num", i, "bdev_name",
+						   bdev_export_disk_name(target)));
 	}
-	if (device->listener)
-		rpc_config_add(calls, "vhost_start_scsi_controller",
-			       json_pack("{ss}", "ctrlr", device->name));
-	return true;
+	if (controller->wants_socket)
+		config_waiting_call(calls, "vhost_start_scsi_controller",
+				    json_pack("{ss}", "ctrlr", device->name),
+				    device->listener ? NULL : "it waits for its targets' disks");
+	vhost_save_settings(device, calls);
 }
+
+static const struct config_kind scsi_kind = {
+	.name = "controller",
+	.subsystem = "vhost_scsi",
+	.stage = CONFIG_OBJECTS,
+	.save = save,
+};
 
 static const struct vhost_device_ops scsi_ops = {
 	.ring_size = sizeof(struct vhost_ring),
@@ -173,7 +126,7 @@ static const struct vhost_device_ops scsi_ops = {
 	.stop_wait = stop_wait,
 	.driver_gone = driver_gone,
 	.describe = describe,
-	.save_config = save_controller,
+	.describe_missing = describe_missing,
 	.close_wait = close_wait,
 };
 
@@ -206,9 +159,12 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	if (!device)
 		return RPC_INVALID_PARAMS;
 	device->features = BIT(VIRTIO_SCSI_F_HOTPLUG) | BIT(VIRTIO_SCSI_F_CHANGE);
+	controller_of(device)->wants_socket = !args->delay;
 
-	int rc = args->delay ? 0 : vhost_device_listen(device, err);
+	int rc = listen_when_complete(controller_of(device), err);
 
+	if (!rc && !device->ref.going)
+		config_add(&device->config, &scsi_kind, device->name);
 	vhost_device_unlock(device);
 	if (rc)
 		vhost_device_delete_wait(device);
@@ -216,7 +172,8 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(
-	vhost_create_scsi_controller, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
+	vhost_create_scsi_controller, create_wait, struct create_args,
+	RPC_RUNTIME | RPC_MAKES(scsi_kind, "ctrlr"),
 	"Creates a virtio-scsi controller with no targets, on a socket in the folder that -S sets.",
 	RPC_REQUIRED(ctrlr, "The controller's name, and its socket's"),
 	RPC_OPTIONAL(cpumask, "The cores that may serve it; by default every reactor's"),
@@ -235,91 +192,32 @@ static int listen_wait(const void *data, json_t **result, struct error *err)
 	if (!controller)
 		return RPC_INVALID_PARAMS;
 
-	int rc = controller->device.listener ? 0 : vhost_device_listen(&controller->device, err);
+	/* Asked a second time, it no longer waits for missing disks. */
+	bool was_wanted = controller->wants_socket;
 
+	controller->wants_socket = true;
+
+	int rc = was_wanted ? vhost_device_listen(&controller->device, err)
+			    : listen_when_complete(controller, err);
+
+	controller->wants_socket = was_wanted || !rc;
+	config_changed(&controller->device.config);
 	vhost_device_unlock(&controller->device);
 	return rc ? RPC_INVALID_PARAMS : 0;
 }
 
-RPC_METHOD(vhost_start_scsi_controller, listen_wait, struct start_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(vhost_start_scsi_controller, listen_wait, struct start_args,
+	   RPC_RUNTIME | RPC_SETS(scsi_kind, "ctrlr", .opens_socket = true),
 	   "Opens the socket of a virtio-scsi controller that was created with `delay`.",
 	   RPC_REQUIRED(ctrlr, "The controller's name"));
-
-/* Returns the number, or an error. */
-static int choose_number(const struct scsi_controller *controller, int32_t wanted,
-			 struct error *err)
-{
-	const char *name = controller->device.name;
-
-	if (wanted >= MAX_TARGETS)
-		return error_set(err, -EINVAL,
-				 "Invalid argument: controller %s has targets 0 to %d, not %d",
-				 name, MAX_TARGETS - 1, wanted);
-	if (wanted >= 0 && controller->targets[wanted])
-		return error_set(
-			err, -EEXIST,
-			"File exists: target %d of controller %s is bdev %s; -1 picks a free target",
-			wanted, name, bdev_of(controller->targets[wanted]->desc)->name);
-	for (int number = MAX(wanted, 0); number < MAX_TARGETS; number++)
-		if (!controller->targets[number])
-			return number;
-	return error_set(
-		err, -ENOSPC,
-		"No space left on device: all %d targets of controller %s are in use; create another",
-		MAX_TARGETS, name);
-}
-
-static int open_target_wait(struct target *target, const char *bdev_name, struct error *err)
-{
-	AUTO_FREE char *user = string_printf("target %u of controller %s", target->number,
-					     target->controller->device.name);
-	struct bdev *bdev = bdev_get(bdev_name, err);
-
-	if (!bdev)
-		return -ENODEV;
-
-	struct bdev_open_options options = {
-		.access = bdev->read_only ? BDEV_ACCESS_READ : BDEV_ACCESS_WRITE,
-		.user = user,
-		.is_export = true,
-		.event_wait = bdev_event_wait,
-		.arg = target,
-	};
-	int rc = bdev_open_wait(bdev, &options, &target->desc, err);
-
-	if (rc)
-		return rc;
-	if (bdev->numa_node != ENV_ANY_NODE)
-		target->controller->device.group.drive_node = bdev->numa_node;
-	target->lun = scsi_lun_create(target->desc);
-	return target->controller->started ? activate_wait(target, err) : 0;
-}
-
-static int add_wait(struct scsi_controller *controller, unsigned number, const char *bdev_name,
-		    struct error *err)
-{
-	static uint64_t next_id;
-	struct target *target = zalloc(sizeof(*target));
-
-	*target = (struct target){.controller = controller, .number = number, .id = next_id++};
-
-	int rc = open_target_wait(target, bdev_name, err);
-
-	if (rc) {
-		target->controller = NULL;
-		destroy_target_wait(target);
-		return rc;
-	}
-	controller->targets[number] = target;
-	store_release(controller->luns[number], target->lun);
-	announce_wait(controller, number, NEWS_ADDED);
-	return 0;
-}
 
 struct target_args {
 	const char *ctrlr, *bdev_name;
 	int32_t scsi_target_num;
+	json_t *identity;
 };
+
+#define TARGET_PART .part = "target", .part_param = "scsi_target_num"
 
 static int add_target_wait(const void *data, json_t **result, struct error *err)
 {
@@ -329,11 +227,11 @@ static int add_target_wait(const void *data, json_t **result, struct error *err)
 	if (!controller)
 		return RPC_INVALID_PARAMS;
 
-	int number = choose_number(controller, args->scsi_target_num, err);
-	int rc = number < 0 ? number : add_wait(controller, number, args->bdev_name, err);
+	int number = target_add_wait(controller, args->scsi_target_num, args->bdev_name,
+				     args->identity, err);
 
 	vhost_device_unlock(&controller->device);
-	if (rc)
+	if (number < 0)
 		return RPC_INVALID_PARAMS;
 	*result = json_integer(number);
 	return 0;
@@ -341,11 +239,12 @@ static int add_target_wait(const void *data, json_t **result, struct error *err)
 
 RPC_METHOD(
 	vhost_scsi_controller_add_target, add_target_wait, struct target_args,
-	RPC_RUNTIME | RPC_CHANGES,
+	RPC_RUNTIME | RPC_SETS(scsi_kind, "ctrlr", TARGET_PART, .disk_param = "bdev_name",
+			       .for_guest = true),
 	"Attaches a bdev as LUN 0 of a target, tells a running guest, and returns the target's number.",
 	RPC_REQUIRED(ctrlr, "The controller's name"),
 	RPC_REQUIRED(scsi_target_num, "From 0 to 255, or -1 for the first that is free"),
-	RPC_REQUIRED(bdev_name, "The bdev"));
+	RPC_REQUIRED(bdev_name, "The bdev"), BDEV_IDENTITY_PARAM);
 
 static int remove_target_wait(const void *data, json_t **result, struct error *err)
 {
@@ -362,26 +261,20 @@ static int remove_target_wait(const void *data, json_t **result, struct error *e
 			"No such device: controller %s has no target %d; vhost_get_controllers lists them",
 			args->ctrlr, args->scsi_target_num);
 	}
-	remove_and_unlock_wait(controller, args->scsi_target_num);
+	target_remove_and_unlock_wait(controller, args->scsi_target_num);
 	return 0;
 }
 
 RPC_METHOD(
 	vhost_scsi_controller_remove_target, remove_target_wait, struct target_args,
-	RPC_RUNTIME | RPC_CHANGES,
+	RPC_RUNTIME | RPC_UNSETS(scsi_kind, "ctrlr", TARGET_PART),
 	"Detaches a target, tells a running guest, and returns when the target's commands have ended.",
 	RPC_REQUIRED(ctrlr, "The controller's name"),
 	RPC_REQUIRED(scsi_target_num, "The target's number", RPC_RANGE(0, MAX_TARGETS - 1)));
-
-static void save_config(json_t *calls)
-{
-	vhost_save_config(&scsi_ops, calls);
-}
 
 static void shutdown_wait(void)
 {
 	vhost_shutdown_wait(&scsi_ops);
 }
 
-RPC_SUBSYSTEM(vhost_scsi, .depends_on = {"bdev"}, .save_config = save_config,
-	      .shutdown_wait = shutdown_wait);
+RPC_SUBSYSTEM(vhost_scsi, .depends_on = {"bdev"}, .shutdown_wait = shutdown_wait);

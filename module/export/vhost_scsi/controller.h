@@ -7,6 +7,7 @@
 #pragma once
 
 #include <linux/virtio_scsi.h>
+#include <penstock/bdev_export.h>
 #include <penstock/scsi.h>
 #include <penstock/vhost.h>
 
@@ -29,8 +30,10 @@ struct scsi_controller {
 	uint8_t news[MAX_TARGETS];
 
 	/* The control thread's, changed with the device locked. */
-	struct target *targets[MAX_TARGETS];
-	bool started;
+	struct bdev_export *targets[MAX_TARGETS]; /* one whose disk is missing has no LUN */
+	uint64_t target_ids[MAX_TARGETS];	  /* none is ever used again */
+	bool started;				  /* a ring is open */
+	bool wants_socket;
 };
 
 struct scsi_request {
@@ -77,6 +80,16 @@ static inline size_t chain_reply(const struct virtq_request *chain, const void *
 /* request.c and management.c */
 void serve_commands(struct vhost_ring *ring, struct virtq_request **requests, unsigned count);
 void serve_management(struct vhost_ring *ring, struct virtq_request **requests, unsigned count);
+
+/* targets.c, with the device locked. */
+
+/* Returns the target's number, or an error. `wanted` may be -1, for any. */
+int target_add_wait(struct scsi_controller *controller, int32_t wanted, const char *bdev_name,
+		    json_t *identity, struct error *err);
+void target_remove_and_unlock_wait(struct scsi_controller *controller, unsigned number);
+
+/* Opens the socket if it is wanted, unless a guest that reconnected would miss a target. */
+int listen_when_complete(struct scsi_controller *controller, struct error *err);
 
 /* events.c */
 void events_attach(struct vhost_ring *ring);

@@ -54,5 +54,10 @@ COMMANDS = [
         "Look on a bdev for bdevs to build on it.",
         opt("-b --name", "the bdev", required=True),
     ),
+    Command(
+        "bdev_skip_examine",
+        "Keep a guest's disk from being searched for a volume store.",
+        opt("-b --name", "the bdev, which need not exist yet", required=True),
+    ),
     Command("bdev_wait_for_examine", "Wait until no bdev is being examined."),
 ]

@@ -1,0 +1,276 @@
+/* Exports: opening a disk for a guest, and following it as it grows, moves, goes and returns. */
+#include "internal.h"
+#include "settings.h"
+
+#include <penstock/bdev_export.h>
+#include <penstock/log.h>
+#include <penstock/rpc.h>
+#include <string.h>
+
+static void release(struct bdev_export *export)
+{
+	if (!ref_release(&export->ref))
+		return;
+	bdev_waiter_destroy(&export->waiter);
+	free((char *)export->options.user);
+	free(export->guest_name);
+	free(export);
+}
+
+/* For what begins outside the owner. The export has not been closed, so its owner is there. */
+static void lock_wait(struct bdev_export *export)
+{
+	ref_hold(&export->ref);
+	ref_lock_wait(export->options.owner);
+}
+
+static void unlock_owner(const struct bdev_export *export)
+{
+	if (export->options.ops->unlock)
+		export->options.ops->unlock(export->options.owner);
+	else
+		ref_unlock(export->options.owner);
+}
+
+static void unlock(struct bdev_export *export)
+{
+	unlock_owner(export);
+	release(export);
+}
+
+/* A guest that sends nothing while its disk is away must still learn what went with it. */
+static void let_go_wait(struct bdev_export *export, struct bdev_desc *desc)
+{
+	if (!export->ref.going && desc->active && bdev_io_wait(desc, BDEV_FLUSH, 0, NULL, 0, 0))
+		export->may_have_lost_writes = true;
+	bdev_close_wait(desc);
+}
+
+/*
+ * Returns with the owner unlocked. Nothing of the owner is used after that, so a controller can be
+ * deleted beside a disk that is slow to drain.
+ */
+static void unplug_and_unlock_wait(struct bdev_export *export)
+{
+	const struct bdev_export_ops *ops = export->options.ops;
+	struct bdev_desc *desc = export->desc;
+	void *remains = ops->unplug_wait(export);
+
+	export->desc = NULL;
+	if (!remains)
+		let_go_wait(export, desc);
+	unlock_owner(export);
+	if (remains) {
+		ops->drain_wait(remains);
+		let_go_wait(export, desc);
+	}
+}
+
+static void lose_disk_wait(struct bdev_export *export, const struct bdev_desc *desc)
+{
+	lock_wait(export);
+	if (export->desc != desc || !bdev_of(desc)->ref.going) {
+		unlock(export);
+		return;
+	}
+	log_notice("%s: bdev %s is going; it is served again if it comes back",
+		   export->options.user, export->waiter.name);
+	export->waiter.gone = true;
+	bdev_waiter_start(&export->waiter);
+	config_changed(export->options.config);
+	unplug_and_unlock_wait(export);
+	release(export);
+}
+
+static void event_wait(struct bdev_desc *desc, enum bdev_event event, void *arg)
+{
+	struct bdev_export *export = arg;
+
+	if (export->ref.going)
+		return;
+	if (event == BDEV_EVENT_REMOVE) {
+		lose_disk_wait(export, desc);
+	} else if (export->desc == desc && event == BDEV_EVENT_RESIZE) {
+		export->options.ops->resized_wait(export);
+	} else if (export->desc == desc && event == BDEV_EVENT_REPLACE) {
+		bdev_waiter_served(&export->waiter, bdev_of(desc));
+		config_changed(export->options.config);
+	}
+}
+
+static int plug_wait(struct bdev_export *export, struct bdev *bdev, struct error *err)
+{
+	const struct bdev_export_options *options = &export->options;
+	bool writable = !options->read_only && !bdev->read_only, is_first = !export->guest_name;
+	struct bdev_open_options open = {
+		.access = options->exclusive ? writable ? BDEV_ACCESS_CLAIM : BDEV_ACCESS_CLAIM_READ
+			  : writable	     ? BDEV_ACCESS_WRITE
+					     : BDEV_ACCESS_READ,
+		.user = options->user,
+		.is_export = true,
+		.event_wait = event_wait,
+		.arg = export,
+	};
+	struct bdev_desc *desc;
+	int rc = bdev_open_wait(bdev, &open, &desc, err);
+
+	if (rc)
+		return rc;
+	if (options->active && writable)
+		rc = bdev_activate_wait(desc, err);
+	if (!rc && export->may_have_lost_writes)
+		bdev_pass_cache_loss(bdev_of(desc));
+	if (!rc) {
+		export->desc = desc;
+		export->writable = writable;
+		export->guest_name = export->guest_name ?: string_copy(bdev_of(desc)->name);
+		rc = options->ops->plug_wait(export, err);
+	}
+	if (!rc) {
+		export->may_have_lost_writes = false;
+		bdev_waiter_served(&export->waiter, bdev_of(desc));
+		config_changed(options->config);
+		return 0;
+	}
+	export->desc = NULL;
+	if (is_first) {
+		free(export->guest_name);
+		export->guest_name = NULL;
+	}
+	bdev_close_wait(desc);
+	return rc;
+}
+
+static void plug_or_block_wait(struct bdev_export *export, struct bdev *bdev)
+{
+	struct error err;
+
+	if (plug_wait(export, bdev, &err)) {
+		error_prefix(&err, "%s cannot serve its disk", export->options.user);
+		bdev_waiter_blocked(&export->waiter, &err);
+	}
+}
+
+static void take_wait(struct bdev_waiter *waiter, struct bdev *bdev)
+{
+	struct bdev_export *export = container_of(waiter, struct bdev_export, waiter);
+
+	lock_wait(export);
+	if (bdev_waiter_is_waiting(waiter)) {
+		export->has_returned = waiter->gone;
+		plug_or_block_wait(export, bdev);
+		if (export->desc)
+			log_notice("%s: serving bdev %s", export->options.user, waiter->name);
+	}
+	unlock(export);
+}
+
+static void retire(struct bdev_export *export)
+{
+	ref_retire(&export->ref);
+	bdev_waiter_stop(&export->waiter);
+	config_changed(export->options.config);
+	if (!export->desc)
+		settings_export_closed(&export->waiter.identity);
+	else if (export->writable) /* what the guest wrote is still there at the next start */
+		bdev_skip_examine(bdev_of(export->desc), true);
+}
+
+int bdev_export_open_wait(const struct bdev_export_options *options, struct bdev_export **opened,
+			  struct error *err)
+{
+	struct bdev_export *export = zalloc(sizeof(*export)), *replaced = *opened;
+	const char *guest_name = json_string_value(json_object_get(options->identity, "name"));
+
+	export->options = *options;
+	export->options.user = string_copy(options->user);
+	export->options.bdev_name = NULL;
+	export->options.identity = NULL;
+	export->waiter = (struct bdev_waiter){.rank = BDEV_RANK_EXPORT,
+					      .take_wait = take_wait,
+					      .writes_for_guest = !options->read_only};
+	ref_hold(&export->ref);
+
+	int rc = bdev_waiter_init(&export->waiter, options->bdev_name, options->identity, err);
+	struct bdev *bdev = rc ? NULL : bdev_waiter_find(&export->waiter);
+
+	if (!rc && !uuid_is_null(export->waiter.identity.uuid))
+		export->guest_name = string_copy(guest_name ?: options->bdev_name);
+	*opened = export;
+	if (!rc && !options->identity)
+		rc = bdev_get(options->bdev_name, err) ? plug_wait(export, bdev, err) : -ENODEV;
+	else if (bdev)
+		plug_or_block_wait(export, bdev);
+	else if (!rc)
+		bdev_waiter_start(&export->waiter);
+
+	struct bdev_export *unwanted = rc ? export : replaced;
+
+	*opened = rc ? replaced : export;
+	config_changed(options->config);
+	if (unwanted) {
+		assert(!unwanted->desc);
+		retire(unwanted);
+		release(unwanted);
+	}
+	return rc;
+}
+
+void bdev_export_close_and_unlock_wait(struct bdev_export *export)
+{
+	retire(export);
+	if (export->desc)
+		unplug_and_unlock_wait(export);
+	else
+		unlock_owner(export);
+	release(export);
+}
+
+int bdev_export_activate_wait(struct bdev_export *export, struct error *err)
+{
+	int rc = export->desc && export->writable ? bdev_activate_wait(export->desc, err) : 0;
+
+	export->options.active = !rc;
+	return rc;
+}
+
+void bdev_export_deactivate_wait(struct bdev_export *export)
+{
+	export->options.active = false;
+	if (export->desc)
+		bdev_deactivate_wait(export->desc);
+}
+
+bool bdev_export_takes_back(struct bdev_export *export, const char *bdev_name)
+{
+	if (!export->has_returned || !export->desc || bdev_of(export->desc) != bdev_find(bdev_name))
+		return false;
+	export->has_returned = false;
+	return true;
+}
+
+void bdev_export_save(const struct bdev_export *export, json_t *calls, const char *method,
+		      json_t *params)
+{
+	AUTO_FREE char *why = export->desc ? NULL : bdev_waiter_explain(&export->waiter);
+	json_t *identity = bdev_waiter_json(&export->waiter);
+
+	if (export->guest_name && strcmp(export->guest_name, export->waiter.name))
+		json_object_set_new(identity, "name", json_string(export->guest_name));
+	json_object_set_new(params, CONFIG_IDENTITY, identity);
+	config_waiting_call(calls, method, params, why);
+}
+
+void bdev_export_describe_missing(const struct bdev_export *export, const char *key, json_t *list)
+{
+	if (export->desc)
+		return;
+
+	AUTO_FREE char *why = bdev_waiter_explain(&export->waiter);
+	json_t *missing =
+		json_pack("{ss so}", "bdev_name", export->waiter.name, "error", rpc_json_text(why));
+
+	if (key)
+		json_object_set_new(missing, key, json_integer(export->options.number));
+	json_array_append_new(list, missing);
+}
