@@ -43,10 +43,12 @@ struct bdev_channel {
 	struct gate gate;
 	struct bdev *bdev;
 	struct bdev_histogram *histogram;
+	struct bdev_barrier *barrier;
 	struct qos_queue *qos_queues;
 	struct bdev_stats stats;
 	struct bdev_pieces *pieces;
 	bool read_only;
+	uint32_t background_count; /* requests inside with BDEV_IO_BACKGROUND */
 	struct bdev_io_list held; /* arrived during a pause, or after the lease had run out */
 	struct bdev_lease lease;
 };

@@ -55,6 +55,9 @@ int lvstore_destroy_wait(struct lvstore *store, struct error *err);
 int lvstore_rename_wait(struct lvstore *store, const char *name, struct error *err);
 int lvstore_grow_wait(struct lvstore *store, struct error *err); /* to the size of its base */
 
+/* Makes a store that could not write its metadata writable again, while its volumes stay in use. */
+int lvstore_revive_wait(struct lvstore *store, struct error *err);
+
 /* Does now what is otherwise done within a second: commits, and frees what has been given up. */
 int lvstore_settle_wait(struct lvstore *store, struct error *err);
 
@@ -66,6 +69,7 @@ struct lvstore_info {
 	uint32_t version, block_size, cluster_size, granule_size;
 	uint64_t total_clusters; /* for data */
 	uint64_t free_clusters;	 /* neither used nor promised to a thick volume */
+	uint64_t clusters_to_clear; /* free already, but still to be cleared on the base */
 	uint64_t max_size;
 	uint32_t replayed_blocks, dropped_blocks; /* of the journal, when it was opened */
 	unsigned damage_count;			  /* each has been logged */

@@ -18,6 +18,8 @@ void channel_choose_direct_ops(struct bdev_channel *channel)
 	const struct bdev *bdev = channel->bdev;
 	unsigned ops = bdev->native_ops & ~channel->limited_ops;
 
+	if (channel->barrier)
+		ops = 0;
 	if (channel->read_only)
 		ops &= BIT(BDEV_READ);
 	if (bdev->limits.max_unmap)

@@ -76,6 +76,10 @@ void channels_pause_wait(struct bdev *bdev);
 int cache_vouch(const struct bdev_io *io);
 void cache_hand_over(struct bdev *old, struct bdev *new); /* a loss that is yet to be told */
 
+/* barrier.c: each request that does not take the hot path passes these. */
+void barrier_enter(struct bdev_channel *channel, const struct bdev_io *io);
+void barrier_leave(struct bdev_channel *channel, const struct bdev_io *io);
+
 /* stats.c */
 void stats_init(struct bdev_stats *stats);
 void stats_add(struct bdev_stats *sum, const struct bdev_stats *part);

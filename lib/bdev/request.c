@@ -53,6 +53,7 @@ static __attribute__((noinline)) void complete_with_care(struct bdev_io *io, uin
 
 		if (channel->histogram)
 			histogram_count(channel->histogram, io);
+		barrier_leave(channel, io);
 		leave(channel, io, reactor_now() - io->submitted_ticks, status);
 	}
 	io->done(io, status);
@@ -62,14 +63,14 @@ void bdev_complete(struct bdev_io *io, int status)
 {
 	uint64_t ticks = reactor_now() - io->submitted_ticks;
 
-	if (unlikely(vouches(io))) {
+	if (unlikely(vouches(io) || io->flags & BDEV_IO_BACKGROUND)) {
 		complete_with_care(io, io->depth, status);
 		return;
 	}
 	for (uint32_t depth = io->depth; depth; depth--) {
 		struct bdev_channel *channel = io->path[depth - 1];
 
-		if (unlikely(channel->histogram || channel->gate.drained)) {
+		if (unlikely(channel->histogram || channel->gate.drained || channel->barrier)) {
 			complete_with_care(io, depth, status);
 			return;
 		}
@@ -150,6 +151,7 @@ static __attribute__((noinline)) void forward_with_care(struct bdev_channel *cha
 	}
 	io->flags &= ~(BDEV_IO_PAUSER | BDEV_IO_LESSEE);
 	channel->stats.fua_count += !!(io->flags & BDEV_IO_FUA);
+	barrier_enter(channel, io);
 	enter(channel, io);
 
 	int status = lapsed ? -EIO : check(channel, io);

@@ -5,6 +5,13 @@
  * A change claims its granules until the map shows it. Nobody can write them in place meanwhile,
  * since they are not the volume's own, and no count of references falls while a change is under
  * way.
+ *
+ * The base may lose a fill's data and keep its record. What a volume would then read decides how
+ * the fill is recorded:
+ *
+ *  - Zeros, where it read zeros before. That is harmless, so the record stands alone.
+ *  - Zeros, where it had data. The record counts only once it is committed.
+ *  - Anything else, since the place is not known to be zero. The base is flushed before the record.
  */
 #include "mapper.h"
 
@@ -12,6 +19,7 @@
 #include <string.h>
 
 #define NODES_PER_CHANGE 2
+#define MAX_CLUSTER_TO_CLEAN (16 * MiB)
 
 static struct claim **find_claim(struct mapper *mapper, const struct lvol *volume, uint32_t cluster)
 {
@@ -30,7 +38,9 @@ void change_end(struct change *change, int status)
 	struct claim *claim = change->claim;
 	struct bdev_io *request = change->request;
 
-	claim->busy &= ~change->claimed;
+	if (status && is_cluster(change->record.source))
+		space_soil(store, change->record.source);
+	claim->busy &= ~change->busy;
 	mapper_requeue(mapper, &claim->waiting);
 	if (!claim->busy) {
 		/* Every fill of a new cluster has failed. */
@@ -41,7 +51,13 @@ void change_end(struct change *change, int status)
 	}
 	pool_put(&mapper->change_pool, change);
 	mapper->change_count--;
-	bdev_hop_complete(request, status);
+	defer(&mapper->turn);
+	if (status == -EAGAIN)
+		bdev_io_list_append(&mapper->waiting, request);
+	else if (status == -ENOSPC && chores_will_free_space(mapper))
+		bdev_io_list_append(&mapper->starved, request);
+	else
+		bdev_hop_complete(request, status);
 }
 
 static void await_journal(struct change *change)
@@ -58,7 +74,7 @@ static void await_journal(struct change *change)
 static char *buffer_of(const struct change *change, unsigned granule)
 {
 	struct mapper *mapper = change->mapper;
-	size_t index = 2 * (change - mapper->changes) + (granule != lowest_bit(change->claimed));
+	size_t index = 2 * (change - mapper->changes) + (granule != lowest_bit(change->touched));
 
 	return mapper->buffers + index * mapper->store->granule_size;
 }
@@ -96,7 +112,7 @@ static void write_data(struct change *change)
 {
 	const struct lvstore *store = change->mapper->store;
 	const struct bdev_io *request = change->request;
-	unsigned first = lowest_bit(change->claimed), last = 63 - __builtin_clzll(change->claimed);
+	unsigned first = lowest_bit(change->touched), last = 63 - __builtin_clzll(change->touched);
 	bool pad_first = change->padded & BIT(first);
 	bool pad_last = last != first && change->padded & BIT(last);
 	int head = pad_first ? overlay(change, first) : 0;
@@ -168,6 +184,46 @@ static void read_old_data(struct bdev_io *io, int status)
 	write_data(change);
 }
 
+/*
+ * Cleaning. What the holes of a cluster hold is unknown after a restart, or once granules have been
+ * given up. A fill that must be flushed anyway zeroes them, so that the next ones need not be.
+ */
+
+static void clean_holes(struct bdev_io *io, int status)
+{
+	struct change *change = container_of(io, struct change, io);
+	const struct lvstore *store = change->mapper->store;
+	uint64_t run = lowest_run(change->to_zero);
+
+	if (status)
+		change->cleans = false;
+	if (!run || !change->cleans) {
+		read_old_data(io, 0);
+		return;
+	}
+	change->to_zero &= ~run;
+	*io = (struct bdev_io){
+		.op = BDEV_WRITE_ZEROES,
+		.flags = store->super.clear == LVSTORE_CLEAR_UNMAP &&
+					 change->record.source < space_data_end(store)
+				 ? BDEV_IO_MAY_UNMAP
+				 : 0,
+		.offset = cluster_offset(store, change->record.source) +
+			  ((uint64_t)lowest_bit(run) << store->granule_shift),
+		.length = (uint64_t)__builtin_popcountll(run) << store->granule_shift,
+		.done = clean_holes,
+	};
+	bdev_submit(bdev_channel(store->base), io);
+}
+
+/* Until the store has settled, a hole may be in use by an old request or after a power cut. */
+static bool can_clean(const struct lvstore *store, uint32_t cluster)
+{
+	return store->arena->soiled_in_round[cluster] <= store->settled_round &&
+	       store->cluster_size <= MAX_CLUSTER_TO_CLEAN &&
+	       bdev_supports(bdev_of(store->base), BDEV_WRITE_ZEROES);
+}
+
 /* Planning. */
 
 struct plan {
@@ -179,17 +235,6 @@ struct plan {
 	struct layout layout;
 };
 
-static bool has_space(const struct mapper *mapper, const struct plan *plan, bool takes_cluster,
-		      bool takes_nodes)
-{
-	const struct lvstore *store = mapper->store;
-	uint64_t promised = is_promised_space(&plan->volume->state) ? 0 : store->promised_count;
-
-	return (!takes_cluster && !takes_nodes) ||
-	       space_spare(store, NODES_PER_CHANGE * (mapper->change_count + 1ULL), promised) >=
-		       takes_cluster;
-}
-
 static bool takes_nodes(const struct lvstore *store, const struct plan *plan, uint64_t granules)
 {
 	struct place place = plan->layout.place;
@@ -198,20 +243,40 @@ static bool takes_nodes(const struct lvstore *store, const struct plan *plan, ui
 	       (!is_table(place.entry) && granules != store->all_granules);
 }
 
-static void lack_space(struct mapper *mapper, const struct plan *plan)
+/* Where there is none, the request has been ended or set aside. */
+static bool find_space(struct mapper *mapper, const struct plan *plan, bool takes_cluster,
+		       uint64_t granules)
 {
-	if (mapper->store->pending_cluster_count) {
-		bdev_io_list_append(&mapper->starved, plan->request);
-		return;
+	const struct lvstore *store = mapper->store;
+	uint64_t promised = is_promised_space(&plan->volume->state) ? 0 : store->promised_count;
+	uint64_t records = NODES_PER_CHANGE * (mapper->change_count + 1ULL);
+	struct bdev_io *request = plan->request;
+
+	if (!takes_cluster && !takes_nodes(store, plan, granules))
+		return true;
+
+	bool fits = space_spare(store, records, promised) >= takes_cluster;
+
+	if (fits && mapper->reserve_is_short &&
+	    space_checkpoint_records(store) + records > store->reserved_records) {
+		bdev_io_list_append(&mapper->awaiting_room, request);
+	} else if (fits && space_spare(store, records, 0) - store->clearing_count >= takes_cluster) {
+		return true;
+	} else if (request->op == BDEV_UNMAP && !fits) { /* only a hint */
+		bdev_hop_complete(request, 0);
+	} else if (fits || store->pending_cluster_count) {
+		bdev_io_list_append(&mapper->starved, request);
+	} else {
+		log_limited(
+			&mapper->full_log_limit, LOG_LEVEL_ERROR,
+			"volume store %s is full: a write to %s failed; delete or unmap something, or grow the store",
+			store->super.name, plan->volume->state.name);
+		bdev_hop_complete(request, -ENOSPC);
 	}
-	log_limited(
-		&mapper->full_log_limit, LOG_LEVEL_ERROR,
-		"volume store %s is full: a write to %s failed; delete or unmap something, or grow the store",
-		mapper->store->super.name, plan->volume->state.name);
-	bdev_hop_complete(plan->request, -ENOSPC);
+	return false;
 }
 
-static struct change *new_change(struct mapper *mapper, const struct plan *plan, uint64_t claimed,
+static struct change *new_change(struct mapper *mapper, const struct plan *plan, uint64_t busy,
 				 uint64_t granules, uint32_t source)
 {
 	struct change *change = pool_get(&mapper->change_pool);
@@ -226,10 +291,12 @@ static struct change *new_change(struct mapper *mapper, const struct plan *plan,
 	change->mapper = mapper;
 	change->request = plan->request;
 	change->claim = *plan->claim;
-	change->claim->busy |= claimed;
-	change->claimed = claimed;
+	change->claim->busy |= busy;
+	change->busy = busy;
+	change->touched = plan->touched;
+	change->cleans = change->needs_flush = false;
 	change->record = (struct map_record){
-		.head = {.type = RECORD_MAP, .id = plan->volume->state.head.id},
+		.head = {.type = RECORD_SAFE_MAP, .id = plan->volume->state.head.id},
 		.cluster = plan->cluster,
 		.source = source,
 		.granules = granules,
@@ -241,17 +308,11 @@ static void begin_erasure(struct mapper *mapper, const struct plan *plan)
 {
 	bool has_image = is_from_image(plan->volume, plan->cluster, SOURCE_NONE);
 
-	if (!(plan->covered & ~plan->layout.zeros)) {
+	if (!(plan->covered & ~plan->layout.zeros))
 		bdev_hop_complete(plan->request, 0);
-		return;
-	}
-	if (has_space(mapper, plan, false, takes_nodes(mapper->store, plan, plan->covered)))
+	else if (find_space(mapper, plan, false, plan->covered))
 		await_journal(new_change(mapper, plan, UINT64_MAX, plan->covered,
 					 has_image ? SOURCE_ZERO : SOURCE_NONE));
-	else if (plan->request->op == BDEV_UNMAP) /* only a hint */
-		bdev_hop_complete(plan->request, 0);
-	else
-		lack_space(mapper, plan);
 }
 
 static void begin_fill(struct mapper *mapper, const struct plan *plan)
@@ -269,16 +330,23 @@ static void begin_fill(struct mapper *mapper, const struct plan *plan)
 		bdev_hop_back(plan->request, disk_resume);
 		return;
 	}
-	if (!has_space(mapper, plan, !target, takes_nodes(mapper->store, plan, to_fill))) {
-		lack_space(mapper, plan);
+	if (!find_space(mapper, plan, !target, to_fill))
 		return;
+
+	struct lvstore *store = mapper->store;
+	bool cleans = target && !*plan->claim && can_clean(store, target);
+	struct change *change = new_change(mapper, plan, cleans ? UINT64_MAX : plan->touched,
+					   to_fill, target ?: space_take(store));
+	bool is_zeroed = store->arena->soiled_in_round[change->record.source] == NEVER_SOILED;
+
+	if (!is_zeroed || to_fill & ~layout->zeros) {
+		change->record.head.type = RECORD_MAP;
+		change->needs_flush = !is_zeroed || !store->vouched;
 	}
-
-	struct change *change = new_change(mapper, plan, plan->touched, to_fill,
-					   target ?: space_take(mapper->store));
-
+	change->cleans = cleans;
+	change->to_zero = store->all_granules & ~to_fill & ~layout_granules_in(layout, target);
 	change->padded = change->to_merge = padded;
-	read_old_data(&change->io, 0);
+	clean_holes(&change->io, 0);
 }
 
 /* A write that copies in goes on only where no guest has overtaken it. */

@@ -19,6 +19,12 @@ struct writer {
 	struct error *err;
 };
 
+static uint32_t next_cluster(const struct writer *writer)
+{
+	return space_next_for_checkpoint(
+		writer->store, writer->cluster_count ? writer->clusters[writer->cluster_count - 1] : 0);
+}
+
 static void take_cluster(struct writer *writer)
 {
 	struct lvstore *store = writer->store;
@@ -26,18 +32,21 @@ static void take_cluster(struct writer *writer)
 		reallocarray(writer->clusters, writer->cluster_count + 1, sizeof(*clusters));
 
 	writer->clusters = clusters ?: writer->clusters;
-	if (!clusters || !store->free_count) {
+	uint32_t cluster = next_cluster(writer);
+
+	if (!clusters || !cluster) {
 		store_fail(store, clusters ? -ENOSPC : -ENOMEM);
 		writer->status = store_check_writable(store, writer->err);
 		return;
 	}
-	clusters[writer->cluster_count] = space_take(store);
+	space_take_this(store, cluster);
+	clusters[writer->cluster_count] = cluster;
 	store->arena->cluster_refs[clusters[writer->cluster_count++]] = CLUSTER_OF_CHECKPOINT;
 }
 
 /*
  * Every block of a cluster names the next cluster, so that one damaged block hides no other. That
- * is the lowest free one, which is taken only if it turns out to be needed.
+ * is the highest free one, which is taken only if it turns out to be needed.
  */
 static void write_buffer_wait(struct writer *writer)
 {
@@ -49,7 +58,7 @@ static void write_buffer_wait(struct writer *writer)
 	if (writer->status < 0 || !writer->clusters)
 		return;
 
-	uint32_t next = bit_find(store->arena->clusters_taken, store->lowest_free_cluster, false);
+	uint32_t next = next_cluster(writer);
 
 	for (uint32_t i = 0; i < writer->buffered; i++) {
 		writer->buffer[i].next_cluster = next;
@@ -151,8 +160,10 @@ static int write_superblocks_wait(const struct writer *writer)
 	uint64_t first = store->older_copy * SUPERBLOCK_SPACING,
 		 second = SUPERBLOCK_SPACING - first;
 
-	if ((rc = store_flush_wait(store, err)) < 0 ||
-	    (rc = store_write_wait(store, super, first, sizeof(*super), err)) < 0 ||
+	if ((rc = store_flush_wait(store, err)) < 0)
+		return rc;
+	store->repair_due = true; /* unless this succeeds */
+	if ((rc = store_write_wait(store, super, first, sizeof(*super), err)) < 0 ||
 	    (rc = store_flush_wait(store, err)) < 0 ||
 	    (rc = store_write_wait(store, super, second, sizeof(*super), err)) < 0)
 		return rc;
@@ -160,18 +171,23 @@ static int write_superblocks_wait(const struct writer *writer)
 	return 0;
 }
 
+static void give_back(struct lvstore *store, uint32_t *clusters, uint32_t count)
+{
+	for (uint32_t i = 0; i < count; i++) {
+		store->arena->cluster_refs[clusters[i]] = 0;
+		space_give_back(store, clusters[i], false);
+	}
+	free(clusters);
+}
+
 static void replace_checkpoint(struct lvstore *store, const struct writer *writer)
 {
-	for (uint32_t i = 0; i < store->checkpoint_cluster_count; i++) {
-		store->arena->cluster_refs[store->checkpoint_clusters[i]] = 0;
-		space_give_back(store, store->checkpoint_clusters[i], false);
-	}
-	free(store->checkpoint_clusters);
+	give_back(store, store->checkpoint_clusters, store->checkpoint_cluster_count);
 	store->checkpoint_clusters = writer->clusters;
 	store->checkpoint_cluster_count = writer->cluster_count;
 	store->journal_length = 0;
 	store->vouched = !uuid_is_null(store->super.cache_id);
-	store_release(store->uncommitted, false);
+	store_note_checkpoint(store);
 }
 
 int checkpoint_write_wait(struct lvstore *store, struct error *err)
@@ -185,7 +201,7 @@ int checkpoint_write_wait(struct lvstore *store, struct error *err)
 	writer.buffer = lazy_map(buffer_size);
 	if (!writer.buffer)
 		store_fail(store, -ENOMEM);
-	writer.status = store_check_writable(store, err);
+	writer.status = store_prepare_checkpoint_wait(store, err);
 	if (writer.buffer && writer.status == 0)
 		write_state_wait(&writer);
 	if (writer.clusters && writer.status == 0)
@@ -193,7 +209,7 @@ int checkpoint_write_wait(struct lvstore *store, struct error *err)
 	if (writer.status == 0)
 		replace_checkpoint(store, &writer);
 	else
-		free(writer.clusters);
+		give_back(store, writer.clusters, writer.cluster_count);
 	if (writer.buffer)
 		lazy_unmap(writer.buffer, buffer_size);
 	return writer.status;

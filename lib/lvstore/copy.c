@@ -16,6 +16,7 @@
 struct copy_in {
 	struct disk disk; /* for the second bdev; its image stays the volume's */
 	bool shared_too;
+	uint32_t cache_losses; /* at its start */
 };
 
 static struct copy_in *copy_in_of(const struct bdev *bdev)
@@ -23,8 +24,16 @@ static struct copy_in *copy_in_of(const struct bdev *bdev)
 	return container_of(bdev, struct copy_in, disk.bdev);
 }
 
+/* A lost cache undoes copies, and guests' writes that the copier may have read. */
+static bool is_void(const struct copy_in *copy)
+{
+	return store_cache_losses(copy->disk.volume->store) != copy->cache_losses;
+}
+
 uint64_t copy_in_granules(const struct copy_in *copy, const struct layout *layout)
 {
+	if (is_void(copy))
+		return 0;
 	return copy->disk.volume->store->all_granules & ~layout->zeros &
 	       ~(copy->shared_too ? layout->owned : layout->stored);
 }
@@ -181,6 +190,7 @@ int copy_in_wait(struct lvol *volume, bool shared_too, struct job *job, struct e
 				  .block_size = bdev->block_size,
 				  .native_ops = bdev->native_ops}},
 		.shared_too = shared_too,
+		.cache_losses = store->losses_absorbed,
 	};
 	struct copier_options options = {
 		.job = job,
@@ -196,6 +206,8 @@ int copy_in_wait(struct lvol *volume, bool shared_too, struct job *job, struct e
 	job_set_total(job, bdev->size);
 	rc = check_space_wait(&copy, options.from, job, err)
 		     ?: copy_bdev_wait(&options, COPY_HOLES_NEVER, err);
+	if (rc == 0 && is_void(&copy)) /* the copier has ended with a flush */
+		rc = store_report_loss(store, err);
 	bdev_close_wait(options.from);
 	return rc;
 }

@@ -283,7 +283,8 @@ static struct disk *new_disk(struct lvol *volume)
 		.physical_block_size = MIN(base->physical_block_size, store->granule_size),
 		.unmap_granularity = store->granule_size,
 		.native_ops = base->read_only ? BIT(BDEV_READ) : BIT(BDEV_OP_COUNT) - 1,
-		.read_only = volume->state.flags & VOLUME_READ_ONLY || load_once(store->read_only),
+		.read_only = volume->state.flags & VOLUME_READ_ONLY || store->damage_count ||
+			     base->read_only,
 		.exclusive = true,
 		.numa_node = base->numa_node,
 	};

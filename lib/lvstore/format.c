@@ -8,6 +8,7 @@ static const uint16_t record_lengths[RECORD_TYPE_END] = {
 	[RECORD_VOLUME] = sizeof(struct volume_record),
 	[RECORD_DELETE] = sizeof(struct record),
 	[RECORD_MAP] = sizeof(struct map_record),
+	[RECORD_SAFE_MAP] = sizeof(struct map_record),
 	[RECORD_MERGE] = sizeof(struct merge_record),
 	[RECORD_ROOT] = sizeof(struct root_record),
 	[RECORD_LEAF] = sizeof(struct node_record),
@@ -64,7 +65,7 @@ int superblock_check(const struct superblock *super)
 		return -ENOENT;
 	if (super->crc != crc_from(super, offsetof(struct superblock, version)))
 		return -EUCLEAN;
-	if (super->version != FORMAT_VERSION)
+	if (!super->version || super->version > FORMAT_VERSION)
 		return -EPROTONOSUPPORT;
 	if (!geometry_is_valid(super) || super->clear > LVSTORE_CLEAR_WRITE_ZEROES ||
 	    !name_is_valid(super->name) || !memchr(super->base_name, 0, sizeof(super->base_name)))

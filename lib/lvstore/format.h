@@ -1,5 +1,6 @@
 /*
- * The on-disk format, version 1, which every later release must open. doc/lvol-format.md explains
+ * The on-disk format, version 2, which takes in version 1. Every later release must open both.
+ * doc/lvol-format.md explains
  * it. Numbers are little-endian, and whatever has no meaning is written as zeros.
  */
 #pragma once
@@ -8,7 +9,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the structures are used as they lie");
 
-#define FORMAT_VERSION 1
+#define FORMAT_VERSION 2
 #define META_BLOCK_SIZE 4096
 #define SUPERBLOCK_SPACING (64 * KiB) /* so that no device's page holds both copies */
 #define JOURNAL_OFFSET (2 * SUPERBLOCK_SPACING)
@@ -92,6 +93,8 @@ enum record_type {
 	RECORD_ROOT,
 	RECORD_LEAF,
 	RECORD_TABLE,
+	/* In the journal only, from version 2 on: a map record that needs no commit. */
+	RECORD_SAFE_MAP,
 	RECORD_TYPE_END
 };
 

@@ -8,6 +8,9 @@
  * A volume may write a granule in place if the leaf, the table and the cluster that lead to it have
  * one reference each. So a reference that a volume gives up stays counted, as a pending release,
  * until that is durable and the requests that went by the old map have ended.
+ *
+ * A map names a granule only if its data is durable, or the place was durably zero before the data
+ * was written. So no write that the base loses can uncover what an earlier owner left there.
  */
 #pragma once
 
@@ -17,9 +20,18 @@
 #include <penstock/log.h>
 
 #define MAX_PENDING (1U << 24)
+#define MAX_UNDO (1U << 17)
+#define NEVER_SOILED UINT32_MAX
 #define CLUSTER_OF_CHECKPOINT UINT32_MAX /* in place of a count of references */
 
 enum node_kind { NODE_UNUSED, NODE_LEAF, NODE_TABLE };
+
+/* What some granules had for their source before a record that is not yet committed. */
+struct undo {
+	struct lvol *volume;
+	uint32_t cluster, source;
+	uint64_t granules;
+};
 
 /* One lazy mapping with room for the largest store, so that nothing moves and no reactor allocates.
  */
@@ -28,7 +40,16 @@ struct arena {
 	struct superblock super_buffer;
 	uint32_t cluster_refs[FIRST_CLUSTER + MAX_CLUSTERS]; /* a table counts once */
 	uint64_t clusters_taken[MAX_CLUSTERS / 64 + 1];
+	/* Free clusters: that held data; that are being cleared; that are durably zero. */
 	uint64_t clusters_to_clear[MAX_CLUSTERS / 64 + 1];
+	uint64_t clusters_clearing[MAX_CLUSTERS / 64 + 1];
+	uint64_t clusters_zeroed[MAX_CLUSTERS / 64 + 1];
+	/*
+	 * NEVER_SOILED where the holes of a taken cluster, which no map names, are durably zero.
+	 * Otherwise the round of settling from whose end on nothing can be using them.
+	 */
+	uint32_t soiled_in_round[FIRST_CLUSTER + MAX_CLUSTERS];
+	struct undo undo[MAX_UNDO];
 	uint32_t pending[MAX_PENDING]; /* clusters, and tables with ENTRY_TABLE */
 	uint32_t node_refs[MAX_NODES];
 	uint8_t node_kinds[MAX_NODES];
@@ -51,17 +72,28 @@ struct lvstore {
 	struct bdev_desc *base;
 	struct mapper *mapper;
 	bool vouched; /* the base can tell a restart from a power cut */
+	uint32_t cache_losses;	  /* atomic: failed flushes, and losses that the base has told of */
+	uint32_t losses_absorbed; /* those of them that the maps and the guests know of */
+	bool journal_is_lost;	  /* so that no flush may succeed until the repair */
 
 	/* The writer's. Others may look, with load_once(). */
 	_Alignas(CACHE_LINE) bool uncommitted; /* the journal's last block does not commit */
 	uint32_t journal_length;
-	uint32_t free_count, lowest_free_cluster, to_clear_count;
+	uint64_t commit_count;
+	uint32_t undo_count;
+	bool repair_due;   /* no record may be written before a checkpoint */
+	bool base_is_full; /* the last checkpoint, or the first block after it, found no space */
+	uint32_t round, settled_round, last_soiled_round; /* of settling */
+	uint32_t free_count, to_clear_count, clearing_count, zeroed_count, stock_wanted;
+	uint32_t lowest_free_cluster, lowest_dirty_cluster, lowest_zeroed_cluster; /* or lower */
 	uint64_t promised_count; /* to thick volumes */
 	uint32_t node_count, node_end, lowest_free_node;
 	uint32_t pending_count, pending_cluster_count;
 
 	/* Written only by a fiber that holds the mapper. */
 	struct superblock super;
+	uint64_t released_count; /* of pending releases, ever */
+	bool reviving, closing;
 	unsigned older_copy; /* of the superblock */
 	uint32_t *checkpoint_clusters, checkpoint_cluster_count;
 	struct lvol **volumes; /* in the order of their ids */
@@ -75,6 +107,8 @@ struct lvstore {
 	struct list link;
 	struct ref ref;
 	bool is_loaded;
+	uint64_t reserved_records; /* that a checkpoint has space for on the base */
+	uint32_t reserved_for_clusters;
 	struct store_claim *claim; /* NULL where it is only read */
 	uint32_t replayed_blocks, dropped_blocks;
 	unsigned damage_count;
@@ -87,8 +121,10 @@ struct lvol {
 	struct disk *disk;
 	struct volume_record state;
 
-	uint32_t promised_count;     /* the writer's */
-	const struct slice *merging; /* likewise; NULL unless some of its clusters are pinned */
+	/* The writer's. */
+	uint32_t promised_count;
+	uint64_t commit_needed; /* the store's `commit_count` at which all of its records count */
+	const struct slice *merging; /* NULL unless some of its clusters are pinned */
 
 	uint32_t pictured_first, pictured_end; /* its root's items in the store's picture */
 
@@ -159,6 +195,12 @@ static inline uint64_t bit_range(unsigned first, unsigned end)
 static inline unsigned lowest_bit(uint64_t bits)
 {
 	return __builtin_ctzll(bits);
+}
+
+/* The lowest stretch of bits that are set. */
+static inline uint64_t lowest_run(uint64_t bits)
+{
+	return bits & ~(bits + (bits & -bits));
 }
 
 /* Looking things up, from any thread. What is found is good until that thread's next turn. */
@@ -330,6 +372,10 @@ void map_reap_wait(struct lvstore *store);
 void map_pin(struct lvstore *store, uint32_t cluster);
 void map_unpin(struct lvstore *store, uint32_t cluster);
 
+/* Keeps a cluster that no map names from coming free until the store has settled. */
+void map_hold_back(struct lvstore *store, uint32_t source);
+
+void map_release_oldest(struct lvstore *store, uint32_t count);
 void map_release_pending(struct lvstore *store);
 
 /* picture.c */
@@ -351,11 +397,23 @@ bool picture_root(const struct picture *picture, size_t index, uint32_t record,
 
 /* space.c */
 
-uint32_t space_take(struct lvstore *store); /* the caller has made sure that there is one */
+/* For data. The caller has made sure that there is one, besides those that are being cleared. */
+uint32_t space_take(struct lvstore *store);
+
+/* The highest that can be taken below `previous`, or of all where that is 0; or else 0. */
+uint32_t space_next_for_checkpoint(const struct lvstore *store, uint32_t previous);
 void space_take_this(struct lvstore *store, uint32_t cluster);
 void space_give_back(struct lvstore *store, uint32_t cluster, bool holds_data);
+
+/* Notes that a cluster's holes may hold something other than zeros. */
+void space_soil(struct lvstore *store, uint32_t cluster);
+
 uint64_t space_checkpoint_records(const struct lvstore *store);
+uint64_t space_checkpoint_bytes(uint64_t records);
 int64_t space_total(const struct lvstore *store);
+
+/* The clusters from this one on are for checkpoints, and get data only as a last resort. */
+uint32_t space_data_end(const struct lvstore *store);
 
 /*
  * The clusters that could still be taken, with so many more records in a checkpoint and so many
@@ -363,8 +421,13 @@ int64_t space_total(const struct lvstore *store);
  */
 int64_t space_spare(const struct lvstore *store, uint64_t more_records, uint64_t promised_count);
 
-/* Treats the clusters that have come free as the store's clear method says. */
-void space_clear_wait(struct lvstore *store);
+/* clear.c: clears some free clusters. It takes no hold, and only one fiber runs it at a time. */
+void clear_round_wait(struct lvstore *store);
+
+/* reserve.c */
+
+bool reserve_is_wanted(const struct lvstore *store);
+int reserve_wait(struct lvstore *store); /* takes its own holds */
 
 /* volumes.c: the list of volumes, and the effect of each record. */
 
@@ -399,19 +462,45 @@ void mapper_submit(struct disk_channel *channel, struct bdev_io *io);
 void mapper_hold_wait(struct lvstore *store);
 void mapper_release_wait(struct lvstore *store);
 
-/* journal.c: for a fiber that holds the mapper, but for the first two. */
+/* Runs a function as the writer, on the mapper's reactor, while changes may be under way. */
+void mapper_call_wait(struct lvstore *store, void (*run)(void *arg), void *arg);
+
+/* From the control thread: has the mapper see whether a chore is due. */
+void mapper_wake(struct lvstore *store);
+
+/* chores.c: for a fiber that does not hold the mapper. */
+
+/* Lets the chores that are due run, but no more than `most` of them. */
+void chores_finish_wait(struct lvstore *store, uint64_t most);
+void chores_stop_wait(struct lvstore *store);
+
+/* Settles the store if that frees a cluster. */
+void store_release_pending_wait(struct lvstore *store);
+
+/* Returns when every request that has been sent to the base has ended. Any fiber may call this. */
+void store_drain_wait(struct lvstore *store);
+
+/* journal.c: for the writer. */
 
 uint64_t journal_seal(struct lvstore *store, bool commits); /* returns the block's offset */
+void journal_note_commit(struct lvstore *store);
+void journal_note_no_space(struct lvstore *store); /* for the block that was sealed last */
 bool journal_wants_checkpoint(const struct lvstore *store);
 
-/* Makes the records of a block durable, all or none, and applies them. */
+/* The volume has a record that counts only after the next commit. */
+static inline void volume_note_uncommitted(struct lvol *volume)
+{
+	store_release(volume->commit_needed, volume->store->commit_count + 1);
+}
+
+/*
+ * Makes the records of a block durable, all or none, and applies them. What they give up is left
+ * pending. Records that name new data fail (-ESTALE) if the base has lost its cache.
+ */
 int journal_commit_wait(struct lvstore *store, const struct meta_block *records, struct error *err);
 
-/* Makes every record durable, and carries out the pending releases. */
+/* lvstore_settle_wait(), for a fiber that holds the mapper. */
 int journal_settle_wait(struct lvstore *store, struct error *err);
-
-/* Returns when every request that any reactor has sent to the base has ended. */
-void store_drain_wait(struct lvstore *store);
 
 /* checkpoint.c: writes the whole state, and begins a new epoch with an empty journal. */
 int checkpoint_write_wait(struct lvstore *store, struct error *err);
@@ -427,15 +516,49 @@ int audit_maps_wait(const struct lvstore *store, struct error *err);
 
 /* store.c */
 
-/* From the writer: metadata could not be written, so nothing more may be. */
-void store_fail(struct lvstore *store, int status);
-int store_check_writable(const struct lvstore *store, struct error *err);
 int store_check_name(const char *name, struct error *err);
 
-/* These fail the store when they fail. */
+/* repair.c */
+
+/* From any thread: metadata could not be written, so nothing more may be. */
+void store_fail(struct lvstore *store, int status);
+void store_note_damage(struct lvstore *store, int status); /* the maps in memory are wrong */
+int store_check_writable(const struct lvstore *store, struct error *err);
+
+/*
+ * These fail the store when they fail; but not with -ENOSPC from the first, or with -ESTALE from
+ * the second, which means that the base has lost its cache and the store has yet to absorb that.
+ */
 int store_write_wait(struct lvstore *store, void *data, uint64_t offset, uint64_t length,
 		     struct error *err);
 int store_flush_wait(struct lvstore *store, struct error *err);
+
+/* From any thread. What was written before this count rose, and not flushed, may be gone. */
+static inline uint32_t store_cache_losses(const struct lvstore *store)
+{
+	return load_acquire(store->cache_losses);
+}
+
+void store_note_loss(struct lvstore *store);
+void store_base_lost_cache(struct bdev_desc *base, void *store);
+int store_report_loss(const struct lvstore *store, struct error *err);
+
+/* For the writer. */
+static inline bool store_needs_repair(const struct lvstore *store)
+{
+	return store->repair_due || store_cache_losses(store) != store->losses_absorbed;
+}
+
+void store_note_base_full(struct lvstore *store);
+void store_remember_undo(struct lvol *volume, uint32_t cluster, uint64_t granules);
+
+/* For a fiber that holds the mapper, around a checkpoint that begins a new epoch. */
+int store_prepare_checkpoint_wait(struct lvstore *store, struct error *err);
+void store_note_checkpoint(struct lvstore *store);
+
+/* These take the hold. The second is for a store that has just been loaded. */
+int store_repair_wait(struct lvstore *store, struct error *err);
+void store_recover_wait(struct lvstore *store);
 
 /* disk.c */
 

@@ -126,12 +126,22 @@ static void submit_unmap(struct disk_channel *channel, struct bdev_io *io)
 		submit_in_cluster(channel, io);
 }
 
+/* Otherwise every record that the volume depends on has been written, and needs only the flush. */
+static bool flush_needs_mapper(const struct lvol *volume)
+{
+	const struct lvstore *store = volume->store;
+
+	return store_cache_losses(store) != load_acquire(store->losses_absorbed) ||
+	       load_acquire(store->journal_is_lost) ||
+	       load_acquire(volume->commit_needed) > load_acquire(store->commit_count);
+}
+
 static __attribute__((noinline)) void submit_with_care(struct disk_channel *channel,
 						       struct bdev_io *io)
 {
 	const struct lvstore *store = channel->store;
 
-	if (io->op == BDEV_FLUSH && load_acquire(store->uncommitted))
+	if (io->op == BDEV_FLUSH && flush_needs_mapper(channel->volume))
 		mapper_submit(channel, io);
 	else if (io->op == BDEV_FLUSH)
 		bdev_forward(bdev_channel(channel->lower), io);

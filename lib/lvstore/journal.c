@@ -19,6 +19,20 @@ uint64_t journal_seal(struct lvstore *store, bool commits)
 	return JOURNAL_OFFSET + (uint64_t)index * META_BLOCK_SIZE;
 }
 
+void journal_note_commit(struct lvstore *store)
+{
+	store->uncommitted = false;
+	store->undo_count = 0;
+	store_release(store->commit_count, store->commit_count + 1);
+}
+
+void journal_note_no_space(struct lvstore *store)
+{
+	if (--store->journal_length == 0)
+		store_note_base_full(store);
+	store->repair_due = true;
+}
+
 bool journal_wants_checkpoint(const struct lvstore *store)
 {
 	uint64_t enough =
@@ -28,69 +42,78 @@ bool journal_wants_checkpoint(const struct lvstore *store)
 	       store->journal_length >= MAX(enough, MIN_BLOCKS_BETWEEN_CHECKPOINTS);
 }
 
-/* `records` may be NULL, for a block that only commits. */
+/* One try. `records` may be NULL, for a block that only commits. */
 static int append_wait(struct lvstore *store, const struct meta_block *records, struct error *err)
 {
 	struct meta_block *block = &store->arena->journal_block;
-	int rc = journal_wants_checkpoint(store) ? checkpoint_write_wait(store, err) : 0;
+	bool is_full = store->journal_length >= store->super.journal_blocks;
+	int rc = is_full || store_needs_repair(store) ? checkpoint_write_wait(store, err) : 0;
 
-	if (rc < 0 || (rc = store_flush_wait(store, err)) < 0)
+	if (rc < 0 || (rc = store_flush_wait(store, err)) < 0 || (!records && !store->uncommitted))
 		return rc;
 	if (records)
 		*block = *records;
 	else
 		block_begin(block);
 	rc = store_write_wait(store, block, journal_seal(store, true), sizeof(*block), err);
-	if (rc == 0)
-		store_release(store->uncommitted, false);
-	return rc;
+	if (rc == -ENOSPC)
+		journal_note_no_space(store);
+	if (rc < 0)
+		return rc;
+	journal_note_commit(store);
+	return store_flush_wait(store, err);
 }
 
-void store_drain_wait(struct lvstore *store)
+/* Whether the records speak of data that was written for them, which a lost cache may have had. */
+static bool name_new_data(const struct meta_block *records)
 {
-	bdev_pause_wait(bdev_of(store->base));
-	bdev_resume_wait(bdev_of(store->base));
+	const struct record *first = records ? block_next(records, NULL) : NULL;
+
+	return first && (first->type == RECORD_MAP || first->type == RECORD_MERGE);
 }
 
-static void do_nothing(void *arg)
+/* A second try begins with a repair, after which nothing is left of the first. */
+static int make_durable_wait(struct lvstore *store, const struct meta_block *records,
+			     struct error *err)
 {
-	(void)arg;
-}
+	uint32_t losses = store->losses_absorbed;
+	bool had_space = true;
 
-/* Every record is durable. A node is in use only during a reactor's turn, a cluster for longer. */
-static void release_wait(struct lvstore *store)
-{
-	if (store->pending_cluster_count)
-		store_drain_wait(store);
-	else
-		reactors_call_wait(do_nothing, NULL);
-	map_release_pending(store);
+	for (;;) {
+		if (name_new_data(records) && store_cache_losses(store) != losses)
+			return store_report_loss(store, err);
+
+		int rc = append_wait(store, records, err);
+
+		if (rc == -ENOSPC && had_space)
+			had_space = false;
+		else if (rc != -ESTALE)
+			return rc;
+	}
 }
 
 int journal_settle_wait(struct lvstore *store, struct error *err)
 {
-	int rc = store->uncommitted ? append_wait(store, NULL, err) : 0;
+	int rc = make_durable_wait(store, NULL, err);
 
-	if (rc == 0)
-		rc = store_flush_wait(store, err);
-	if (rc == 0)
-		release_wait(store);
+	if (rc == 0 && store->pending_count) {
+		store_drain_wait(store);
+		map_release_pending(store);
+	}
 	return rc;
 }
 
 int journal_commit_wait(struct lvstore *store, const struct meta_block *records, struct error *err)
 {
-	int rc = append_wait(store, records, err);
+	int rc = make_durable_wait(store, records, err);
 
-	if (rc < 0 || (rc = journal_settle_wait(store, err)) < 0)
+	if (rc < 0)
 		return rc;
 	for (const struct record *record = NULL; (record = block_next(records, record));) {
 		if ((rc = record_apply(store, record)) < 0) {
-			store_fail(store, rc);
+			store_note_damage(store, rc);
 			return store_check_writable(store, err);
 		}
 	}
-	if (store->pending_count)
-		release_wait(store);
 	return 0;
 }

@@ -386,23 +386,35 @@ static struct journal_extent measure_journal_wait(struct loader *loader)
  * What an uncommitted record gives up stays pending until the next checkpoint, since another power
  * cut before that would drop the record.
  */
-static void replay_block_wait(struct loader *loader, uint32_t index, bool committed)
+static void replay_block_wait(struct loader *loader, uint32_t index, bool committed,
+			      bool cache_lived)
 {
 	struct lvstore *store = loader->store;
 	const struct meta_block *block = journal_block_wait(loader, index);
+	bool dropped = false;
 
 	if (!block) {
 		damage(store, "block %u of the journal has changed", index);
 		return;
 	}
 	for (const struct record *record = NULL; (record = block_next(block, record));) {
+		bool is_tentative = !committed && record->type != RECORD_SAFE_MAP;
+
+		if (is_tentative && !cache_lived) {
+			dropped = true;
+			continue;
+		}
 		if (!apply(loader, record))
 			damage(store, "block %u of the journal has a record that fits nothing",
 			       index);
+		else if (is_tentative && record->type == RECORD_MAP)
+			volume_note_uncommitted(volume_by_id(store, record->id));
 		map_reap_wait(store);
 		if (committed)
 			map_release_pending(store);
 	}
+	store->dropped_blocks += dropped;
+	store->replayed_blocks += !dropped;
 	fiber_share_wait();
 }
 
@@ -419,7 +431,7 @@ static void salvage_record(struct lvstore *store, const struct record *record)
 
 	if (record->type == RECORD_DELETE)
 		record_apply(store, record);
-	if (record->type != RECORD_MAP)
+	if (record->type != RECORD_MAP && record->type != RECORD_SAFE_MAP)
 		return;
 	if (volume && map->cluster < volume->state.cluster_count &&
 	    map->granules & store->all_granules && store->node_count < MAX_NODES - MAX_PENDING) {
@@ -438,6 +450,9 @@ static void salvage_wait(struct loader *loader, const struct journal_extent *ext
 
 	damage(store, "block %u of the journal is not sound, so volumes may lack later changes",
 	       extent->whole);
+	memset(arena->clusters_to_clear, 0,
+	       ((FIRST_CLUSTER + store->super.cluster_count) / 64 + 1) * sizeof(uint64_t));
+	store->to_clear_count = 0;
 	for (uint32_t i = extent->whole; i < extent->found; i++) {
 		const struct meta_block *block = journal_block_wait(loader, i);
 
@@ -465,10 +480,9 @@ static void replay_wait(struct loader *loader)
 	bool cache_lived = bdev_cache_id(bdev_of(store->base), cache_id) &&
 			   uuid_compare(cache_id, store->super.cache_id) == 0;
 
-	store->replayed_blocks = cache_lived ? extent.whole : MIN(extent.whole, extent.committed);
-	store->dropped_blocks = extent.found - store->replayed_blocks;
-	for (uint32_t i = 0; i < store->replayed_blocks; i++)
-		replay_block_wait(loader, i, i < extent.committed);
+	store->dropped_blocks = extent.found - extent.whole;
+	for (uint32_t i = 0; i < extent.whole; i++)
+		replay_block_wait(loader, i, i < extent.committed, cache_lived);
 	if (extent.committed > extent.whole)
 		salvage_wait(loader, &extent);
 }

@@ -7,6 +7,8 @@
  */
 #include "internal.h"
 
+#include <string.h>
+
 #define REAP_SLICE_WORK 16384 /* entries, and the clusters that they lead to */
 
 uint64_t node_slots_with(const struct node *node, uint32_t value)
@@ -174,7 +176,7 @@ static void release_later(struct lvstore *store, uint32_t entry)
 		return;
 	assert(store->pending_count < MAX_PENDING);
 	store->arena->pending[store->pending_count++] = entry;
-	store->pending_cluster_count += is_cluster(entry);
+	store_once(store->pending_cluster_count, store->pending_cluster_count + is_cluster(entry));
 }
 
 static void release_source(struct lvstore *store, uint32_t source)
@@ -182,7 +184,9 @@ static void release_source(struct lvstore *store, uint32_t source)
 	if (!is_cluster(source))
 		return;
 	count(&store->arena->cluster_refs[source], -1);
-	if (!store->arena->cluster_refs[source])
+	if (store->arena->cluster_refs[source])
+		space_soil(store, source);
+	else
 		space_give_back(store, source, true);
 }
 
@@ -278,17 +282,36 @@ void map_unpin(struct lvstore *store, uint32_t cluster)
 	release_source(store, cluster);
 }
 
-void map_release_pending(struct lvstore *store)
+void map_hold_back(struct lvstore *store, uint32_t source)
 {
-	for (uint32_t i = 0; i < store->pending_count; i++) {
-		uint32_t entry = store->arena->pending[i];
+	if (!is_cluster(source) || store->arena->cluster_refs[source])
+		return;
+	refer(store, source);
+	release_later(store, source);
+}
 
+void map_release_oldest(struct lvstore *store, uint32_t count)
+{
+	uint32_t *pending = store->arena->pending;
+
+	for (uint32_t i = 0; i < count; i++) {
+		uint32_t entry = pending[i];
+
+		store_once(store->pending_cluster_count,
+			   store->pending_cluster_count - is_cluster(entry));
 		if (is_table(entry))
 			recycle_node(store, entry & ~ENTRY_TABLE);
 		else
 			release_source(store, entry);
 	}
-	store->pending_count = store->pending_cluster_count = 0;
+	store->pending_count -= count;
+	store->released_count += count;
+	memmove(pending, pending + count, store->pending_count * sizeof(*pending));
+}
+
+void map_release_pending(struct lvstore *store)
+{
+	map_release_oldest(store, store->pending_count);
 }
 
 /* Changes. */
@@ -362,6 +385,8 @@ static void set_in_table(struct lvstore *store, struct node *table, uint64_t gra
 		if (!(with_old & ~left)) {
 			release_later(store, old);
 			add_weight(store->arena, table, -is_cluster(old));
+		} else if (is_cluster(old)) {
+			space_soil(store, old);
 		}
 		left &= ~with_old;
 	}

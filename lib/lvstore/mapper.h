@@ -1,4 +1,7 @@
-/* What the mapper's two halves share: mapper.c schedules and journals, change.c plans and fills. */
+/*
+ * What the parts of the mapper share. mapper.c schedules requests, change.c plans and fills,
+ * batch.c writes the records, and chores.c calls for the work that needs a fiber.
+ */
 #pragma once
 
 #include "internal.h"
@@ -24,13 +27,45 @@ struct change {
 	struct mapper *mapper;
 	struct bdev_io *request;
 	struct claim *claim;
-	uint64_t claimed; /* granules */
-	uint64_t
-		to_merge; /* granules that the request covers in part, and that are still to read */
-	uint64_t padded;  /* all of those, read or not */
+	/* Granules. */
+	uint64_t busy;	   /* that it has claimed */
+	uint64_t touched;  /* by the request */
+	uint64_t padded;   /* that the request covers only in part */
+	uint64_t to_merge; /* those of them that are still to read */
+	uint64_t to_zero;  /* holes of the target that are still to clean */
+	bool cleans;	   /* once it commits, the target's holes are durably zero */
+	bool needs_flush;  /* before its record */
 	struct map_record record;
 	struct bdev_io io;
 	struct iovec iov[BDEV_MAX_SEGMENTS];
+};
+
+/* A fiber's wish for a block that commits, and what had been given up by the time it was made. */
+struct commit {
+	struct lvstore *store;
+	uint64_t pending_end; /* in terms of `released_count` */
+	uint32_t round;
+	bool needs_drain;
+	int status; /* -EAGAIN where the store needs a repair first */
+	struct completion done;
+};
+
+/* One block of the journal, and those who wait for it. */
+struct batch {
+	struct change *changes;
+	struct bdev_io_list flushes;
+	struct commit *commit;
+	bool is_under_way, commits, is_written;
+	struct bdev_io io;
+	struct iovec iov;
+};
+
+enum { CHORE_SETTLE, CHORE_UPKEEP, CHORE_CLEAR, CHORE_COUNT };
+
+struct chore {
+	struct message message;
+	struct mapper *mapper;
+	bool is_called;
 };
 
 enum hold { HOLD_NONE, HOLD_WANTED, HOLD_GRANTED };
@@ -46,28 +81,30 @@ struct mapper {
 	struct mutex hold_lock;
 	struct completion granted;
 	unsigned chores_running;
-	struct condition chores_done;
-
-	/* The writer's. */
-	bool chores_called, stopping;
+	uint64_t chores_done;
+	struct condition chore_ended;
+	struct message wake_up;
+	bool wake_up_is_posted, is_leaving;
 
 	/* The reactor's. */
 	_Alignas(CACHE_LINE) enum hold hold;
-	struct message hold_request, chores;
+	struct message hold_request;
 	struct deferred turn;
-	struct timer settle_timer;
-	bool settle_due;
 	struct bdev_io_list waiting;
-	struct bdev_io_list starved; /* until the pending releases have been carried out */
+	struct bdev_io_list starved;	   /* until a fiber has been the writer */
+	struct bdev_io_list awaiting_room; /* for metadata on the base; until upkeep has tried */
 	struct bdev_io_list fenced;  /* by a merge */
 	struct log_limit full_log_limit;
 
-	struct change *ready,
-		*batch; /* their data is written; their records are next, or on the way */
-	struct bdev_io_list flushes, batch_flushes;
-	bool journal_busy;
-	struct bdev_io journal_io;
-	struct iovec journal_iov;
+	struct chore chores[CHORE_COUNT];
+	struct timer settle_timer, clearing_rest;
+	bool settle_timer_expired, reserve_is_short, chores_stopped;
+
+	/* For the next batch: changes whose data is written, flushes, and a fiber. */
+	struct change *ready;
+	struct bdev_io_list flushes;
+	struct commit *commit;
+	struct batch batch;
 
 	unsigned change_count;
 	struct pool change_pool, claim_pool;
@@ -77,9 +114,32 @@ struct mapper {
 	_Alignas(4096) char buffers[]; /* two granules for each change */
 };
 
+/* mapper.c */
+
 /* Moves requests to the front of those that wait. */
 void mapper_requeue(struct mapper *mapper, struct bdev_io_list *requests);
 
+/* Has the journal committed, and holds no request back meanwhile. The block may not be durable. */
+int mapper_commit_wait(struct commit *commit);
+
 /* change.c */
+
 void change_begin(struct mapper *mapper, struct bdev_io *request);
+
+/* With -EAGAIN, the request begins again. */
 void change_end(struct change *change, int status);
+
+/* batch.c: does nothing while one is under way, or nobody waits for one. */
+void batch_begin(struct mapper *mapper);
+
+/* chores.c */
+
+void chores_init(struct mapper *mapper);
+void chores_plan(struct mapper *mapper);
+
+/* Whether clusters are on their way to being free, in the store and on its base. */
+bool chores_will_free_space(struct mapper *mapper);
+
+/* clear.c */
+
+bool clear_is_wanted(struct lvstore *store);

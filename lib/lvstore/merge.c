@@ -29,6 +29,7 @@ struct slice {
 		cluster_count; /* that seemed to have something to merge */
 	struct merge merges[MAX_MERGES];
 	unsigned merge_count;
+	uint32_t cache_losses; /* that the plan knew of */
 };
 
 _Static_assert(MAX_MERGES * sizeof(struct merge_record) <=
@@ -166,6 +167,7 @@ static void plan_and_pin(struct slice *slice)
 		map_pin(store, slice->merges[i].to);
 	}
 	slice->volume->merging = slice;
+	slice->cache_losses = store->losses_absorbed;
 }
 
 static void unpin(struct slice *slice)
@@ -178,6 +180,14 @@ static void unpin(struct slice *slice)
 }
 
 /* Moving. */
+
+/* A lost cache may have had the copy, and takes back changes that made the holes. */
+static int check_plan(const struct slice *slice, struct error *err)
+{
+	const struct lvstore *store = slice->volume->store;
+
+	return store_cache_losses(store) == slice->cache_losses ? 0 : store_report_loss(store, err);
+}
 
 static uint64_t bytes_to_move(const struct slice *slice)
 {
@@ -196,7 +206,7 @@ static int copy_granules_wait(struct copier *copier, const struct lvstore *store
 	for (uint64_t left = merge->granules, run; left && rc == 0; left &= ~run) {
 		uint64_t at = (uint64_t)lowest_bit(left) << store->granule_shift;
 
-		run = left & ~(left + (left & -left));
+		run = lowest_run(left);
 		rc = copier_copy_wait(copier, cluster_offset(store, merge->from) + at,
 				      cluster_offset(store, merge->to) + at,
 				      (uint64_t)__builtin_popcountll(run) << store->granule_shift);
@@ -213,7 +223,7 @@ static int copy_slice_wait(const struct slice *slice, struct error *err)
 	struct lvstore *store = slice->volume->store;
 	struct copier_options options = {.from = store->base, .to = store->base};
 	struct copier *copier = NULL;
-	int rc = lvstore_settle_wait(store, err) ?: copier_open(&options, &copier, err);
+	int rc = lvstore_settle_wait(store, err) ?: check_plan(slice, err) ?: copier_open(&options, &copier, err);
 
 	if (rc < 0)
 		return rc;
@@ -250,7 +260,7 @@ static int merge_slice_wait(struct slice *slice, struct error *err)
 
 	mapper_hold_wait(store);
 	if (rc == 0 && slice->merge_count)
-		rc = record_wait(slice, err);
+		rc = check_plan(slice, err) ?: record_wait(slice, err);
 	unpin(slice);
 	mapper_release_wait(store);
 	return rc;

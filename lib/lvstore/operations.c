@@ -256,7 +256,7 @@ int lvol_delete_wait(struct lvol *volume, struct error *err)
 		if ((rc = merge_wait(children[i], &trouble)) < 0)
 			log_warning("volume store %s could not free all of a snapshot's space: %s",
 				    store->super.name, trouble.message);
-	space_clear_wait(store);
+	store_release_pending_wait(store);
 	return 0;
 }
 
@@ -278,7 +278,7 @@ static int change_wait(struct lvol *volume, change_fn *run_wait, struct volume_r
 	disk_register_wait(volume);
 	disk_unlock(volume);
 	map_reap_wait(volume->store);
-	space_clear_wait(volume->store);
+	store_release_pending_wait(volume->store);
 	return rc;
 }
 

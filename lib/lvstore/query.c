@@ -25,7 +25,7 @@ struct lvstore_info lvstore_info(const struct lvstore *store)
 
 	return (struct lvstore_info){
 		.base = bdev_of(store->base),
-		.version = FORMAT_VERSION,
+		.version = store->super.version,
 		.block_size = store->super.block_size,
 		.cluster_size = store->cluster_size,
 		.granule_size = store->granule_size,
@@ -34,6 +34,7 @@ struct lvstore_info lvstore_info(const struct lvstore *store)
 		.max_size = store->super.data_offset + (uint64_t)MAX_CLUSTERS * store->cluster_size,
 		.replayed_blocks = store->replayed_blocks,
 		.dropped_blocks = store->dropped_blocks,
+		.clusters_to_clear = load_once(store->to_clear_count),
 		.damage_count = store->damage_count,
 		.read_only = load_once(store->read_only),
 	};

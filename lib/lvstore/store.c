@@ -9,6 +9,7 @@
 #define SPDK_MAGIC "SPDKBLOB"
 #define BASE_BYTES_PER_JOURNAL_BYTE 256
 #define MAX_JOURNAL_SIZE (256 * MiB)
+#define FIRST_CHORES 8 /* so that a new store has its reserve, and some zeroed clusters */
 
 /* Also those that are being opened or closed, which keeps their names taken. */
 static struct list stores = LIST_INIT(stores);
@@ -39,50 +40,6 @@ void lvstore_unlock(struct lvstore *store)
 {
 	if (ref_unlock(&store->ref) && store->ref.going)
 		free(store);
-}
-
-/* Writing metadata. */
-
-void store_fail(struct lvstore *store, int status)
-{
-	if (store->read_only)
-		return;
-	store_once(store->read_only, true);
-	log_error(
-		"volume store %s cannot write its metadata (%s), and is read-only from now on; repair bdev %s, then delete that and create it again",
-		store->super.name, strerror(-status), bdev_of(store->base)->name);
-}
-
-int store_check_writable(const struct lvstore *store, struct error *err)
-{
-	if (!load_once(store->read_only))
-		return 0;
-	return error_set(err, -EROFS, "volume store %s is read-only, because %s", store->super.name,
-			 store->damage_count ? "it is damaged; copy its volumes to another store"
-			 : bdev_of(store->base)->read_only
-				 ? "its base is"
-				 : "it could not write its metadata; see the log");
-}
-
-static int change_base_wait(struct lvstore *store, enum bdev_op op, void *data, uint64_t offset,
-			    uint64_t length, struct error *err)
-{
-	int rc = store->read_only ? 0 : bdev_io_wait(store->base, op, 0, data, offset, length);
-
-	if (rc < 0)
-		store_fail(store, rc);
-	return store_check_writable(store, err);
-}
-
-int store_write_wait(struct lvstore *store, void *data, uint64_t offset, uint64_t length,
-		     struct error *err)
-{
-	return change_base_wait(store, BDEV_WRITE, data, offset, length, err);
-}
-
-int store_flush_wait(struct lvstore *store, struct error *err)
-{
-	return change_base_wait(store, BDEV_FLUSH, NULL, 0, 0, err);
 }
 
 static int erase_superblocks_wait(struct lvstore *store, struct error *err)
@@ -118,23 +75,24 @@ static void dismantle_wait(struct lvstore *store)
 	list_remove(&store->link);
 }
 
-int lvstore_settle_wait(struct lvstore *store, struct error *err)
+/* Nothing on the base says which clusters are still to clear, so that is done before the end. */
+static void finish_clearing_wait(struct lvstore *store)
 {
 	mapper_hold_wait(store);
-
-	int rc = journal_settle_wait(store, err);
-
+	store->closing = true;
 	mapper_release_wait(store);
-	space_clear_wait(store);
-	return rc;
+	if (store->super.clear != LVSTORE_CLEAR_NONE)
+		chores_finish_wait(store, UINT64_MAX);
 }
 
 void lvstore_close_wait(struct lvstore *store)
 {
 	withdraw_volumes_wait(store);
 	lvstore_settle_wait(store, NULL);
+	finish_clearing_wait(store);
+	chores_stop_wait(store);
 	mapper_hold_wait(store);
-	if (store->journal_length)
+	if (store->journal_length || store_needs_repair(store))
 		checkpoint_write_wait(store, NULL);
 	mapper_release_wait(store);
 	dismantle_wait(store);
@@ -178,8 +136,7 @@ static void give_all_back(struct lvstore *store)
 	for (uint32_t cluster = FIRST_CLUSTER; cluster_exists(store, cluster); cluster++)
 		if (bit_is_set(store->arena->clusters_taken, cluster))
 			space_give_back(store, cluster, true);
-	store->journal_length = store->pending_count = store->pending_cluster_count = 0;
-	store->uncommitted = false;
+	store->closing = true;
 }
 
 int lvstore_destroy_wait(struct lvstore *store, struct error *err)
@@ -190,12 +147,14 @@ int lvstore_destroy_wait(struct lvstore *store, struct error *err)
 		if (disk_check_not_image(store->volumes[i], err) < 0)
 			return -EBUSY;
 	withdraw_volumes_wait(store);
+	chores_stop_wait(store);
 	mapper_hold_wait(store);
 
 	/* Whatever is wrong with it, it may go; but then its accounts are not to be trusted. */
 	bool was_sound = !store->read_only;
 
 	store->read_only = false;
+	store->losses_absorbed = store_cache_losses(store);
 
 	int rc = erase_superblocks_wait(store, err);
 
@@ -206,7 +165,9 @@ int lvstore_destroy_wait(struct lvstore *store, struct error *err)
 	else
 		store->read_only = true;
 	mapper_release_wait(store);
-	space_clear_wait(store);
+	while (store->super.clear != LVSTORE_CLEAR_NONE && store->to_clear_count &&
+	       !load_once(store->read_only))
+		clear_round_wait(store);
 	dismantle_wait(store);
 	return rc;
 }
@@ -228,6 +189,7 @@ static int open_base_wait(struct lvstore *store, struct bdev *base, struct error
 		.access = store->read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
 		.user = "a volume store",
 		.event_wait = base_event_wait,
+		.cache_lost = store_base_lost_cache,
 		.arg = store,
 	};
 
@@ -293,7 +255,7 @@ static int prepare(struct lvstore *store, struct error *err)
 	store->all_granules = bit_range(0, store->cluster_size / store->granule_size);
 	store->origin = super->data_offset - (uint64_t)FIRST_CLUSTER * super->cluster_size;
 	store->free_count = super->cluster_count;
-	store->lowest_free_cluster = FIRST_CLUSTER;
+	store->lowest_free_cluster = store->lowest_dirty_cluster = FIRST_CLUSTER;
 	store->arena = lazy_map(sizeof(*store->arena));
 	if (!store->arena || mapper_start(store) < 0)
 		return error_set(err, -ENOMEM, "no address space is left for its maps");
@@ -411,6 +373,8 @@ int lvstore_create_wait(struct bdev *base, const struct lvstore_options *options
 		rc = erase_superblocks_wait(store, err);
 	if (rc == 0)
 		rc = checkpoint_write_wait(store, err);
+	if (rc == 0)
+		chores_finish_wait(store, FIRST_CHORES);
 	if (rc < 0 && err)
 		error_prefix(err, "cannot create a volume store on bdev %s", base_name);
 	return conclude_wait(store, rc, result);
@@ -495,17 +459,6 @@ static int probe_wait(struct bdev *base, enum lvstore_use use, struct error *err
 	return rc < 0 ? rc : check_unique(NULL, super.name, super.uuid, err);
 }
 
-/*
- * What we read may have come from a cache that a killed daemon left, and must be durable before we
- * write over what it declares free. The checkpoint begins a new epoch, so no dropped record
- * returns. A store that cannot write here has turned read-only, and is served so.
- */
-static void recover_wait(struct lvstore *store)
-{
-	if (store_flush_wait(store, NULL) == 0 && checkpoint_write_wait(store, NULL) == 0)
-		map_release_pending(store);
-}
-
 static int load_wait(struct lvstore *store, struct bdev *base, enum lvstore_use use,
 		     struct error *err)
 {
@@ -520,7 +473,7 @@ static int load_wait(struct lvstore *store, struct bdev *base, enum lvstore_use 
 	store->super = super;
 	if ((rc = prepare(store, err)) < 0 || (rc = store_load_wait(store, err)) < 0)
 		return rc;
-	recover_wait(store);
+	store_recover_wait(store);
 	return 0;
 }
 

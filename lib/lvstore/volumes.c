@@ -225,6 +225,7 @@ int record_apply(struct lvstore *store, const struct record *record)
 	case RECORD_DELETE:
 		return apply_delete(store, record->id);
 	case RECORD_MAP:
+	case RECORD_SAFE_MAP:
 		return apply_map(store, (const struct map_record *)record);
 	case RECORD_MERGE:
 		return apply_merge(store, (const struct merge_record *)record);

@@ -177,6 +177,16 @@ static int grow_wait(const void *args, json_t **result, struct error *err)
 RPC_METHOD(bdev_lvol_grow_lvstore, grow_wait, struct store_args, RPC_RUNTIME,
 	   "Grows a volume store to the size of its base.", STORE_PARAMS);
 
+static int revive_wait(const void *args, json_t **result, struct error *err)
+{
+	(void)result;
+	return with_store_wait(args, lvstore_revive_wait, err);
+}
+
+RPC_METHOD(bdev_lvol_revive_lvstore, revive_wait, struct store_args, RPC_RUNTIME,
+	   "Makes a volume store that could not write its metadata writable again, under its guests.",
+	   STORE_PARAMS);
+
 struct rename_args {
 	const char *old_name, *new_name;
 };
@@ -205,12 +215,12 @@ static json_t *describe(const struct lvstore *store)
 	struct lvstore_info info = lvstore_info(store);
 
 	return json_pack(
-		"{s:o, s:s, s:s, s:o, s:o, s:i, s:i, s:o, s:b, s:b}", "uuid",
+		"{s:o, s:s, s:s, s:o, s:o, s:i, s:i, s:o, s:o, s:b, s:b}", "uuid",
 		rpc_json_uuid(lvstore_uuid(store)), "name", lvstore_name(store), "base_bdev",
 		info.base->name, "total_data_clusters", rpc_json_u64(info.total_clusters),
 		"free_clusters", rpc_json_u64(info.free_clusters), "block_size", info.block_size,
 		"cluster_size", info.cluster_size, "max_growable_size", rpc_json_u64(info.max_size),
-		"read_only", info.read_only, "damaged", info.damage_count != 0);
+		"clusters_to_clear", rpc_json_u64(info.clusters_to_clear), "read_only", info.read_only, "damaged", info.damage_count != 0);
 }
 
 static int list(const void *data, json_t **result, struct error *err)

@@ -42,6 +42,7 @@ COMMANDS = [
     Command(
         "bdev_lvol_grow_lvstore", "Grow a store to the size of its base.", *STORE, show=as_json
     ),
+    Command("bdev_lvol_revive_lvstore", "Make a store that has failed writable again.", *STORE),
     Command("bdev_lvol_delete_lvstore", "Destroy a volume store and all of its data.", *STORE),
     Command("bdev_lvol_get_lvstores", "List volume stores.", *STORE, show=as_json),
     Command(

@@ -1,0 +1,294 @@
+/*
+ * What a store does by itself: settling, upkeep and clearing. The mapper calls for each when it is
+ * due, and each runs in a fiber of its own, so that none waits for another's requests to the base.
+ */
+#include "mapper.h"
+
+#include <penstock/env.h>
+
+#define SETTLE_DELAY_US 1000000
+#define PENDING_TO_SETTLE (1U << 14)
+
+/* Settling: committing the journal, and carrying out the pending releases. */
+
+static bool is_unsettled(const struct lvstore *store)
+{
+	return store->uncommitted || store->pending_count ||
+	       store->last_soiled_round > store->settled_round;
+}
+
+void store_drain_wait(struct lvstore *store)
+{
+	bdev_barrier_wait(bdev_of(store->base));
+}
+
+static void do_nothing(void *arg)
+{
+	(void)arg;
+}
+
+/* First writes go on meanwhile, and what they give up is left for the next time. */
+static int commit_durably_wait(struct commit *commit, struct error *err)
+{
+	struct lvstore *store = commit->store;
+
+	for (;;) {
+		int rc = mapper_commit_wait(commit);
+
+		if (rc == -EAGAIN)
+			rc = store_repair_wait(store, err) ?: -ESTALE;
+		else
+			rc = rc < 0 ? store_check_writable(store, err) : store_flush_wait(store, err);
+		if (rc != -ESTALE)
+			return rc;
+	}
+}
+
+static void end_round(void *arg)
+{
+	const struct commit *commit = arg;
+
+	commit->store->settled_round = MAX(commit->store->settled_round, commit->round);
+}
+
+int lvstore_settle_wait(struct lvstore *store, struct error *err)
+{
+	struct commit commit = {.store = store};
+	int rc = commit_durably_wait(&commit, err);
+
+	if (rc < 0)
+		return rc;
+	/* A node is in use only during a reactor's turn, a cluster for longer. */
+	if (commit.needs_drain)
+		store_drain_wait(store);
+	else
+		reactors_call_wait(do_nothing, NULL);
+	if (commit.pending_end <= store->released_count) {
+		mapper_call_wait(store, end_round, &commit);
+		return 0;
+	}
+	mapper_hold_wait(store);
+	if (commit.pending_end > store->released_count)
+		map_release_oldest(store, commit.pending_end - store->released_count);
+	end_round(&commit);
+	mapper_release_wait(store);
+	return 0;
+}
+
+void store_release_pending_wait(struct lvstore *store)
+{
+	if (load_once(store->pending_cluster_count))
+		lvstore_settle_wait(store, NULL);
+}
+
+static bool settling_is_due(struct mapper *mapper)
+{
+	const struct lvstore *store = mapper->store;
+
+	if (store->read_only || !is_unsettled(store) ||
+	    (store->base_is_full && store_needs_repair(store)))
+		return false;
+	if (mapper->settle_timer_expired || store->pending_count >= PENDING_TO_SETTLE ||
+	    (mapper->starved.first && store->pending_cluster_count)) {
+		mapper->settle_timer_expired = false;
+		return true;
+	}
+	if (!list_is_linked(&mapper->settle_timer.link))
+		timer_start(&mapper->settle_timer,
+			    reactor_now() + env_ticks_from_us(SETTLE_DELAY_US));
+	return false;
+}
+
+static void settle_wait(struct lvstore *store)
+{
+	lvstore_settle_wait(store, NULL);
+}
+
+static void settle_timer_expired(struct timer *timer)
+{
+	struct mapper *mapper = container_of(timer, struct mapper, settle_timer);
+
+	mapper->settle_timer_expired = is_unsettled(mapper->store);
+	defer(&mapper->turn);
+}
+
+/* Upkeep: repairs, checkpoints and the reserve. On a full base, it is tried when a request asks. */
+
+bool chores_will_free_space(struct mapper *mapper)
+{
+	struct lvstore *store = mapper->store;
+
+	return (store->pending_cluster_count && !store->base_is_full) ||
+	       (store->to_clear_count && (store->clearing_count || clear_is_wanted(store)));
+}
+
+static bool wants_checkpoint(const struct lvstore *store)
+{
+	return store_needs_repair(store) || journal_wants_checkpoint(store);
+}
+
+static bool upkeep_is_due(struct mapper *mapper)
+{
+	const struct lvstore *store = mapper->store;
+
+	if (store_cache_losses(store) != store->losses_absorbed)
+		return true;
+	return !store->read_only &&
+	       (mapper->awaiting_room.first || (!store->base_is_full && wants_checkpoint(store)) ||
+		(!store->base_is_full && !mapper->reserve_is_short && reserve_is_wanted(store)));
+}
+
+struct upkeep {
+	struct mapper *mapper;
+	struct bdev_io_list asking; /* the requests that were waiting for room when it began */
+	bool needs_checkpoint, needs_reserve;
+	int status;
+};
+
+static void begin_upkeep(void *arg)
+{
+	struct upkeep *upkeep = arg;
+	struct mapper *mapper = upkeep->mapper;
+	const struct lvstore *store = mapper->store;
+
+	upkeep->asking = mapper->awaiting_room;
+	mapper->awaiting_room = (struct bdev_io_list){0};
+	upkeep->needs_checkpoint = store->base_is_full || wants_checkpoint(store);
+	upkeep->needs_reserve = reserve_is_wanted(store);
+}
+
+static void end_upkeep(void *arg)
+{
+	struct upkeep *upkeep = arg;
+	struct mapper *mapper = upkeep->mapper;
+
+	mapper->reserve_is_short = upkeep->status == -ENOSPC;
+	for (struct bdev_io *request; (request = bdev_io_list_take(&upkeep->asking));) {
+		if (upkeep->status != -ENOSPC || chores_will_free_space(mapper))
+			bdev_io_list_append(&mapper->starved, request);
+		else /* an unmap is only a hint */
+			bdev_hop_complete(request, request->op == BDEV_UNMAP ? 0 : -ENOSPC);
+	}
+}
+
+static void keep_up_wait(struct lvstore *store)
+{
+	struct upkeep upkeep = {.mapper = store->mapper};
+
+	mapper_call_wait(store, begin_upkeep, &upkeep);
+	if (upkeep.needs_checkpoint) {
+		mapper_hold_wait(store);
+		if ((upkeep.status = checkpoint_write_wait(store, NULL)) == -ENOSPC)
+			store_note_base_full(store);
+		mapper_release_wait(store);
+	}
+	if (upkeep.needs_reserve && upkeep.status == 0)
+		upkeep.status = reserve_wait(store);
+	mapper_call_wait(store, end_upkeep, &upkeep);
+}
+
+/* Calling and stopping them. */
+
+static bool clearing_is_due(struct mapper *mapper)
+{
+	return clear_is_wanted(mapper->store);
+}
+
+static void rest_ended(struct timer *timer)
+{
+	defer(&container_of(timer, struct mapper, clearing_rest)->turn);
+}
+
+static const struct chore_kind {
+	bool (*is_due)(struct mapper *mapper);
+	void (*run_wait)(struct lvstore *store);
+} kinds[CHORE_COUNT] = {
+	[CHORE_SETTLE] = {.is_due = settling_is_due, .run_wait = settle_wait},
+	[CHORE_UPKEEP] = {.is_due = upkeep_is_due, .run_wait = keep_up_wait},
+	[CHORE_CLEAR] = {.is_due = clearing_is_due, .run_wait = clear_round_wait},
+};
+
+void chores_plan(struct mapper *mapper)
+{
+	for (unsigned i = 0; i < CHORE_COUNT && !mapper->chores_stopped; i++) {
+		struct chore *chore = &mapper->chores[i];
+
+		if (!chore->is_called && kinds[i].is_due(mapper)) {
+			chore->is_called = true;
+			control_post(&chore->message);
+		}
+	}
+}
+
+static void end_chore(void *arg)
+{
+	struct chore *chore = arg;
+
+	chore->is_called = false;
+	chores_plan(chore->mapper);
+}
+
+static void run_chore_wait(struct message *message)
+{
+	struct chore *chore = container_of(message, struct chore, message);
+	struct mapper *mapper = chore->mapper;
+
+	mapper->chores_running++;
+	kinds[chore - mapper->chores].run_wait(mapper->store);
+	mapper_call_wait(mapper->store, end_chore, chore);
+	mapper->chores_running--;
+	mapper->chores_done++;
+	condition_broadcast(&mapper->chore_ended);
+}
+
+void chores_init(struct mapper *mapper)
+{
+	for (unsigned i = 0; i < CHORE_COUNT; i++)
+		mapper->chores[i] =
+			(struct chore){.message.deliver_wait = run_chore_wait, .mapper = mapper};
+	mapper->settle_timer.expired = settle_timer_expired;
+	mapper->clearing_rest.expired = rest_ended;
+}
+
+struct roll_call {
+	struct mapper *mapper;
+	bool stops, any_called;
+};
+
+static void call_roll(void *arg)
+{
+	struct roll_call *roll = arg;
+	struct mapper *mapper = roll->mapper;
+
+	mapper->chores_stopped |= roll->stops;
+	chores_plan(mapper);
+	for (unsigned i = 0; i < CHORE_COUNT; i++)
+		roll->any_called |= mapper->chores[i].is_called;
+}
+
+/* Returns after `most` chores, or when none is called for or running. */
+static void await_chores_wait(struct mapper *mapper, bool stops, uint64_t most)
+{
+	uint64_t first = mapper->chores_done;
+
+	for (uint64_t done = first; done - first < most; done = mapper->chores_done) {
+		struct roll_call roll = {.mapper = mapper, .stops = stops};
+
+		mapper_call_wait(mapper->store, call_roll, &roll);
+		if (mapper->chores_done != done)
+			continue;
+		if (!roll.any_called && !mapper->chores_running)
+			break;
+		condition_wait(&mapper->chore_ended, WAIT_FOREVER);
+	}
+}
+
+void chores_finish_wait(struct lvstore *store, uint64_t most)
+{
+	await_chores_wait(store->mapper, false, most);
+}
+
+void chores_stop_wait(struct lvstore *store)
+{
+	await_chores_wait(store->mapper, true, UINT64_MAX);
+}
