@@ -128,6 +128,9 @@ typedef uint64_t bdev_measure(struct bdev_channel *channel, const struct bdev_io
 /* As bdev_divide(), for pieces of uneven lengths. `measure` is asked as each one is made. */
 void bdev_divide_at(struct bdev_channel *channel, struct bdev_io *io, bdev_measure *measure);
 
+/* Whether the request is a piece from one of those two, so that a division would be its last. */
+bool bdev_is_divided(const struct bdev_channel *channel, const struct bdev_io *io);
+
 /*
  * Has a read or a write come back to `submit` as pieces of one page-aligned buffer each, from
  * bdev_bounce_area(). Such a piece must not be bounced or divided.

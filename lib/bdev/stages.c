@@ -73,10 +73,15 @@ static bool has_reached(const struct bdev_channel *channel, const struct bdev_io
 	return piece && piece->channel == channel && piece->stage >= stage;
 }
 
+bool bdev_is_divided(const struct bdev_channel *channel, const struct bdev_io *io)
+{
+	return has_reached(channel, io, STAGE_DIVIDE);
+}
+
 static enum stage next_division(const struct bdev_channel *channel, const struct bdev_io *io)
 {
 	assert(io->length && !has_reached(channel, io, STAGE_DIVIDE_AGAIN));
-	return has_reached(channel, io, STAGE_DIVIDE) ? STAGE_DIVIDE_AGAIN : STAGE_DIVIDE;
+	return bdev_is_divided(channel, io) ? STAGE_DIVIDE_AGAIN : STAGE_DIVIDE;
 }
 
 void bdev_divide(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary)

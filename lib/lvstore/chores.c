@@ -131,7 +131,7 @@ static bool upkeep_is_due(struct mapper *mapper)
 {
 	const struct lvstore *store = mapper->store;
 
-	if (store_cache_losses(store) != store->losses_absorbed)
+	if (store_has_new_losses(store))
 		return true;
 	return !store->read_only &&
 	       (mapper->awaiting_room.first || (!store->base_is_full && wants_checkpoint(store)) ||

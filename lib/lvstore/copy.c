@@ -117,6 +117,7 @@ static int extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
 static const struct bdev_ops copy_in_ops = {
 	.channel_size = sizeof(struct disk_channel),
 	.submit = submit,
+	.start_piece = disk_start_flush,
 	.channel_start = channel_start,
 	.extent_wait = extent_wait,
 };
@@ -188,7 +189,8 @@ int copy_in_wait(struct lvol *volume, bool shared_too, struct job *job, struct e
 				  .name = name,
 				  .size = bdev->size,
 				  .block_size = bdev->block_size,
-				  .native_ops = bdev->native_ops}},
+				  .native_ops = bdev->native_ops,
+				  .child_count = 1}},
 		.shared_too = shared_too,
 		.cache_losses = store->losses_absorbed,
 	};

@@ -84,6 +84,7 @@ static void destroy_wait(struct bdev *bdev)
 const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct disk_channel),
 	.submit = disk_submit,
+	.start_piece = disk_start_flush,
 	.base = base_at,
 	.channel_start = channel_start,
 	.activate_wait = activate_wait,
@@ -286,6 +287,7 @@ static struct disk *new_disk(struct lvol *volume)
 		.read_only = volume->state.flags & VOLUME_READ_ONLY || store->damage_count ||
 			     base->read_only,
 		.exclusive = true,
+		.child_count = 1,
 		.numa_node = base->numa_node,
 	};
 	uuid_copy(disk->bdev.uuid, volume->state.uuid);

@@ -442,6 +442,7 @@ int record_apply(struct lvstore *store, const struct record *record);
 /* io.c */
 
 void disk_submit(struct bdev_channel *base, struct bdev_io *io);
+void disk_start_flush(struct bdev_piece *piece);
 
 /* Takes up a request that the mapper has found to need no change of the map, or to need dividing.
  */
@@ -464,9 +465,6 @@ void mapper_release_wait(struct lvstore *store);
 
 /* Runs a function as the writer, on the mapper's reactor, while changes may be under way. */
 void mapper_call_wait(struct lvstore *store, void (*run)(void *arg), void *arg);
-
-/* From the control thread: has the mapper see whether a chore is due. */
-void mapper_wake(struct lvstore *store);
 
 /* chores.c: for a fiber that does not hold the mapper. */
 
@@ -539,6 +537,11 @@ static inline uint32_t store_cache_losses(const struct lvstore *store)
 	return load_acquire(store->cache_losses);
 }
 
+static inline bool store_has_new_losses(const struct lvstore *store)
+{
+	return store_cache_losses(store) != load_acquire(store->losses_absorbed);
+}
+
 void store_note_loss(struct lvstore *store);
 void store_base_lost_cache(struct bdev_desc *base, void *store);
 int store_report_loss(const struct lvstore *store, struct error *err);
@@ -546,7 +549,7 @@ int store_report_loss(const struct lvstore *store, struct error *err);
 /* For the writer. */
 static inline bool store_needs_repair(const struct lvstore *store)
 {
-	return store->repair_due || store_cache_losses(store) != store->losses_absorbed;
+	return store->repair_due || store_has_new_losses(store);
 }
 
 void store_note_base_full(struct lvstore *store);

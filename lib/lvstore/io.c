@@ -3,10 +3,13 @@
  * its offset on the base and passed on; it takes no lock and writes nothing that is shared. What
  * would change the map goes to the mapper.
  *
- * A request can be divided only twice: at clusters and then at granules, or, for an unmap, at
- * leaves and then at clusters.
+ * A request can be divided only twice. A read or a write is divided into runs of one source, or
+ * at clusters where it changes the map, and then at granules if the map has changed meanwhile. Write
+ * zeroes is divided at clusters and at granules, and an unmap at leaves and at clusters.
  */
 #include "internal.h"
+
+#include <penstock/bdev_piece.h>
 
 static ALWAYS_INLINE void forward_to(struct disk_channel *channel, struct bdev_io *io,
 				     uint32_t source)
@@ -80,6 +83,38 @@ static struct survey survey(const struct disk_channel *channel, const struct bde
 	return found;
 }
 
+/* A hint, since the map may change: each piece is looked up again. */
+static uint64_t measure_run(struct bdev_channel *base, const struct bdev_io *io, uint64_t offset)
+{
+	const struct lvol *volume = disk_channel_of(base)->volume;
+	const struct lvstore *store = volume->store;
+	uint32_t cluster = offset >> store->cluster_shift, within = offset % store->cluster_size;
+	uint64_t length = MIN(io->offset + io->length - offset, store->cluster_size - within);
+	uint64_t touched = granules_touched(store, offset, length);
+	struct layout layout;
+
+	map_layout(volume, cluster, &layout);
+	if (io->op == BDEV_WRITE && touched & ~layout.owned)
+		return length;
+
+	const struct part *part = layout.parts;
+
+	while (!(part->granules & BIT(lowest_bit(touched))))
+		part++;
+
+	uint64_t others = touched & ~part->granules;
+
+	return others ? ((uint64_t)lowest_bit(others) << store->granule_shift) - within : length;
+}
+
+static void divide(struct disk_channel *channel, struct bdev_io *io, uint32_t boundary)
+{
+	if (io->op <= BDEV_WRITE && !bdev_is_divided(&channel->base, io))
+		bdev_divide_at(&channel->base, io, measure_run);
+	else
+		bdev_divide(&channel->base, io, boundary);
+}
+
 static void submit_in_cluster(struct disk_channel *channel, struct bdev_io *io)
 {
 	uint32_t granule_size = channel->store->granule_size;
@@ -103,7 +138,7 @@ static void submit_in_cluster(struct disk_channel *channel, struct bdev_io *io)
 		forward_to(channel, io, found.source);
 	else if (in_place || io->op == BDEV_READ ||
 		 (zeroes && !aligned && crosses(io, granule_size)))
-		bdev_divide(&channel->base, io, granule_size);
+		divide(channel, io, granule_size);
 	else
 		mapper_submit(channel, io);
 }
@@ -126,15 +161,37 @@ static void submit_unmap(struct disk_channel *channel, struct bdev_io *io)
 		submit_in_cluster(channel, io);
 }
 
+/* Flushes. The store must see their results, since one that fails has lost the cache. */
+
+/* Once the store has absorbed a loss, the bdev layer fails the flushes that were under way. */
+static void flush_done(struct bdev_piece *piece)
+{
+	struct lvstore *store = disk_channel_of(piece->channel)->volume->store;
+	int status = bdev_children_status(piece);
+
+	if (status)
+		store_note_loss(store);
+	else if (store_has_new_losses(store))
+		status = -ENOTRECOVERABLE;
+	bdev_piece_end(piece, status);
+}
+
+void disk_start_flush(struct bdev_piece *piece)
+{
+	bdev_child_prepare(piece, 0, disk_channel_of(piece->channel)->lower);
+	bdev_children_submit(piece, flush_done);
+}
+
 /* Otherwise every record that the volume depends on has been written, and needs only the flush. */
 static bool flush_needs_mapper(const struct lvol *volume)
 {
 	const struct lvstore *store = volume->store;
 
-	return store_cache_losses(store) != load_acquire(store->losses_absorbed) ||
-	       load_acquire(store->journal_is_lost) ||
+	return store_has_new_losses(store) || load_acquire(store->journal_is_lost) ||
 	       load_acquire(volume->commit_needed) > load_acquire(store->commit_count);
 }
+
+/* Every request. */
 
 static __attribute__((noinline)) void submit_with_care(struct disk_channel *channel,
 						       struct bdev_io *io)
@@ -144,13 +201,13 @@ static __attribute__((noinline)) void submit_with_care(struct disk_channel *chan
 	if (io->op == BDEV_FLUSH && flush_needs_mapper(channel->volume))
 		mapper_submit(channel, io);
 	else if (io->op == BDEV_FLUSH)
-		bdev_forward(bdev_channel(channel->lower), io);
+		bdev_make_pieces(&channel->base, io, 0, BDEV_PIECE_IN_PLACE);
 	else if (io->op != BDEV_READ && load_once(store->read_only))
 		bdev_complete(io, -EROFS);
 	else if (io->op == BDEV_UNMAP)
 		submit_unmap(channel, io);
 	else if (crosses(io, store->cluster_size))
-		bdev_divide(&channel->base, io, store->cluster_size);
+		divide(channel, io, store->cluster_size);
 	else
 		submit_in_cluster(channel, io);
 }
@@ -180,7 +237,7 @@ void disk_resume(struct bdev_channel *base, struct bdev_io *io)
 	struct disk_channel *channel = disk_channel_of(base);
 
 	if (io->op == BDEV_FLUSH)
-		bdev_forward(bdev_channel(channel->lower), io);
+		bdev_make_pieces(base, io, 0, BDEV_PIECE_IN_PLACE);
 	else if (crosses(io, channel->store->granule_size))
 		bdev_divide(&channel->base, io, channel->store->granule_size);
 	else

@@ -191,23 +191,6 @@ int mapper_commit_wait(struct commit *commit)
 	return commit->status;
 }
 
-static void wake(struct message *message)
-{
-	struct mapper *mapper = container_of(message, struct mapper, wake_up);
-
-	store_release(mapper->wake_up_is_posted, false);
-	defer(&mapper->turn);
-}
-
-void mapper_wake(struct lvstore *store)
-{
-	struct mapper *mapper = store->mapper;
-
-	if (!mapper->is_leaving &&
-	    !__atomic_exchange_n(&mapper->wake_up_is_posted, true, __ATOMIC_ACQ_REL))
-		reactor_post(mapper->reactor, &mapper->wake_up);
-}
-
 int mapper_start(struct lvstore *store)
 {
 	static unsigned started;
@@ -220,7 +203,6 @@ int mapper_start(struct lvstore *store)
 	mapper->reactor = reactor_at(started++ % reactor_count());
 	mapper->mapped_size = size;
 	mapper->hold_request.deliver = want_hold;
-	mapper->wake_up.deliver = wake;
 	mapper->turn.run = take_turn;
 	chores_init(mapper);
 	pool_init(&mapper->change_pool, mapper->changes, sizeof(struct change), MAX_CHANGES);
@@ -244,7 +226,6 @@ void mapper_stop_wait(struct lvstore *store)
 	struct mapper *mapper = store->mapper;
 
 	chores_stop_wait(store);
-	mapper->is_leaving = true;
 	reactor_call_wait(mapper->reactor, leave_reactor, mapper);
 	lazy_unmap(mapper, mapper->mapped_size);
 	store->mapper = NULL;

@@ -83,8 +83,6 @@ struct mapper {
 	unsigned chores_running;
 	uint64_t chores_done;
 	struct condition chore_ended;
-	struct message wake_up;
-	bool wake_up_is_posted, is_leaving;
 
 	/* The reactor's. */
 	_Alignas(CACHE_LINE) enum hold hold;

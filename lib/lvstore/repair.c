@@ -99,14 +99,11 @@ void store_note_loss(struct lvstore *store)
 	__atomic_add_fetch(&store->cache_losses, 1, __ATOMIC_SEQ_CST);
 }
 
-void store_base_lost_cache(struct bdev_desc *base, void *arg)
+/* Each flush and each change looks at the count, and so does the next settling. */
+void store_base_lost_cache(struct bdev_desc *base, void *store)
 {
-	struct lvstore *store = arg;
-
 	(void)base;
 	store_note_loss(store);
-	if (store->mapper && store->is_loaded)
-		mapper_wake(store);
 }
 
 void store_remember_undo(struct lvol *volume, uint32_t cluster, uint64_t granules)
@@ -235,11 +232,8 @@ int lvstore_revive_wait(struct lvstore *store, struct error *err)
 	if (!load_once(store->read_only))
 		return store_repair_wait(store, err);
 
-	int rc = bdev_reset_wait(bdev_of(store->base));
+	int rc;
 
-	if (rc < 0)
-		return error_set(err, rc, "cannot reset bdev %s, the base of volume store %s: %s",
-				 bdev_of(store->base)->name, store->super.name, strerror(-rc));
 	mapper_hold_wait(store);
 	store->repair_due = true;
 	store_once(store->reviving, true);

@@ -8,17 +8,28 @@
 #include <stdio.h>
 
 static struct error err;
+static struct lvstore *the_store;
 
 static uint64_t bytes_of(unsigned clusters)
 {
 	return (uint64_t)clusters * cluster_sectors * SECTOR_SIZE;
 }
 
-/* Only a lack of space, or a crash, is an excuse. */
-static bool succeeded(int rc)
+/* An operation that has failed may still be on the disk, until the store has been repaired. */
+static void revive_wait(void)
 {
-	if (rc < 0 && rc != -ENOSPC && !device_crashed())
+	tally.revivals += lvstore_info(the_store).read_only && !device_crashed();
+	while (!device_crashed() && lvstore_revive_wait(the_store, NULL) < 0)
+		continue;
+}
+
+/* Only a lack of space, a crash or a disk in trouble is an excuse. */
+static bool succeeded_wait(int rc)
+{
+	if (rc < 0 && rc != -ENOSPC && !device_crashed() && !device_had_trouble())
 		FAIL("%s", err.message);
+	if (rc < 0 && device_had_trouble())
+		revive_wait();
 	tally.operations++;
 	return rc == 0 && !device_crashed();
 }
@@ -39,7 +50,7 @@ static void begin_volume(struct volume *volume, const struct volume *like)
 
 static void end_volume_wait(struct volume *volume, int rc)
 {
-	if (succeeded(rc)) {
+	if (succeeded_wait(rc)) {
 		volume->existence = PRESENT;
 		volume_open_wait(volume);
 	} else if (!device_crashed()) {
@@ -85,16 +96,18 @@ static void delete_wait(struct volume *volume)
 
 	int rc = lvol_delete_wait(volume_find(volume), &err);
 
-	CHECK(rc != -ENOSPC);
-	if (succeeded(rc))
+	CHECK(rc != -ENOSPC || device_had_trouble());
+	if (succeeded_wait(rc))
 		volume->existence = ABSENT;
+	else if (!device_crashed())
+		volume->existence = PRESENT;
 }
 
 /* From that sector on, the volume takes the contents of `from` if the operation has happened. */
-static void replace_sectors(struct volume *volume, unsigned first, const struct volume *from,
+static void replace_sectors_wait(struct volume *volume, unsigned first, const struct volume *from,
 			    int rc)
 {
-	bool happened = succeeded(rc);
+	bool happened = succeeded_wait(rc);
 	struct sector zeros;
 
 	model_set(&zeros, 0);
@@ -112,7 +125,7 @@ static void revert_wait(struct volume *volume, const struct volume *snapshot)
 	int rc = lvol_revert_wait(volume_find(volume), volume_find(snapshot), &err);
 
 	if (rc != -EINVAL) /* they are strangers */
-		replace_sectors(volume, 0, snapshot, rc);
+		replace_sectors_wait(volume, 0, snapshot, rc);
 	volume_open_wait(volume);
 }
 
@@ -122,10 +135,11 @@ void admin_restore_size_wait(struct volume *volume)
 	struct lvol *lvol = volume_find(volume);
 
 	if (lvol_info(lvol).size < bytes_of(VOLUME_CLUSTERS) &&
-	    !succeeded(lvol_resize_wait(lvol, bytes_of(VOLUME_CLUSTERS), &err)) &&
+	    !succeeded_wait(lvol_resize_wait(lvol, bytes_of(VOLUME_CLUSTERS), &err)) &&
 	    !device_crashed())
 		delete_wait(volume);
-	if (volume->existence == PRESENT)
+	if (volume->existence == PRESENT &&
+	    (device_crashed() || lvol_info(lvol).size == bytes_of(VOLUME_CLUSTERS)))
 		volume_open_wait(volume);
 }
 
@@ -134,7 +148,7 @@ static void shrink_and_grow_wait(struct volume *volume)
 	unsigned cut = random_between(1, USED_CLUSTERS - 1);
 
 	volume_close_wait(volume);
-	replace_sectors(
+	replace_sectors_wait(
 		volume, used_sectors() - cut * cluster_sectors, NULL,
 		lvol_resize_wait(volume_find(volume), bytes_of(VOLUME_CLUSTERS - cut), &err));
 	admin_restore_size_wait(volume);
@@ -145,7 +159,7 @@ static void run_job_wait(int (*run_wait)(struct lvol *volume, struct job *job, s
 {
 	struct job *job = job_begin(&(struct job_options){.kind = "simulation"});
 
-	succeeded(job_end(job, run_wait(lvol, job, &err), &err));
+	succeeded_wait(job_end(job, run_wait(lvol, job, &err), &err));
 }
 
 static void change_wait(struct volume *volume, const struct volume *other)
@@ -153,7 +167,9 @@ static void change_wait(struct volume *volume, const struct volume *other)
 	struct lvol *lvol = volume_find(volume);
 	struct lvol_info info = lvol_info(lvol);
 
-	if (random_one_in(8))
+	if (!volume->desc) /* a deletion has failed */
+		delete_wait(volume);
+	else if (random_one_in(8))
 		run_job_wait(lvol_inflate_wait, lvol);
 	else if (random_one_in(6) && (info.parent || info.image_uuid))
 		run_job_wait(lvol_decouple_wait, lvol);
@@ -176,15 +192,18 @@ static void back_up_wait(struct volume *volume, struct volume *snapshot)
 
 void admin_act_wait(struct lvstore *store, struct bdev *image)
 {
-	struct volume *volume = &volumes[random_below(MAX_VOLUMES)];
-	struct volume *other = &volumes[random_below(MAX_VOLUMES)];
+	struct volume *volume = &volumes[random_below(SIM_VOLUMES)];
+	struct volume *other = &volumes[random_below(SIM_VOLUMES)];
 
+	the_store = store;
 	if (random_one_in(12))
-		succeeded(lvstore_settle_wait(store, &err));
+		succeeded_wait(lvstore_settle_wait(store, &err));
 	else if (random_one_in(24))
-		succeeded(lvstore_audit_wait(store, &err));
+		succeeded_wait(lvstore_audit_wait(store, &err));
 	else if (volume->existence)
 		change_wait(volume, other);
+	else if (other->existence && !other->desc)
+		delete_wait(other);
 	else if (other->existence && !other->read_only && random_one_in(2))
 		back_up_wait(other, volume);
 	else if (other->existence)

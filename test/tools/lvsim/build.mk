@@ -1,1 +1,2 @@
 $(BUILD)/test/lvsim: $(OBJ)/test/unit/support/check.o $(OBJ)/test/unit/support/random.o
+$(BUILD)/test/lvsim: private LDFLAGS += -Wl,--wrap=fiber_share_wait,--wrap=env_ticks_to_ns

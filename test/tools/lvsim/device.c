@@ -32,6 +32,8 @@ static struct {
 
 	enum crash armed, crashed;
 	unsigned steps_left;
+	unsigned trouble_one_in, full_steps;
+	bool had_trouble;
 } device;
 
 void sector_fill(void *sector, uint64_t stamp)
@@ -120,16 +122,74 @@ static void step(const struct bdev_io *io)
 		device_crash(device.armed);
 }
 
+static void lose_cache_in_use(void)
+{
+	lose_cache();
+	guests_lose_cache();
+	tally.lost_caches++;
+}
+
+/* Returns the request's status. */
+static int make_trouble(const struct bdev_io *io)
+{
+	bool needs_space = io->op == BDEV_WRITE || io->op == BDEV_WRITE_ZEROES;
+
+	if (device.full_steps && needs_space) {
+		device.full_steps--;
+		return random_one_in(3) ? 0 : -ENOSPC;
+	}
+	if (!device.trouble_one_in || !random_one_in(device.trouble_one_in))
+		return 0;
+	device.had_trouble = true;
+	if (io->op == BDEV_FLUSH && random_one_in(2)) {
+		lose_cache_in_use();
+		tally.failed_flushes++;
+		return -EIO;
+	}
+	if (needs_space && random_one_in(4)) {
+		if (random_one_in(2))
+			cache_write(io, 0, io->length);
+		tally.failed_writes++;
+		return -EIO;
+	}
+	if (random_one_in(4)) {
+		device.full_steps = random_below(24);
+		tally.full_bases++;
+	} else {
+		lose_cache_in_use();
+		bdev_cache_lost(&device.bdev, 1, "the simulation has reset it");
+	}
+	return 0;
+}
+
+/* What the cache has of the same place is older, and must not land on top of it. */
+static void write_through(const struct bdev_io *io)
+{
+	iov_gather(io->iov, io->iov_count, 0, device.medium + io->offset, io->length);
+	for (struct cached_write *write = device.oldest; write; write = write->next) {
+		uint64_t start = MAX(write->offset, io->offset);
+		uint64_t end = MIN(write->offset + write->length, io->offset + io->length);
+
+		if (start < end)
+			memcpy(write->data + (start - write->offset), device.medium + start,
+			       end - start);
+	}
+}
+
 static void carry_out(struct bdev_io *io)
 {
-	if (device.crashed) {
-		bdev_complete(io, -EIO);
+	int status = device.crashed ? -EIO : make_trouble(io);
+
+	if (status) {
+		bdev_complete(io, status);
 		return;
 	}
 	if (io->op == BDEV_READ)
 		iov_scatter(io->iov, io->iov_count, 0, device.view + io->offset, io->length);
 	else if (changes_data(io))
 		cache_write(io, 0, io->length);
+	if (io->op == BDEV_WRITE && io->flags & BDEV_IO_FUA)
+		write_through(io);
 	for (; io->op == BDEV_FLUSH && device.oldest && device.oldest->number < io->scratch[1];
 	     drop_oldest())
 		memcpy(device.medium + device.oldest->offset, device.oldest->data,
@@ -176,13 +236,33 @@ static bool cache_id(const struct bdev *bdev, uuid_t id)
 	return device.options.vouches;
 }
 
+static bool is_hole(uint64_t offset)
+{
+	static const char zeros[SECTOR_SIZE];
+
+	return device.options.tells_holes && memcmp(device.view + offset, zeros, SECTOR_SIZE) == 0;
+}
+
+static int extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
+{
+	uint64_t alike = SECTOR_SIZE;
+
+	(void)bdev;
+	while (device.options.tells_holes && alike < *length &&
+	       is_hole(offset + alike) == is_hole(offset))
+		alike += SECTOR_SIZE;
+	if (device.options.tells_holes)
+		*length = alike;
+	return !is_hole(offset);
+}
+
 static void destroy_wait(struct bdev *bdev)
 {
 	(void)bdev;
 }
 
 static const struct bdev_ops device_ops = {
-	.submit = submit, .cache_id = cache_id, .destroy_wait = destroy_wait};
+	.submit = submit, .extent_wait = extent_wait, .cache_id = cache_id, .destroy_wait = destroy_wait};
 
 static struct bdev *register_wait(struct bdev *bdev, const struct bdev_ops *ops, const char *name,
 				  uint64_t size)
@@ -193,7 +273,10 @@ static struct bdev *register_wait(struct bdev *bdev, const struct bdev_ops *ops,
 			      .size = size,
 			      .block_size = SECTOR_SIZE,
 			      .exclusive = true,
+			      .native_fua = device.options.native_fua,
 			      .native_ops = BIT(BDEV_OP_COUNT) - 1};
+	if (!device.options.has_write_zeroes)
+		bdev->native_ops &= ~BIT(BDEV_WRITE_ZEROES);
 	CHECK_EQ(bdev_register_wait(bdev, NULL), 0);
 	return bdev;
 }
@@ -235,6 +318,18 @@ void device_revive(void)
 {
 	CHECK_EQ(device.in_flight_count, 0);
 	device.crashed = CRASH_NONE;
+}
+
+void device_trouble(unsigned one_in)
+{
+	device.trouble_one_in = one_in;
+	device.full_steps = 0;
+	device.had_trouble = false;
+}
+
+bool device_had_trouble(void)
+{
+	return device.had_trouble;
 }
 
 void device_hurry(bool hurry)

@@ -2,6 +2,8 @@
  * model. */
 #include "sim.h"
 
+#include "lib/lvstore/internal.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -19,13 +21,51 @@ static struct request {
 	char data[MAX_REQUEST_SECTORS * SECTOR_SIZE];
 } requests[MAX_DEPTH];
 
-struct volume volumes[MAX_VOLUMES];
+struct volume volumes[SIM_VOLUMES];
 unsigned cluster_sectors;
 
 static struct poller submitter;
 static struct condition progress;
 static unsigned depth, flush_one_in;
 static uint64_t write_number = IMAGE_WRITE_NUMBER;
+
+/*
+ * From the loss of a cache until the store's repair, unflushed writes may vanish at any moment, and
+ * no flush may succeed. A read may then find zeros too, but never what the sector has not held.
+ */
+static const struct lvstore *running_store;
+static uint64_t doubt_until;
+
+static void bring_back_unflushed(void)
+{
+	for (struct volume *volume = volumes; volume < volumes + SIM_VOLUMES; volume++) {
+		for (unsigned i = 0; volume->existence && i < used_sectors(); i++) {
+			model_lose_cache(&volume->sectors[i]);
+			if (volume->snapshot)
+				model_add_all(&volume->snapshot->sectors[i], &volume->sectors[i]);
+		}
+	}
+}
+
+void guests_lose_cache(void)
+{
+	bring_back_unflushed();
+	doubt_until = NEVER;
+}
+
+void guests_end_doubt(void)
+{
+	if (doubt_until != NEVER)
+		return;
+	bring_back_unflushed();
+	doubt_until = model_tick();
+}
+
+static void watch_for_repair(void)
+{
+	if (!store_has_new_losses(running_store) && !running_store->journal_is_lost)
+		guests_end_doubt();
+}
 
 struct lvol *volume_find(const struct volume *volume)
 {
@@ -40,7 +80,10 @@ void volume_open_wait(struct volume *volume)
 	struct bdev *bdev = lvol_bdev(volume_find(volume));
 
 	CHECK(bdev);
-	CHECK_EQ(bdev_open_wait(bdev, &(struct bdev_open_options){0}, &volume->desc, NULL), 0);
+	struct bdev_open_options options = {.access = volume->read_only ? BDEV_ACCESS_READ
+									: BDEV_ACCESS_WRITE};
+
+	CHECK_EQ(bdev_open_wait(bdev, &options, &volume->desc, NULL), 0);
 }
 
 void volume_close_wait(struct volume *volume)
@@ -74,7 +117,8 @@ static void check_data(struct volume *volume, unsigned first, unsigned count, co
 	for (unsigned i = first; i < first + count; i++, data += SECTOR_SIZE) {
 		memcpy(&stamp, data, sizeof(stamp));
 		if (memcmp(data, data + sizeof(stamp), SECTOR_SIZE - sizeof(stamp)) != 0 ||
-		    !model_saw(&volume->sectors[i], stamp, begun, now))
+		    !(begun < doubt_until ? !stamp || model_ever_held(&volume->sectors[i], stamp)
+					  : model_saw(&volume->sectors[i], stamp, begun, now)))
 			FAIL("sector %" PRIu64 " of %s holds %#" PRIx64 ", which it may not",
 			     sector_number(i), volume->name, stamp);
 	}
@@ -100,9 +144,13 @@ static void done(struct bdev_io *io, int status)
 	struct request *request = container_of(io, struct request, io);
 	struct volume *volume = request->volume;
 	bool acknowledged = status == 0 && !device_crashed();
-	uint64_t now = model_tick();
+	uint64_t now;
 
-	if (status && !device_crashed() &&
+	watch_for_repair();
+	now = model_tick();
+	if (acknowledged && io->op == BDEV_FLUSH && doubt_until == NEVER)
+		FAIL("a flush of %s has vouched for a lost cache", volume->name);
+	if (status && !device_crashed() && (!device_had_trouble() || io->op == BDEV_READ) &&
 	    (status != -ENOSPC || (io->op != BDEV_WRITE && io->op != BDEV_WRITE_ZEROES)))
 		FAIL("request %d on %s failed with %d", io->op, volume->name, status);
 	tally.requests++;
@@ -112,7 +160,9 @@ static void done(struct bdev_io *io, int status)
 		check_data(volume, request->first, request->count, request->data, request->begun);
 	for (unsigned i = 0; io->op != BDEV_READ && i < request->count; i++)
 		model_end_write(&volume->sectors[request->first + i], request->begun, now,
-				acknowledged && io->op != BDEV_UNMAP);
+				acknowledged && io->op != BDEV_UNMAP &&
+					(request->begun > doubt_until ||
+					 request->flags & BDEV_IO_FUA));
 	if (acknowledged && io->op == BDEV_FLUSH)
 		forget(volume, 0, used_sectors(), 0, request->begun);
 	if (acknowledged && request->flags & BDEV_IO_FUA)
@@ -211,17 +261,19 @@ static void submit(struct request *request, struct volume *volume)
 static unsigned submit_one(struct poller *poller)
 {
 	struct request *request = &requests[random_below(depth)];
-	struct volume *volume = &volumes[random_below(MAX_VOLUMES)];
+	struct volume *volume = &volumes[random_below(SIM_VOLUMES)];
 
 	(void)poller;
+	watch_for_repair();
 	if (!request->volume && volume->desc && !volume->closing && !device_crashed() &&
 	    (!volume->read_only || random_one_in(4)))
 		submit(request, volume);
 	return 1;
 }
 
-void guests_start(void)
+void guests_start(const struct lvstore *store)
 {
+	running_store = store;
 	depth = random_between(1, MAX_DEPTH);
 	flush_one_in = 4 << random_below(6);
 	submitter.poll = submit_one;
@@ -231,7 +283,7 @@ void guests_start(void)
 void guests_stop_wait(void)
 {
 	poller_stop(&submitter);
-	for (struct volume *volume = volumes; volume < volumes + MAX_VOLUMES; volume++)
+	for (struct volume *volume = volumes; volume < volumes + SIM_VOLUMES; volume++)
 		volume_close_wait(volume);
 }
 

@@ -31,6 +31,23 @@ bool reactors_avoid(cpu_set_t *cores)
 	return false;
 }
 
+/* The clock must not decide anything; see build.mk. */
+
+void __wrap_fiber_share_wait(void);	      /* NOLINT: the linker's name */
+uint64_t __wrap_env_ticks_to_ns(uint64_t ticks); /* NOLINT */
+
+void __wrap_fiber_share_wait(void) /* NOLINT */
+{
+	if (random_one_in(16))
+		guests_pass_time_wait(1);
+}
+
+uint64_t __wrap_env_ticks_to_ns(uint64_t ticks) /* NOLINT */
+{
+	(void)ticks;
+	return 0;
+}
+
 static enum crash random_crash(void)
 {
 	return random_one_in(3) ? CRASH_KILL : CRASH_POWER_CUT;
@@ -47,7 +64,7 @@ static void count_crash(bool in_recovery)
 	static enum crash previous;
 	enum crash crash = device_crashed();
 
-	for (struct volume *volume = volumes; volume < volumes + MAX_VOLUMES; volume++)
+	for (struct volume *volume = volumes; volume < volumes + SIM_VOLUMES; volume++)
 		for (unsigned i = 0; volume->existence && i < used_sectors(); i++)
 			model_crash(&volume->sectors[i], crash);
 	tally.kills += crash == CRASH_KILL;
@@ -90,7 +107,7 @@ static void verify_wait(struct lvstore *store)
 	if (lvstore_audit_wait(store, &err) < 0)
 		FAIL("%s", err.message);
 	device_hurry(true);
-	for (struct volume *volume = volumes; volume < volumes + MAX_VOLUMES; volume++) {
+	for (struct volume *volume = volumes; volume < volumes + SIM_VOLUMES; volume++) {
 		if (volume->existence == UNCERTAIN)
 			volume->existence = volume_find(volume) ? PRESENT : ABSENT;
 		if (volume->existence == PRESENT && !volume_find(volume))
@@ -112,7 +129,8 @@ static void run_until_crash_wait(struct lvstore *store)
 	unsigned pace = 8 << random_below(5);
 
 	device_arm(random_crash(), random_below(random_one_in(200) ? 8000 : 8 << random_below(7)));
-	guests_start();
+	device_trouble(random_one_in(2) ? 8 << random_below(5) : 0);
+	guests_start(store);
 	while (!device_crashed() && !random_one_in(100)) {
 		guests_pass_time_wait(random_below(pace));
 		if (!device_crashed())
@@ -120,6 +138,8 @@ static void run_until_crash_wait(struct lvstore *store)
 	}
 	guests_stop_wait();
 	close_wait(store);
+	device_trouble(0);
+	guests_end_doubt();
 	count_crash(false);
 }
 
@@ -127,7 +147,7 @@ static void run_until_crash_wait(struct lvstore *store)
 static void empty_and_destroy_wait(struct lvstore *store)
 {
 	guests_stop_wait();
-	for (struct volume *volume = volumes; volume < volumes + MAX_VOLUMES; volume++) {
+	for (struct volume *volume = volumes; volume < volumes + SIM_VOLUMES; volume++) {
 		if (volume->existence)
 			CHECK_EQ(lvol_delete_wait(volume_find(volume), &err), 0);
 		volume->existence = ABSENT;
@@ -157,7 +177,10 @@ static void live_one_store_wait(void)
 	base = device_create_wait(&(struct device_options){
 		.size = overhead_bytes + (data_clusters + 1) * options.cluster_size,
 		.vouches = !random_one_in(4),
-		.unmap_poisons = random_one_in(4)});
+		.unmap_poisons = random_one_in(4),
+		.has_write_zeroes = !random_one_in(4),
+		.tells_holes = random_one_in(4),
+		.native_fua = random_one_in(2)});
 	image = image_create_wait((uint64_t)VOLUME_CLUSTERS * options.cluster_size);
 	if (lvstore_create_wait(base, &options, &store, &err) < 0)
 		FAIL("%s", err.message);
@@ -176,11 +199,24 @@ static int simulate_wait(void *power_cuts)
 	reactor_local.index = 0;
 	while (tally.power_cuts < *(uint64_t *)power_cuts)
 		live_one_store_wait();
-	printf("{\"power_cuts\": %" PRIu64 ", \"in_recovery\": %" PRIu64
-	       ", \"after_kill\": %" PRIu64 ", \"kills\": %" PRIu64 ", \"requests\": %" PRIu64
-	       ", \"full\": %" PRIu64 ", \"operations\": %" PRIu64 "}\n",
-	       tally.power_cuts, tally.in_recovery, tally.after_kill, tally.kills, tally.requests,
-	       tally.full, tally.operations);
+
+	json_auto_t *report = json_object();
+
+#define REPORT(field) json_object_set_new(report, #field, json_integer((json_int_t)tally.field))
+	REPORT(power_cuts);
+	REPORT(in_recovery);
+	REPORT(after_kill);
+	REPORT(kills);
+	REPORT(lost_caches);
+	REPORT(failed_flushes);
+	REPORT(failed_writes);
+	REPORT(full_bases);
+	REPORT(revivals);
+	REPORT(requests);
+	REPORT(full);
+	REPORT(operations);
+	json_dumpf(report, stdout, 0);
+	putchar('\n');
 	return 0;
 }
 

@@ -72,6 +72,20 @@ void model_forget_replaced(struct sector *sector, uint64_t from, uint64_t before
 			sector->values[i] = sector->values[--sector->count];
 }
 
+bool model_ever_held(const struct sector *sector, uint64_t stamp)
+{
+	for (unsigned i = 0; i < sector->count; i++)
+		if (sector->values[i].stamp == stamp)
+			return true;
+	return false;
+}
+
+void model_lose_cache(struct sector *sector)
+{
+	for (unsigned i = 0; i < sector->count; i++)
+		sector->values[i].replaced = NEVER;
+}
+
 void model_crash(struct sector *sector, enum crash crash)
 {
 	if (crash != CRASH_POWER_CUT || sector->count == 1)

@@ -1,5 +1,6 @@
 /*
- * A seeded simulation of the volume store under power cuts and kills. The store, its data path and
+ * A seeded simulation of the volume store under power cuts, kills and a failing disk.
+ * The store, its data path and
  * the bdev layer are the real ones. The device is simulated, and one thread plays both the control
  * thread and the only reactor, so that a seed always gives the same run.
  */
@@ -30,6 +31,9 @@ struct device_options {
 	uint64_t size;
 	bool vouches;	    /* for its cache */
 	bool unmap_poisons; /* otherwise an unmap does nothing */
+	bool has_write_zeroes;
+	bool tells_holes; /* takes each sector of zeros for one */
+	bool native_fua;
 };
 
 struct bdev *device_create_wait(const struct device_options *options);
@@ -44,6 +48,13 @@ void device_arm(enum crash crash, unsigned steps);
 void device_crash(enum crash crash);
 enum crash device_crashed(void);
 void device_revive(void);
+
+/*
+ * Trouble that the store outlives, once in so many steps or never (0): a cache that is lost, with a
+ * word or with a failed flush; a write that fails; a while with no space.
+ */
+void device_trouble(unsigned one_in);
+bool device_had_trouble(void); /* since then */
 void device_hurry(bool hurry); /* complete requests at once */
 
 /* model.c: what each sector of a volume may hold. Times come from model_tick(). */
@@ -70,11 +81,13 @@ void model_add_all(struct sector *sector, const struct sector *from);
  */
 bool model_saw(struct sector *sector, uint64_t stamp, uint64_t begun, uint64_t now);
 void model_forget_replaced(struct sector *sector, uint64_t from, uint64_t before);
+bool model_ever_held(const struct sector *sector, uint64_t stamp);
+void model_lose_cache(struct sector *sector); /* while requests are under way */
 void model_crash(struct sector *sector, enum crash crash);
 
 /* guest.c: volumes, and the requests on them. */
 
-#define MAX_VOLUMES 6
+#define SIM_VOLUMES 6
 #define VOLUME_CLUSTERS 66 /* two leaves */
 #define USED_CLUSTERS 4	   /* the first, and the last three */
 #define MAX_CLUSTER_SECTORS 128
@@ -93,7 +106,7 @@ struct volume {
 	struct sector sectors[MAX_SECTORS];
 };
 
-extern struct volume volumes[MAX_VOLUMES];
+extern struct volume volumes[SIM_VOLUMES];
 extern unsigned cluster_sectors;
 
 static inline unsigned used_sectors(void)
@@ -113,8 +126,10 @@ struct lvol *volume_find(const struct volume *volume);
 void volume_open_wait(struct volume *volume);
 void volume_close_wait(struct volume *volume);
 void volume_verify_wait(struct volume *volume);
-void guests_start(void);
+void guests_start(const struct lvstore *store);
+void guests_lose_cache(void);
 void guests_stop_wait(void);
+void guests_end_doubt(void); /* once the store has been closed */
 void guests_pass_time_wait(unsigned rounds);
 
 /* admin.c */
@@ -123,6 +138,7 @@ void admin_restore_size_wait(struct volume *volume);
 
 struct tally {
 	uint64_t power_cuts, kills, in_recovery, after_kill;
+	uint64_t lost_caches, failed_flushes, failed_writes, full_bases, revivals;
 	uint64_t requests, full, operations;
 };
 
