@@ -20,7 +20,7 @@ void model_set(struct sector *sector, uint64_t stamp)
 void model_begin_write(struct sector *sector, uint64_t stamp, uint64_t begun)
 {
 	CHECK(sector->count < MODEL_VALUES);
-	sector->values[sector->count++] = (struct value){stamp, begun, NEVER, NEVER};
+	sector->values[sector->count++] = (struct value){stamp, begun, NEVER, NEVER, false};
 }
 
 void model_end_write(struct sector *sector, uint64_t begun, uint64_t now, bool surely_written)
@@ -32,6 +32,12 @@ void model_end_write(struct sector *sector, uint64_t begun, uint64_t now, bool s
 		else if (surely_written && value->ended < begun)
 			value->replaced = MIN(value->replaced, now);
 	}
+}
+
+void model_fail_write(struct sector *sector, uint64_t begun)
+{
+	for (unsigned i = 0; i < sector->count; i++)
+		sector->values[i].failed |= sector->values[i].begun == begun;
 }
 
 static void add_once(struct sector *sector, uint64_t stamp)
@@ -60,7 +66,7 @@ bool model_saw(struct sector *sector, uint64_t stamp, uint64_t begun, uint64_t n
 		lasting |= value->stamp == stamp && value->replaced == NEVER;
 	}
 	for (struct value *value = sector->values; lasting && value < end; value++)
-		if (value->stamp != stamp && value->ended < begun)
+		if (value->stamp != stamp && value->ended < begun && !value->failed)
 			value->replaced = MIN(value->replaced, now);
 	return possible;
 }
@@ -88,6 +94,8 @@ void model_lose_cache(struct sector *sector)
 
 void model_crash(struct sector *sector, enum crash crash)
 {
+	for (unsigned i = 0; i < sector->count; i++)
+		sector->values[i].failed = false;
 	if (crash != CRASH_POWER_CUT || sector->count == 1)
 		return;
 

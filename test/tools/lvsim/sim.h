@@ -68,6 +68,7 @@ struct sector {
 		uint64_t stamp;
 		uint64_t begun, ended; /* the request that brought it */
 		uint64_t replaced;     /* from then on, only a power cut can bring it back */
+		bool failed;	       /* so a crash may bring it to light, whatever reads have seen */
 	} values[MODEL_VALUES];
 };
 
@@ -75,6 +76,7 @@ uint64_t model_tick(void);
 void model_set(struct sector *sector, uint64_t stamp);
 void model_begin_write(struct sector *sector, uint64_t stamp, uint64_t begun);
 void model_end_write(struct sector *sector, uint64_t begun, uint64_t now, bool surely_written);
+void model_fail_write(struct sector *sector, uint64_t begun);
 void model_add_all(struct sector *sector, const struct sector *from);
 
 /* False where the sector cannot have held that during the read. Otherwise it is taken into account.
