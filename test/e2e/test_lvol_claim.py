@@ -98,6 +98,7 @@ def second(disk, start_daemon):
 
 @pytest.mark.slow
 def test_a_second_daemon_writes_nothing_and_the_first_comes_back_after_a_kill(disk, first, second):
+    snapshot(first, "v", "s")  # commits the journal, which the first would otherwise do later
     before = disk.without_claim()
     disk.attach(second)
     assert store_names(second) == []

@@ -63,7 +63,9 @@ def test_simulated_power_cuts(power_cuts):
     assert "runtime error" not in run.stderr
     tally = json.loads(run.stdout)
     assert tally["power_cuts"] >= power_cuts
-    assert min(tally["in_recovery"], tally["after_kill"], tally["operations"]) > power_cuts / 10
+    often = ("in_recovery", "after_kill", "operations", "lost_caches", "failed_flushes", "full_bases")
+    assert min(tally[what] for what in often) > power_cuts / 10
+    assert min(tally["failed_writes"], tally["revivals"]) > power_cuts / 50
 
 
 @pytest.mark.slow
@@ -87,22 +89,26 @@ def test_every_completed_write_survives_kills_under_snapshots(daemon):
     assert store_tool("check", image_path(daemon)).stdout == "volume store lvs is sound\n"
 
 
-def test_a_copy_of_the_file_keeps_only_what_was_flushed(daemon):
+def test_a_copy_of_the_file_drops_unflushed_writes_that_could_hide_flushed_ones(daemon):
     """Nothing vouches for a copy: its last records could be ahead of their data."""
     create_store(daemon)
     create_volume(daemon, "v", 1)
+    write(daemon, "v", 0, b"x" * 16 * KIB)
+    snapshot(daemon, "v", "s")
     with attached(daemon, "v") as disk:
-        disk.write(0, b"x" * 16 * KIB)
-        disk.flush()
-        disk.write(16 * KIB, b"y" * 16 * KIB)
-        image = image_path(daemon).read_bytes()
+        disk.write(0, b"y" * 16 * KIB)
+        disk.write(16 * KIB, b"z" * 16 * KIB)
+        image = bytearray(image_path(daemon).read_bytes())
     daemon.restart()
+    # The store commits by itself within a second, which a slow test may have taken.
+    for at in range(image.index(struct.pack("<HHI", 3, 24, 1), JOURNAL) // BLOCK * BLOCK, MIB, BLOCK):
+        if image[at + 28]:
+            image[at + 28] = 0
+            struct.pack_into("<I", image, at, crc32c(image[at + 4 : at + BLOCK]))
     copy = daemon.dir / "copy.img"
     copy.write_bytes(image)
-    # The store commits by itself within a second, which a slow test may have taken.
-    overwrite(copy, JOURNAL + 4 * BLOCK, bytes(BLOCK))
     daemon.rpc("bdev_aio_create", name="copy", filename=str(copy))
-    assert contents(daemon, "v", 32 * KIB) == b"x" * 16 * KIB + bytes(16 * KIB)
+    assert contents(daemon, "v", 32 * KIB) == b"x" * 16 * KIB + b"z" * 16 * KIB
     open_base(daemon)
     assert "there is a volume store named lvs already" in daemon.log
 
@@ -261,7 +267,7 @@ def test_a_cluster_that_two_strangers_name_is_damage(daemon):
         write(daemon, name, 0, b"x" * MIB)
     daemon.kill()
     image = bytearray(image_path(daemon).read_bytes())
-    first, second = (image.index(struct.pack("<HHI", 3, 24, number), JOURNAL) for number in (1, 2))
+    first, second = (image.index(struct.pack("<HHI", 8, 24, number), JOURNAL) for number in (1, 2))
     image[second + 12 : second + 16] = image[first + 12 : first + 16]
     block = second // BLOCK * BLOCK
     struct.pack_into("<I", image, block, crc32c(image[block + 4 : block + BLOCK]))

@@ -163,7 +163,7 @@ static void done(struct bdev_io *io, int status)
 				acknowledged && io->op != BDEV_UNMAP &&
 					(request->begun > doubt_until ||
 					 request->flags & BDEV_IO_FUA));
-	for (unsigned i = 0; status == -EIO && i < request->count; i++)
+	for (unsigned i = 0; status && device_had_trouble() && i < request->count; i++)
 		model_fail_write(&volume->sectors[request->first + i], request->begun);
 	if (acknowledged && io->op == BDEV_FLUSH)
 		forget(volume, 0, used_sectors(), 0, request->begun);
