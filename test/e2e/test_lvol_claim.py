@@ -19,6 +19,7 @@ from harness.lvol import (
     create_store,
     create_volume,
     open_base,
+    snapshot,
     store_names,
     write,
 )
