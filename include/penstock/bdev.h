@@ -31,7 +31,7 @@ enum bdev_io_flag {
 	BDEV_IO_MAY_UNMAP = 1 << 1, /* write zeroes may free the space */
 	BDEV_IO_PAUSER = 1 << 2,    /* comes from the fiber that has paused this bdev, and passes */
 	BDEV_IO_BACKGROUND = 1 << 6, /* bdev_barrier_wait() does not wait for it */
-	BDEV_IO_LESSEE = 1 << 7,    /* comes from the fiber that renews its lease, and passes */
+	BDEV_IO_LESSEE = 1 << 7,     /* comes from the fiber that renews its lease, and passes */
 };
 
 struct bdev_channel;
@@ -356,7 +356,8 @@ int bdev_reset_wait(struct bdev *bdev);
 
 /*
  * Whether the block at `offset` has space behind it (1) or not (0), or an error. *length is cut to
- * the run of which the same is true. Blocks with no space read as zeros. A device that cannot tell is all mapped.
+ * the run of which the same is true. Blocks with no space read as zeros. A device that cannot tell
+ * is all mapped.
  */
 int bdev_extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t *length);
 

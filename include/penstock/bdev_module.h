@@ -49,7 +49,7 @@ struct bdev_channel {
 	struct bdev_pieces *pieces;
 	bool read_only;
 	uint32_t background_count; /* requests inside with BDEV_IO_BACKGROUND */
-	struct bdev_io_list held; /* arrived during a pause, or after the lease had run out */
+	struct bdev_io_list held;  /* arrived during a pause, or after the lease had run out */
 	struct bdev_lease lease;
 };
 

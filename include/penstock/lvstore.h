@@ -67,8 +67,8 @@ const unsigned char *lvstore_uuid(const struct lvstore *store);
 struct lvstore_info {
 	const struct bdev *base;
 	uint32_t version, block_size, cluster_size, granule_size;
-	uint64_t total_clusters; /* for data */
-	uint64_t free_clusters;	 /* neither used nor promised to a thick volume */
+	uint64_t total_clusters;    /* for data */
+	uint64_t free_clusters;	    /* neither used nor promised to a thick volume */
 	uint64_t clusters_to_clear; /* free already, but still to be cleared on the base */
 	uint64_t max_size;
 	uint32_t replayed_blocks, dropped_blocks; /* of the journal, when it was opened */

@@ -260,7 +260,8 @@ static bool find_space(struct mapper *mapper, const struct plan *plan, bool take
 	if (fits && mapper->reserve_is_short &&
 	    space_checkpoint_records(store) + records > store->reserved_records) {
 		bdev_io_list_append(&mapper->awaiting_room, request);
-	} else if (fits && space_spare(store, records, 0) - store->clearing_count >= takes_cluster) {
+	} else if (fits &&
+		   space_spare(store, records, 0) - store->clearing_count >= takes_cluster) {
 		return true;
 	} else if (request->op == BDEV_UNMAP && !fits) { /* only a hint */
 		bdev_hop_complete(request, 0);

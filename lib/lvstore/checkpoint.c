@@ -22,7 +22,8 @@ struct writer {
 static uint32_t next_cluster(const struct writer *writer)
 {
 	return space_next_for_checkpoint(
-		writer->store, writer->cluster_count ? writer->clusters[writer->cluster_count - 1] : 0);
+		writer->store,
+		writer->cluster_count ? writer->clusters[writer->cluster_count - 1] : 0);
 }
 
 static void take_cluster(struct writer *writer)

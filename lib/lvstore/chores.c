@@ -38,7 +38,8 @@ static int commit_durably_wait(struct commit *commit, struct error *err)
 		if (rc == -EAGAIN)
 			rc = store_repair_wait(store, err) ?: -ESTALE;
 		else
-			rc = rc < 0 ? store_check_writable(store, err) : store_flush_wait(store, err);
+			rc = rc < 0 ? store_check_writable(store, err)
+				    : store_flush_wait(store, err);
 		if (rc != -ESTALE)
 			return rc;
 	}

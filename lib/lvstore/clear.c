@@ -64,7 +64,8 @@ static bool is_dirty(const struct arena *arena, uint32_t cluster)
 static uint32_t find_dirty(const struct arena *arena, uint32_t from, uint32_t end)
 {
 	for (; from < end; from = (from | 63) + 1) {
-		uint64_t known = arena->clusters_taken[from / 64] | arena->clusters_zeroed[from / 64];
+		uint64_t known =
+			arena->clusters_taken[from / 64] | arena->clusters_zeroed[from / 64];
 
 		if (~known >> from % 64)
 			return from + lowest_bit(~known >> from % 64);
@@ -185,7 +186,8 @@ static void clear_run_wait(struct round *round, struct run *run)
 
 static void rest_after(const struct round *round)
 {
-	uint64_t us = round->failed ? MAX_REST_US : MIN(round->work_us * REST_PER_WORK, MAX_REST_US);
+	uint64_t us =
+		round->failed ? MAX_REST_US : MIN(round->work_us * REST_PER_WORK, MAX_REST_US);
 
 	if (round->failed || (round->wrote && round->work_us >= SLOW_ROUND_US))
 		timer_start(&round->store->mapper->clearing_rest,
@@ -208,14 +210,16 @@ static void end_round(void *arg)
 		}
 		if (run->zeroed) {
 			store->zeroed_count += run->count;
-			store->lowest_zeroed_cluster = MIN(store->lowest_zeroed_cluster, run->first);
+			store->lowest_zeroed_cluster =
+				MIN(store->lowest_zeroed_cluster, run->first);
 		}
 	}
 	if (round->freed)
 		store_once(store->to_clear_count, store->to_clear_count - store->clearing_count);
 	else
 		store->stock_wanted =
-			round->wrote ? 0 : MIN(stock_wanted(store) * STOCK_GROWTH, MAX_STOCK_CLUSTERS);
+			round->wrote ? 0
+				     : MIN(stock_wanted(store) * STOCK_GROWTH, MAX_STOCK_CLUSTERS);
 	store->clearing_count = 0;
 	rest_after(round);
 }
@@ -237,7 +241,8 @@ void clear_round_wait(struct lvstore *store)
 		any_zeroed |= round.runs[i].zeroed;
 	}
 	round.work_us = env_ticks_to_ns(env_ticks() - start_ticks) / 1000;
-	if (any_zeroed && (store_flush_wait(store, NULL) < 0 || store_cache_losses(store) != losses))
+	if (any_zeroed &&
+	    (store_flush_wait(store, NULL) < 0 || store_cache_losses(store) != losses))
 		for (unsigned i = 0; i < round.run_count; i++)
 			round.runs[i].zeroed = false;
 	mapper_call_wait(store, end_round, &round);

@@ -71,7 +71,7 @@ struct lvstore {
 	uint64_t all_granules;
 	struct bdev_desc *base;
 	struct mapper *mapper;
-	bool vouched; /* the base can tell a restart from a power cut */
+	bool vouched;		  /* the base can tell a restart from a power cut */
 	uint32_t cache_losses;	  /* atomic: failed flushes, and losses that the base has told of */
 	uint32_t losses_absorbed; /* those of them that the maps and the guests know of */
 	bool journal_is_lost;	  /* so that no flush may succeed until the repair */

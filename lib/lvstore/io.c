@@ -4,8 +4,8 @@
  * would change the map goes to the mapper.
  *
  * A request can be divided only twice. A read or a write is divided into runs of one source, or
- * at clusters where it changes the map, and then at granules if the map has changed meanwhile. Write
- * zeroes is divided at clusters and at granules, and an unmap at leaves and at clusters.
+ * at clusters where it changes the map, and then at granules if the map has changed meanwhile.
+ * Write zeroes is divided at clusters and at granules, and an unmap at leaves and at clusters.
  */
 #include "internal.h"
 

@@ -91,7 +91,7 @@ struct mapper {
 	struct bdev_io_list waiting;
 	struct bdev_io_list starved;	   /* until a fiber has been the writer */
 	struct bdev_io_list awaiting_room; /* for metadata on the base; until upkeep has tried */
-	struct bdev_io_list fenced;  /* by a merge */
+	struct bdev_io_list fenced;	   /* by a merge */
 	struct log_limit full_log_limit;
 
 	struct chore chores[CHORE_COUNT];

@@ -28,20 +28,21 @@ void store_note_damage(struct lvstore *store, int status)
 {
 	store_once(store->read_only, true);
 	store->damage_count++;
-	log_error("volume store %s cannot apply a record (%s), and is read-only until it is opened again",
-		  store->super.name, strerror(-status));
+	log_error(
+		"volume store %s cannot apply a record (%s), and is read-only until it is opened again",
+		store->super.name, strerror(-status));
 }
 
 int store_check_writable(const struct lvstore *store, struct error *err)
 {
 	if (!load_once(store->read_only) || load_once(store->reviving))
 		return 0;
-	return error_set(
-		err, -EROFS, "volume store %s is read-only, because %s", store->super.name,
-		store->damage_count		  ? "it is damaged; copy its volumes to another store"
-		: bdev_of(store->base)->read_only ? "its base is"
-						  : "it could not write its metadata; repair its base, "
-						    "then call bdev_lvol_revive_lvstore");
+	return error_set(err, -EROFS, "volume store %s is read-only, because %s", store->super.name,
+			 store->damage_count ? "it is damaged; copy its volumes to another store"
+			 : bdev_of(store->base)->read_only
+				 ? "its base is"
+				 : "it could not write its metadata; repair its base, "
+				   "then call bdev_lvol_revive_lvstore");
 }
 
 void store_note_base_full(struct lvstore *store)
@@ -138,8 +139,9 @@ static void absorb_losses(struct lvstore *store)
 
 	if (losses == store->losses_absorbed)
 		return;
-	log_warning("volume store %s may have lost unflushed writes, so each volume's next flush fails",
-		    store->super.name);
+	log_warning(
+		"volume store %s may have lost unflushed writes, so each volume's next flush fails",
+		store->super.name);
 	take_back_uncommitted(store);
 	for (size_t i = 0; i < store->volume_count; i++)
 		if (store->volumes[i]->disk)

@@ -15,7 +15,8 @@ static int allocate_wait(struct lvstore *store, uint64_t offset, uint64_t end)
 	for (uint64_t length; offset < end; offset += length) {
 		length = end - offset;
 		if (bdev_extent_wait(store->base, offset, &length) == 0 &&
-		    bdev_io_wait(store->base, BDEV_WRITE_ZEROES, 0, NULL, offset, length) == -ENOSPC)
+		    bdev_io_wait(store->base, BDEV_WRITE_ZEROES, 0, NULL, offset, length) ==
+			    -ENOSPC)
 			return -ENOSPC;
 	}
 	return 0;

@@ -63,7 +63,14 @@ def test_simulated_power_cuts(power_cuts):
     assert "runtime error" not in run.stderr
     tally = json.loads(run.stdout)
     assert tally["power_cuts"] >= power_cuts
-    often = ("in_recovery", "after_kill", "operations", "lost_caches", "failed_flushes", "full_bases")
+    often = (
+        "in_recovery",
+        "after_kill",
+        "operations",
+        "lost_caches",
+        "failed_flushes",
+        "full_bases",
+    )
     assert min(tally[what] for what in often) > power_cuts / 10
     assert min(tally["failed_writes"], tally["revivals"]) > power_cuts / 50
 
@@ -101,7 +108,9 @@ def test_a_copy_of_the_file_drops_unflushed_writes_that_could_hide_flushed_ones(
         image = bytearray(image_path(daemon).read_bytes())
     daemon.restart()
     # The store commits by itself within a second, which a slow test may have taken.
-    for at in range(image.index(struct.pack("<HHI", 3, 24, 1), JOURNAL) // BLOCK * BLOCK, MIB, BLOCK):
+    for at in range(
+        image.index(struct.pack("<HHI", 3, 24, 1), JOURNAL) // BLOCK * BLOCK, MIB, BLOCK
+    ):
         if image[at + 28]:
             image[at + 28] = 0
             struct.pack_into("<I", image, at, crc32c(image[at + 4 : at + BLOCK]))

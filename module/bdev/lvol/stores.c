@@ -183,9 +183,10 @@ static int revive_wait(const void *args, json_t **result, struct error *err)
 	return with_store_wait(args, lvstore_revive_wait, err);
 }
 
-RPC_METHOD(bdev_lvol_revive_lvstore, revive_wait, struct store_args, RPC_RUNTIME,
-	   "Makes a volume store that could not write its metadata writable again, under its guests.",
-	   STORE_PARAMS);
+RPC_METHOD(
+	bdev_lvol_revive_lvstore, revive_wait, struct store_args, RPC_RUNTIME,
+	"Makes a volume store that could not write its metadata writable again, under its guests.",
+	STORE_PARAMS);
 
 struct rename_args {
 	const char *old_name, *new_name;
@@ -220,7 +221,8 @@ static json_t *describe(const struct lvstore *store)
 		info.base->name, "total_data_clusters", rpc_json_u64(info.total_clusters),
 		"free_clusters", rpc_json_u64(info.free_clusters), "block_size", info.block_size,
 		"cluster_size", info.cluster_size, "max_growable_size", rpc_json_u64(info.max_size),
-		"clusters_to_clear", rpc_json_u64(info.clusters_to_clear), "read_only", info.read_only, "damaged", info.damage_count != 0);
+		"clusters_to_clear", rpc_json_u64(info.clusters_to_clear), "read_only",
+		info.read_only, "damaged", info.damage_count != 0);
 }
 
 static int list(const void *data, json_t **result, struct error *err)

@@ -105,7 +105,7 @@ static void delete_wait(struct volume *volume)
 
 /* From that sector on, the volume takes the contents of `from` if the operation has happened. */
 static void replace_sectors_wait(struct volume *volume, unsigned first, const struct volume *from,
-			    int rc)
+				 int rc)
 {
 	bool happened = succeeded_wait(rc);
 	struct sector zeros;

@@ -261,8 +261,10 @@ static void destroy_wait(struct bdev *bdev)
 	(void)bdev;
 }
 
-static const struct bdev_ops device_ops = {
-	.submit = submit, .extent_wait = extent_wait, .cache_id = cache_id, .destroy_wait = destroy_wait};
+static const struct bdev_ops device_ops = {.submit = submit,
+					   .extent_wait = extent_wait,
+					   .cache_id = cache_id,
+					   .destroy_wait = destroy_wait};
 
 static struct bdev *register_wait(struct bdev *bdev, const struct bdev_ops *ops, const char *name,
 				  uint64_t size)

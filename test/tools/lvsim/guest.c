@@ -159,10 +159,10 @@ static void done(struct bdev_io *io, int status)
 	if (io->op == BDEV_READ && acknowledged)
 		check_data(volume, request->first, request->count, request->data, request->begun);
 	for (unsigned i = 0; io->op != BDEV_READ && i < request->count; i++)
-		model_end_write(&volume->sectors[request->first + i], request->begun, now,
-				acknowledged && io->op != BDEV_UNMAP &&
-					(request->begun > doubt_until ||
-					 request->flags & BDEV_IO_FUA));
+		model_end_write(
+			&volume->sectors[request->first + i], request->begun, now,
+			acknowledged && io->op != BDEV_UNMAP &&
+				(request->begun > doubt_until || request->flags & BDEV_IO_FUA));
 	for (unsigned i = 0; status && device_had_trouble() && i < request->count; i++)
 		model_fail_write(&volume->sectors[request->first + i], request->begun);
 	if (acknowledged && io->op == BDEV_FLUSH)

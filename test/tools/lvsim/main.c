@@ -33,7 +33,7 @@ bool reactors_avoid(cpu_set_t *cores)
 
 /* The clock must not decide anything; see build.mk. */
 
-void __wrap_fiber_share_wait(void);	      /* NOLINT: the linker's name */
+void __wrap_fiber_share_wait(void);		 /* NOLINT: the linker's name */
 uint64_t __wrap_env_ticks_to_ns(uint64_t ticks); /* NOLINT */
 
 void __wrap_fiber_share_wait(void) /* NOLINT */

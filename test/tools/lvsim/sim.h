@@ -68,7 +68,7 @@ struct sector {
 		uint64_t stamp;
 		uint64_t begun, ended; /* the request that brought it */
 		uint64_t replaced;     /* from then on, only a power cut can bring it back */
-		bool failed;	       /* so a crash may bring it to light, whatever reads have seen */
+		bool failed; /* so a crash may bring it to light, whatever reads have seen */
 	} values[MODEL_VALUES];
 };
 
