@@ -19,8 +19,8 @@
 #define VIRTQ_BATCH 32
 
 /*
- * A batch also ends once its indirect tables have this many descriptors. The driver can then refill
- * some tables while we read others, and other queues wait no longer than for small requests.
+ * A batch also ends once its chains have this many descriptors. The driver can then write some
+ * chains while we read others, and other queues wait no longer than for small requests.
  */
 #define VIRTQ_BATCH_DESCRIPTORS 384
 

@@ -4,6 +4,9 @@
 #include <penstock/iov.h>
 #include <string.h>
 
+#define SHORT_CHAIN 3
+#define LOOK_AHEAD 32 /* descriptors */
+
 static const char outside_memory[] = "a descriptor points outside the guest's memory";
 static const char too_long[] = "a descriptor chain is too long, or loops";
 
@@ -137,6 +140,10 @@ bool chain_add_split(struct virtq *queue, struct virtq_request *request, struct 
 		} else if (!(flags & VRING_DESC_F_NEXT)) {
 			return true;
 		}
+		/* Each step must wait for the one before, but drivers mostly link in order. */
+		if (steps >= SHORT_CHAIN)
+			prefetch_for_read((void *)((uintptr_t)table.host +
+						   (next + LOOK_AHEAD) * sizeof(descriptor)));
 		if (!read_entry(queue, &table, next, &descriptor))
 			return false;
 	}

@@ -84,6 +84,8 @@ static unsigned read_heads(struct virtq *queue, struct descriptor *heads, unsign
 			heads[seen++] = descriptor;
 			if (!prefetch_chain(&window, descriptor, true, &budget))
 				break;
+		} else if (!--budget) {
+			break;
 		}
 		is_head = !(flags_of(descriptor, true) & VRING_DESC_F_NEXT);
 		position = packed_advance(position, 1, size);

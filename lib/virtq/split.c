@@ -98,7 +98,7 @@ unsigned split_fetch(struct virtq *queue, struct virtq_request **requests, unsig
 
 	const uint16_t *free_slot = queue->free_slots + queue->free_count;
 	struct virtq_record *records = queue->records->slots;
-	uint32_t order = queue->order;
+	uint32_t order = queue->order, segments = 0;
 
 	for (taken = 0; taken < count; taken++) {
 		uint16_t slot = *--free_slot;
@@ -108,6 +108,9 @@ unsigned split_fetch(struct virtq *queue, struct virtq_request **requests, unsig
 			if (!take_any(queue, request, heads[taken]))
 				break;
 			window = queue->window;
+			/* The length of a direct chain shows only once it has been followed. */
+			if ((segments += request->count) >= VIRTQ_BATCH_DESCRIPTORS)
+				count = taken + 1;
 		}
 		request->id = ids[taken];
 		records[slot].descriptor.address = ids[taken];

@@ -280,6 +280,25 @@ TEST_BOTH_RINGS(every_bit_of_a_scattered_table_means_what_the_specification_says
 	tear_down_wait();
 }
 
+/* In a large region, the room that is left after a buffer does not show a length that wraps. */
+TEST(an_empty_buffer_in_a_huge_region_may_end_a_table)
+{
+	struct buffer buffers[6];
+
+	for (unsigned i = 0; i < ARRAY_SIZE(buffers); i++)
+		buffers[i] = (struct buffer){REGION_EDGE, 16, i == 5};
+	set_up(driver_create(1, false, false, 0));
+	driver->memory.regions[1].size = 1024 * GiB;
+
+	struct offer *offer = driver_offer(driver, buffers, ARRAY_SIZE(buffers), 0);
+
+	change_entry(&offer->table[3], 8 * sizeof(struct raw_descriptor) + 1);
+	CHECK(reinterpret(offer) && offer->count == 4);
+	drain();
+	driver->memory.regions[1].size = REGION_SIZE;
+	tear_down_wait();
+}
+
 TEST_BOTH_RINGS(completions_show_only_once_published)
 {
 	set_up(driver_create(8, packed, false, 0));
