@@ -9,6 +9,8 @@ static void finished(struct bdev_io *io, int status)
 	struct request *request = container_of(io, struct request, io);
 
 	job_finish(request->job, request, status);
+	if (unlikely(options.interrupts))
+		poller_start(&request->job->poller);
 }
 
 static void submit(struct job *job, struct request *const *requests, unsigned count)

@@ -28,13 +28,16 @@ static int queue_request(struct job *job, struct request *request)
 	if (request->io.op == BDEV_FLUSH)
 		return nvme_queue_flush(job->queue, drive->ns.id, request);
 
-	struct dma_segment segment = {drive->iova + ((char *)request->iov.iov_base - drive->memory),
-				      request->io.length};
+	const struct iovec *iov = request->io.iov;
+	struct dma_segment segments[MAX_SEGMENTS];
 
-	return nvme_queue_transfer(job->queue,
-				   request->io.op == BDEV_READ ? NVME_IO_READ : NVME_IO_WRITE,
-				   drive->ns.id, request->offset >> shift,
-				   request->io.length >> shift, 0, &segment, 1, request);
+	for (unsigned i = 0; i < request->io.iov_count; i++)
+		segments[i] = (struct dma_segment){
+			drive->iova + ((char *)iov[i].iov_base - drive->memory), iov[i].iov_len};
+	return nvme_queue_transfer(
+		job->queue, request->io.op == BDEV_READ ? NVME_IO_READ : NVME_IO_WRITE,
+		drive->ns.id, request->offset >> shift, request->io.length >> shift, 0, segments,
+		request->io.iov_count, request);
 }
 
 static void submit(struct job *job, struct request *const *requests, unsigned count)
@@ -75,10 +78,12 @@ static int open_controller(struct disk *disk, struct error *err)
 	if (rc)
 		return rc == -ENOENT ? error_set(err, rc, "it has no namespace") : rc;
 	if (info->queue_count < disk->job_count)
-		return error_set(err, -ERANGE, "it has only %u queues; use fewer cores",
+		return error_set(err, -ERANGE, "it has only %u queues; use fewer jobs",
 				 info->queue_count);
 	if (options.io_bytes > info->max_transfer)
 		return error_set(err, -ERANGE, "it takes -o up to %u", info->max_transfer);
+	if (segment_count() > 1 && (options.io_bytes | options.segment_bytes) % NVME_MIN_PAGE_SIZE)
+		return error_set(err, -EINVAL, "it needs -o and --scatter to be whole pages of 4K");
 	disk->block_size = 1U << drive->ns.block_shift;
 	disk->size = drive->ns.block_count << drive->ns.block_shift;
 	return 0;

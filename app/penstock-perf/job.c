@@ -1,16 +1,20 @@
 /*
- * A job on its reactor: a closed loop, in which each request that finishes is sent again.
+ * A job on its reactor. Either each request that finishes is sent again at once, or requests arrive
+ * at a given rate and at random times, whatever the disk does.
  *
  * The clock is read once for a batch. A latency runs from the poll that submitted a request to the
- * one that found it finished, so the mean is always the depth over the rate.
+ * one that found it finished. Where an arrival finds the whole depth in flight, its wait counts
+ * too.
  */
 #include "perf.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <penstock/env.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/random.h>
 
 #define PAGE_BYTES 4096
@@ -48,6 +52,19 @@ static int count_positions(struct job *job, struct error *err)
 	return 0;
 }
 
+/* The last part of the buffer comes first, so that no segment can be joined to the next. */
+static void divide_buffer(struct request *request, struct iovec *segments)
+{
+	request->io.iov = segments;
+	request->io.iov_count = segment_count();
+	for (size_t left = request->buffer.iov_len; left;) {
+		size_t length = MIN(left, options.segment_bytes);
+
+		left -= length;
+		*segments++ = (struct iovec){(char *)request->buffer.iov_base + left, length};
+	}
+}
+
 int job_prepare(struct job *job, struct error *err)
 {
 	if (count_positions(job, err))
@@ -58,6 +75,8 @@ int job_prepare(struct job *job, struct error *err)
 	job->random = job->salt;
 	job->requests = zalloc_aligned(options.depth * sizeof(*job->requests));
 	job->batch = zalloc_aligned(2 * options.depth * sizeof(*job->batch));
+	job->arrivals.idle = zalloc_aligned(options.depth * sizeof(*job->arrivals.idle));
+	job->segments = zalloc_aligned(sizeof(*job->segments) * options.depth * segment_count());
 	for (unsigned i = 0; i < options.depth; i++) {
 		struct request *request = &job->requests[i];
 
@@ -67,10 +86,9 @@ int job_prepare(struct job *job, struct error *err)
 		request->io.length = request->io.op == BDEV_FLUSH ? 0 : options.io_bytes;
 		if (!has_payload())
 			continue;
-		request->iov =
+		request->buffer =
 			(struct iovec){job->buffers + i * options.io_bytes, options.io_bytes};
-		request->io.iov = &request->iov;
-		request->io.iov_count = 1;
+		divide_buffer(request, job->segments + (size_t)i * segment_count());
 	}
 	/* Some devices take a short cut with zeros. */
 	for (size_t i = 0; i < job_buffer_bytes() / sizeof(uint64_t); i++)
@@ -82,6 +100,8 @@ void job_destroy(struct job *job)
 {
 	free(job->requests);
 	free(job->batch);
+	free(job->arrivals.idle);
+	free(job->segments);
 }
 
 void job_fail(struct job *job, int code, const char *format, ...)
@@ -154,56 +174,160 @@ static void account(struct job *job, struct request *const *requests, unsigned c
 	latency_add(&job->result.latency, now - started, alike);
 }
 
-static unsigned poll_job(struct poller *poller)
+static bool may_send(const struct job *job)
 {
-	struct job *job = container_of(poller, struct job, poller);
-	const struct disk_ops *ops = job->disk->ops;
+	return likely(!job->stopping && (!job->failed || options.survive_errors));
+}
 
-	if (ops->reap)
-		ops->reap(job);
+static void send_batch(struct job *job, struct request *const *requests, unsigned count)
+{
+	if (!options.workload->verifies)
+		choose(job, requests, count);
+	store_once(job->in_flight, job->in_flight + count);
+	job->disk->ops->submit(job, requests, count);
+}
 
+/* A request may finish while others are being submitted, so those are listed apart from `batch`. */
+static struct request **spare_list(const struct job *job)
+{
+	return job->batch + options.depth;
+}
+
+/* The gaps are exponential, like those between the requests of independent users. */
+static void draw_arrival(struct job *job)
+{
+	double uniform = (double)((next_random(&job->random) >> 11) + 1) / (double)BIT(53);
+
+	job->arrivals.next_ticks +=
+		(uint64_t)(-log(uniform) * (double)env_ticks_per_second() / job->disk->rate);
+}
+
+static unsigned send_arrivals(struct job *job)
+{
+	struct arrivals *arrivals = &job->arrivals;
+	struct request **requests = spare_list(job);
+	uint64_t now = env_ticks();
+	unsigned count = 0;
+
+	for (; arrivals->next_ticks <= now && arrivals->idle_count; draw_arrival(job)) {
+		requests[count] = arrivals->idle[--arrivals->idle_count];
+		requests[count++]->started_ticks = arrivals->overdue ? arrivals->next_ticks : now;
+	}
+	arrivals->overdue = arrivals->next_ticks <= now;
+	if (count)
+		send_batch(job, requests, count);
+	return count;
+}
+
+/* Takes requests that are ready to be sent. */
+static void reuse(struct job *job, struct request *const *requests, unsigned count)
+{
+	if (!job->disk->rate) {
+		send_batch(job, requests, count);
+		return;
+	}
+	for (unsigned i = 0; i < count; i++)
+		job->arrivals.idle[job->arrivals.idle_count++] = requests[i];
+}
+
+static unsigned take_finished(struct job *job)
+{
+	struct request **requests = spare_list(job);
 	unsigned count = job->batch_count;
 
 	if (!count)
 		return 0;
-
-	/* A request may finish while the batch is being submitted, so that is done from a copy. */
-	struct request **requests = job->batch + options.depth;
-
 	memcpy(requests, job->batch, count * sizeof(*requests));
 	job->batch_count = 0;
 	account(job, requests, count, env_ticks());
 	store_once(job->completions, job->completions + count);
-	if (unlikely(job->stopping || (job->failed && !options.survive_errors))) {
-		store_once(job->in_flight, job->in_flight - count);
+	store_once(job->in_flight, job->in_flight - count);
+	if (!may_send(job))
 		return count;
+	for (unsigned i = 0; options.workload->verifies && i < count; i++)
+		verify_advance(requests[i]);
+	reuse(job, requests, count);
+	return count;
+}
+
+/* Stops polling until the disk interrupts or the next request arrives, as an idle guest does. */
+static void doze(struct job *job)
+{
+	const struct disk_ops *ops = job->disk->ops;
+	struct arrivals *arrivals = &job->arrivals;
+
+	if (ops->want_interrupt) {
+		ops->want_interrupt(job, true);
+		ops->reap(job);
+		if (job->batch_count) {
+			ops->want_interrupt(job, false);
+			return;
+		}
+	} else if (ops->reap && job->in_flight) {
+		return;
 	}
-	if (options.workload->verifies)
-		for (unsigned i = 0; i < count; i++)
-			verify_advance(requests[i]);
-	else
-		choose(job, requests, count);
-	ops->submit(job, requests, count);
+	if (job->disk->rate && may_send(job) && !arrivals->overdue)
+		timer_start(&arrivals->timer, arrivals->next_ticks);
+	poller_stop(&job->poller);
+}
+
+static void interrupted(struct watch *watch, uint32_t events)
+{
+	struct job *job = container_of(watch, struct job, interrupt);
+
+	(void)events;
+	job->disk->ops->want_interrupt(job, false);
+	poller_start(&job->poller);
+}
+
+static void arrival_is_due(struct timer *timer)
+{
+	poller_start(&container_of(timer, struct job, arrivals.timer)->poller);
+}
+
+static unsigned poll_job(struct poller *poller)
+{
+	struct job *job = container_of(poller, struct job, poller);
+
+	if (job->disk->ops->reap)
+		job->disk->ops->reap(job);
+
+	unsigned count = take_finished(job);
+
+	if (job->disk->rate && may_send(job))
+		count += send_arrivals(job);
+	if (!count && options.interrupts)
+		doze(job);
 	return count;
 }
 
 void job_start(struct job *job)
 {
-	struct request **requests = job->batch + options.depth;
+	struct request **requests = spare_list(job);
+	const struct disk *disk = job->disk;
 
-	job->began_ticks = env_ticks();
-	for (unsigned i = 0; i < options.depth; i++) {
+	job->began_ticks = job->arrivals.next_ticks = env_ticks();
+	job->poller.poll = poll_job;
+	job->interrupt.ready = interrupted;
+	job->arrivals.timer.expired = arrival_is_due;
+	if (options.interrupts && disk->ops->want_interrupt) {
+		int rc = watch_start(&job->interrupt, job->interrupt_fd, EPOLLIN | EPOLLET);
+
+		if (rc) {
+			job_fail(job, rc, "cannot wait for its interrupts: %s", strerror(-rc));
+			return;
+		}
+	}
+	for (unsigned i = 0; i < disk->depth; i++) {
 		requests[i] = &job->requests[i];
 		requests[i]->started_ticks = job->began_ticks;
 		if (options.workload->verifies)
 			verify_begin(requests[i]);
 	}
-	if (!options.workload->verifies)
-		choose(job, requests, options.depth);
-	store_once(job->in_flight, options.depth);
-	job->poller.poll = poll_job;
+	if (disk->rate)
+		draw_arrival(job);
 	poller_start(&job->poller);
-	job->disk->ops->submit(job, requests, options.depth);
+	reuse(job, requests, disk->depth);
 }
 
 void job_begin_counting(struct job *job)
@@ -220,5 +344,7 @@ void job_stop(struct job *job)
 
 void job_detach(struct job *job)
 {
+	watch_stop(&job->interrupt);
+	timer_stop(&job->arrivals.timer);
 	poller_stop(&job->poller);
 }

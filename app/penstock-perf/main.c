@@ -2,6 +2,7 @@
 #include "perf.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <penstock/env.h>
 #include <penstock/log.h>
 #include <unistd.h>
@@ -29,7 +30,9 @@ static int open_disk_wait(struct disk *disk, unsigned *next_reactor, struct erro
 	if (!(disk->ops->ops & BIT(options.workload->op)))
 		return error_set(err, -ENOTSUP, "-w %s is for bdevs; attach it as one",
 				 options.workload->name);
-	disk->job_count = options.every_core ? reactor_count() : 1;
+	disk->depth = disk->depth ?: options.depth;
+	disk->rate = disk->rate ?: options.rate;
+	disk->job_count = options.queues ?: options.every_core ? reactor_count() : 1;
 	disk->jobs = zalloc_aligned(disk->job_count * sizeof(*disk->jobs));
 	for_each_job(job, disk) {
 		job->disk = disk;
@@ -147,6 +150,8 @@ static void take_survey(struct survey *survey)
 			if (load_once(job->in_flight) && !abandoned) {
 				survey->busy = true;
 				check_for_stall(job);
+			} else {
+				job->seen_ticks = 0;
 			}
 			survey->completions += load_once(job->completions);
 		}
@@ -175,6 +180,16 @@ static void watch_wait(struct survey *survey, uint64_t duration_us, uint64_t pro
 	}
 }
 
+/* NAN where no process is watched, or it has gone. */
+static double watched_seconds(void)
+{
+	struct timespec time;
+
+	if (!options.watched_pid || clock_gettime(options.watched_clock, &time))
+		return NAN;
+	return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
 static int measure_wait(struct error *err)
 {
 	struct survey survey = {0};
@@ -184,13 +199,18 @@ static int measure_wait(struct error *err)
 		watch_wait(&survey, options.warmup_us, 0);
 		call_jobs_wait(job_begin_counting);
 	}
+
+	uint64_t began_ticks = env_ticks();
+	double watched = watched_seconds();
+
 	watch_wait(&survey, options.run_us, options.progress_us);
+	watched = (watched_seconds() - watched) * 1e6 / (double)MAX(us_since(began_ticks), 1U);
 	call_jobs_wait(job_stop);
 	for (take_survey(&survey); survey.busy; take_survey(&survey))
 		fiber_sleep_wait(DRAIN_PERIOD_US);
 	call_jobs_wait(job_detach);
 	take_survey(&survey); /* the last request to come back may have failed */
-	if (report_results(err) && !survey.failure.code)
+	if (report_results(watched, err) && !survey.failure.code)
 		return err->code;
 	*err = survey.failure;
 	return err->code;

@@ -7,6 +7,9 @@
 
 #define US_PER_S 1000000
 #define MAX_SECONDS 1e7
+#define MIN_RATE 0.001
+#define MAX_RATE 1e8
+#define MAX_QUEUES 256
 #define UNSET UINT32_MAX
 
 struct options options;
@@ -25,9 +28,17 @@ static const struct workload workloads[] = {
 };
 
 enum {
-	KEY_NVME = FLAG_FIRST_LONG,
+	KEY_CPU_OF = FLAG_FIRST_LONG,
+	KEY_DIRECT,
+	KEY_DISK_DEPTH,
+	KEY_DISK_RATE,
+	KEY_INTERRUPTS,
+	KEY_NVME,
 	KEY_OUTPUT_JSON,
 	KEY_PACKED,
+	KEY_QUEUES,
+	KEY_RATE,
+	KEY_SCATTER,
 	KEY_SPAN,
 	KEY_VHOST_BLK,
 	KEY_VHOST_SCSI,
@@ -44,12 +55,22 @@ static const struct flag table[] = {
 	{'t', "time", "SECONDS", "measure for this long; may have a fraction"},
 	{KEY_WARMUP, "warmup", "SECONDS", "run for this long first"},
 	{KEY_SPAN, "span", "BYTES", "use only this much of each disk"},
+	{KEY_SCATTER, "scatter", "BYTES",
+	 "send data in segments of this size, which do not adjoin"},
+	{KEY_RATE, "rate", "IOPS",
+	 "each job offers this many a second, at random times, and sleeps"},
+	{KEY_INTERRUPTS, "interrupts", NULL, "sleep until requests finish, rather than poll"},
 	{'T', "bdev", "NAME", "load this bdev (default: every one that is unclaimed)"},
 	{KEY_VHOST_BLK, "vhost-blk", "SOCKET", "load a vhost-user-blk back end"},
 	{KEY_VHOST_SCSI, "vhost-scsi", "SOCKET", "load target 0 of a vhost-user-scsi back end"},
 	{KEY_PACKED, "packed", NULL, "use packed rings for those two"},
+	{KEY_DIRECT, "direct-descriptors", NULL, "and no indirect tables, unlike Linux"},
 	{KEY_NVME, "nvme", "ADDRESS", "load a PCI drive or a vfio-user folder, with no bdev layer"},
+	{KEY_DISK_DEPTH, "disk-depth", "COUNT", "less than -q, for the disk that was named last"},
+	{KEY_DISK_RATE, "disk-rate", "IOPS", "--rate, for the disk that was named last"},
 	{'C', "every-core", NULL, "give each disk a job on every core, not on one"},
+	{KEY_QUEUES, "queues", "COUNT", "give each disk this many jobs, each with its own queue"},
+	{KEY_CPU_OF, "cpu-of", "PID", "report how much of a core this process uses meanwhile"},
 	{'f', "continue-on-failure", NULL, "count failed requests, and go on"},
 	{'k', "stall-timeout", "SECONDS",
 	 "give up on a job that stands still (default: 60; 0: never)"},
@@ -115,6 +136,26 @@ static int parse_seconds(const char *text, uint64_t *us, struct error *err)
 	return 0;
 }
 
+static int parse_rate(const char *text, double *rate, struct error *err)
+{
+	char *end;
+
+	*rate = strtod(text, &end);
+	if (*end || !(*rate >= MIN_RATE && *rate <= MAX_RATE))
+		return error_set(err, -EINVAL, "'%s' is not a rate from %g to %.0f", text, MIN_RATE,
+				 MAX_RATE);
+	return 0;
+}
+
+static int parse_process(const char *text, struct error *err)
+{
+	if (parse_count(text, 1, INT32_MAX, &options.watched_pid, err))
+		return err->code;
+	if (clock_getcpuclockid((pid_t)options.watched_pid, &options.watched_clock))
+		return error_set(err, -ESRCH, "there is no process %s", text);
+	return 0;
+}
+
 static int parse_workload(const char *name, struct error *err)
 {
 	for (size_t i = 0; i < ARRAY_SIZE(workloads); i++) {
@@ -137,6 +178,17 @@ static int name_disk(const struct disk_ops *ops, const char *name, struct error 
 	return 0;
 }
 
+static int apply_to_disk(int key, const char *value, struct error *err)
+{
+	if (list_is_empty(&options.disks))
+		return error_set(err, -EINVAL, "it must follow the flag that names a disk");
+
+	struct disk *disk = container_of(options.disks.prev, struct disk, link);
+
+	return key == KEY_DISK_RATE ? parse_rate(value, &disk->rate, err)
+				    : parse_count(value, 1, MAX_DEPTH, &disk->depth, err);
+}
+
 static int apply(void *arg, int key, const char *value, struct error *err)
 {
 	(void)arg;
@@ -155,6 +207,24 @@ static int apply(void *arg, int key, const char *value, struct error *err)
 		return parse_seconds(value, &options.warmup_us, err);
 	case KEY_SPAN:
 		return parse_bytes(value, INT64_MAX, &options.span_bytes, err);
+	case KEY_SCATTER:
+		return parse_bytes(value, GiB, &options.segment_bytes, err);
+	case KEY_RATE:
+		options.interrupts = true;
+		return parse_rate(value, &options.rate, err);
+	case KEY_INTERRUPTS:
+		options.interrupts = true;
+		break;
+	case KEY_DISK_DEPTH:
+	case KEY_DISK_RATE:
+		return apply_to_disk(key, value, err);
+	case KEY_QUEUES:
+		return parse_count(value, 1, MAX_QUEUES, &options.queues, err);
+	case KEY_CPU_OF:
+		return parse_process(value, err);
+	case KEY_DIRECT:
+		options.direct_descriptors = true;
+		break;
 	case 'T':
 		return name_disk(&bdev_disk, value, err);
 	case KEY_VHOST_BLK:
@@ -193,6 +263,7 @@ static int check(struct error *err)
 			      : !options.workload ? "-w"
 			      : !options.run_us	  ? "-t"
 						  : NULL;
+	const struct disk *disk;
 
 	if (missing)
 		return error_set(err, -EINVAL,
@@ -206,6 +277,14 @@ static int check(struct error *err)
 			"there is nothing to load; give -c, --vhost-blk, --vhost-scsi or --nvme");
 	if (job_buffer_bytes() > GiB)
 		return error_set(err, -ERANGE, "a job's buffers may take 1 GiB; lower -q or -o");
+	options.segment_bytes = options.segment_bytes ?: options.io_bytes;
+	if (div_round_up(options.io_bytes, options.segment_bytes) > MAX_SEGMENTS)
+		return error_set(err, -ERANGE, "a request may have %d segments; raise --scatter",
+				 MAX_SEGMENTS);
+	list_for_each(disk, &options.disks, link)
+		if (disk->depth > options.depth)
+			return error_set(err, -ERANGE, "the --disk-depth of %s is more than -q",
+					 disk->name);
 	if (!options.workload->mixed)
 		options.read_percent = workload_writes() ? 0 : 100;
 	options.stall_us = options.stall_us ?: UINT64_MAX;

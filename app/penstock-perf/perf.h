@@ -8,8 +8,10 @@
 
 #include <penstock/bdev.h>
 #include <penstock/flags.h>
+#include <time.h>
 
 #define MAX_DEPTH 4096
+#define MAX_SEGMENTS 1024
 
 struct workload {
 	const char *name;
@@ -21,10 +23,14 @@ struct options {
 	struct app_options app;
 	struct list disks; /* those that flags name */
 	const struct workload *workload;
-	unsigned depth, read_percent;
-	uint64_t io_bytes, span_bytes;
+	unsigned depth, read_percent, queues;
+	double rate; /* requests a second that each job offers; 0 for as many as are taken */
+	uint64_t io_bytes, segment_bytes, span_bytes;
 	uint64_t run_us, warmup_us, progress_us, stall_us;
-	bool every_core, survive_errors, packed_ring;
+	bool every_core, survive_errors, interrupts;
+	bool packed_ring, direct_descriptors;
+	unsigned watched_pid; /* or 0 */
+	clockid_t watched_clock;
 	const char *json_path;
 };
 
@@ -38,9 +44,15 @@ static inline bool workload_writes(void)
 	return options.workload->op != BDEV_READ;
 }
 
+/* Of each request that has a payload. */
+static inline unsigned segment_count(void)
+{
+	return div_round_up(options.io_bytes, options.segment_bytes);
+}
+
 struct request {
-	struct bdev_io io; /* its op, length and buffer hold for every kind of disk */
-	struct iovec iov;
+	struct bdev_io io;   /* its op, length and segments hold for every kind of disk */
+	struct iovec buffer; /* which those segments cover, from its end to its start */
 	struct job *job;
 	uint64_t offset;
 	uint64_t started_ticks;
@@ -63,16 +75,28 @@ struct job {
 	struct disk *disk;
 	unsigned index; /* among the disk's */
 	struct reactor *reactor;
-	char *buffers; /* set by the disk: page-aligned, job_buffer_bytes() long */
-	void *queue;   /* likewise, for its own use */
+	char *buffers;	  /* set by the disk: page-aligned, job_buffer_bytes() long */
+	void *queue;	  /* likewise, for its own use */
+	int interrupt_fd; /* likewise, where it has want_interrupt() */
+	struct watch interrupt;
 
 	struct request *requests;
+	struct iovec *segments;
 	struct request **batch;
 	unsigned batch_count; /* finished and not yet accounted for */
 	uint64_t random, position, positions, salt;
 	bool stopping;
 	uint64_t began_ticks;
 	struct result result;
+
+	/* Where the load is offered at a rate. */
+	struct arrivals {
+		struct request **idle;
+		unsigned idle_count;
+		bool overdue; /* the next one has found no idle request */
+		uint64_t next_ticks;
+		struct timer timer;
+	} arrivals;
 
 	/* The control thread may look at these, with load_once(). */
 	uint64_t completions;
@@ -94,6 +118,8 @@ struct disk_ops {
 	/* On the job's reactor. Both may call job_finish(). `reap` may be NULL. */
 	void (*submit)(struct job *job, struct request *const *requests, unsigned count);
 	void (*reap)(struct job *job);
+	/* May be NULL, and then a disk that has `reap` is polled while it has requests. */
+	void (*want_interrupt)(struct job *job, bool wanted);
 
 	uint32_t ops; /* BIT(op) for each that it takes */
 };
@@ -103,6 +129,8 @@ extern const struct disk_ops bdev_disk, nvme_disk, vhost_blk_disk, vhost_scsi_di
 struct disk {
 	const struct disk_ops *ops;
 	char *name;
+	unsigned depth; /* at most options.depth */
+	double rate;
 	uint64_t size;
 	uint32_t block_size;
 	bool abandoned; /* what is in flight will never come back, and can do no harm */
@@ -155,4 +183,5 @@ bool verify_check(const struct request *request);
 /* report.c */
 
 void report_progress(double seconds, double iops);
-int report_results(struct error *err);
+/* `watched_cores` is the processor time of --cpu-of's process, over the time that has passed. */
+int report_results(double watched_cores, struct error *err);

@@ -1,6 +1,7 @@
 /* Progress and results, as a table and as JSON. The table is printed from the JSON. */
 #include "perf.h"
 
+#include <math.h>
 #include <penstock/env.h>
 #include <stdio.h>
 #include <string.h>
@@ -128,13 +129,18 @@ static void print_table(const json_t *results)
 	json_array_foreach(jobs, index, row)
 		print_row(row, width);
 	print_row(total, width);
+	if (json_object_get(results, "cpu_percent"))
+		printf("\nProcess %u used %.1f%% of a core.\n", options.watched_pid,
+		       number_at(results, "cpu_percent"));
 }
 
-int report_results(struct error *err)
+int report_results(double watched_cores, struct error *err)
 {
 	size_t format = JSON_INDENT(2) | JSON_REAL_PRECISION(9);
 	json_auto_t *results = collect();
 
+	if (!isnan(watched_cores))
+		json_object_set_new(results, "cpu_percent", json_real(100 * watched_cores));
 	if (prints_only_json()) {
 		json_dumpf(results, stdout, format);
 		putchar('\n');

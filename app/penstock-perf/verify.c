@@ -31,13 +31,13 @@ static void set_step(struct request *request, int step)
 	request->verify.step = step;
 	request->io.op = step == STEP_WRITE ? BDEV_WRITE : BDEV_READ;
 	if (step != STEP_WRITE) {
-		memset(request->iov.iov_base, SPOILT, request->iov.iov_len);
+		memset(request->buffer.iov_base, SPOILT, request->buffer.iov_len);
 		return;
 	}
 
-	uint64_t state = seed_of(request), *words = request->iov.iov_base;
+	uint64_t state = seed_of(request), *words = request->buffer.iov_base;
 
-	for (size_t i = 0; i < request->iov.iov_len / sizeof(*words); i++)
+	for (size_t i = 0; i < request->buffer.iov_len / sizeof(*words); i++)
 		words[i] = next_random(&state);
 }
 
@@ -68,13 +68,18 @@ void verify_advance(struct request *request)
 
 static COLD void complain(const struct request *request, size_t at, uint64_t expected)
 {
-	const uint8_t *got = request->iov.iov_base, *want = (const uint8_t *)&expected;
+	const uint8_t *got = request->buffer.iov_base, *want = (const uint8_t *)&expected;
 
 	for (; got[at] == *want; at++)
 		want++;
+
+	/* The segments run from the buffer's end to its start. */
+	size_t segment = (request->buffer.iov_len - 1 - at) / options.segment_bytes;
+	size_t within = got + at - (const uint8_t *)request->io.iov[segment].iov_base;
+
 	job_fail(request->job, -EILSEQ,
 		 "verify: byte %" PRIu64 " reads %#04x, and %#04x was written%s",
-		 request->offset + at, got[at], *want,
+		 request->offset + segment * options.segment_bytes + within, got[at], *want,
 		 request->verify.step == STEP_READ_AGAIN ? " a pass earlier" : "");
 }
 
@@ -83,10 +88,10 @@ bool verify_check(const struct request *request)
 	if (request->verify.step == STEP_WRITE)
 		return true;
 
-	const uint64_t *words = request->iov.iov_base;
+	const uint64_t *words = request->buffer.iov_base;
 	uint64_t state = seed_of(request);
 
-	for (size_t i = 0; i < request->iov.iov_len / sizeof(*words); i++) {
+	for (size_t i = 0; i < request->buffer.iov_len / sizeof(*words); i++) {
 		uint64_t expected = next_random(&state);
 
 		if (unlikely(words[i] != expected)) {

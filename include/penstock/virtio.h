@@ -12,7 +12,7 @@
 
 /* Rings */
 
-#define VIRTIO_CHAIN_MAX 3 /* buffers in a request */
+#define VIRTIO_CHAIN_MAX 3 /* buffers in a request, unless the link's `chain_max` is changed */
 
 struct virtio_buffer {
 	uint64_t address; /* as the device knows it */
@@ -20,14 +20,15 @@ struct virtio_buffer {
 	bool device_writes;
 };
 
-/* A request has a tag, below size / VIRTIO_CHAIN_MAX, which is its own until it comes back. */
+/* A request has a tag, below size / chain_max, which is its own until it comes back. */
 struct virtio_ring {
-	bool packed;
-	uint16_t index, size;
+	bool packed, event_idx;
+	uint16_t index, size, chain_max;
 	uint16_t next_available, next_used; /* in a packed ring, bit 15 is the wrap counter */
 	uint16_t known_used;		    /* a split ring's used index when we last looked */
+	uint16_t unpublished;		    /* places that were added since the last publication */
 	uint16_t outstanding;
-	uint8_t *chain_lengths; /* by tag; 0 where the device does not have it */
+	uint16_t *chain_lengths; /* by tag; 0 where the device does not have it */
 	void *descriptors, *driver, *device;
 	volatile uint16_t *doorbell; /* or NULL, and then there is a kick_fd */
 	int kick_fd;
@@ -38,13 +39,21 @@ struct virtio_ring {
 void virtio_ring_add(struct virtio_ring *ring, unsigned tag, const struct virtio_buffer *chain,
 		     unsigned count);
 
+/* The same through an indirect table, in the shared memory. Only `table` counts as a buffer. */
+void virtio_ring_add_table(struct virtio_ring *ring, unsigned tag,
+			   const struct virtio_buffer *chain, unsigned count, void *table,
+			   uint64_t table_address);
+
 /* Shows the device what has been added, and wakes it if it has asked for that. */
 void virtio_ring_publish(struct virtio_ring *ring);
 
 /* A finished request's tag, -EAGAIN, or -EPROTO where the device returns what it did not have. */
 int virtio_ring_take(struct virtio_ring *ring);
 
-/* They are off to begin with. After turning them on, look once more before sleeping. */
+/*
+ * They are off to begin with. After turning them on, look once more before sleeping. With
+ * VIRTIO_RING_F_EVENT_IDX, that asks for one call only.
+ */
 void virtio_ring_want_calls(struct virtio_ring *ring, bool wanted);
 
 /* Links */
@@ -83,6 +92,11 @@ struct virtio_link {
 	bool config_changed; /* or may have; the owner clears it */
 	bool unplugged;	     /* it will not come back */
 	struct error loss;   /* its code is 0 while the link works */
+
+	/* The owner may change these before it opens the link, and the first until it adds a ring.
+	 */
+	unsigned chain_max; /* the descriptors of a ring that each tag owns */
+	bool keeps_records; /* vhost-user: gives the back end an in-flight area, as QEMU does */
 
 	uint64_t offered, features;
 	unsigned max_rings, max_ring_size;

@@ -15,6 +15,7 @@ struct virtio_link *virtio_link_create(const struct virtio_transport *transport,
 				     .address = address,
 				     .device_id = device_id,
 				     .news_fd = news_fd,
+				     .chain_max = VIRTIO_CHAIN_MAX,
 				     .numa_node = ENV_ANY_NODE};
 	list_init(&link->rings);
 	return link;

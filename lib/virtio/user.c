@@ -2,7 +2,7 @@
  * The transport to a vhost-user back end: we are the front end.
  *
  * The back end gets one memfd, sealed so that it cannot be cut short under us, at an address that
- * says nothing of ours. No in-flight area is kept, since every link begins with empty rings.
+ * says nothing of ours. An in-flight area is never kept, since every link begins with empty rings.
  */
 #include <fcntl.h>
 #include <linux/virtio_ids.h>
@@ -48,6 +48,7 @@ struct request {
 	uint32_t size;
 	union vhost_payload payload; /* the reply replaces it */
 	const int *fd;
+	int *reply_fd; /* for one that comes with the reply; the caller closes it */
 };
 
 static int explain(int rc, const struct request *request, struct error *err)
@@ -79,7 +80,9 @@ static int send_wait(struct user_link *user, const struct request *request, uint
 static int receive_wait(struct user_link *user, struct request *request, uint32_t size)
 {
 	struct vhost_header header;
-	int rc = socket_receive_wait(user->fd, &header, sizeof(header), NULL, NULL, 0, PATIENCE_US);
+	unsigned fd_count = 0;
+	int rc = socket_receive_wait(user->fd, &header, sizeof(header), request->reply_fd,
+				     &fd_count, request->reply_fd != NULL, PATIENCE_US);
 
 	if (rc)
 		return rc;
@@ -124,8 +127,8 @@ static int get_number_wait(struct user_link *user, enum vhost_request type, uint
 static int set_number_wait(struct user_link *user, enum vhost_request type, uint64_t number,
 			   const int *fd, struct error *err)
 {
-	return tell_wait(user, &(struct request){type, sizeof(number), {.number = number}, fd},
-			 err);
+	return tell_wait(
+		user, &(struct request){type, sizeof(number), {.number = number}, .fd = fd}, err);
 }
 
 static int set_state_wait(struct user_link *user, enum vhost_request type,
@@ -133,7 +136,7 @@ static int set_state_wait(struct user_link *user, enum vhost_request type,
 {
 	struct vhost_ring_state state = {ring->index, value};
 
-	return tell_wait(user, &(struct request){type, sizeof(state), {.state = state}, NULL}, err);
+	return tell_wait(user, &(struct request){type, sizeof(state), .payload.state = state}, err);
 }
 
 /* What the back end says unasked. */
@@ -215,6 +218,8 @@ static int agree_on_protocol_wait(struct user_link *user, struct error *err)
 
 	if (user->link.device_id != VIRTIO_ID_SCSI)
 		wanted |= BIT(VHOST_PROTOCOL_CONFIG) | BIT(VHOST_PROTOCOL_BACKEND_REQ);
+	if (user->link.keeps_records)
+		wanted |= BIT(VHOST_PROTOCOL_INFLIGHT_SHMFD);
 	if (get_number_wait(user, VHOST_GET_PROTOCOL_FEATURES, &offered, err) ||
 	    set_number_wait(user, VHOST_SET_PROTOCOL_FEATURES, offered & wanted, NULL, err))
 		return err->code;
@@ -295,6 +300,29 @@ static int user_share_wait(struct virtio_link *link, struct error *err)
 	return tell_wait(user, &request, err);
 }
 
+/* The back end makes the area, and is given it back. All rings have the size of the last. */
+static int give_records_wait(struct user_link *user, struct error *err)
+{
+	const struct virtio_ring *last =
+		container_of(user->link.rings.prev, struct virtio_ring, link);
+	int fd = -1;
+	struct request request = {
+		.type = VHOST_GET_INFLIGHT_FD,
+		.size = PAYLOAD_THROUGH(inflight),
+		.payload.inflight = {.ring_count = last->index + 1, .ring_size = last->size},
+		.reply_fd = &fd,
+	};
+	int rc = ask_wait(user, &request, request.size, err);
+
+	if (!rc && fd >= 0) {
+		request = (struct request){VHOST_SET_INFLIGHT_FD, request.size, request.payload,
+					   .fd = &fd};
+		rc = tell_wait(user, &request, err);
+	}
+	close_fd(&fd);
+	return rc;
+}
+
 static int hand_over_wait(struct user_link *user, struct virtio_ring *ring, struct error *err)
 {
 	const struct virtio_link *link = &user->link;
@@ -329,6 +357,8 @@ static int user_start_wait(struct virtio_link *link, struct error *err)
 	struct virtio_ring *ring;
 	uint64_t unused;
 
+	if (speaks(user, VHOST_PROTOCOL_INFLIGHT_SHMFD) && give_records_wait(user, err))
+		return err->code;
 	list_for_each(ring, &link->rings, link)
 		if (hand_over_wait(user, ring, err))
 			return err->code;

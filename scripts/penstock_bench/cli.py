@@ -19,25 +19,28 @@ from typing import TypeVar
 from .guests import accelerator
 from .model import ROOT, Bench, BenchError, Setting, is_pci_address
 from .process import output_of
-from .report import Section, table
-from .studies import STUDIES, Field
+from .race import Field
+from .report import Section, table, update_summary
+from .studies import GROUPS, STUDIES, USUAL
 from .targets import KernelScsi, QemuIothread, RpcTarget, StorageDaemon, Target
 
 Number = TypeVar("Number", int, float)
 
 SETTINGS = {
     "check": Setting(
-        1, 0.02, depths=(1, 192), sizes=(512, 8192), crowds=(2,), disks_in_one_guest=3
+        1, 0.02, depths=(1, 192), sizes=(512, 8192), crowds=(2,), scattered_sizes=(16 << 10,),
+        offered_rates=(4000,), disks_in_one_guest=3, office_guests=2, silent_guests=3,
     ),
-    "short": Setting(1, 0.2, depths=(1, 16, 192), sizes=(512, 4096, 8192), crowds=(24, 106)),
+    "short": Setting(
+        1, 0.2, depths=(1, 16, 192), sizes=(512, 8192), crowds=(24, 106),
+        scattered_sizes=(16 << 10, 256 << 10), offered_rates=(1000, 16_000, 256_000),
+    ),
     "long": Setting(
-        5,
-        0.2,
-        depths=(1, 4, 16, 64, 192),
-        sizes=(512, 1024, 2048, 4096, 8192),
-        crowds=(24, 64, 106),
+        5, 0.6, depths=(1, 4, 16, 64, 192), sizes=(512, 4096, 8192), crowds=(24, 64, 106),
+        scattered_sizes=(16 << 10, 64 << 10, 256 << 10),
+        offered_rates=(1000, 4000, 16_000, 64_000, 256_000),
     ),
-}
+}  # fmt: skip
 SPDK_EXPORTS = {
     "vhost": ("blk", "scsi"),
     "nvmf_tgt": ("nvme",),
@@ -63,7 +66,8 @@ def _parser() -> argparse.ArgumentParser:
     # fmt: off
     add("--setting", choices=SETTINGS, default="short",
         help="check only shows that it all works; short (the default) is one round; long is five")
-    add("--study", action="append", choices=STUDIES, help="may be repeated (default: all)")
+    add("--study", action="append", choices=[*STUDIES, *GROUPS],
+        help="may be repeated; vhost is all of vhost-user guests (default: all but nvme-driver)")
     add("--rounds", type=_positive(int), help="instead of the setting's")
     add("--seconds", type=_positive(float), help="for each measurement, instead of the setting's")
     add("--build", type=Path, default=ROOT / os.environ.get("PENSTOCK_BUILD", "build"),
@@ -80,6 +84,8 @@ def _parser() -> argparse.ArgumentParser:
         help="for sockets, and for the file that is read (default: %(default)s)")
     add("--page", type=Path, metavar="FILE",
         help="the Markdown page to write or update (default: bench/results.md in the build folder)")
+    add("--summary", type=Path, metavar="FILE",
+        help="a Markdown page whose table of ratios to SPDK is to be updated, such as README.md")
     add("--samples", type=Path, metavar="FILE", help="add every measurement here, as lines of JSON")
     # fmt: on
     return parser
@@ -166,11 +172,10 @@ def _describe_machine(field: Field) -> Section:
     config = bench.build / "config.mk"
     flags = re.search(r"CODE_FLAGS := (.*)", config.read_text()) if config.exists() else None
     loads = {
-        None: "penstock-perf, polling",
+        None: "penstock-perf",
         "kvm": "fio in guests, under KVM",
         "tcg": "fio in EMULATED guests: these figures show only the emulator's speed",
     }
-    setting = bench.setting
     rows = [
         ["Processor", f"{model[1] if model else platform.machine()}{virtual}"],
         ["Cores used", str(len(bench.cores))],
@@ -182,10 +187,6 @@ def _describe_machine(field: Field) -> Section:
             f"{bench.disk_mib} MiB each, on {', '.join(bench.drives) or 'null bdevs and RAM'}",
         ],
         ["Load", loads[bench.guests]],
-        [
-            "Rounds",
-            f"{setting.rounds} of {setting.seconds:g} s, after a quarter of that to warm up",
-        ],
     ]
     section.blocks.append(table(["", ""], rows, "---"))
     return section
@@ -196,16 +197,22 @@ def _run(options: argparse.Namespace, scratch: Path) -> int:
     field = _field(options, bench)
     page = options.page or bench.build / "bench/results.md"
     print(_describe_machine(field).publish(page, "The machine"), flush=True)
-    failures = []
-    for name in options.study or STUDIES:
+    failures, headlines = [], {}
+    names = [name for given in options.study or USUAL for name in GROUPS.get(given, [given])]
+    for name in dict.fromkeys(names):
         (heading, study), section, began = STUDIES[name], Section(name), time.monotonic()
         study(field, section)
         body = section.publish(page, heading)
         print(f"\n## {heading} ({time.monotonic() - began:.0f} s)\n\n{body}", flush=True)
         failures += section.failures
+        headlines.update(section.headlines)
         if options.samples:
             with options.samples.open("a") as samples:
                 samples.writelines(f"{line}\n" for line in section.samples())
+    if headlines:
+        print("\n" + table(["Case", "Times SPDK's IOPS"], list(headlines.items())))
+    if options.summary:
+        update_summary(options.summary, headlines)
     print(f"\nWrote {page}{', but not everything could be measured' * bool(failures)}.")
     return 1 if failures else 0
 

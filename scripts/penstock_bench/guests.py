@@ -33,7 +33,7 @@ def accelerator() -> str:
     return "kvm" if has_hardware and os.access("/dev/kvm", os.W_OK) else "tcg"
 
 
-def _rig() -> Any:
+def rig() -> Any:
     if str(ROOT / "test") not in sys.path:
         sys.path.append(str(ROOT / "test"))
     return importlib.import_module("guest.rig")
@@ -58,14 +58,14 @@ def _disk_arguments(layout: Layout, served: Served, disk: int) -> list[str]:
 
 
 def _boot(stack: ExitStack, bench: Bench, layout: Layout, served: Served, number: int) -> Any:
-    rig, count = _rig(), layout.disks_per_guest
-    qemu = rig.newer_qemu() if layout.export == "nvme" else rig.system_qemu()
+    count = layout.disks_per_guest
+    qemu = rig().newer_qemu() if layout.export == "nvme" else rig().system_qemu()
     command = ("taskset", "-c", core_list(bench.load_cores(layout.cores)), *qemu.command)
     arguments = list(served.qemu_arguments.get(number, []))
     for disk in range(number * count, (number + 1) * count):
         arguments += _disk_arguments(layout, served, disk)
-    guest = rig.Guest(
-        *arguments, modules=MODULES[layout.export], qemu=rig.Qemu(command, bench.guests == "kvm"),
+    guest = rig().Guest(
+        *arguments, modules=MODULES[layout.export], qemu=rig().Qemu(command, bench.guests == "kvm"),
         cpus=1, memory_mib=MEMORY_MIB + count * MEMORY_MIB_PER_DISK,
     )  # fmt: skip
     stack.enter_context(guest)
@@ -77,17 +77,17 @@ def _boot(stack: ExitStack, bench: Bench, layout: Layout, served: Served, number
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     try:
         yield
-    except (_rig().GuestError, _rig().CommandError, RuntimeError) as error:
+    except (rig().GuestError, rig().CommandError, RuntimeError) as error:
         raise BenchError(f"in a guest: {error}") from None
 
 
 @contextmanager
 def guest_load(bench: Bench, layout: Layout, served: Served) -> Iterator[Measure]:
     with ExitStack() as stack:
-        with _explained():
+        with explained():
             guests = [_boot(stack, bench, layout, served, n) for n in range(layout.guests)]
             files = [[f"/dev/{name}" for name in guest.output(DISKS).split()] for guest in guests]
             for guest in guests:
@@ -96,7 +96,7 @@ def guest_load(bench: Bench, layout: Layout, served: Served) -> Iterator[Measure
 
         def measure(load: Load) -> Sample:
             timeout_s = 2 * bench.setting.seconds + 5 * PATIENCE_S
-            with _explained():
+            with explained():
                 jobs = [
                     guest.start(
                         shlex.join(["fio", "--ioengine=libaio", *fio_arguments(bench, load, own)])

@@ -14,29 +14,48 @@ from typing import Any
 
 from .model import MIB, Bench, BenchError, Layout, Load, Measure, Sample, core_list
 from .process import output_of
-from .targets import Call, write_config
+from .targets import Call, Served, write_config
 
 SOCKET_FLAGS = {"blk": "--vhost-blk", "scsi": "--vhost-scsi", "nvme": "--nvme"}
 FILL_BYTES = 64 << 10
+PAGE_BYTES = 4096
+ENDLESS_S = 1_000_000
 
 
 def _workload_flags(load: Load) -> list[object]:
-    return ["-q", load.depth, "-o", load.size, "-w", "randrw", "-M", load.read_percent]
+    flags: list[object] = ["-o", load.size, "-w", "randrw", "-M", load.read_percent]
+    flags += ["--scatter", PAGE_BYTES] * load.scattered + ["--interrupts"] * load.interrupts
+    if load.neighbour_depth:
+        # These two apply to the disk that was named last.
+        flags += ["-q", load.neighbour_depth, "--disk-depth", load.depth]
+        return flags + ["--disk-rate", load.rate] * bool(load.rate)
+    return [*flags, "-q", load.depth, *["--rate", load.rate] * bool(load.rate)]
+
+
+def _perf_command(bench: Bench, cores: tuple[int, ...], seconds: float) -> list[object]:
+    mask = f"[{core_list(cores)}]"
+    return [bench.perf, "--silence-noticelog", "-m", mask, "-t", seconds, "-S", 0]
 
 
 def _perf(bench: Bench, cores: tuple[int, ...], seconds: float, flags: Sequence[object]) -> Any:
-    command = [bench.perf, "--silence-noticelog", "-m", f"[{core_list(cores)}]", "-t", seconds]
-    return json.loads(output_of([*command, "-S", 0, "--output-json", "-", *flags], cores, seconds))
+    command = [*_perf_command(bench, cores, seconds), "--output-json", "-", *flags]
+    return json.loads(output_of(command, cores, seconds))
 
 
-def _perf_sample(bench: Bench, cores: tuple[int, ...], flags: Sequence[object]) -> Sample:
-    seconds, flags = bench.setting.seconds, ["--warmup", bench.setting.warmup_seconds, *flags]
-    # On a busy machine a short run can pass with no request done. A stuck one fails by itself.
-    while not (results := _perf(bench, cores, seconds, flags))["total"]["requests"]:
+def _perf_sample(bench: Bench, cores: tuple[int, ...], disks: list[object], load: Load) -> Sample:
+    seconds = bench.setting.seconds
+    flags = ["--warmup", bench.setting.warmup_seconds, *disks, *_workload_flags(load)]
+    while True:
+        results = _perf(bench, cores, seconds, flags)
+        jobs = results["jobs"][-1:] if load.neighbour_depth else results["jobs"]
+        total = jobs[0] if load.neighbour_depth else results["total"]
+        if total["requests"]:
+            break
+        # On a busy machine a short run can pass with no request done. A stuck one fails by itself.
         seconds *= 4
-    times = results["total"]["latency_us"]
-    slowest = min(job["iops"] for job in results["jobs"])
-    return Sample(results["total"]["iops"], slowest, times["mean"], times["p99"], times["p99.9"])
+    mean, p99, p999, p50 = (total["latency_us"][name] for name in ("mean", "p99", "p99.9", "p50"))
+    slowest = min(job["iops"] for job in jobs)
+    return Sample(total["iops"], slowest, mean, p99, p999, p50, results.get("cpu_percent", 0))
 
 
 @dataclass(frozen=True)
@@ -45,26 +64,35 @@ class SocketLoad:
 
     bench: Bench
     layout: Layout
-    sockets: list[Path]
+    served: Served
 
     @property
-    def _cores(self) -> tuple[int, ...]:
+    def cores(self) -> tuple[int, ...]:
         return self.bench.load_cores(self.layout.cores)[: self.layout.disks]
 
     @property
     def _flags(self) -> list[object]:
-        flag = SOCKET_FLAGS[self.layout.export]
-        return [*["--packed"] * self.layout.packed, *(f"{flag}={path}" for path in self.sockets)]
+        assert self.served.process
+        return [
+            *["--packed"] * self.layout.packed,
+            *("--queues", self.layout.queues, "--cpu-of", self.served.process.pid),
+            *(f"{SOCKET_FLAGS[self.layout.export]}={path}" for path in self.served.sockets),
+        ]
 
     def measure(self, load: Load) -> Sample:
-        return _perf_sample(self.bench, self._cores, [*self._flags, *_workload_flags(load)])
+        return _perf_sample(self.bench, self.cores, self._flags, load)
+
+    def endless(self, load: Load) -> list[object]:
+        """A command that goes on until it is ended."""
+        command = _perf_command(self.bench, self.cores, ENDLESS_S)
+        return [*command, *self._flags, *_workload_flags(load)]
 
     def fill(self) -> None:
         """Writes every disk whole, since reading what was never written is a short cut."""
         flags = [*self._flags, "-q", 8, "-o", FILL_BYTES, "-w", "write"]
         needed, seconds = self.bench.disk_mib * MIB // FILL_BYTES, 0.05
         while True:
-            jobs = _perf(self.bench, self._cores, seconds, flags)["jobs"]
+            jobs = _perf(self.bench, self.cores, seconds, flags)["jobs"]
             least = min(job["requests"] for job in jobs)
             if least >= needed:
                 return
@@ -78,6 +106,7 @@ def fio_arguments(bench: Bench, load: Load, files: Sequence[object]) -> list[str
         f"--ramp_time={math.ceil(bench.setting.warmup_seconds * 1000)}ms", "--rw=randrw",
         "--unified_rw_reporting=1", f"--rwmixread={load.read_percent}", f"--bs={load.size}",
         f"--iodepth={load.depth}", "--thread", "--disk_util=0",
+        *[f"--rate_iops={math.ceil(load.rate)}", "--rate_process=poisson"] * bool(load.rate),
         *(word for file in files for word in ("--name=job", f"--filename={file}")),
     ]  # fmt: skip
 
@@ -94,7 +123,8 @@ def fio_sample(outputs: Sequence[str]) -> Sample:
 
     mean_us = sum(job["lat_ns"]["mean"] * job["iops"] for job in jobs) / (iops or 1) / 1e3
     slowest = min(job["iops"] for job in jobs)
-    return Sample(iops, slowest, mean_us, worst_us("99.000000"), worst_us("99.900000"))
+    p99, p999, p50 = map(worst_us, ("99.000000", "99.900000", "50.000000"))
+    return Sample(iops, slowest, mean_us, p99, p999, p50)
 
 
 @dataclass(frozen=True)
@@ -120,7 +150,7 @@ class InProcess:
 
 class Perf(InProcess):
     def measure(self, load: Load, config: Path) -> Sample:
-        return _perf_sample(self.bench, self.cores, ["-c", config, *_workload_flags(load)])
+        return _perf_sample(self.bench, self.cores, ["-c", config], load)
 
 
 @dataclass(frozen=True)

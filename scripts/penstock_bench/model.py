@@ -26,7 +26,11 @@ class Setting:
     depths: tuple[int, ...]
     sizes: tuple[int, ...]
     crowds: tuple[int, ...]
+    scattered_sizes: tuple[int, ...]
+    offered_rates: tuple[int, ...]
     disks_in_one_guest: int = 42
+    office_guests: int = 32
+    silent_guests: int = 1000
 
     @property
     def warmup_seconds(self) -> float:
@@ -61,6 +65,7 @@ class Layout:
     packed: bool = False
     guests: int = 1
     disks_per_guest: int = 1
+    queues: int = 1  # of each disk
     cores: int = 1
     iops_limit: int = 0  # of each disk
 
@@ -71,11 +76,15 @@ class Layout:
 
 @dataclass(frozen=True)
 class Load:
-    """Random requests, `depth` at a time on each disk."""
+    """Random requests, `depth` at a time on each disk. With a rate, that is only the most."""
 
     depth: int
     size: int = 4096
     read_percent: int = 100
+    scattered: bool = False  # each page is a segment
+    rate: float = 0  # offered to each disk, a second
+    interrupts: bool = False  # the load sleeps, as it does with a rate and no neighbour
+    neighbour_depth: int = 0  # of the first disk, which is then not counted
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,8 @@ class Sample:
     mean_us: float
     p99_us: float = 0  # 0: not known
     p999_us: float = 0
+    p50_us: float = 0
+    cpu_percent: float = 0  # of one core, which the target used
 
 
 Measure = Callable[[Load], Sample]
@@ -103,3 +114,7 @@ def is_pci_address(drive: str) -> bool:
 
 def core_list(cores: tuple[int, ...]) -> str:
     return ",".join(map(str, cores))
+
+
+def cores_text(count: int) -> str:
+    return f"{count} core{'s' * (count > 1)}"

@@ -59,3 +59,14 @@ def server(
     finally:
         process.kill()
         process.wait()
+
+
+def cpu_seconds(pid: int) -> float:
+    """By the clock that clock_getcpuclockid() would give, which Python lacks."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def own_memory_bytes(pid: int) -> int:
+    """Private pages and page tables. The guests' memory is theirs."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return sum(int(x.split()[1]) << 10 for x in lines if x.startswith(("RssAnon", "VmPTE")))

@@ -34,8 +34,8 @@ class Stand:
         bench, layout, stack = self._bench, self._layout, self._stack
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=bench.scratch)))
         self._served = stack.enter_context(self._target.serve(bench, layout, folder))
-        sockets = SocketLoad(bench, layout, self._served.sockets)
-        if sockets.sockets and (bench.drives or layout.store == "lvol"):
+        sockets = SocketLoad(bench, layout, self._served)
+        if self._served.sockets and (bench.drives or layout.store == "lvol"):
             sockets.fill()
         if bench.guests:
             return stack.enter_context(guest_load(bench, layout, self._served))
@@ -118,3 +118,26 @@ class Grid:
             print(f"bench.py: {self.failures[-1]}: {error}", file=sys.stderr)
             return False
         return True
+
+
+@dataclass(frozen=True)
+class Field:
+    """Who takes part. The first target is Penstock."""
+
+    bench: Bench
+    targets: list[Target]
+    bdevperfs: dict[str, Path]
+    measured: set[tuple[Layout, Load]] = field(default_factory=set)
+
+    def race(self, grid: Grid, rows: dict[str, tuple[Layout, Load]]) -> None:
+        """Every target that can, in every row, all in the same rounds."""
+        stands: dict[tuple[int, Layout], Stand] = {}
+        entries = []
+        for row, (layout, load) in rows.items():
+            assert (layout, load) not in self.measured, "a case would get two different figures"
+            self.measured.add((layout, load))
+            for index, target in enumerate(self.targets):
+                if target.takes(self.bench, layout):
+                    stand = stands.setdefault((index, layout), Stand(self.bench, target, layout))
+                    entries.append(Entry(row, target.name, stand, load))
+        grid.race(entries, self.bench.setting.rounds)

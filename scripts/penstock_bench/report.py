@@ -10,14 +10,18 @@ from dataclasses import asdict
 from pathlib import Path
 
 from . import plot
+from .model import BenchError, Setting
 from .race import Grid
 
 ABSENT = "–"
 PLOT_FOLDER = "plots"
+SPDK_COLUMNS = ("SPDK", "bdevperf")
 METRIC_NAMES = {
     "iops": "IOPS",
     "slowest_iops": "IOPS of the slowest guest",
     "mean_us": "Mean latency, µs",
+    "cpu_percent": "Percent of a core",
+    "p50_us": "Median latency, µs",
     "p99_us": "99th percentile latency, µs",
     "p999_us": "99.9th percentile latency, µs",
 }
@@ -27,7 +31,7 @@ def _number(value: float | None) -> str:
     return ABSENT if value is None else plot.short(value)
 
 
-def _microseconds(value: float | None) -> str:
+def microseconds(value: float | None) -> str:
     return f"{float(f'{value:.3g}'):,.0f}" if value and value >= 100 else _number(value)
 
 
@@ -43,6 +47,22 @@ def table(head: Sequence[str], rows: Sequence[Sequence[str]], align: str = "--:"
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def update_summary(page: Path, headlines: dict[str, str]) -> None:
+    """Replaces the table rows that have these labels. A missing one follows the one before."""
+    lines, place = page.read_text(encoding="utf-8").split("\n"), None
+    for label, figure in headlines.items():
+        found = [n for n, line in enumerate(lines) if line.startswith(f"| {label} |")]
+        if found:
+            place = found[0]
+        elif place is None:
+            raise BenchError(f"{page} has no table row that begins '| {label} |'")
+        else:
+            place += 1
+            lines.insert(place, "")
+        lines[place] = f"| {label} | {figure} |"
+    page.write_text("\n".join(lines), encoding="utf-8")
+
+
 class Section:
     """One study's tables and plots."""
 
@@ -51,12 +71,16 @@ class Section:
         self.blocks: list[str] = []
         self.plots: dict[str, str] = {}
         self.grids: list[Grid] = []
+        self.headlines: dict[str, str] = {}
+        self._method = ""
 
     @property
     def failures(self) -> list[str]:
         return [failure for grid in self.grids for failure in grid.failures]
 
-    def grid(self) -> Grid:
+    def grid(self, setting: Setting) -> Grid:
+        rounds = f"The median of {setting.rounds} rounds" if setting.rounds > 1 else "One round"
+        self._method = f"{rounds} of {setting.seconds:g} s."
         self.grids.append(Grid())
         return self.grids[-1]
 
@@ -90,7 +114,7 @@ class Section:
     def details(self, grid: Grid, axis: str, caption: str, metrics: Sequence[str]) -> None:
         def cell(row: str, column: str) -> str:
             return " / ".join(
-                (_microseconds if metric.endswith("_us") else _number)(
+                (microseconds if metric.endswith("_us") else _number)(
                     grid.median(row, column, metric)
                 )
                 for metric in metrics
@@ -117,10 +141,20 @@ class Section:
             self.plots[path] = plot.bars(title, grid.rows, series)
         self.blocks.append(f"![{title}]({path})")
 
+    def headline(self, label: str, grid: Grid, rows: Sequence[str]) -> None:
+        """For a summary: the ratios to SPDK in one or two rows, or their range in more."""
+        theirs = next((column for column in grid.columns if column in SPDK_COLUMNS), "")
+        rounds = [grid.ratios((row, grid.columns[0]), (row, theirs), "iops") for row in rows]
+        if not all(rounds):
+            return
+        ratios = [statistics.median(each) for each in rounds]
+        shown, joint = ([min(ratios), max(ratios)], " to ") if len(rows) > 2 else (ratios, ", ")
+        self.headlines[label] = joint.join(f"{ratio:.1f}" for ratio in shown)
+
     def publish(self, page: Path, heading: str) -> str:
         """Replaces what lies between the page's marks for this section, or adds it at the end."""
         failed = [f"Failed, and so incomplete: {'; '.join(self.failures)}."] * bool(self.failures)
-        body = "\n\n".join([*self.blocks, *failed])
+        body = "\n\n".join(filter(None, [*self.blocks, self._method, *failed]))
         begin, end = f"<!-- bench.py: {self.name} -->", "<!-- end -->"
         marked = f"{begin}\n\n{body}\n\n{end}"
         text = page.read_text(encoding="utf-8") if page.exists() else "# Measurements\n"

@@ -6,7 +6,7 @@ import json
 import mmap
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +33,7 @@ class Served:
 
     process: subprocess.Popen[bytes] | None = None
     sockets: list[Path] = field(default_factory=list)
+    bdevs: list[str] = field(default_factory=list)  # behind those, where it has bdevs
     devices: list[dict[str, Any]] = field(default_factory=list)
     qemu_arguments: dict[int, list[str]] = field(default_factory=dict)  # by guest
 
@@ -108,8 +109,8 @@ def _create_bdevs(client: Client, bench: Bench, layout: Layout, is_spdk: bool) -
     return [parts[disk % len(bases)][disk // len(bases)] for disk in disks]
 
 
-def _export(client: Client, layout: Layout, bdev: str, socket: Path, core: int) -> None:
-    controller = {"ctrlr": socket.name, "cpumask": hex(1 << core)}
+def _export(client: Client, layout: Layout, bdev: str, socket: Path, cores: Sequence[int]) -> None:
+    controller = {"ctrlr": socket.name, "cpumask": hex(sum(1 << core for core in cores))}
     if layout.export == "blk":
         disk = {"dev_name": bdev, "packed_ring": layout.packed}
         client.call("vhost_create_blk_controller", {**controller, **disk})
@@ -172,15 +173,17 @@ class RpcTarget:
             try:
                 if layout.export == "nvme":
                     client.call("nvmf_create_transport", {"trtype": "VFIOUSER"})
-                for disk, bdev in enumerate(_create_bdevs(client, bench, layout, self.is_spdk)):
+                bdevs = _create_bdevs(client, bench, layout, self.is_spdk)
+                for disk, bdev in enumerate(bdevs):
                     if layout.iops_limit:
                         limit = {"name": bdev, "rw_ios_per_sec": layout.iops_limit}
                         client.call("bdev_set_qos_limit", limit)
-                    _export(client, layout, bdev, sockets[disk], cores[disk % len(cores)])
+                    own = cores if layout.queues > 1 else [cores[disk % len(cores)]]
+                    _export(client, layout, bdev, sockets[disk], own)
             except ClientError as error:
                 reason = error.message if isinstance(error, RpcError) else error
                 raise BenchError(f"it could not be set up: {reason}") from None
-            yield Served(process, sockets)
+            yield Served(process, sockets, bdevs)
 
 
 def _qemu_drive(drive: str) -> str:

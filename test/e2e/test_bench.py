@@ -14,9 +14,10 @@ from harness.wait import TIMEOUT_S
 sys.path.append(str(ROOT / "scripts"))
 
 from penstock_bench import plot  # noqa: E402
-from penstock_bench.model import Sample  # noqa: E402
-from penstock_bench.report import Section  # noqa: E402
-from penstock_bench.studies import STUDIES  # noqa: E402
+from penstock_bench.cli import SETTINGS  # noqa: E402
+from penstock_bench.model import BenchError, Sample  # noqa: E402
+from penstock_bench.report import Section, microseconds, update_summary  # noqa: E402
+from penstock_bench.studies import STUDIES, USUAL  # noqa: E402
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -43,12 +44,18 @@ def test_every_study_fills_its_place_in_the_manual(tmp_path):
     sections = dict(marked.findall(page.read_text()))
     assert set(sections) == {"machine", *STUDIES}
     samples = [json.loads(line) for line in (tmp_path / "samples").read_text().splitlines()]
-    for name in STUDIES:
+    assert re.search(r"\| A group on .* IOPS \| [-+][\d.]+% \| [-+][\d.]+% \|", sections["limits"])
+    assert re.search(r"\| 3 \| [\d.]+% \| \d+ KiB \|", sections["idle"])
+    for sample in samples:
+        if sample["study"] == "neighbours":
+            assert f"| {microseconds(sample['p50_us'])} /" in sections["neighbours"]
+    assert all(sample["cpu_percent"] for sample in samples if sample["study"] == "offered")
+    for name in set(USUAL) - {"limits", "idle", "neighbours"}:
         own = [sample for sample in samples if sample["study"] == name]
         assert any(sample["iops"] for sample in own)
         for sample in own:
-            row = re.search(rf"^\| {re.escape(sample['row'])} \|.*", sections[name], re.M)
-            assert f"| {plot.short(sample['iops'])} |" in row[0]
+            rows = re.findall(rf"^\| {re.escape(sample['row'])} \|.*", sections[name], re.M)
+            assert re.search(rf"\| {plot.short(sample['iops'])} [|/]", "".join(rows))
         links = re.findall(r"!\[.*\]\((.*)\)", sections[name])
         assert links
         for link in links:
@@ -92,11 +99,30 @@ def test_a_mistake_is_named(tmp_path, flag, words, status):
 
 def test_a_ratio_is_the_median_of_the_rounds_own():
     section = Section("s")
-    grid = section.grid()
+    grid = section.grid(SETTINGS["check"])
     for column, rates in {"A": [100, 900, 2000], "B": [50, 100, 500]}.items():
         grid.cells["row", column] = [Sample(rate, rate, 1) for rate in rates]
     section.rates(grid, "Row")
     assert section.blocks[0].endswith("| row | 900 | 100 | **4.00×** (2.00–9.00) |")
+
+
+def test_a_summary_gets_new_figures_and_keeps_the_rest(tmp_path):
+    section = Section("s")
+    grid = section.grid(SETTINGS["check"])
+    for row, ours in {"a": 300, "b": 150, "c": 200}.items():
+        grid.cells[row, "Penstock"] = [Sample(ours, ours, 1)]
+        grid.cells[row, "SPDK"] = [Sample(100, 100, 1)]
+    section.headline("Two", grid, ["a", "b"])
+    section.headline("All", grid, grid.rows)
+    section.headline("Not measured", grid, ["d"])
+    page = tmp_path / "page.md"
+    page.write_text("Text\n| Two | 9 |\n| Not measured | 7 |\n")
+    update_summary(page, section.headlines)
+    assert (
+        page.read_text() == "Text\n| Two | 3.0, 1.5 |\n| All | 1.5 to 3.0 |\n| Not measured | 7 |\n"
+    )
+    with pytest.raises(BenchError, match="no table row"):
+        update_summary(page, {"Other": "1"})
 
 
 def test_plots_are_to_scale():

@@ -1,6 +1,7 @@
 """A host full of guests, with no tuning and no huge pages."""
 
 import json
+import math
 import os
 import time
 
@@ -18,18 +19,6 @@ from harness.vhost_user import Message
 from harness.wait import wait_until
 
 
-def wait_for_everyone(crowd, count):
-    totals = [0] * len(crowd.sample())
-
-    def served():
-        totals[:] = [
-            so_far + new.requests for so_far, new in zip(totals, crowd.sample(), strict=True)
-        ]
-        return min(totals) >= count
-
-    wait_until(served, "every guest to be served")
-
-
 def wait_for_sleep(daemon):
     def sleeps():
         before = times_scheduled(daemon), cpu_seconds(daemon)
@@ -41,7 +30,7 @@ def wait_for_sleep(daemon):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("guests", "depth", "segments"), [(106, 128, 1), (106, 128, 126), (1000, 2, 1)]
+    ("guests", "depth", "segments"), [(106, 128, 1), (106, 128, 125), (1000, 2, 1)]
 )
 def test_guests_are_served_and_cost_little_when_silent(start_daemon, guests, depth, segments):
     daemon = start_daemon("-m", mask(CORES))
@@ -49,10 +38,8 @@ def test_guests_are_served_and_cost_little_when_silent(start_daemon, guests, dep
     paths = serve_many(daemon, guests)
     for guest in range(guests if depth > 2 else 0):  # so that requests pile up, as on a real disk
         daemon.rpc("bdev_set_qos_limit", name=f"d{guest}", rw_ios_per_sec=1000)
-    with Crowd(
-        f"depth={depth}", f"segments={segments}", f"bytes={segments * 512}", *paths
-    ) as crowd:
-        wait_for_everyone(crowd, 2 * depth)
+    with Crowd(daemon, paths, "-q", depth, "--scatter", math.ceil(4096 / segments)) as crowd:
+        crowd.wait_for_requests(2 * depth)
         crowd.rest()
         wait_for_sleep(daemon)
         if "asan" not in str(BUILD):  # which keeps what is freed, and shadows the rest
@@ -89,8 +76,8 @@ def test_a_deep_queue_starves_neither_a_shallow_nor_a_silent_one(start_daemon, f
 def test_a_guest_that_waits_for_its_limit_keeps_no_reactor_polling(daemon):
     [path] = serve_many(daemon, 1)
     daemon.rpc("bdev_set_qos_limit", name="d0", rw_ios_per_sec=100)
-    with Crowd("depth=128", path) as crowd:
-        wait_for_everyone(crowd, 2)
+    with Crowd(daemon, [path], "-q", 128) as crowd:
+        crowd.wait_for_requests(2)
         wait_until(lambda: daemon.rpc("framework_get_reactors")["reactors"][0]["in_interrupt"])
 
 

@@ -2,7 +2,9 @@
 
 import json
 import signal
+import struct
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -183,6 +185,73 @@ def test_a_vhost_user_target_is_verified(endless, daemon, kind, packed):
     assert endless([], *flags).stop_after(2000)["total"]["errors"] == 0
 
 
+def queue_stats(daemon):
+    (controller,) = daemon.rpc("queue_get_stats")
+    return max(controller["queues"], key=lambda queue: queue["requests"])
+
+
+@pytest.mark.parametrize("kind", ["blk", "scsi"])
+@pytest.mark.parametrize("shape", [[], ["--direct-descriptors"]], ids=["indirect", "direct"])
+def test_scattered_requests_are_verified_by_interrupt(endless, daemon, kind, packed, shape):
+    flags = [*serve(daemon, kind), *["--packed"] * packed, *shape, "--interrupts", "--queues", "2"]
+    run = endless([], *flags, "-o", "16K", "--scatter", "3000")
+    run.wait_for_requests(1000)
+    assert queue_stats(daemon)["interrupts"] > 0
+    results = run.stop_after(0)
+    assert (len(results["jobs"]), results["total"]["errors"]) == (2, 0)
+
+
+def test_verify_names_the_disks_byte_in_a_scattered_request(endless):
+    fault = inject("read", "corrupt_data", corrupt_offset=4001, corrupt_value=4)
+    run = endless(fault, "--scatter", "1500")
+    run.wait(1)
+    assert "EE_A: verify: byte 4001 reads" in run.said
+
+
+def test_a_vhost_user_target_meets_the_shape_of_linux_under_qemu(endless, daemon):
+    run = endless([], *serve(daemon, "blk"), "-w", "read", "-q", "1", "-o", "8K", "--scatter", "4K")
+    run.wait_for_requests(1)
+    run.process.send_signal(signal.SIGSTOP)
+    assert "inflight" in Path(f"/proc/{daemon.pid}/maps").read_text()
+    (memory,) = [
+        link.read_bytes()
+        for link in Path(f"/proc/{run.process.pid}/fd").iterdir()
+        if "penstock-virtio" in str(link.readlink())
+    ]
+    address, length, flags, _ = struct.unpack_from("<QIHH", memory)
+    assert (length, flags) == (4 * 16, 4)
+    _, first, second, _ = struct.iter_unpack("<QIHH", memory[address - (4 << 30) :][:length])
+    assert (first[0] - second[0], first[1], second[1]) == (4096, 4096, 4096)
+
+
+def test_a_rate_is_offered_whatever_the_disk_could_do(perf):
+    disks = ["-T", "A", "-T", "B", "--disk-rate", "20"]
+    run = perf([malloc("A", 1), malloc("B", 1)], *disks, "--rate", "1000", "-t", "0.5")
+    for job, rate in zip(run.wait()["jobs"], (1000, 20), strict=True):
+        expected = rate * job["seconds"]
+        assert job["requests"] < 1.5 * expected + 30
+        assert job["requests"] or rate < 1000
+
+
+def test_an_arrival_that_waits_for_its_turn_counts_that_wait(perf):
+    latencies = {
+        f"{kind}_{op}_latency": 2000 for kind in ("avg", "p99") for op in ("read", "write")
+    }
+    slow = ("bdev_delay_create", {"name": "Slow", "base_bdev_name": "A", **latencies})
+    flags = ["-T", "Slow", "--disk-depth", "1", "-w", "read", "--rate", "100000", "-t", "0.4"]
+    total = perf([malloc("A", 1), slow], *flags).wait()["total"]
+    # One at a time, and each has waited for nearly all before it.
+    assert total["iops"] <= 510
+    assert total["latency_us"]["max"] >= 1500 * total["requests"]
+
+
+def test_the_processor_time_of_another_process_is_reported(perf):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as idle:
+        run = perf([malloc("A", 1)], "--cpu-of", str(idle.pid))
+        assert run.wait()["cpu_percent"] < 20
+    assert f"Process {idle.pid} used" in run.said
+
+
 @pytest.mark.parametrize("kind", ["blk", "scsi"])
 def test_the_target_counts_what_is_reported(endless, daemon, kind):
     flags = [*serve(daemon, kind), "-w", "randrw", "-M", "70", "-q", "128"]
@@ -193,7 +262,8 @@ def test_the_target_counts_what_is_reported(endless, daemon, kind):
     assert stats["num_read_ops"] / served == pytest.approx(0.7, abs=0.06)
 
 
-def test_a_vfio_user_target_is_verified_by_the_driver_alone(endless, daemon):
+@pytest.mark.parametrize("segment", ["16K", "4K"])
+def test_a_vfio_user_target_is_verified_by_the_driver_alone(endless, daemon, segment):
     method, params = malloc("Ram", 1)
     nqn = "nqn.2024-01.org.example:perf"
     address = {"trtype": "VFIOUSER", "traddr": str(daemon.dir), "trsvcid": "0"}
@@ -203,7 +273,7 @@ def test_a_vfio_user_target_is_verified_by_the_driver_alone(endless, daemon):
     daemon.rpc("nvmf_subsystem_add_ns", nqn=nqn, namespace={"bdev_name": "Ram"})
     daemon.rpc("nvmf_subsystem_add_listener", nqn=nqn, listen_address=address)
     flags = ["--nvme", daemon.dir, "-m", mask(CORES), "-C", "-q", "32", "-o", "16K"]
-    total = endless([], *flags).stop_after(2000)["total"]
+    total = endless([], *flags, "--scatter", segment).stop_after(2000)["total"]
     (stats,) = daemon.rpc("bdev_get_iostat")["bdevs"]
     assert stats["num_read_ops"] + stats["num_write_ops"] >= total["requests"] > 0
 
@@ -234,6 +304,11 @@ def test_the_time_ends_a_run(perf):
         (["-t", "0"], "-t is needed"),
         (["-w", "reset"], "no workload 'reset'"),
         (["-w", "randrw"], "needs -M"),
+        (["--scatter", "2"], "may have 1024 segments; raise --scatter"),
+        (["--rate", "0"], "'0' is not a rate"),
+        (["--disk-rate", "5"], "must follow the flag that names a disk"),
+        (["-T", "EE_A", "--disk-depth", "9"], "the --disk-depth of EE_A is more than -q"),
+        (["--cpu-of", "99999999"], "there is no process 99999999"),
         (["-T", "Nope"], "Nope"),
         (["-T", "A"], "bdev A is claimed"),
         (["-T", "EE_A", "-T", "EE_A"], "named twice"),

@@ -10,7 +10,6 @@ from harness.crowd import Crowd, serve_many
 from harness.daemon import RpcError
 from harness.host import CORES, mask, restart_from_saved
 from harness.load import Load
-from harness.memory import MIB
 from harness.scsi import attach_scsi, serve_scsi
 from harness.serving import BDEV, CONTROLLER, create_bdev, serve_blk, serve_new
 from harness.wait import wait_until
@@ -134,8 +133,8 @@ def test_a_stuck_move_holds_up_no_other_call(daemon):
 
 
 def test_a_controller_that_saturates_its_reactor_gets_both(daemon):
-    with Crowd("queues=2", "depth=64", f"bytes={MIB}", serve_new(daemon)) as guest:
-        guest.sample()
+    with Crowd(daemon, [serve_new(daemon)], "--queues", 2, "-q", 64, "-o", "512K") as guest:
+        guest.wait_for_requests()
         wait_until(lambda: sorted(cores_of(daemon)) == CORES, "the queues to part")
         before = reads_by_reactor(daemon, BDEV)
 
@@ -150,8 +149,8 @@ def test_a_controller_that_saturates_its_reactor_gets_both(daemon):
 
 @pytest.mark.slow
 def test_queues_gather_when_the_load_falls(daemon):
-    with Crowd("queues=2", "depth=64", f"bytes={MIB}", serve_new(daemon)) as guest:
-        guest.sample()
+    with Crowd(daemon, [serve_new(daemon)], "--queues", 2, "-q", 64, "-o", "512K") as guest:
+        guest.wait_for_requests()
         wait_until(lambda: sorted(cores_of(daemon)) == CORES, "the queues to part")
         guest.rest()
         [home] = [queue["lcore"] for queue in queues_of(daemon) if not queue["moves"]]

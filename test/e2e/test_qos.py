@@ -1,6 +1,6 @@
 """Rate limits. A slow machine can only lower a rate, so these check that none is exceeded.
 
-test/bench/qos.py measures how closely the limits are reached.
+scripts/bench.py measures how closely the limits are reached.
 """
 
 import time

@@ -1,67 +1,57 @@
-"""Many guests at full speed, through test/tools/crowd. They check statuses, but no data."""
+"""Many guests at full speed, through penstock-perf. They check statuses, but no data."""
 
-import json
-import os
-import select
+import signal
 import subprocess
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from harness.daemon import BUILD, Daemon
+from harness.host import CORES, mask
 from harness.serving import create_bdev, serve_blk
-from harness.wait import TIMEOUT_S
-
-
-class Tally(NamedTuple):
-    requests: int
-    iops: float
-    mean_us: float
-    max_us: float
+from harness.wait import TIMEOUT_S, wait_until
 
 
 class Crowd:
-    """Crowd("depth=8", path, ...): the words are those at the head of test/tools/crowd/main.c."""
+    """A guest on each socket, which reads and sleeps on interrupts. `flags` are penstock-perf's."""
 
-    def __init__(self, *words: str | Path, core: int | None = None) -> None:
-        self.process = subprocess.Popen(
-            [BUILD / "test" / "crowd", *words],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        if core is not None:
-            os.sched_setaffinity(self.process.pid, {core})
+    def __init__(self, daemon: Daemon, paths: list[Path], *flags: object) -> None:
+        self._daemon = daemon
+        self._names = [path.name for path in paths]
+        command = [
+            BUILD / "bin/penstock-perf", "--no-huge", "-m", mask(CORES[-1:]), "--interrupts",
+            "-w", "randread", "-o", 4096, "-t", 100 * TIMEOUT_S, "-S", 0, "-k", 0,
+            *flags, *(f"--vhost-blk={path}" for path in paths),
+        ]  # fmt: skip
+        self._process = subprocess.Popen(list(map(str, command)))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.process.kill()
-        self.process.communicate()
+        status = self._process.poll()
+        self._process.kill()
+        self._process.wait()
+        assert status is None, "the crowd has failed"
 
-    def sample(self, command: str = "") -> list[Tally]:
-        """What each guest has done since the last sample. The first waits for all to connect."""
-        assert self.process.stdin
-        assert self.process.stdout
-        print(command, file=self.process.stdin, flush=True)
-        if not select.select([self.process.stdout], [], [], TIMEOUT_S)[0]:
-            raise TimeoutError("the crowd does not answer")
-        line = self.process.stdout.readline()
-        assert line, f"the crowd has exited with status {self.process.wait()}"
-        reply = json.loads(line)
-        return [
-            Tally(
-                guest["count"],
-                guest["count"] * 1e9 / reply["ns"],
-                guest["total_ns"] / max(guest["count"], 1) / 1e3,
-                guest["max_ns"] / 1e3,
-            )
-            for guest in reply["guests"]
-        ]
+    def _requests(self) -> list[int]:
+        assert self._process.poll() is None, "the crowd has failed"
+        queues = {each["ctrlr"]: each["queues"] for each in self._daemon.rpc("queue_get_stats")}
+        return [sum(queue["requests"] for queue in queues[name]) for name in self._names]
 
-    def rest(self) -> list[Tally]:
-        """Waits for every answer, and leaves the guests connected and silent."""
-        return self.sample("rest")
+    def wait_for_requests(self, count: int = 1) -> None:
+        """Until every guest has sent that many more."""
+        before = self._requests()
+        wait_until(
+            lambda: all(
+                now >= earlier + count
+                for now, earlier in zip(self._requests(), before, strict=True)
+            ),
+            "every guest to be served",
+        )
+
+    def rest(self) -> None:
+        """Leaves the guests connected and silent."""
+        self._process.send_signal(signal.SIGSTOP)
 
 
 def serve_many(daemon: Daemon, count: int, kind: str = "null") -> list[Path]:
