@@ -14,7 +14,8 @@
 
 #define SLICE_BYTES (4 * MiB)
 #define SLICE_RECORDS 64
-#define SLICE_CLUSTERS 4096 /* looked at */
+#define SLICE_CLUSTERS 4096 /* looked at, not counting empty leaves */
+#define SLICE_LOOKUPS 2048  /* a merge visits every volume, with the mapper held */
 #define MAX_MERGES (SLICE_RECORDS + NODE_SLOTS)
 
 struct merge {
@@ -131,6 +132,23 @@ static uint64_t plan_cluster(struct slice *slice, uint32_t cluster)
 	return granule_count << slice->volume->store->granule_shift;
 }
 
+static uint32_t pass_empty_leaves_wait(const struct lvol *volume, uint32_t cluster)
+{
+	while (cluster < volume->state.cluster_count &&
+	       load_once(volume->root[cluster / NODE_SLOTS]) == LEAF_EMPTY) {
+		cluster = (cluster | (NODE_SLOTS - 1)) + 1;
+		if (cluster % (SLICE_CLUSTERS * NODE_SLOTS) == 0)
+			fiber_share_wait();
+	}
+	return MIN(cluster, volume->state.cluster_count);
+}
+
+static bool is_full(const struct slice *slice, uint64_t bytes)
+{
+	return slice->merge_count >= SLICE_RECORDS || bytes >= SLICE_BYTES ||
+	       slice->merge_count * slice->volume->store->volume_count >= SLICE_LOOKUPS;
+}
+
 /* Reads the maps as a reactor does, so what it finds is a hint. Returns where it stopped. */
 static uint32_t search_wait(struct slice *slice, uint32_t cluster)
 {
@@ -138,20 +156,21 @@ static uint32_t search_wait(struct slice *slice, uint32_t cluster)
 	uint64_t bytes = 0;
 
 	slice->cluster_count = slice->merge_count = 0;
-	for (unsigned steps = 0; steps < SLICE_CLUSTERS && cluster < volume->state.cluster_count &&
-				 slice->merge_count < SLICE_RECORDS && bytes < SLICE_BYTES;
-	     steps++, cluster++) {
+	for (unsigned steps = 0; steps < SLICE_CLUSTERS && !is_full(slice, bytes); steps++) {
+		cluster = pass_empty_leaves_wait(volume, cluster);
+		if (cluster == volume->state.cluster_count)
+			break;
+
 		struct place place = place_of(volume->store->arena, volume, cluster);
 		uint64_t more = is_table(place.entry) ? plan_cluster(slice, cluster) : 0;
 
 		if (more)
 			slice->clusters[slice->cluster_count++] = cluster;
-		if (place.leaf == LEAF_EMPTY)
-			cluster |= NODE_SLOTS - 1;
 		bytes += more;
+		cluster++;
 		fiber_share_wait();
 	}
-	return MIN(cluster, volume->state.cluster_count);
+	return cluster;
 }
 
 /* With the mapper held. */
@@ -276,26 +295,26 @@ static struct job *begin_job(const struct lvol *volume)
 	return job;
 }
 
-/* It becomes a job when it first finds something to do. Its rate applies between slices. */
+/* It is a job unless one search shows that there is nothing to do. Its rate applies between slices.
+ */
 int merge_wait(struct lvol *volume, struct error *err)
 {
 	struct slice slice = {.volume = volume};
-	struct job *job = NULL;
-	uint32_t cluster = 0, reported = 0;
+	uint32_t start = 0, end = search_wait(&slice, 0);
+
+	if (end == volume->state.cluster_count && !slice.cluster_count)
+		return 0;
+
+	struct job *job = begin_job(volume);
 	int rc = 0;
 
-	while (cluster < volume->state.cluster_count && rc == 0) {
-		cluster = search_wait(&slice, cluster);
-		if (slice.cluster_count) {
-			job = job ?: begin_job(volume);
-			rc = job_pace_wait(job, bytes_to_move(&slice), err)
-				     ?: merge_slice_wait(&slice, err);
-		}
-		if (job && rc == 0) {
-			job_advance(job, (uint64_t)(cluster - reported)
-						 << volume->store->cluster_shift);
-			reported = cluster;
-		}
+	for (; start < volume->state.cluster_count; start = end, end = search_wait(&slice, start)) {
+		rc = job_pace_wait(job, bytes_to_move(&slice), err);
+		if (rc == 0 && slice.cluster_count)
+			rc = merge_slice_wait(&slice, err);
+		if (rc < 0)
+			break;
+		job_advance(job, (uint64_t)(end - start) << volume->store->cluster_shift);
 	}
-	return job ? job_end(job, rc, err) : rc;
+	return job_end(job, rc, err);
 }

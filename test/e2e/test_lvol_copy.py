@@ -8,7 +8,9 @@ import pytest
 
 from harness.blk import attach_blk
 from harness.daemon import RpcError
+from harness.host import CORES, cpu_seconds, mask
 from harness.jobs import in_background, running
+from harness.load import Load
 from harness.lvol import (
     attached,
     contents,
@@ -17,6 +19,7 @@ from harness.lvol import (
     open_base,
     read_all,
     snapshot,
+    store_tool,
     used_clusters,
     volumes,
     write,
@@ -232,6 +235,46 @@ def test_a_merge_that_waits_for_its_copy_holds_up_nobody(daemon):
     assert [(job["kind"], job["state"]) for job in daemon.rpc("bdev_get_jobs")] == [
         ("merge", "done")
     ]
+
+
+@pytest.mark.slow
+def test_deleting_a_snapshot_passes_over_unwritten_space(daemon):
+    """To visit these 2^28 clusters takes many seconds."""
+    open_base(daemon, size=128 * MIB)
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name=BDEV, lvs_name="lvs")
+    create_volume(daemon, "v", 1 << 28)
+    last = ((1 << 28) - 1) * MIB
+    write(daemon, "v", last, b"a" * 2 * GRANULE)
+    snapshot(daemon, "v", "s")
+    write(daemon, "v", last, b"b" * GRANULE)
+    before = cpu_seconds(daemon)
+    daemon.rpc("bdev_lvol_delete", name="lvs/s")
+    assert cpu_seconds(daemon) - before < 2
+    assert volumes(daemon)["v"]["num_own_clusters"] == 1
+
+
+@pytest.mark.slow
+def test_copying_in_and_merging_at_once_under_a_load_from_every_reactor(start_daemon):
+    daemon = start_daemon("-m", mask(CORES))
+    create_store(daemon, cluster_sz=128 * KIB)
+    clone_image(daemon, 2 * MIB)
+    with attached(daemon, "c", queue_count=2) as disk, Load(disk, depth=8) as load:
+        for round_ in range(3):
+            for name in ("first", "second"):
+                load.wait_for_progress(30)
+                snapshot(daemon, "c", name)
+            with running(
+                daemon, "bdev_lvol_inflate", name="lvs/c", mbytes_per_sec=4 << round_
+            ) as job:
+                for name in ("second", "first"):
+                    load.wait_for_progress(10)
+                    daemon.rpc("bdev_lvol_delete", name=f"lvs/{name}")
+                job.call.result()
+    daemon.restart()
+    open_base(daemon)
+    assert contents(daemon, "c") == load.model
+    daemon.stop()
+    assert store_tool("check", image_path(daemon)).returncode == 0
 
 
 def clone_snapshot_and_inflate(daemon):
