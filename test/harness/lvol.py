@@ -1,6 +1,7 @@
 """Shorthand for tests of volume stores. The store is "lvs", on the bdev BDEV."""
 
 import itertools
+import struct
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from harness.blk import BlkDisk, attach_blk
 from harness.daemon import BUILD, Daemon
 from harness.memory import KIB, MIB
 from harness.serving import BDEV, create_bdev, serve_blk
+from harness.wait import wait_until
 
 STORE_BYTES = 32 * MIB
 CLAIMS = range(32 * KIB, 48 * KIB, 4 * KIB)
@@ -92,3 +94,26 @@ def write(daemon: Daemon, volume: str, offset: int, data: bytes) -> None:
 def store_tool(*words: str | Path) -> subprocess.CompletedProcess[str]:
     command = [BUILD / "bin" / "penstock-store", *words]
     return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def create_faulty_store(daemon: Daemon, **options: Any) -> str:
+    """Returns the name of the error bdev that lies between the store and its file."""
+    base = "EE_" + open_base(daemon)
+    daemon.rpc("bdev_error_create", base_name=BDEV)
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name=base, lvs_name="lvs", **options)
+    return base
+
+
+def wait_for_clearing(daemon: Daemon) -> None:
+    wait_until(lambda: not store_info(daemon).get("clusters_to_clear"), "the end of the clearing")
+
+
+@contextmanager
+def losing_writes(path: Path) -> Iterator[None]:
+    """Afterwards, the clusters of a store in this file hold what they held before."""
+    before = path.read_bytes()
+    yield
+    (data_offset,) = struct.unpack_from("<Q", before, 80)
+    with path.open("r+b") as image:
+        image.seek(data_offset)
+        image.write(before[data_offset:])
