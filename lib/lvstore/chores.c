@@ -267,29 +267,32 @@ static void call_roll(void *arg)
 		roll->any_called |= mapper->chores[i].is_called;
 }
 
-/* Returns after `most` chores, or when none is called for or running. */
-static void await_chores_wait(struct mapper *mapper, bool stops, uint64_t most)
+/* Returns when none is called for or running. */
+static void await_chores_wait(struct mapper *mapper, bool stops, uint64_t timeout_us)
 {
-	uint64_t first = mapper->chores_done;
+	uint64_t start_ticks = env_ticks();
 
-	for (uint64_t done = first; done - first < most; done = mapper->chores_done) {
+	for (;;) {
 		struct roll_call roll = {.mapper = mapper, .stops = stops};
+		uint64_t done = mapper->chores_done;
 
 		mapper_call_wait(mapper->store, call_roll, &roll);
+		if (env_ticks_to_ns(env_ticks() - start_ticks) / 1000 > timeout_us)
+			return;
 		if (mapper->chores_done != done)
 			continue;
-		if (!roll.any_called && !mapper->chores_running)
-			break;
-		condition_wait(&mapper->chore_ended, WAIT_FOREVER);
+		if ((!roll.any_called && !mapper->chores_running) ||
+		    condition_wait(&mapper->chore_ended, timeout_us) < 0)
+			return;
 	}
 }
 
-void chores_finish_wait(struct lvstore *store, uint64_t most)
+void chores_finish_wait(struct lvstore *store, uint64_t timeout_us)
 {
-	await_chores_wait(store->mapper, false, most);
+	await_chores_wait(store->mapper, false, timeout_us);
 }
 
 void chores_stop_wait(struct lvstore *store)
 {
-	await_chores_wait(store->mapper, true, UINT64_MAX);
+	await_chores_wait(store->mapper, true, WAIT_FOREVER);
 }

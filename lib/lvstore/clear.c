@@ -12,8 +12,11 @@
 
 #include <penstock/env.h>
 
-#define ROUND_RUNS 16
-#define ROUND_BYTES (256 * MiB)
+/* A round costs a flush, so it takes much; but it leaves the rest once its time is up. */
+#define ROUND_RUNS 256
+#define ROUND_CLUSTERS 65536
+#define ROUND_US 100000
+#define RUN_BYTES (256 * MiB)
 
 /* The stock of zeroed clusters. It grows for as long as it is found in holes, which are free. */
 #define MIN_STOCK_BYTES (64 * MiB)
@@ -29,7 +32,7 @@ struct round {
 	struct lvstore *store;
 	bool freed; /* the clusters held data, so the store's clear method applies */
 	uint32_t data_end;
-	unsigned run_count;
+	unsigned run_count, done_count;
 	struct run {
 		uint32_t first, count;
 		bool zeroed;
@@ -115,7 +118,7 @@ static void choose_runs(void *arg)
 	round->data_end = space_data_end(store);
 
 	uint32_t cluster = store->lowest_dirty_cluster;
-	uint32_t wanted = round->freed ? MIN(store->to_clear_count, clusters_in(store, ROUND_BYTES))
+	uint32_t wanted = round->freed ? MIN(store->to_clear_count, ROUND_CLUSTERS)
 				       : stock_wanted(store) - store->zeroed_count;
 
 	wanted = MIN(wanted, most_at_once(store));
@@ -132,6 +135,7 @@ static void choose_runs(void *arg)
 			bit_set(arena->clusters_clearing, cluster++);
 			store->clearing_count++;
 		} while (store->clearing_count < wanted && cluster != round->data_end &&
+			 cluster - run->first < clusters_in(store, RUN_BYTES) &&
 			 is_for(round, cluster));
 		run->count = cluster - run->first;
 	}
@@ -201,9 +205,13 @@ static void end_round(void *arg)
 	struct arena *arena = store->arena;
 
 	for (const struct run *run = round->runs; run < round->runs + round->run_count; run++) {
+		bool is_cleared = round->freed && run < round->runs + round->done_count;
+
+		if (is_cleared)
+			store_once(store->to_clear_count, store->to_clear_count - run->count);
 		for (uint32_t cluster = run->first; cluster < run->first + run->count; cluster++) {
 			bit_clear(arena->clusters_clearing, cluster);
-			if (round->freed)
+			if (is_cleared)
 				bit_clear(arena->clusters_to_clear, cluster);
 			if (run->zeroed)
 				bit_set(arena->clusters_zeroed, cluster);
@@ -214,9 +222,7 @@ static void end_round(void *arg)
 				MIN(store->lowest_zeroed_cluster, run->first);
 		}
 	}
-	if (round->freed)
-		store_once(store->to_clear_count, store->to_clear_count - store->clearing_count);
-	else
+	if (!round->freed)
 		store->stock_wanted =
 			round->wrote ? 0
 				     : MIN(stock_wanted(store) * STOCK_GROWTH, MAX_STOCK_CLUSTERS);
@@ -236,11 +242,13 @@ void clear_round_wait(struct lvstore *store)
 
 	uint64_t start_ticks = env_ticks();
 
-	for (unsigned i = 0; i < round.run_count; i++) {
-		clear_run_wait(&round, &round.runs[i]);
-		any_zeroed |= round.runs[i].zeroed;
+	while (round.done_count < round.run_count && round.work_us < ROUND_US) {
+		struct run *run = &round.runs[round.done_count++];
+
+		clear_run_wait(&round, run);
+		any_zeroed |= run->zeroed;
+		round.work_us = env_ticks_to_ns(env_ticks() - start_ticks) / 1000;
 	}
-	round.work_us = env_ticks_to_ns(env_ticks() - start_ticks) / 1000;
 	if (any_zeroed &&
 	    (store_flush_wait(store, NULL) < 0 || store_cache_losses(store) != losses))
 		for (unsigned i = 0; i < round.run_count; i++)

@@ -468,8 +468,8 @@ void mapper_call_wait(struct lvstore *store, void (*run)(void *arg), void *arg);
 
 /* chores.c: for a fiber that does not hold the mapper. */
 
-/* Lets the chores that are due run, but no more than `most` of them. */
-void chores_finish_wait(struct lvstore *store, uint64_t most);
+/* Lets the chores that are due run, for about that long at most. */
+void chores_finish_wait(struct lvstore *store, uint64_t timeout_us);
 void chores_stop_wait(struct lvstore *store);
 
 /* Settles the store if that frees a cluster. */

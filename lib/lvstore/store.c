@@ -9,7 +9,7 @@
 #define SPDK_MAGIC "SPDKBLOB"
 #define BASE_BYTES_PER_JOURNAL_BYTE 256
 #define MAX_JOURNAL_SIZE (256 * MiB)
-#define FIRST_CHORES 8 /* so that a new store has its reserve, and some zeroed clusters */
+#define CHORES_WAIT_US 2000000
 
 /* Also those that are being opened or closed, which keeps their names taken. */
 static struct list stores = LIST_INIT(stores);
@@ -81,8 +81,10 @@ static void finish_clearing_wait(struct lvstore *store)
 	mapper_hold_wait(store);
 	store->closing = true;
 	mapper_release_wait(store);
-	if (store->super.clear != LVSTORE_CLEAR_NONE)
-		chores_finish_wait(store, UINT64_MAX);
+	if (store->super.clear == LVSTORE_CLEAR_WRITE_ZEROES)
+		chores_finish_wait(store, WAIT_FOREVER);
+	else if (store->super.clear == LVSTORE_CLEAR_UNMAP) /* only a hint */
+		chores_finish_wait(store, CHORES_WAIT_US);
 }
 
 void lvstore_close_wait(struct lvstore *store)
@@ -374,7 +376,7 @@ int lvstore_create_wait(struct bdev *base, const struct lvstore_options *options
 	if (rc == 0)
 		rc = checkpoint_write_wait(store, err);
 	if (rc == 0)
-		chores_finish_wait(store, FIRST_CHORES);
+		chores_finish_wait(store, CHORES_WAIT_US); /* for its reserve, and zeroed clusters */
 	if (rc < 0 && err)
 		error_prefix(err, "cannot create a volume store on bdev %s", base_name);
 	return conclude_wait(store, rc, result);

@@ -311,6 +311,20 @@ def test_nonsense_with_good_checksums_is_survived(daemon):
     assert verdicts >= {(True,), (False,)}
 
 
+def assert_contents_of_version_1(daemon):
+    s1 = b"a" * 128 * KIB
+    s2 = b"b" * 512 + b"a" * 3584 + b"c" * 4096 + s1[8192:]
+    expected = {
+        "s1": s1,
+        "s2": s2,
+        "v": s2[: 64 * KIB] + bytes(64 * KIB) + b"d" * 512,
+        "c": b"e" * 1024 + s1[1024:],
+        "thick": b"t" * 512,
+    }
+    for name, data in expected.items():
+        assert contents(daemon, name) == data.ljust(MIB, b"\0"), name
+
+
 def test_the_image_of_version_1_opens(daemon):
     """The image stands for the stores that people have. It is never to be made again."""
     path = image_path(daemon)
@@ -323,14 +337,28 @@ def test_the_image_of_version_1_opens(daemon):
 
     create_bdev(daemon, "uring", size=path.stat().st_size)
     assert "in use" in store_tool("check", path).stderr
-    s1 = b"a" * 128 * KIB
-    s2 = b"b" * 512 + b"a" * 3584 + b"c" * 4096 + s1[8192:]
-    expected = {
-        "s1": s1,
-        "s2": s2,
-        "v": s2[: 64 * KIB] + bytes(64 * KIB) + b"d" * 512,
-        "c": b"e" * 1024 + s1[1024:],
-        "thick": b"t" * 512,
-    }
-    for name, data in expected.items():
-        assert contents(daemon, name) == data.ljust(MIB, b"\0"), name
+    assert_contents_of_version_1(daemon)
+    daemon.stop()
+    assert json.loads(store_tool("info", path).stdout)["format_version"] == 2
+
+
+@pytest.mark.slow
+def test_a_power_cut_at_any_step_of_the_migration_loses_nothing(daemon):
+    """The steps are those of any checkpoint, whose order the simulation checks."""
+    path, image = image_path(daemon), bytearray(lzma.decompress(VERSION_1.read_bytes()))
+    path.write_bytes(image)
+    create_bdev(daemon, "uring", size=len(image))
+    migrated = path.read_bytes()
+    daemon.rpc("bdev_uring_delete", name=BDEV)
+    generations = {at: struct.unpack_from("<Q", image, at + 16) for at in SUPERBLOCKS}
+    (checkpoint_blocks,) = struct.unpack_from("<I", migrated, 92)
+    checkpoint = range(checkpoint_offset(migrated), len(image), BLOCK)[:checkpoint_blocks]
+    # Of two copies that are alike the first is read, so the second is replaced first.
+    for at in (*checkpoint, *sorted(reversed(SUPERBLOCKS), key=generations.get)):
+        for length in (64, BLOCK):
+            image[at : at + length] = migrated[at : at + length]
+            path.write_bytes(image)
+            create_bdev(daemon, "uring", size=len(image))
+            assert not store_info(daemon)["read_only"]
+            assert_contents_of_version_1(daemon)
+            daemon.rpc("bdev_uring_delete", name=BDEV)

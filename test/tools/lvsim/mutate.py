@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Tests the simulation: takes out each of the store's flushes and drains, and expects a failure.
+"""Tests the simulation: takes out each of the store's precautions, and expects a failure.
 
 Works on a copy of the tree, and takes a few minutes. Usage: mutate.py [SEED [POWER_CUTS]]
 """
@@ -17,9 +17,13 @@ SIMULATION = "build/test/lvsim"
 
 MUTATIONS = [
     (r"store_flush_wait\(store, \w+\)", "0"),
-    (r"submit_journal_io\(.*BDEV_FLUSH\}\)", "write_batch(mapper, 1)"),
-    (r"(?<=op == BDEV_FLUSH\)\n\t\t)bdev_forward\(channel->lower, io\)", "bdev_complete(io, 0)"),
+    (r"submit\(mapper, .*BDEV_FLUSH\}\)", "write_block(mapper)"),
+    (r"(?<=\? )BDEV_IO_FUA", "0"),
+    (r"bdev_children_submit\(piece, flush_done\)", "flush_done(piece)"),
     (r"store_drain_wait\(store\)", "(void)0"),
+    (r"(?<=\t)space_soil\(store, [\w>.-]+\)", "(void)0"),
+    (r"(?<=\t)(take_back_uncommitted|store_note_loss)\(store\)", "(void)0"),
+    (r"(?<=needs_flush = )!is_zeroed", "false"),
 ]
 
 
