@@ -376,7 +376,8 @@ int lvstore_create_wait(struct bdev *base, const struct lvstore_options *options
 	if (rc == 0)
 		rc = checkpoint_write_wait(store, err);
 	if (rc == 0)
-		chores_finish_wait(store, CHORES_WAIT_US); /* for its reserve, and zeroed clusters */
+		chores_finish_wait(store,
+				   CHORES_WAIT_US); /* for its reserve, and zeroed clusters */
 	if (rc < 0 && err)
 		error_prefix(err, "cannot create a volume store on bdev %s", base_name);
 	return conclude_wait(store, rc, result);

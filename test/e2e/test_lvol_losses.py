@@ -165,7 +165,7 @@ def test_one_call_revives_a_store_under_its_guests(daemon):
     daemon.start()
     open_base(daemon)
     daemon.rpc("bdev_error_create", base_name=BDEV)
-    assert contents(daemon, "s", 2 * MIB)[:: MIB] == b"xz"
+    assert contents(daemon, "s", 2 * MIB)[::MIB] == b"xz"
 
 
 # A full file system.
