@@ -61,6 +61,9 @@ int lvstore_revive_wait(struct lvstore *store, struct error *err);
 /* Does now what is otherwise done within a second: commits, and frees what has been given up. */
 int lvstore_settle_wait(struct lvstore *store, struct error *err);
 
+/* Does now what is otherwise done when the journal is half full. Requests go on meanwhile. */
+int lvstore_checkpoint_wait(struct lvstore *store, struct error *err);
+
 const char *lvstore_name(const struct lvstore *store);
 const unsigned char *lvstore_uuid(const struct lvstore *store);
 

@@ -146,6 +146,7 @@ int lvstore_audit_wait(struct lvstore *store, struct error *err)
 {
 	map_reap_wait(store);
 	mapper_hold_wait(store);
+	checkpoint_finish_wait(store);
 
 	int rc = audit_wait(store, true, err);
 

@@ -177,12 +177,8 @@ static void keep_up_wait(struct lvstore *store)
 	struct upkeep upkeep = {.mapper = store->mapper};
 
 	mapper_call_wait(store, begin_upkeep, &upkeep);
-	if (upkeep.needs_checkpoint) {
-		mapper_hold_wait(store);
-		if ((upkeep.status = checkpoint_write_wait(store, NULL)) == -ENOSPC)
-			store_note_base_full(store);
-		mapper_release_wait(store);
-	}
+	if (upkeep.needs_checkpoint)
+		upkeep.status = lvstore_checkpoint_wait(store, NULL);
 	if (upkeep.needs_reserve && upkeep.status == 0)
 		upkeep.status = reserve_wait(store);
 	mapper_call_wait(store, end_upkeep, &upkeep);

@@ -59,6 +59,14 @@ static bool geometry_is_valid(const struct superblock *super)
 	       super->checkpoint_blocks && super->checkpoint_blocks <= data_size / META_BLOCK_SIZE;
 }
 
+static bool journal_place_is_valid(const struct superblock *super)
+{
+	const struct journal_place *place = &super->journal;
+
+	return !place->ring || (place->ring >= MIN_JOURNAL_BLOCKS &&
+				place->ring <= super->journal_blocks && place->start < place->ring);
+}
+
 int superblock_check(const struct superblock *super)
 {
 	if (memcmp(super->magic, SUPERBLOCK_MAGIC, sizeof(super->magic)) != 0)
@@ -67,7 +75,7 @@ int superblock_check(const struct superblock *super)
 		return -EUCLEAN;
 	if (!super->version || super->version > FORMAT_VERSION)
 		return -EPROTONOSUPPORT;
-	if (!geometry_is_valid(super) || super->clear > LVSTORE_CLEAR_WRITE_ZEROES ||
+	if (!geometry_is_valid(super) || !journal_place_is_valid(super) || super->clear > LVSTORE_CLEAR_WRITE_ZEROES ||
 	    !name_is_valid(super->name) || !memchr(super->base_name, 0, sizeof(super->base_name)))
 		return -EUCLEAN;
 	return 0;

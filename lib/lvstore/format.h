@@ -23,14 +23,23 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the structures are us
 
 #define SUPERBLOCK_MAGIC "PENSTOCK"
 
+/* The journal is a ring in the first blocks of its area. Version 1 has zeros here. */
+struct journal_place {
+	uint64_t epoch;
+	uint32_t ring;	/* how many blocks */
+	uint32_t start; /* the place of the first block that follows the checkpoint */
+	uint32_t index; /* that block's; it may wrap */
+	uint32_t unused;
+};
+
 struct superblock {
 	char magic[8];
 	uint32_t crc; /* of the rest of the block */
 	uint32_t version;
 	uint64_t generation; /* the sound copy with the higher one counts */
-	uint64_t epoch;	     /* random; marks the blocks of this checkpoint and of its journal */
+	uint64_t epoch;	     /* random; marks the blocks of this checkpoint */
 	uuid_t uuid;
-	uuid_t cache_id; /* the base's when the epoch began, or null */
+	uuid_t cache_id; /* the base's when the journal's epoch began, or null */
 	uint32_t block_size, cluster_size;
 	uint32_t cluster_count, journal_blocks;
 	uint64_t data_offset;
@@ -41,7 +50,8 @@ struct superblock {
 	uuid_t base_uuid;
 	char name[LVSTORE_NAME_SIZE];
 	char base_name[256];
-	char unused[3648];
+	struct journal_place journal;
+	char unused[3624];
 };
 
 /* Where a granule's data is: one of these, or at the same place in the cluster of that number. */
@@ -155,6 +165,11 @@ _Static_assert(sizeof(struct meta_block) == META_BLOCK_SIZE, "on disk");
 _Static_assert(sizeof(struct volume_record) == 136, "on disk");
 _Static_assert(sizeof(struct map_record) == 24 && sizeof(struct merge_record) == 24, "on disk");
 _Static_assert(sizeof(struct root_record) == 272 && sizeof(struct node_record) == 264, "on disk");
+
+static inline uint32_t journal_slot(const struct superblock *super, uint32_t block)
+{
+	return ((uint64_t)super->journal.start + block) % super->journal.ring;
+}
 
 /* format.c */
 

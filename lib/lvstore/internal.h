@@ -78,7 +78,12 @@ struct lvstore {
 
 	/* The writer's. Others may look, with load_once(). */
 	_Alignas(CACHE_LINE) bool uncommitted; /* the journal's last block does not commit */
-	uint32_t journal_length;
+	uint32_t journal_length; /* its blocks since the checkpoint */
+	uint32_t journal_end;	 /* the most that there is room for */
+	uint32_t journal_limit;	 /* the most that requests may take; a checkpoint raises it */
+	struct checkpoint *checkpoint; /* that is being written, with its picture */
+	struct picture *picture;
+	uint32_t *checkpoint_clusters, checkpoint_cluster_count, next_checkpoint_cluster_count;
 	uint64_t commit_count;
 	uint32_t undo_count;
 	bool repair_due;   /* no record may be written before a checkpoint */
@@ -90,23 +95,24 @@ struct lvstore {
 	uint32_t node_count, node_end, lowest_free_node;
 	uint32_t pending_count, pending_cluster_count;
 
-	/* Written only by a fiber that holds the mapper. */
+	/* Written only by a fiber that holds the mapper; but `super` also as a checkpoint ends. */
 	struct superblock super;
 	uint64_t released_count; /* of pending releases, ever */
 	bool reviving, closing;
 	unsigned older_copy; /* of the superblock */
-	uint32_t *checkpoint_clusters, checkpoint_cluster_count;
 	struct lvol **volumes; /* in the order of their ids */
 	size_t volume_count;
 	uint32_t last_id;
 	uint32_t dropped_leaf_count;
-	struct picture *picture; /* while a checkpoint is being written */
 	uint64_t volume_records; /* the most that volumes and their roots add to a checkpoint */
 
 	/* The control thread's. */
 	struct list link;
 	struct ref ref;
 	bool is_loaded;
+	struct mutex checkpoint_lock; /* over those that are written beside requests */
+	struct condition checkpoint_written;
+	uint32_t grown_cluster_count; /* for the next superblock, before any of them is used */
 	uint64_t reserved_records; /* that a checkpoint has space for on the base */
 	uint32_t reserved_for_clusters;
 	struct store_claim *claim; /* NULL where it is only read */
@@ -380,15 +386,19 @@ void map_release_pending(struct lvstore *store);
 
 /* picture.c */
 
-/* With the mapper held. */
-int picture_take(struct lvstore *store);
-void picture_drop(struct lvstore *store);
+/* An item is a node's number, a volume, or 64 slots of a root. NULL for lack of memory. */
+struct picture *picture_new(struct lvstore *store, size_t item_room);
+void picture_free(struct picture *picture);
+
+/* For the writer, which then makes it the store's picture. False where it has too little room. */
+bool picture_take(struct picture *picture);
 
 /* The writer calls these before each change. */
 void picture_keep_node(const struct lvstore *store, uint32_t id);
 void picture_keep_root(const struct lvol *volume, uint32_t leaf_index);
 
 /* For any fiber. A volume is NULL after the last, and a root's record false where it is empty. */
+uint32_t picture_item_count(const struct picture *picture);
 uint32_t picture_node_end(const struct picture *picture);
 enum node_kind picture_node(const struct picture *picture, uint32_t id, struct node *node);
 const struct volume_record *picture_volume(const struct picture *picture, size_t index);
@@ -466,6 +476,12 @@ void mapper_release_wait(struct lvstore *store);
 /* Runs a function as the writer, on the mapper's reactor, while changes may be under way. */
 void mapper_call_wait(struct lvstore *store, void (*run)(void *arg), void *arg);
 
+/* For such a function: the blocks of the journal whose records the maps have. */
+uint32_t mapper_blocks_applied(const struct lvstore *store);
+
+/* Has the mapper look again at the requests that wait. This does not wait for a holder. */
+void mapper_wake_wait(struct lvstore *store);
+
 /* chores.c: for a fiber that does not hold the mapper. */
 
 /* Lets the chores that are due run, for about that long at most. */
@@ -484,6 +500,11 @@ uint64_t journal_seal(struct lvstore *store, bool commits); /* returns the block
 void journal_note_commit(struct lvstore *store);
 void journal_note_no_space(struct lvstore *store); /* for the block that was sealed last */
 bool journal_wants_checkpoint(const struct lvstore *store);
+uint32_t journal_ring_wanted(const struct lvstore *store);
+
+/* Where the journal will begin without its first `length` blocks. This may lower `journal_end`. */
+struct journal_place journal_place_after(struct lvstore *store, uint32_t length);
+void journal_lift_limits(struct lvstore *store);
 
 /* The volume has a record that counts only after the next commit. */
 static inline void volume_note_uncommitted(struct lvol *volume)
@@ -500,7 +521,12 @@ int journal_commit_wait(struct lvstore *store, const struct meta_block *records,
 /* lvstore_settle_wait(), for a fiber that holds the mapper. */
 int journal_settle_wait(struct lvstore *store, struct error *err);
 
-/* checkpoint.c: writes the whole state, and begins a new epoch with an empty journal. */
+/* checkpoint.c: for a fiber that holds the mapper. */
+
+/* Returns when no checkpoint is being written beside requests. */
+void checkpoint_finish_wait(struct lvstore *store);
+
+/* Writes the whole state, and begins a new epoch with an empty journal. */
 int checkpoint_write_wait(struct lvstore *store, struct error *err);
 
 /* load.c */

@@ -1,6 +1,8 @@
 /*
- * The journal as a fiber writes it, while it holds the mapper. It starts again from its first block
- * after each checkpoint.
+ * The journal: its place, and how a fiber that holds the mapper writes it.
+ *
+ * It is a ring, so that records can go on while a checkpoint is being written. The ring is no larger
+ * than the maps call for, since blocks that have been written before are cheaper on a sparse base.
  */
 #include "internal.h"
 
@@ -11,12 +13,13 @@
 uint64_t journal_seal(struct lvstore *store, bool commits)
 {
 	struct meta_block *block = &store->arena->journal_block;
+	const struct superblock *super = &store->super;
 	uint32_t index = store->journal_length++;
 
-	assert(index < store->super.journal_blocks);
+	assert(index < store->journal_end);
 	block->flags = commits ? BLOCK_COMMITS : 0;
-	block_seal(block, JOURNAL_MAGIC, store->super.epoch, index);
-	return JOURNAL_OFFSET + (uint64_t)index * META_BLOCK_SIZE;
+	block_seal(block, JOURNAL_MAGIC, super->journal.epoch, super->journal.index + index);
+	return JOURNAL_OFFSET + (uint64_t)journal_slot(super, index) * META_BLOCK_SIZE;
 }
 
 void journal_note_commit(struct lvstore *store)
@@ -28,25 +31,55 @@ void journal_note_commit(struct lvstore *store)
 
 void journal_note_no_space(struct lvstore *store)
 {
-	if (--store->journal_length == 0)
+	if (--store->journal_length == 0 && !store->super.journal.start)
 		store_note_base_full(store);
 	store->repair_due = true;
 }
 
 bool journal_wants_checkpoint(const struct lvstore *store)
 {
-	uint64_t enough =
-		(uint64_t)store->super.checkpoint_blocks * JOURNAL_BLOCKS_PER_CHECKPOINT_BLOCK;
+	return !store->checkpoint && store->journal_length >= store->super.journal.ring / 2;
+}
 
-	return store->journal_length >= store->super.journal_blocks / 4 * 3 ||
-	       store->journal_length >= MAX(enough, MIN_BLOCKS_BETWEEN_CHECKPOINTS);
+uint32_t journal_ring_wanted(const struct lvstore *store)
+{
+	uint64_t enough = space_checkpoint_bytes(space_checkpoint_records(store)) /
+			  META_BLOCK_SIZE * JOURNAL_BLOCKS_PER_CHECKPOINT_BLOCK;
+
+	return MIN(2 * MAX(enough, MIN_BLOCKS_BETWEEN_CHECKPOINTS), store->super.journal_blocks);
+}
+
+/*
+ * Until the new superblock is durable, both must find each block in the same place. So the ring can
+ * grow only if the journal stays short of its old end meanwhile, and that must leave it room.
+ */
+struct journal_place journal_place_after(struct lvstore *store, uint32_t length)
+{
+	struct journal_place place = store->super.journal;
+
+	place.start = journal_slot(&store->super, length);
+	place.index += length;
+
+	uint32_t before_end = place.ring - place.start;
+
+	if (journal_ring_wanted(store) > place.ring && before_end >= MIN_BLOCKS_BETWEEN_CHECKPOINTS / 2) {
+		store->journal_end = MIN(store->journal_end, length + before_end);
+		place.ring = journal_ring_wanted(store);
+	}
+	return place;
+}
+
+void journal_lift_limits(struct lvstore *store)
+{
+	store->journal_end = store->super.journal.ring;
+	store_once(store->journal_limit, store->journal_end);
 }
 
 /* One try. `records` may be NULL, for a block that only commits. */
 static int append_wait(struct lvstore *store, const struct meta_block *records, struct error *err)
 {
 	struct meta_block *block = &store->arena->journal_block;
-	bool is_full = store->journal_length >= store->super.journal_blocks;
+	bool is_full = store->journal_length >= store->journal_end;
 	int rc = is_full || store_needs_repair(store) ? checkpoint_write_wait(store, err) : 0;
 
 	if (rc < 0 || (rc = store_flush_wait(store, err)) < 0 || (!records && !store->uncommitted))

@@ -60,6 +60,9 @@ int superblock_read_wait(struct bdev_desc *base, struct superblock *super, struc
 		sound_count += rc == 0;
 		if (rc == 0 && (found < 0 || copy.generation > super->generation)) {
 			*super = copy;
+			if (!super->journal.ring)
+				super->journal = (struct journal_place){.epoch = copy.epoch,
+									.ring = copy.journal_blocks};
 			found = i;
 		} else if (found == -ENOENT) {
 			found = rc;
@@ -345,11 +348,11 @@ static void count_references_wait(const struct loader *loader)
 static const struct meta_block *journal_block_wait(struct loader *loader, uint32_t index)
 {
 	const struct superblock *super = &loader->store->super;
-	const struct meta_block *block =
-		block_at_wait(loader, JOURNAL_OFFSET + (uint64_t)index * META_BLOCK_SIZE,
-			      super->journal_blocks - index);
+	uint32_t slot = journal_slot(super, index);
+	const struct meta_block *block = block_at_wait(
+		loader, JOURNAL_OFFSET + (uint64_t)slot * META_BLOCK_SIZE, super->journal.ring - slot);
 
-	if (!block_is_sound(block, JOURNAL_MAGIC, super->epoch, index))
+	if (!block_is_sound(block, JOURNAL_MAGIC, super->journal.epoch, super->journal.index + index))
 		return NULL;
 	if (block_is_well_formed(block))
 		return block;
@@ -369,7 +372,7 @@ static struct journal_extent measure_journal_wait(struct loader *loader)
 	struct journal_extent extent = {0};
 
 	for (uint32_t i = 0;
-	     i < loader->store->super.journal_blocks && i - extent.found < WINDOW_BLOCKS; i++) {
+	     i < loader->store->super.journal.ring && i - extent.found < WINDOW_BLOCKS; i++) {
 		const struct meta_block *block = journal_block_wait(loader, i);
 
 		if (!block)

@@ -89,7 +89,7 @@ void map_adopt_node(struct lvstore *store, uint32_t id, enum node_kind kind)
 	picture_keep_node(store, id);
 	bit_set(store->arena->nodes_taken, id);
 	store_release(store->arena->node_kinds[id], kind);
-	store->node_end = MAX(store->node_end, id + 1);
+	store_once(store->node_end, MAX(store->node_end, id + 1));
 	store_once(store->node_count, store->node_count + 1);
 }
 

@@ -49,7 +49,7 @@ static bool can_begin_change(const struct mapper *mapper)
 
 	return mapper->change_count < MAX_CHANGES && store->pending_count < PENDING_TO_STALL &&
 	       store->journal_length + 2 * (mapper->change_count + 1) + 1 <=
-		       store->super.journal_blocks;
+		       load_once(store->journal_limit);
 }
 
 /* Returns false where the request must wait, and with it those that follow. */
@@ -166,6 +166,13 @@ void mapper_call_wait(struct lvstore *store, void (*run)(void *arg), void *arg)
 	mutex_unlock(&mapper->hold_lock);
 }
 
+uint32_t mapper_blocks_applied(const struct lvstore *store)
+{
+	const struct batch *batch = &store->mapper->batch;
+
+	return store->journal_length - (batch->is_under_way && batch->is_written);
+}
+
 static void want_commit(void *arg)
 {
 	struct commit *commit = arg;
@@ -189,6 +196,16 @@ int mapper_commit_wait(struct commit *commit)
 	completion_wait(&commit->done);
 	mutex_unlock(&mapper->hold_lock);
 	return commit->status;
+}
+
+static void wake(void *mapper)
+{
+	defer(&((struct mapper *)mapper)->turn);
+}
+
+void mapper_wake_wait(struct lvstore *store)
+{
+	reactor_call_wait(store->mapper->reactor, wake, store->mapper);
 }
 
 int mapper_start(struct lvstore *store)

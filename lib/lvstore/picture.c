@@ -20,52 +20,58 @@ struct pictured_volume {
 
 /* One lazy mapping. The items are the nodes, by their numbers, and then the roots' records. */
 struct picture {
-	const struct lvstore *store;
-	size_t mapped_size;
-	uint32_t node_end;
+	struct lvstore *store;
+	size_t mapped_size, item_room;
+	uint32_t node_end, item_count;
 	size_t volume_count;
 	struct kept **kept; /* by item */
 	struct kept *unused;
 	struct pictured_volume volumes[];
 };
 
-int picture_take(struct lvstore *store)
+struct picture *picture_new(struct lvstore *store, size_t item_room)
 {
-	size_t item_count = store->node_end + store->volume_records;
-	size_t size = round_up(sizeof(struct picture) +
-				       store->volume_count * sizeof(struct pictured_volume) +
-				       item_count * (sizeof(struct kept *) + sizeof(struct kept)),
+	size_t volume_room = MIN(item_room, MAX_VOLUMES);
+	size_t size = round_up(sizeof(struct picture) + volume_room * sizeof(struct pictured_volume) +
+				       item_room * (sizeof(struct kept *) + sizeof(struct kept)),
 			       CACHE_LINE);
 	struct picture *picture = lazy_map(size);
-	uint32_t item = store->node_end;
 
 	if (!picture)
-		return -ENOMEM;
-	*picture = (struct picture){.store = store,
-				    .mapped_size = size,
-				    .node_end = store->node_end,
-				    .volume_count = store->volume_count};
-	picture->kept = (struct kept **)((char *)picture + size) - item_count;
-	picture->unused = (struct kept *)picture->kept - item_count;
-	for (size_t i = 0; i < store->volume_count; i++) {
-		struct lvol *volume = store->volumes[i];
-
-		picture->volumes[i] = (struct pictured_volume){volume->state, item};
-		volume->pictured_first = item;
-		item += root_records_for(volume->state.cluster_count);
-		volume->pictured_end = item;
-	}
-	store->picture = picture;
-	return 0;
+		return NULL;
+	picture->store = store;
+	picture->mapped_size = size;
+	picture->item_room = item_room;
+	picture->kept = (struct kept **)((char *)picture + size) - item_room;
+	picture->unused = (struct kept *)picture->kept - item_room;
+	return picture;
 }
 
-void picture_drop(struct lvstore *store)
+void picture_free(struct picture *picture)
 {
-	lazy_unmap(store->picture, store->picture->mapped_size);
-	store->picture = NULL;
+	lazy_unmap(picture, picture->mapped_size);
 }
 
 /* The writer's side. */
+
+bool picture_take(struct picture *picture)
+{
+	const struct lvstore *store = picture->store;
+
+	if (store->node_end + store->volume_records > picture->item_room)
+		return false;
+	picture->item_count = picture->node_end = store->node_end;
+	picture->volume_count = store->volume_count;
+	for (size_t i = 0; i < store->volume_count; i++) {
+		struct lvol *volume = store->volumes[i];
+
+		picture->volumes[i] = (struct pictured_volume){volume->state, picture->item_count};
+		volume->pictured_first = picture->item_count;
+		picture->item_count += root_records_for(volume->state.cluster_count);
+		volume->pictured_end = picture->item_count;
+	}
+	return true;
+}
 
 static void keep(struct picture *picture, uint32_t item, const struct node *node,
 		 enum node_kind kind)
@@ -101,6 +107,11 @@ static void read_slots(const struct node *from, struct node *to)
 {
 	for (unsigned i = 0; i < NODE_SLOTS; i++)
 		to->slots[i] = load_acquire(from->slots[i]);
+}
+
+uint32_t picture_item_count(const struct picture *picture)
+{
+	return picture->item_count;
 }
 
 uint32_t picture_node_end(const struct picture *picture)

@@ -33,7 +33,7 @@ static int reserve_journal_wait(struct lvstore *store)
 			 ? 0
 			 : allocate_wait(store,
 					 JOURNAL_OFFSET +
-						 (uint64_t)store->journal_length * META_BLOCK_SIZE,
+						 ((uint64_t)store->super.journal.start + store->journal_length) * META_BLOCK_SIZE,
 					 JOURNAL_OFFSET + MIN(size, JOURNAL_RESERVE_BYTES));
 
 	mapper_release_wait(store);
@@ -91,10 +91,12 @@ int reserve_wait(struct lvstore *store)
 	uint32_t cluster_count = store->super.cluster_count;
 	int rc = 0;
 
+	mutex_lock_wait(&store->checkpoint_lock);
 	/* A base that cannot tell of holes has none that could be filled. */
 	if (bdev_of(store->base)->ops->extent_wait)
 		rc = reserve_journal_wait(store)
 			     ?: reserve_checkpoints_wait(store, space_checkpoint_bytes(records));
+	mutex_unlock(&store->checkpoint_lock);
 	if (rc == 0) {
 		store_once(store->reserved_records, records);
 		store_once(store->reserved_for_clusters, cluster_count);

@@ -119,9 +119,10 @@ int64_t space_spare(const struct lvstore *store, uint64_t more_records, uint64_t
 {
 	uint64_t records = space_checkpoint_records(store) + more_records;
 	int64_t room = checkpoint_room(store, records + records_for(promised_count));
-	int64_t held = store->checkpoint_cluster_count;
+	int64_t held = load_once(store->checkpoint_cluster_count);
+	int64_t next = load_once(store->next_checkpoint_cluster_count);
 
 	if (records > MAX_NODES - MAX_PENDING)
 		return -1;
-	return load_once(store->free_count) - (int64_t)promised_count - room - MAX(room - held, 0);
+	return load_once(store->free_count) - (int64_t)promised_count - MAX(room - next, 0) - MAX(room - held, 0);
 }

@@ -133,11 +133,14 @@ static void claim_lost(void *arg)
 		ref_hold(&store->ref);
 }
 
-static void give_all_back(struct lvstore *store)
+static void give_all_back_wait(struct lvstore *store)
 {
-	for (uint32_t cluster = FIRST_CLUSTER; cluster_exists(store, cluster); cluster++)
+	for (uint32_t cluster = FIRST_CLUSTER; cluster_exists(store, cluster); cluster++) {
 		if (bit_is_set(store->arena->clusters_taken, cluster))
 			space_give_back(store, cluster, true);
+		if (cluster % 4096 == 0)
+			fiber_share_wait();
+	}
 	store->closing = true;
 }
 
@@ -163,7 +166,7 @@ int lvstore_destroy_wait(struct lvstore *store, struct error *err)
 	if (rc == 0)
 		rc = store_flush_wait(store, err);
 	if (rc == 0 && was_sound)
-		give_all_back(store);
+		give_all_back_wait(store);
 	else
 		store->read_only = true;
 	mapper_release_wait(store);
@@ -262,6 +265,7 @@ static int prepare(struct lvstore *store, struct error *err)
 	if (!store->arena || mapper_start(store) < 0)
 		return error_set(err, -ENOMEM, "no address space is left for its maps");
 	map_init(store);
+	journal_lift_limits(store);
 	return 0;
 }
 
@@ -317,6 +321,7 @@ static int lay_out(struct lvstore *store, const struct lvstore_options *options,
 	super->clear = options->clear;
 	super->data_offset = round_up(JOURNAL_OFFSET + journal_size, options->cluster_size);
 	super->journal_blocks = (super->data_offset - JOURNAL_OFFSET) / META_BLOCK_SIZE;
+	super->journal.ring = super->journal_blocks;
 	super->cluster_count = clusters_on_base(store);
 
 	int rc = prepare(store, err);
@@ -501,6 +506,18 @@ int lvstore_open_wait(struct bdev *base, enum lvstore_use use, struct lvstore **
 
 /* Changes to the superblock. */
 
+static int rename_in_memory_wait(struct lvstore *store, const char *name, struct error *err)
+{
+	mapper_hold_wait(store);
+
+	int rc = check_unique(store, name, store->super.uuid, err);
+
+	if (rc == 0)
+		set_name(store, name);
+	mapper_release_wait(store);
+	return rc;
+}
+
 int lvstore_rename_wait(struct lvstore *store, const char *name, struct error *err)
 {
 	AUTO_FREE char *old_name = string_copy(store->super.name);
@@ -511,33 +528,30 @@ int lvstore_rename_wait(struct lvstore *store, const char *name, struct error *e
 	for (size_t i = 0; i < store->volume_count; i++)
 		if ((rc = disk_check_alias(name, store->volumes[i]->state.name, err)) < 0)
 			return rc;
-	mapper_hold_wait(store);
-	if ((rc = check_unique(store, name, store->super.uuid, err)) == 0) {
-		set_name(store, name);
-		if ((rc = checkpoint_write_wait(store, err)) < 0)
-			set_name(store, old_name);
-	}
-	mapper_release_wait(store);
+	if ((rc = rename_in_memory_wait(store, name, err)) == 0 &&
+	    (rc = lvstore_checkpoint_wait(store, err)) < 0)
+		rename_in_memory_wait(store, old_name, NULL);
 	for (size_t i = 0; rc == 0 && i < store->volume_count; i++)
 		disk_update_alias(store->volumes[i]);
 	return rc;
 }
 
+/* No record may name a new cluster before a superblock has it. */
 int lvstore_grow_wait(struct lvstore *store, struct error *err)
 {
 	uint32_t added = clusters_on_base(store) - store->super.cluster_count;
 
 	if (!added)
 		return 0;
+	store->grown_cluster_count = store->super.cluster_count + added;
+
+	int rc = lvstore_checkpoint_wait(store, err);
+
+	if (rc < 0)
+		return rc;
 	mapper_hold_wait(store);
-
-	int rc = store_check_writable(store, err);
-
-	if (rc == 0) {
-		store->super.cluster_count += added;
-		store->free_count += added;
-		rc = checkpoint_write_wait(store, err);
-	}
+	store->super.cluster_count += added;
+	store_once(store->free_count, store->free_count + added);
 	mapper_release_wait(store);
-	return rc;
+	return 0;
 }
