@@ -12,7 +12,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define TiB (1024 * GiB)
 #define GRANULE_SIZE (16 * KiB)
 
 static struct error err;
@@ -34,13 +33,22 @@ static void check(int rc)
 		die(err.message);
 }
 
-/* Takes over `params`. */
-static void call_wait(const char *method, json_t *params)
+void call_wait(const char *method, json_t *params)
 {
 	json_auto_t *result = NULL;
 
 	check(rpc_call_wait(method, params, &result, &err));
 	json_decref(params);
+}
+
+struct bdev_desc *open_bdev_wait(const char *name, enum bdev_access access)
+{
+	struct bdev *bdev = bdev_get(name, &err);
+	struct bdev_desc *desc = NULL;
+
+	check(bdev ? bdev_open_wait(bdev, &(struct bdev_open_options){.access = access}, &desc, &err)
+		   : -ENODEV);
+	return desc;
 }
 
 static struct lvstore *create_store_wait(const char *base)
@@ -143,12 +151,12 @@ static double resident_mib(void)
 static void recover_large_wait(void)
 {
 	struct lvstore *store =
-		create_store_wait(hollow_create_wait(8 * TiB + 8 * GiB, &err)->name);
+		create_store_wait(hollow_create_wait("hollow", 8 * TiB + 8 * GiB)->name);
 
 	write_wait(create_volume_wait(store, "v", 8 * TiB),
 		   &(struct writes){
 			   .block_size = MiB, .count = 8 * TiB / MiB, .stride = MiB, .depth = 128});
-	hollow_cut_off(true);
+	hollow_cut_off(bdev_find("hollow"));
 	close_wait(store);
 
 	double before_mib = resident_mib(), seconds = open_wait("hollow", &store);
@@ -255,6 +263,7 @@ static const struct {
 	{"recover-small", recover_small_wait}, {"recover-large", recover_large_wait},
 	{"many-volumes", many_volumes_wait},   {"after-snapshot", after_snapshot_wait},
 	{"first-writes", first_writes_wait},
+	{"neighbours", .run_wait = neighbours_wait},
 };
 
 static int run_wait(void *name, struct error *failure)

@@ -30,15 +30,18 @@ static void done(struct bdev_io *io, int status)
 static unsigned submit_idle(struct poller *poller)
 {
 	const struct writes *writes = run.writes;
+	struct bdev_io_list idle = run.idle;
 	struct bdev_io *io;
 
 	(void)poller;
-	while (run.submitted < writes->count && (io = bdev_io_list_take(&run.idle))) {
+	run.idle = (struct bdev_io_list){0}; /* one batch for each poll, as from a guest's queue */
+	while (run.submitted < writes->count && (io = bdev_io_list_take(&idle))) {
 		uint64_t index = run.submitted++;
 
 		*io = (struct bdev_io){.op = BDEV_WRITE,
 				       .offset = writes->offsets ? writes->offsets[index]
-								 : index * writes->stride,
+								 : writes->start + index * writes->stride,
+.flags = writes->flags,
 				       .length = writes->block_size,
 				       .iov = &run.iov,
 				       .iov_count = 1,
@@ -57,15 +60,11 @@ static void start(void *arg)
 
 double write_wait(struct lvol *volume, const struct writes *writes)
 {
-	struct bdev_open_options options = {.access = BDEV_ACCESS_WRITE};
-	struct error err;
-
 	run = (typeof(run)){.writes = writes,
 			    .iov = {env_map(writes->block_size, ENV_ANY_NODE), writes->block_size}};
 	if (!run.iov.iov_base)
 		die("out of memory");
-	if (bdev_open_wait(lvol_bdev(volume), &options, &run.desc, &err) < 0)
-		die(err.message);
+	run.desc = open_bdev_wait(lvol_bdev(volume)->name, BDEV_ACCESS_WRITE);
 	for (unsigned i = 0; i < MIN(writes->depth, MAX_DEPTH); i++)
 		bdev_io_list_append(&run.idle, &run.ios[i]);
 
