@@ -36,6 +36,7 @@ void change_end(struct change *change, int status)
 	struct mapper *mapper = change->mapper;
 	struct lvstore *store = mapper->store;
 	struct claim *claim = change->claim;
+	struct lvol *volume = claim->volume;
 	struct bdev_io *request = change->request;
 
 	if (status && is_cluster(change->record.source))
@@ -50,8 +51,7 @@ void change_end(struct change *change, int status)
 		pool_put(&mapper->claim_pool, claim);
 	}
 	pool_put(&mapper->change_pool, change);
-	mapper->change_count--;
-	defer(&mapper->turn);
+	mapper_note_change_ended(mapper, volume);
 	if (status == -EAGAIN)
 		bdev_io_list_append(&mapper->waiting, request);
 	else if (status == -ENOSPC && chores_will_free_space(mapper))
@@ -288,7 +288,7 @@ static struct change *new_change(struct mapper *mapper, const struct plan *plan,
 					       .cluster = plan->cluster,
 					       .target = is_cluster(source) ? source : 0};
 	}
-	mapper->change_count++;
+	mapper_note_change_begun(mapper, plan->volume);
 	change->mapper = mapper;
 	change->request = plan->request;
 	change->claim = *plan->claim;

@@ -164,7 +164,8 @@ static void pace_journal(const struct checkpoint *checkpoint, uint64_t share, ui
 	store_once(store->journal_limit, checkpoint->journal_length + left * share / whole);
 }
 
-static void let_journal_advance_wait(const struct checkpoint *checkpoint, uint64_t share, uint64_t whole)
+static void let_journal_advance_wait(const struct checkpoint *checkpoint, uint64_t share,
+				     uint64_t whole)
 {
 	if (checkpoint->restarts_journal)
 		return;
@@ -250,8 +251,8 @@ static void write_picture_wait(struct checkpoint *checkpoint)
 	     id++) {
 		enum node_kind kind = picture_node(picture, id, &record.node);
 
-		record.head = (struct record){.type = kind == NODE_LEAF ? RECORD_LEAF : RECORD_TABLE,
-					      .id = id};
+		record.head = (struct record){
+			.type = kind == NODE_LEAF ? RECORD_LEAF : RECORD_TABLE, .id = id};
 		if (kind != NODE_UNUSED)
 			add_wait(checkpoint, &record.head);
 		checkpoint->items_done++;
@@ -305,8 +306,8 @@ static void write_wait(struct checkpoint *checkpoint)
 	uuid_generate_random(random);
 	memcpy(&super->epoch, random, sizeof(super->epoch));
 	if (checkpoint->restarts_journal) {
-		super->journal = (struct journal_place){.epoch = super->epoch,
-							.ring = journal_ring_wanted(checkpoint->store)};
+		super->journal = (struct journal_place){
+			.epoch = super->epoch, .ring = journal_ring_wanted(checkpoint->store)};
 		if (!bdev_cache_id(bdev_of(checkpoint->store->base), super->cache_id))
 			uuid_clear(super->cache_id);
 	}

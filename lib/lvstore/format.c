@@ -75,8 +75,9 @@ int superblock_check(const struct superblock *super)
 		return -EUCLEAN;
 	if (!super->version || super->version > FORMAT_VERSION)
 		return -EPROTONOSUPPORT;
-	if (!geometry_is_valid(super) || !journal_place_is_valid(super) || super->clear > LVSTORE_CLEAR_WRITE_ZEROES ||
-	    !name_is_valid(super->name) || !memchr(super->base_name, 0, sizeof(super->base_name)))
+	if (!geometry_is_valid(super) || !journal_place_is_valid(super) ||
+	    super->clear > LVSTORE_CLEAR_WRITE_ZEROES || !name_is_valid(super->name) ||
+	    !memchr(super->base_name, 0, sizeof(super->base_name)))
 		return -EUCLEAN;
 	return 0;
 }

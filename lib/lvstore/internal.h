@@ -78,9 +78,9 @@ struct lvstore {
 
 	/* The writer's. Others may look, with load_once(). */
 	_Alignas(CACHE_LINE) bool uncommitted; /* the journal's last block does not commit */
-	uint32_t journal_length; /* its blocks since the checkpoint */
-	uint32_t journal_end;	 /* the most that there is room for */
-	uint32_t journal_limit;	 /* the most that requests may take; a checkpoint raises it */
+	uint32_t journal_length;	       /* its blocks since the checkpoint */
+	uint32_t journal_end;		       /* the most that there is room for */
+	uint32_t journal_limit;	       /* the most that requests may take; a checkpoint raises it */
 	struct checkpoint *checkpoint; /* that is being written, with its picture */
 	struct picture *picture;
 	uint32_t *checkpoint_clusters, checkpoint_cluster_count, next_checkpoint_cluster_count;
@@ -99,7 +99,7 @@ struct lvstore {
 	struct superblock super;
 	uint64_t released_count; /* of pending releases, ever */
 	bool reviving, closing;
-	unsigned older_copy; /* of the superblock */
+	unsigned older_copy;   /* of the superblock */
 	struct lvol **volumes; /* in the order of their ids */
 	size_t volume_count;
 	uint32_t last_id;
@@ -113,7 +113,7 @@ struct lvstore {
 	struct mutex checkpoint_lock; /* over those that are written beside requests */
 	struct condition checkpoint_written;
 	uint32_t grown_cluster_count; /* for the next superblock, before any of them is used */
-	uint64_t reserved_records; /* that a checkpoint has space for on the base */
+	uint64_t reserved_records;    /* that a checkpoint has space for on the base */
 	uint32_t reserved_for_clusters;
 	struct store_claim *claim; /* NULL where it is only read */
 	uint32_t replayed_blocks, dropped_blocks;
@@ -129,6 +129,9 @@ struct lvol {
 
 	/* The writer's. */
 	uint32_t promised_count;
+	unsigned change_count;
+	struct bdev_io_list over_share; /* requests that wait for one of those changes to end */
+	uint64_t slow_for_hold;		/* the number of the last hold that it was slow for */
 	uint64_t commit_needed; /* the store's `commit_count` at which all of its records count */
 	const struct slice *merging; /* NULL unless some of its clusters are pinned */
 

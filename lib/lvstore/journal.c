@@ -1,8 +1,9 @@
 /*
  * The journal: its place, and how a fiber that holds the mapper writes it.
  *
- * It is a ring, so that records can go on while a checkpoint is being written. The ring is no larger
- * than the maps call for, since blocks that have been written before are cheaper on a sparse base.
+ * It is a ring, so that records can go on while a checkpoint is being written. The ring is no
+ * larger than the maps call for, since blocks that have been written before are cheaper on a sparse
+ * base.
  */
 #include "internal.h"
 
@@ -62,7 +63,8 @@ struct journal_place journal_place_after(struct lvstore *store, uint32_t length)
 
 	uint32_t before_end = place.ring - place.start;
 
-	if (journal_ring_wanted(store) > place.ring && before_end >= MIN_BLOCKS_BETWEEN_CHECKPOINTS / 2) {
+	if (journal_ring_wanted(store) > place.ring &&
+	    before_end >= MIN_BLOCKS_BETWEEN_CHECKPOINTS / 2) {
 		store->journal_end = MIN(store->journal_end, length + before_end);
 		place.ring = journal_ring_wanted(store);
 	}

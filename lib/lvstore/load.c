@@ -61,8 +61,8 @@ int superblock_read_wait(struct bdev_desc *base, struct superblock *super, struc
 		if (rc == 0 && (found < 0 || copy.generation > super->generation)) {
 			*super = copy;
 			if (!super->journal.ring)
-				super->journal = (struct journal_place){.epoch = copy.epoch,
-									.ring = copy.journal_blocks};
+				super->journal = (struct journal_place){
+					.epoch = copy.epoch, .ring = copy.journal_blocks};
 			found = i;
 		} else if (found == -ENOENT) {
 			found = rc;
@@ -349,10 +349,12 @@ static const struct meta_block *journal_block_wait(struct loader *loader, uint32
 {
 	const struct superblock *super = &loader->store->super;
 	uint32_t slot = journal_slot(super, index);
-	const struct meta_block *block = block_at_wait(
-		loader, JOURNAL_OFFSET + (uint64_t)slot * META_BLOCK_SIZE, super->journal.ring - slot);
+	const struct meta_block *block =
+		block_at_wait(loader, JOURNAL_OFFSET + (uint64_t)slot * META_BLOCK_SIZE,
+			      super->journal.ring - slot);
 
-	if (!block_is_sound(block, JOURNAL_MAGIC, super->journal.epoch, super->journal.index + index))
+	if (!block_is_sound(block, JOURNAL_MAGIC, super->journal.epoch,
+			    super->journal.index + index))
 		return NULL;
 	if (block_is_well_formed(block))
 		return block;

@@ -3,18 +3,31 @@
  * and the others send it their requests.
  *
  * The order is data, record, map, acknowledgement; so whatever has completed is in the journal.
+ *
+ * A volume's changes can be slow, as when they read a remote image. So no volume gets all the
+ * places for changes, and a hold that has to wait for slow ones holds back only their volumes
+ * meanwhile.
  */
 #include "mapper.h"
 
 #include <penstock/env.h>
 
 #define PENDING_TO_STALL (1U << 18)
+#define SHARE_PER_FREE_CHANGE 7 /* so one volume gets 7/8 of them, and the next 7/8 of the rest */
+#define HOLD_PATIENCE_US 15000
+
+static struct lvol *volume_of(const struct bdev_io *request)
+{
+	return disk_channel_of(request->hop.channel)->volume;
+}
 
 static void arrive(struct bdev_channel *channel, struct bdev_io *request)
 {
 	struct mapper *mapper = disk_channel_of(channel)->store->mapper;
+	struct bdev_io_list *over_share = &volume_of(request)->over_share;
+	bool gets_in_line = over_share->first && request->op != BDEV_FLUSH;
 
-	bdev_io_list_append(&mapper->waiting, request);
+	bdev_io_list_append(gets_in_line ? over_share : &mapper->waiting, request);
 	defer(&mapper->turn);
 }
 
@@ -40,6 +53,54 @@ void mapper_requeue(struct mapper *mapper, struct bdev_io_list *requests)
 	defer(&mapper->turn);
 }
 
+/* Slow volumes. */
+
+static bool is_over_share(const struct mapper *mapper, const struct lvol *volume)
+{
+	return volume->change_count &&
+	       volume->change_count >= SHARE_PER_FREE_CHANGE * (MAX_CHANGES - mapper->change_count);
+}
+
+static bool is_slow_for_hold(const struct mapper *mapper, const struct lvol *volume)
+{
+	return mapper->hold == HOLD_WANTED && volume->slow_for_hold == mapper->hold_number;
+}
+
+static void start_patience(struct mapper *mapper)
+{
+	timer_start(&mapper->hold_patience, reactor_now() + env_ticks_from_us(HOLD_PATIENCE_US));
+}
+
+/* Each time adds to the volumes that are held back, so the hold is granted in the end. */
+static void lose_patience(struct timer *timer)
+{
+	struct mapper *mapper = container_of(timer, struct mapper, hold_patience);
+
+	for (unsigned i = 0; i < CLAIM_BUCKETS; i++)
+		for (const struct claim *claim = mapper->buckets[i]; claim; claim = claim->next)
+			claim->volume->slow_for_hold = mapper->hold_number;
+	mapper->slow_change_count = mapper->change_count;
+	defer(&mapper->turn);
+}
+
+void mapper_note_change_begun(struct mapper *mapper, struct lvol *volume)
+{
+	mapper->change_count++;
+	volume->change_count++;
+}
+
+/* The volume's other requests go behind those of its neighbours. */
+void mapper_note_change_ended(struct mapper *mapper, struct lvol *volume)
+{
+	mapper->change_count--;
+	volume->change_count--;
+	if (is_slow_for_hold(mapper, volume) && --mapper->slow_change_count == 0)
+		start_patience(mapper);
+	put_in_front(&volume->over_share, &mapper->waiting);
+	put_in_front(&mapper->waiting, &volume->over_share);
+	defer(&mapper->turn);
+}
+
 /* Scheduling. */
 
 /* Each change may take a block and a commit of its own, and the last block may still need one. */
@@ -56,12 +117,17 @@ static bool can_begin_change(const struct mapper *mapper)
 static bool begin_request(struct mapper *mapper, struct bdev_io *request)
 {
 	const struct lvstore *store = mapper->store;
+	struct lvol *volume = volume_of(request);
 	bool is_flush = request->op == BDEV_FLUSH, needs_repair = store_needs_repair(store);
 
 	if (load_once(store->read_only))
 		bdev_hop_complete(request, is_flush ? -EIO : -EROFS);
 	else if (store->base_is_full && (needs_repair || !is_flush))
 		bdev_io_list_append(&mapper->awaiting_room, request);
+	else if (!is_flush && is_slow_for_hold(mapper, volume))
+		bdev_io_list_append(&mapper->fenced, request);
+	else if (!is_flush && is_over_share(mapper, volume))
+		bdev_io_list_append(&volume->over_share, request);
 	else if (needs_repair || (!is_flush && !can_begin_change(mapper)))
 		return false;
 	else if (is_flush)
@@ -98,12 +164,13 @@ static void take_turn(struct deferred *turn)
 
 	if (mapper->hold == HOLD_GRANTED)
 		return;
-	if (mapper->hold == HOLD_NONE)
+	if (mapper->hold == HOLD_NONE || mapper->slow_change_count)
 		begin_requests(mapper);
 	batch_begin(mapper);
 	chores_plan(mapper);
 	if (mapper->hold == HOLD_WANTED && !mapper->change_count && !mapper->batch.is_under_way) {
 		mapper->hold = HOLD_GRANTED;
+		timer_stop(&mapper->hold_patience);
 		completion_signal(&mapper->granted);
 	}
 }
@@ -115,6 +182,8 @@ static void want_hold(struct message *message)
 	struct mapper *mapper = container_of(message, struct mapper, hold_request);
 
 	mapper->hold = HOLD_WANTED;
+	mapper->hold_number++;
+	start_patience(mapper);
 	defer(&mapper->turn);
 }
 
@@ -220,6 +289,7 @@ int mapper_start(struct lvstore *store)
 	mapper->reactor = reactor_at(started++ % reactor_count());
 	mapper->mapped_size = size;
 	mapper->hold_request.deliver = want_hold;
+	mapper->hold_patience.expired = lose_patience;
 	mapper->turn.run = take_turn;
 	chores_init(mapper);
 	pool_init(&mapper->change_pool, mapper->changes, sizeof(struct change), MAX_CHANGES);

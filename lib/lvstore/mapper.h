@@ -87,11 +87,14 @@ struct mapper {
 	/* The reactor's. */
 	_Alignas(CACHE_LINE) enum hold hold;
 	struct message hold_request;
+	uint64_t hold_number;
+	struct timer hold_patience;
+	unsigned slow_change_count; /* that the wanted hold has lost its patience with */
 	struct deferred turn;
 	struct bdev_io_list waiting;
 	struct bdev_io_list starved;	   /* until a fiber has been the writer */
 	struct bdev_io_list awaiting_room; /* for metadata on the base; until upkeep has tried */
-	struct bdev_io_list fenced;	   /* by a merge */
+	struct bdev_io_list fenced;	   /* by a merge, or for a hold; until the next release */
 	struct log_limit full_log_limit;
 
 	struct chore chores[CHORE_COUNT];
@@ -116,6 +119,9 @@ struct mapper {
 
 /* Moves requests to the front of those that wait. */
 void mapper_requeue(struct mapper *mapper, struct bdev_io_list *requests);
+
+void mapper_note_change_begun(struct mapper *mapper, struct lvol *volume);
+void mapper_note_change_ended(struct mapper *mapper, struct lvol *volume);
 
 /* Has the journal committed, and holds no request back meanwhile. The block may not be durable. */
 int mapper_commit_wait(struct commit *commit);

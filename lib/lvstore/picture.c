@@ -32,9 +32,10 @@ struct picture {
 struct picture *picture_new(struct lvstore *store, size_t item_room)
 {
 	size_t volume_room = MIN(item_room, MAX_VOLUMES);
-	size_t size = round_up(sizeof(struct picture) + volume_room * sizeof(struct pictured_volume) +
-				       item_room * (sizeof(struct kept *) + sizeof(struct kept)),
-			       CACHE_LINE);
+	size_t size =
+		round_up(sizeof(struct picture) + volume_room * sizeof(struct pictured_volume) +
+				 item_room * (sizeof(struct kept *) + sizeof(struct kept)),
+			 CACHE_LINE);
 	struct picture *picture = lazy_map(size);
 
 	if (!picture)

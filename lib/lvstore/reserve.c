@@ -32,8 +32,9 @@ static int reserve_journal_wait(struct lvstore *store)
 	int rc = store_needs_repair(store) || store->read_only
 			 ? 0
 			 : allocate_wait(store,
-					 JOURNAL_OFFSET +
-						 ((uint64_t)store->super.journal.start + store->journal_length) * META_BLOCK_SIZE,
+					 JOURNAL_OFFSET + ((uint64_t)store->super.journal.start +
+							   store->journal_length) *
+								  META_BLOCK_SIZE,
 					 JOURNAL_OFFSET + MIN(size, JOURNAL_RESERVE_BYTES));
 
 	mapper_release_wait(store);

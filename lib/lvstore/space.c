@@ -124,5 +124,6 @@ int64_t space_spare(const struct lvstore *store, uint64_t more_records, uint64_t
 
 	if (records > MAX_NODES - MAX_PENDING)
 		return -1;
-	return load_once(store->free_count) - (int64_t)promised_count - MAX(room - next, 0) - MAX(room - held, 0);
+	return load_once(store->free_count) - (int64_t)promised_count - MAX(room - next, 0) -
+	       MAX(room - held, 0);
 }

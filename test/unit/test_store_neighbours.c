@@ -4,47 +4,58 @@
 #include "lib/lvstore/format.h"
 
 #include <penstock/bdev_module.h>
+#include <string.h>
 
 #define DISK_BYTES (16 * GiB)
-#define DATA_BYTE 'd'
+#define DATA_WORD 0x64646464
+#define SLOW_WORD 0x73737373
 
-/* It keeps all but data, and can keep a checkpoint's next write waiting. */
+/*
+ * It keeps all but data. Slow data stays parked, and so may a checkpoint's next write. The first
+ * store's mapper is on the first reactor, and so are the requests of fibers.
+ */
 static struct {
 	struct bdev bdev;
 	char *medium;
-	bool is_cut_off, parks_checkpoint;
-	struct bdev_io *parked;
-	struct reactor *parked_on;
+	bool is_cut_off, parks_checkpoint, has_unparked;
+	struct bdev_io_list parked;
+	unsigned parked_count;
 	uint64_t journal_reach; /* in blocks */
 } disk;
 
-static void submit(struct bdev_channel *channel, struct bdev_io *io)
+static void keep(const struct bdev_io *io, uint32_t magic)
 {
-	const struct meta_block *block = io->iov->iov_base;
-
-	(void)channel;
-	if (io->op == BDEV_READ) {
-		iov_scatter(io->iov, io->iov_count, 0, disk.medium + io->offset, io->length);
-	} else if (block->magic && block->magic != DATA_BYTE * 0x01010101U &&
-		   !load_once(disk.is_cut_off)) {
-		iov_gather(io->iov, io->iov_count, 0, disk.medium + io->offset, io->length);
-		if (block->magic == JOURNAL_MAGIC)
-			disk.journal_reach = MAX(disk.journal_reach,
-						 (io->offset - JOURNAL_OFFSET) / META_BLOCK_SIZE);
-		if (block->magic == CHECKPOINT_MAGIC &&
-		    __atomic_exchange_n(&disk.parks_checkpoint, false, __ATOMIC_RELAXED)) {
-			disk.parked_on = reactor_self();
-			store_release(disk.parked, io);
-			return;
-		}
-	}
-	bdev_complete(io, 0);
+	iov_gather(io->iov, io->iov_count, 0, disk.medium + io->offset, io->length);
+	if (magic == JOURNAL_MAGIC)
+		store_once(
+			disk.journal_reach,
+			MAX(disk.journal_reach, (io->offset - JOURNAL_OFFSET) / META_BLOCK_SIZE));
 }
 
-static void end_parked(void *arg)
+static void submit(struct bdev_channel *channel, struct bdev_io *io)
+{
+	uint32_t magic = io->op == BDEV_WRITE ? ((struct meta_block *)io->iov->iov_base)->magic : 0;
+
+	(void)channel;
+	if (io->op == BDEV_READ)
+		iov_scatter(io->iov, io->iov_count, 0, disk.medium + io->offset, io->length);
+	else if (magic && magic != DATA_WORD && magic != SLOW_WORD && !load_once(disk.is_cut_off))
+		keep(io, magic);
+	if (!disk.has_unparked && (magic == SLOW_WORD || (magic == CHECKPOINT_MAGIC &&
+							  load_once(disk.parks_checkpoint)))) {
+		bdev_io_list_append(&disk.parked, io);
+		store_once(disk.parked_count, disk.parked_count + 1);
+	} else {
+		bdev_complete(io, 0);
+	}
+}
+
+static void unpark(void *arg)
 {
 	(void)arg;
-	bdev_complete(disk.parked, 0);
+	disk.has_unparked = true;
+	for (struct bdev_io *io; (io = bdev_io_list_take(&disk.parked));)
+		bdev_complete(io, 0);
 }
 
 static void destroy_wait(struct bdev *bdev)
@@ -98,8 +109,7 @@ static void write_wait(struct bdev_desc *desc, uint64_t offset, uint64_t length)
 	static _Alignas(4096) char data[MiB];
 
 	if (!data[0])
-		for (size_t i = 0; i < sizeof(data); i++)
-			data[i] = DATA_BYTE;
+		memset(data, (char)DATA_WORD, sizeof(data));
 	CHECK_EQ(bdev_io_wait(desc, BDEV_WRITE, 0, data, offset, length), 0);
 }
 
@@ -147,6 +157,13 @@ static void start_guest_wait(void)
 	test_spawn(run_guest_wait, NULL);
 }
 
+static void await_progress_wait(void)
+{
+	uint64_t count_then = guest.count;
+
+	WAIT_UNTIL(guest.count > count_then + 100);
+}
+
 static void stop_guest_wait(void)
 {
 	guest.stopping = true;
@@ -165,14 +182,14 @@ TEST(first_writes_and_operations_go_on_during_a_checkpoint)
 	bdev_close_wait(doomed);
 	store_once(disk.parks_checkpoint, true);
 	start_guest_wait();
-	WAIT_UNTIL(load_acquire(disk.parked));
+	WAIT_UNTIL(load_once(disk.parked_count));
 
 	uint64_t count_then = guest.count;
 
-	WAIT_UNTIL(guest.count > count_then + 10);
+	await_progress_wait();
 	CHECK_EQ(lvol_delete_wait(lvol_find("s/doomed"), NULL), 0);
 	CHECK_EQ(lvol_snapshot_wait(lvol_find("s/quiet"), "snapshot", &snapshot, NULL), 0);
-	reactor_call_wait(disk.parked_on, end_parked, NULL);
+	reactor_call_wait(reactor_at(0), unpark, NULL);
 	stop_guest_wait();
 	CHECK_EQ(lvstore_audit_wait(store, NULL), 0); /* which lets the checkpoint end */
 
@@ -186,7 +203,7 @@ TEST(first_writes_and_operations_go_on_during_a_checkpoint)
 
 static void stop_beyond_first_ring(void)
 {
-	guest.stopping = disk.journal_reach > 8300;
+	guest.stopping = load_once(disk.journal_reach) > 8300;
 }
 
 TEST(the_journal_wraps_and_grows_with_the_maps)
@@ -195,7 +212,7 @@ TEST(the_journal_wraps_and_grows_with_the_maps)
 	guest.after_each = stop_beyond_first_ring;
 	start_guest_wait();
 	WAIT_UNTIL(guest.stopped);
-	CHECK(guest.count > 2 * disk.journal_reach);
+	CHECK(guest.count > 2 * load_once(disk.journal_reach));
 	crash_and_reopen_wait();
 	CHECK_EQ(used_clusters(), guest.count);
 	close_store_wait();
@@ -230,4 +247,63 @@ TEST(first_writes_go_on_while_a_deleted_volume_is_freed)
 	CHECK_EQ(used_clusters(), guest.count);
 	close_store_wait();
 	bdev_shutdown_wait();
+}
+
+static struct {
+	struct bdev_desc *desc;
+	unsigned begun, running;
+} slow;
+
+static void write_slowly_wait(void *arg)
+{
+	static _Alignas(4096) char data[512];
+
+	(void)arg;
+	if (!data[0])
+		memset(data, (char)SLOW_WORD, sizeof(data));
+	CHECK_EQ(bdev_io_wait(slow.desc, BDEV_WRITE, 0, data, slow.begun++ * MiB, sizeof(data)), 0);
+	slow.running--;
+}
+
+static void begin_slow_writes_wait(unsigned count)
+{
+	create_store_wait(32 * KiB);
+	slow.desc = create_volume_wait("slow");
+	start_guest_wait();
+	for (slow.running = 0; slow.running < count; slow.running++)
+		test_spawn(write_slowly_wait, NULL);
+	WAIT_UNTIL(load_once(disk.parked_count) >= MIN(count, 100));
+}
+
+static void end_slow_writes_wait(void)
+{
+	reactor_call_wait(reactor_at(0), unpark, NULL);
+	WAIT_UNTIL(!slow.running);
+	bdev_close_wait(slow.desc);
+	stop_guest_wait();
+	close_store_wait();
+	bdev_shutdown_wait();
+}
+
+TEST(slow_first_writes_leave_room_for_those_of_others)
+{
+	begin_slow_writes_wait(300);
+	await_progress_wait();
+	end_slow_writes_wait();
+}
+
+static void operate_wait(void *arg)
+{
+	(void)arg;
+	bdev_close_wait(create_volume_wait("new"));
+	slow.running--;
+}
+
+TEST(an_operation_that_waits_for_a_slow_first_write_holds_up_no_other)
+{
+	begin_slow_writes_wait(1);
+	slow.running++;
+	test_spawn(operate_wait, NULL);
+	await_progress_wait();
+	end_slow_writes_wait();
 }

@@ -19,7 +19,7 @@ struct bdev_desc *open_bdev_wait(const char *name, enum bdev_access access);
 #define SLOW_BYTE 'S' /* a write of data that begins with this is slow */
 
 struct bdev *hollow_create_wait(const char *name, uint64_t size);
-void hollow_cut_off(struct bdev *bdev); /* it drops every later write */
+void hollow_cut_off(struct bdev *bdev);			 /* it drops every later write */
 void hollow_slow_clearing(struct bdev *bdev, bool slow); /* of unmaps and write zeroes */
 
 /* writes.c */

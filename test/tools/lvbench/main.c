@@ -46,7 +46,8 @@ struct bdev_desc *open_bdev_wait(const char *name, enum bdev_access access)
 	struct bdev *bdev = bdev_get(name, &err);
 	struct bdev_desc *desc = NULL;
 
-	check(bdev ? bdev_open_wait(bdev, &(struct bdev_open_options){.access = access}, &desc, &err)
+	check(bdev ? bdev_open_wait(bdev, &(struct bdev_open_options){.access = access}, &desc,
+				    &err)
 		   : -ENODEV);
 	return desc;
 }
@@ -262,8 +263,7 @@ static const struct {
 } benchmarks[] = {
 	{"recover-small", recover_small_wait}, {"recover-large", recover_large_wait},
 	{"many-volumes", many_volumes_wait},   {"after-snapshot", after_snapshot_wait},
-	{"first-writes", first_writes_wait},
-	{"neighbours", .run_wait = neighbours_wait},
+	{"first-writes", first_writes_wait},   {"neighbours", .run_wait = neighbours_wait},
 };
 
 static int run_wait(void *name, struct error *failure)

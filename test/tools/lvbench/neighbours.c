@@ -67,9 +67,10 @@ static void set_up_wait(void)
 
 	hollow_create_wait("image", 2 * GiB);
 	CALL(bdev_null_create, "name" : "null", "num_blocks" : 1024, "block_size" : 4096);
-	CALL(bdev_delay_create, "base_bdev_name" : "null", "name" : "slow_image",
-	     "avg_read_latency" : 300000, "p99_read_latency" : 300000, "avg_write_latency" : 0,
-	     "p99_write_latency" : 0);
+	CALL(bdev_delay_create, "base_bdev_name"
+	     : "null", "name"
+	     : "slow_image", "avg_read_latency" : 300000, "p99_read_latency" : 300000,
+	       "avg_write_latency" : 0, "p99_write_latency" : 0);
 }
 
 /* Neighbours. */
@@ -192,6 +193,15 @@ static void create_beside_slow_image_wait(void)
 	completion_wait(&slow.ended);
 }
 
+static void storm_on_slow_image_wait(void)
+{
+	write_wait(lvol_find("s/far"), &(struct writes){.block_size = 4 * KiB,
+							.start = 16 * KiB,
+							.count = 200,
+							.stride = 16 * KiB,
+							.depth = 128});
+}
+
 /* Operators. */
 
 static void checkpoint_wait(void)
@@ -291,6 +301,7 @@ static const struct step steps[] = {
 	{"Delete, beside a slow overwrite", .run_wait = delete_beside_slow_overwrite_wait},
 	{"Create, beside a slow first write", .run_wait = create_beside_slow_first_write_wait},
 	{"Create, beside a write on a slow image", .run_wait = create_beside_slow_image_wait},
+	{"First writes on a slow image at depth 128", .run_wait = storm_on_slow_image_wait},
 	{"Snapshot of 16 TiB",
 	 BY_CALL(bdev_lvol_snapshot, "lvol_name": "s/big", "snapshot_name": "full")},
 	{"Clone of 16 TiB",

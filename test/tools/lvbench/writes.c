@@ -39,9 +39,10 @@ static unsigned submit_idle(struct poller *poller)
 		uint64_t index = run.submitted++;
 
 		*io = (struct bdev_io){.op = BDEV_WRITE,
-				       .offset = writes->offsets ? writes->offsets[index]
-								 : writes->start + index * writes->stride,
-.flags = writes->flags,
+				       .offset = writes->offsets
+							 ? writes->offsets[index]
+							 : writes->start + index * writes->stride,
+				       .flags = writes->flags,
 				       .length = writes->block_size,
 				       .iov = &run.iov,
 				       .iov_count = 1,
