@@ -3,30 +3,28 @@
 import fcntl
 import json
 import os
+import re
 import resource
 import signal
+import subprocess
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from harness.blk import attach_blk
-from harness.daemon import DaemonError, RpcError
+from harness.daemon import BINARY, ROOT, DaemonError, RpcError
 from harness.nvme_host import NQN, Host, add_namespace, address_of, serve_nvme
 from harness.scsi import ScsiDisk, attach_scsi, remove_target, serve_scsi
-from harness.serving import create_bdev, image_path, serve_blk
-from harness.survival import STATE_FILE, requests_in_flight
+from harness.serving import DISK_BYTES, create_bdev, image_path, serve_blk
+from harness.survival import STATE_FILE, crash, requests_in_flight, saved_calls
 from harness.wait import wait_until
 
 
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon(*STATE_FILE)
-
-
-def saved_calls(daemon):
-    subsystems = json.loads((daemon.dir / "state.json").read_text())["subsystems"]
-    return [call for subsystem in subsystems for call in subsystem["config"]]
 
 
 def saved_names(daemon):
@@ -36,11 +34,6 @@ def saved_names(daemon):
 
 def bdev_names(daemon):
     return {bdev["name"] for bdev in daemon.rpc("bdev_get_bdevs")}
-
-
-def crash(daemon):
-    daemon.kill()
-    daemon.start()
 
 
 @pytest.mark.parametrize("count", [2, 3])  # parts that are whole MiB, and parts that are not
@@ -331,3 +324,39 @@ def test_a_start_that_is_cut_short_loses_nothing(daemon):
 def test_two_daemons_cannot_share_a_file(daemon, new_daemon):
     with pytest.raises(DaemonError, match="another daemon uses it"):
         new_daemon("--state-file", daemon.dir / "state.json").start()
+
+
+def test_a_file_of_the_first_release_loads(new_daemon):
+    daemon = new_daemon(*STATE_FILE, "-m", "1")
+    text = (Path(__file__).parent / "state_e0b85e3.json").read_text()
+    (daemon.dir / "state.json").write_text(text.replace("@DIR@", str(daemon.dir)))
+    (daemon.dir / "disks").mkdir()
+    for name in ("file", "parted", "ns", "target"):
+        image_path(daemon, name).write_bytes(name.encode().ljust(DISK_BYTES))
+    released = saved_calls(daemon)
+    for _ in ("as released", "as saved again"):
+        daemon.restart()
+        assert daemon.rpc("framework_retry_state") == []
+        in_effect = [
+            call
+            for subsystem in daemon.rpc("framework_get_subsystems")
+            for call in daemon.rpc("framework_get_config", name=subsystem["subsystem"])
+        ]
+        assert sorted(in_effect, key=str) == sorted(released, key=str)
+        with attach_blk(daemon.socket_path("blk")) as disk:
+            assert (disk.read(0, 512).strip(), disk.serial().rstrip(b"\0")) == (b"file", b"file")
+
+
+def test_every_saved_call_declares_its_object():
+    """Or else it could not be deleted, or replaced, while it is pending."""
+    schema = json.loads(subprocess.check_output([BINARY, "--rpc-schema"]))["methods"]
+    for method in schema:
+        effect, params = method.get("effect", {}), {param["name"] for param in method["params"]}
+        named = {effect[key].partition(".")[0] for key in ("name", "part", "disk", "needs") & effect.keys()}
+        assert named <= params, method["name"]
+        assert ("disk" in effect) == ("identity" in params), method["name"]
+    sources = (path.read_text() for top in ("lib", "module") for path in (ROOT / top).rglob("*.c"))
+    saved = {name for text in sources for name in re.findall(r'\bcalls,\s+"(\w+)"', text)}
+    declared = {method["name"] for method in schema if "effect" in method}
+    assert len(saved) > 20
+    assert saved - declared == {"bdev_wait_for_examine"}

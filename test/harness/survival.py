@@ -1,6 +1,7 @@
 """Shorthand for the tests in which a daemon, a neighbour or a disk fails."""
 
 import os
+import json
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -48,3 +49,14 @@ def controller_info(daemon: Daemon, controller: str = CONTROLLER) -> dict[str, A
 def requests_in_flight(daemon: Daemon, controller: str = CONTROLLER) -> int:
     sessions = controller_info(daemon, controller)["sessions"]
     return sum(session["inflight_task_cnt"] for session in sessions)
+
+
+def crash(daemon: Daemon) -> None:
+    daemon.kill()
+    daemon.start()
+
+
+def saved_calls(daemon: Daemon) -> list[dict[str, Any]]:
+    """Those in the daemon's STATE_FILE."""
+    subsystems = json.loads((daemon.dir / "state.json").read_text())["subsystems"]
+    return [call for subsystem in subsystems for call in subsystem["config"]]

@@ -1,0 +1,282 @@
+"""After any calls, a restart gives the same set-up, and every controller serves the same bytes.
+
+PENSTOCK_RESTARTS sets how many restarts there are in all. A failure prints its seed's calls.
+"""
+
+import json
+import os
+import random
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from harness.blk import attach_blk
+from harness.daemon import RpcError
+from harness.disk import DiskError
+from harness.memory import MIB
+from harness.nvme_host import Host, address_of
+from harness.scsi import ScsiDisk, attach_scsi
+from harness.survival import STATE_FILE, crash, saved_calls
+from harness.wait import wait_until
+
+RESTARTS_PER_SEED = 10
+SEEDS = int(os.environ.get("PENSTOCK_RESTARTS", "80")) // RESTARTS_PER_SEED
+CALLS_PER_RESTART = 30
+
+# Few names, so that they collide and pass from one object to another.
+NAMES = ["a", "b", "c", "d", "ap0", "EE_b"]
+VOLUMES = ["u", "v", "w"]
+NQNS = [f"nqn.2024-01.org.example:{name}" for name in "xy"]
+LATENCIES = {f"{a}_{b}_latency": 0 for a in ("avg", "p99") for b in ("read", "write")}
+
+
+class Operator:
+    """Makes random calls. Many fail, which is part of the test."""
+
+    def __init__(self, daemon, seed):
+        self.daemon, self.random, self.stores = daemon, random.Random(seed), 0
+        self.pick = self.random.choice
+        self.call("nvmf_create_transport", trtype="VFIOUSER")
+
+    def call(self, method, **params):
+        try:
+            outcome = self.daemon.rpc(method, **params)
+        except RpcError as error:
+            outcome = error.message
+        print(method, params, "->", outcome)
+
+    def bdevs(self):
+        # The names of volumes are random, and would make each run of a seed differ.
+        return sorted(self.daemon.rpc("bdev_get_bdevs"), key=lambda bdev: bdev["name"][36:])
+
+    def disk(self):
+        """Any name of a bdev that is there, or now and then of one that is not."""
+        bdevs = self.bdevs()
+        if not bdevs or self.random.random() < 0.15:
+            return self.pick([*NAMES, self.volume()])
+        bdev = self.pick(bdevs)
+        return self.pick([bdev["name"], *bdev["aliases"]])
+
+    def store(self):
+        return self.pick([s["name"] for s in self.daemon.rpc("bdev_lvol_get_lvstores")] or ["s0"])
+
+    def volume(self):
+        return f"{self.store()}/{self.pick(VOLUMES)}"
+
+    def new_store_name(self):
+        """Of two stores with one name, the one that is found first is opened."""
+        self.stores += 1
+        return f"s{self.stores}"
+
+    def make_file(self):
+        """A second bdev on a file would wait seconds for its lock."""
+        used = {b["driver_specific"].get("uring", {}).get("filename") for b in self.bdevs()}
+        name = self.pick(NAMES)
+        path = self.daemon.dir / f"{self.pick([name, name, self.pick(NAMES)])}.img"
+        if str(path) in used:
+            return
+        if self.random.random() < 0.2:
+            path.unlink(missing_ok=True)
+        with path.open("ab") as image:
+            image.truncate(24 * MIB)
+        self.call("bdev_uring_create", name=name, filename=str(path))
+
+    def change_bdev(self):
+        name, disk, base = self.pick(NAMES), self.disk(), self.disk()
+        method, params = self.pick(
+            [
+                ("bdev_uring_delete", {"name": disk}),
+                ("bdev_delay_create", {"name": name, "base_bdev_name": base, **LATENCIES}),
+                ("bdev_delay_delete", {"name": name}),
+                ("bdev_error_create", {"base_name": base}),
+                ("bdev_error_delete", {"name": disk}),
+                ("bdev_split_create", {"base_bdev": base, "split_count": self.pick([1, 2, 3])}),
+                ("bdev_split_delete", {"base_bdev": base}),
+            ]
+        )
+        self.call(method, **params)
+
+    def make_volume(self):
+        if self.random.random() < 0.4:
+            self.call(
+                "bdev_lvol_create_lvstore", bdev_name=self.disk(), lvs_name=self.new_store_name()
+            )
+        params = {"lvol_name": self.pick(VOLUMES), "size_in_mib": 2, "thin_provision": True}
+        self.call("bdev_lvol_create", lvs_name=self.store(), **params)
+
+    def change_volume(self):
+        volume, other, name = self.volume(), self.volume(), self.pick(VOLUMES)
+        store, new_store = self.store(), self.new_store_name()
+        method, params = self.pick(
+            [
+                ("snapshot", {"lvol_name": volume, "snapshot_name": name}),
+                ("clone", {"snapshot_name": volume, "clone_name": name}),
+                ("rename", {"old_name": volume, "new_name": name}),
+                ("rename", {"old_name": volume, "new_name": name}),
+                ("revert", {"lvol_name": volume, "snapshot_name": other}),
+                ("resize", {"name": volume, "size_in_mib": 3}),
+                ("inflate", {"name": volume}),
+                ("set_read_only", {"name": volume}),
+                ("delete", {"name": volume}),
+                ("rename_lvstore", {"old_name": store, "new_name": new_store}),
+                ("delete_lvstore", {"lvs_name": store}),
+            ]
+        )
+        self.call(f"bdev_lvol_{method}", **params)
+
+    def change_setting(self):
+        disk, group, rate = self.disk(), self.pick("gh"), self.pick([0, 10**5, 10**6])
+        controller = self.pick(["blk0", "blk1", "scsi0"])
+        pin = {"ctrlr": controller, "queue": self.pick([0, 1])}
+        spacing = {"delay_base_us": self.pick([0, 5]), "iops_threshold": 60000}
+        latency = {"latency_type": "p99_write", "latency_us": self.pick([0, 1, 2])}
+        method, params = self.pick(
+            [
+                ("bdev_set_qos_limit", {"name": disk, "rw_ios_per_sec": rate}),
+                ("bdev_set_qos_limit", {"name": disk, "group": self.pick([group, ""])}),
+                ("bdev_set_qos_group", {"name": group, "rw_ios_per_sec": rate}),
+                ("bdev_delete_qos_group", {"name": group}),
+                ("bdev_enable_histogram", {"name": disk, "enable": bool(rate)}),
+                ("bdev_delay_update_latency", {"delay_bdev_name": disk, **latency}),
+                ("vhost_controller_set_coalescing", {"ctrlr": controller, **spacing}),
+                ("queue_set_polling", {"ctrlr": controller, "poll_us": self.pick([0, 9])}),
+                ("queue_pin", {**pin, "lcore": min(os.sched_getaffinity(0))}),
+                ("queue_unpin", pin),
+            ]
+        )
+        self.call(method, **params)
+
+    def change_vhost(self):
+        blk, scsi, disk = f"blk{self.pick(range(4))}", f"scsi{self.pick([0, 1])}", self.disk()
+        target = {"ctrlr": scsi, "scsi_target_num": self.pick([0, 1, 2])}
+        read_only = self.random.random() < 0.2
+        method, params = self.pick(
+            [
+                ("create_blk_controller", {"ctrlr": blk, "dev_name": disk, "readonly": read_only}),
+                ("create_blk_controller", {"ctrlr": blk, "dev_name": disk}),
+                ("create_scsi_controller", {"ctrlr": scsi, "delay": read_only}),
+                ("start_scsi_controller", {"ctrlr": scsi}),
+                ("scsi_controller_add_target", {**target, "bdev_name": disk}),
+                ("scsi_controller_remove_target", target),
+                ("delete_controller", {"ctrlr": self.pick([blk, blk, scsi])}),
+            ]
+        )
+        self.call(f"vhost_{method}", **params)
+
+    def change_nvme(self):
+        nqn, nsid = self.pick(NQNS), self.pick([1, 2])
+        folder = self.daemon.dir / nqn[-1]
+        folder.mkdir(exist_ok=True)
+        namespace = {"namespace": {"bdev_name": self.disk(), "nsid": self.pick([0, nsid])}}
+        listener = {"listen_address": address_of(folder)}
+        method, params = self.pick(
+            [
+                *2 * [("create_subsystem", {})],
+                *3 * [("subsystem_add_ns", namespace)],
+                *2 * [("subsystem_add_listener", listener)],
+                ("subsystem_remove_ns", {"nsid": nsid}),
+                self.pick([("subsystem_remove_listener", listener), ("delete_subsystem", {})]),
+            ]
+        )
+        self.call(f"nvmf_{method}", nqn=nqn, **params)
+
+    def act(self):
+        actions = {
+            self.make_file: 3,
+            self.change_bdev: 6,
+            self.make_volume: 2,
+            self.change_volume: 3,
+            self.change_setting: 3,
+            self.change_vhost: 4,
+            self.change_nvme: 2,
+        }
+        self.random.choices(list(actions), list(actions.values()))[0]()
+
+
+def without(value, *keys):
+    """`value`, less those keys at any depth."""
+    if isinstance(value, dict):
+        return {key: without(item, *keys) for key, item in value.items() if key not in keys}
+    return [without(item, *keys) for item in value] if isinstance(value, list) else value
+
+
+def unordered(items):
+    return sorted(json.dumps(item, sort_keys=True) for item in items)
+
+
+def set_up_of(daemon):
+    """A target's `id` counts from the start, and a reason for waiting may be put in other words."""
+    wait_for_no_guest(daemon)
+    queries = "bdev_get_bdevs", "vhost_get_controllers", "nvmf_get_subsystems", "bdev_lvol_get_lvols"
+    set_up = {
+        query: unordered(without(daemon.rpc(query), "id", "error", "block_size_override"))
+        for query in queries
+    }
+    groups = daemon.rpc("bdev_get_qos_groups")
+    set_up["groups"] = unordered({**group, "bdevs": sorted(group["bdevs"])} for group in groups)
+    for subsystem in daemon.rpc("framework_get_subsystems"):
+        name = subsystem["subsystem"]
+        set_up[name] = unordered(daemon.rpc("framework_get_config", name=name))
+    return set_up
+
+
+def wait_for_no_guest(daemon):
+    wait_until(
+        lambda: not any(each["sessions"] for each in daemon.rpc("vhost_get_controllers")),
+        "the front ends to leave",
+    )
+
+
+def served_disks(daemon):
+    """Yields a label, a function that reads the first block, and one that writes it."""
+    for controller in daemon.rpc("vhost_get_controllers"):
+        name, details = controller["ctrlr"], controller["backend_specific"]
+        if details.get("block", {}).get("bdev"):
+            with attach_blk(controller["socket"]) as disk:
+                yield (name, disk.serial()), *accessors(disk)
+        elif details.get("scsi") and Path(controller["socket"]).exists():
+            with attach_scsi(controller["socket"]) as first:
+                for target in details["scsi"]:
+                    number = target["scsi_dev_num"]
+                    yield (name, number), *accessors(ScsiDisk(first.front_end, number))
+    for subsystem in daemon.rpc("nvmf_get_subsystems"):
+        for address in subsystem["listen_addresses"] if subsystem["namespaces"] else []:
+            with Host(Path(address["traddr"], "cntrl")) as host:
+                host.start()
+                for nsid in (namespace["nsid"] for namespace in subsystem["namespaces"]):
+                    yield (subsystem["nqn"], nsid), lambda n=nsid, h=host: h.read(0, 512, n), None
+
+
+def accessors(disk):
+    return lambda: disk.read(0, 512), lambda data: disk.write(0, data)
+
+
+def bytes_served(daemon):
+    """A store's base can be served read-only, and its superblock is written at each start."""
+    blocks = {label: read() for label, read, _ in served_disks(daemon)}
+    return {label: block[:8] if block[:8] == b"PENSTOCK" else block for label, block in blocks.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_restart_changes_nothing(start_daemon, seed):
+    daemon = start_daemon(*STATE_FILE)
+    operator, disks_served = Operator(daemon, seed), 0
+    for turn in range(RESTARTS_PER_SEED):
+        for _ in range(CALLS_PER_RESTART):
+            operator.act()
+        for _, _, write in served_disks(daemon):
+            with suppress(DiskError):
+                if write:
+                    write(operator.random.randbytes(512))
+        served, set_up = bytes_served(daemon), set_up_of(daemon)
+        saved = unordered(saved_calls(daemon))
+        print("restart")
+        crash(daemon) if turn % 2 else daemon.restart()
+        assert set_up_of(daemon) == set_up
+        assert unordered(saved_calls(daemon)) == saved
+        assert bytes_served(daemon) == served
+        wait_for_no_guest(daemon)
+        disks_served += len(served)
+    assert disks_served, "this seed tests no guest's data"
