@@ -147,7 +147,7 @@ static int extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
 static bool cache_id(const struct bdev *bdev, uuid_t id)
 {
 	uuid_copy(id, file_disk_of(bdev)->image.cache_id);
-	return !uuid_is_null(id);
+	return !uuid_is_null(id) && !load_once(file_disk_of(bdev)->sync_failed);
 }
 
 static int measure_wait(const struct file_disk *disk, uint64_t *size, struct error *err)
