@@ -1,5 +1,5 @@
 /* What no guest can ask of the file bdev: extents, very long lists, and chosen reactors. */
-#include "module/bdev/file/file.h"
+#include "module/bdev/file/queue.h"
 #include "support/test.h"
 
 #include <fcntl.h>
@@ -128,6 +128,42 @@ TEST(discards_go_on_while_the_control_thread_is_busy)
 	for (size_t i = 0, slept_us = 0; i < ARRAY_SIZE(unmaps); i++)
 		for (; load_acquire(unmaps[i].rounds); usleep(200))
 			CHECK((slept_us += 200) < TEST_PATIENCE_US);
+	close_image_wait(desc);
+}
+
+static void flip_and_repeat(struct bdev_io *io, int status)
+{
+	file_queue_self()->spin.balance_ticks = random_one_in(2) ? 0 : INT32_MIN;
+	repeat(io, status);
+}
+
+/* With so few requests out, no later completion makes up for one that failed to wake the reactor.
+ */
+TEST(a_completion_ends_a_spin_or_a_sleep)
+{
+	static char data[4096] __attribute__((aligned(4096)));
+	struct iovec iov = {data, sizeof(data)};
+	struct bdev_desc *desc = open_image_wait();
+
+	CHECK_EQ(bdev_io_wait(desc, BDEV_WRITE, 0, data, 0, sizeof(data)), 0);
+	for (int round = 0; round < 50; round++) {
+		struct repeater reads[2];
+		size_t count = random_between(1, ARRAY_SIZE(reads));
+
+		for (size_t i = 0; i < count; i++) {
+			reads[i] = (struct repeater){{.op = BDEV_READ,
+						      .iov = &iov,
+						      .iov_count = 1,
+						      .length = sizeof(data),
+						      .done = flip_and_repeat},
+						     desc,
+						     random_between(1, 10),
+						     {.deliver = start}};
+			reactor_post(reactor_at(0), &reads[i].start);
+		}
+		for (size_t i = 0; i < count; i++)
+			WAIT_UNTIL(load_acquire(reads[i].rounds) == 0);
+	}
 	close_image_wait(desc);
 }
 
