@@ -30,12 +30,15 @@ enum bdev_io_flag {
 	BDEV_IO_FUA = 1 << 0,	    /* durable when it completes; for any op that changes data */
 	BDEV_IO_MAY_UNMAP = 1 << 1, /* write zeroes may free the space */
 	BDEV_IO_PAUSER = 1 << 2,    /* comes from the fiber that has paused this bdev, and passes */
+	BDEV_IO_SEQUEL = 1 << 3, /* pays a rate limit without waiting: a command's later part */
+	BDEV_IO_FOR_PARENT = 1 << 4, /* set by bdev_submit_for() */
 	BDEV_IO_BACKGROUND = 1 << 6, /* bdev_barrier_wait() does not wait for it */
 	BDEV_IO_LESSEE = 1 << 7,     /* comes from the fiber that renews its lease, and passes */
 };
 
 struct bdev_channel;
 struct bdev_io;
+struct throttle_source;
 
 /* Something that is done with a request, for the channel that it was submitted to. */
 typedef void bdev_step(struct bdev_channel *channel, struct bdev_io *io);
@@ -64,6 +67,10 @@ struct bdev_io {
 	void (*done)(struct bdev_io *io, int status);
 
 	/* The bdev layer's. */
+	union {
+		struct throttle_source *source; /* the guest's queue, or NULL */
+		const struct bdev_io *parent;	/* with BDEV_IO_FOR_PARENT */
+	};
 	uint64_t submitted_ticks;
 	struct bdev_channel *path[BDEV_MAX_HEIGHT];
 
@@ -138,7 +145,7 @@ struct bdev {
 
 	/* The bdev layer's, and atomic; see bdev_cache_lost(). */
 	uint64_t cache_lost_ticks, flushes_fail_until_ticks;
-	unsigned drains; /* calls of bdev_drain_wait() that are under way; reactors may look */
+	unsigned drains; /* pauses, and calls of bdev_drain_wait(), that are under way */
 
 	/* The bdev layer's, on the control thread. */
 	struct list link;
@@ -301,10 +308,27 @@ void bdev_lease_wait(struct bdev_desc *desc, struct bdev_lease lease);
 /* On the channel's reactor. */
 void bdev_submit(struct bdev_channel *channel, struct bdev_io *io);
 
+/* With BDEV_IO_SEQUEL. `source` stays as it is: NULL, or what the first part left there. */
+void bdev_submit_sequel(struct bdev_channel *channel, struct bdev_io *io);
+
+/*
+ * For a request without which `parent`, of any reactor, cannot end. A drain that waits for the
+ * parent then gets this one past rate limits too.
+ */
+void bdev_submit_for(struct bdev_channel *channel, struct bdev_io *io,
+		     const struct bdev_io *parent);
+
+/* The most bytes that one command should move, for its rate limits not to make others time out. */
+uint64_t bdev_longest_command(const struct bdev *bdev, enum bdev_op op);
+
 /* One request from a fiber, which a reactor carries out. `buffer` may be NULL for ops with no data.
  */
 int bdev_io_wait(struct bdev_desc *desc, enum bdev_op op, unsigned flags, void *buffer,
 		 uint64_t offset, uint64_t length);
+
+/* The same, as bdev_submit_for(). Of `parent`, only `source` and `submitted_ticks` need be set. */
+int bdev_io_for_wait(const struct bdev_io *parent, struct bdev_desc *desc, enum bdev_op op,
+		     unsigned flags, void *buffer, uint64_t offset, uint64_t length);
 
 /*
  * Holds back new requests, and returns when all earlier ones have completed, whatever rate limit
@@ -341,7 +365,7 @@ int bdev_replace_wait(struct bdev *old, struct bdev *new,
 
 /*
  * gate_drain_wait(), for a user that counts its requests to this bdev in a gate of its own. None of
- * the bdev's requests on that reactor waits for a rate limit meanwhile.
+ * the bdev's requests waits for a rate limit meanwhile.
  */
 void bdev_drain_wait(struct bdev_desc *desc, struct reactor *reactor, struct gate *gate);
 

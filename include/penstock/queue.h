@@ -23,6 +23,7 @@ struct queue_group {
 	uint32_t poll_us; /* each is polled for this long after its last work, whether that pays or
 			     not */
 	struct config_object *config; /* its controller's, which saves its pins and polling */
+	struct throttle_debt debt;
 	struct list queues;
 	struct list pins; /* by index, so they outlast a connection */
 	struct list link;
@@ -129,6 +130,12 @@ void queue_wake(struct queue *queue);
  * them with a request is polled for it, and need not kick.
  */
 void queue_answered(struct queue *queue);
+
+/*
+ * On its reactor: stops the polling, and returns true, while its controller is barred for a rate
+ * limit. A queue whose own requests meet limits does this by itself.
+ */
+bool queue_heed_bar(struct queue *queue);
 
 /* On its reactor: whether another poll is sure to come. */
 static inline bool queue_is_polled(const struct queue *queue)

@@ -45,13 +45,9 @@ struct scsi_task {
 		uint32_t sense : 24, has_detail : 1, as_descriptor : 1;
 		uint32_t detail; /* the byte of the field at fault, or of a miscompare */
 	} failure;
-	union {
-		struct {
-			uint16_t next, count;
-		} unmap;
-		struct message message;
-		struct list link;
-	};
+	struct {
+		uint16_t next, count;
+	} unmap;
 };
 
 /* On any reactor. */
@@ -90,4 +86,4 @@ enum scsi_management {
 };
 
 /* Returns when every command that was submitted earlier has ended. Later ones wait until then. */
-int scsi_lun_manage_wait(struct scsi_lun *lun, enum scsi_management function);
+void scsi_lun_manage_wait(struct scsi_lun *lun, enum scsi_management function);

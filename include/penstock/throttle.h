@@ -43,36 +43,52 @@ bool throttle_admit(struct throttle_account *account, uint64_t bytes, uint64_t n
 /* Pays for a request that cannot wait. Later ones wait the longer. */
 void throttle_overdraw(struct throttle_account *account, uint64_t bytes, uint64_t now_ticks);
 
-/* Where requests come from: a guest's queue. It belongs to that queue's reactor. */
-struct throttle_source {
-	const struct gate *gate; /* which its requests are inside */
-	bool was_held;		 /* set when one of them has to wait for a limit */
-	uint64_t barred_until_ticks, barred_in_epoch;
-};
+/* The most bytes that all of its buckets allow in that time. */
+uint64_t throttle_bytes_within(const struct throttle_account *account, uint64_t us);
 
 /*
- * A drain lets held requests through on credit, and a guest can ask for drains. So the source of
- * one that runs up debt upon debt is barred: it leaves new requests in its ring until it has paid.
+ * A drain does not wait for a limit: the requests that it waits for are let through on credit. But
+ * a guest can ask for drains. So one that borrows again before it has paid is barred: its queues
+ * leave new requests in their rings until it has.
+ *
+ * The members of these two are for any thread, with load_once() and store_once().
  */
-void throttle_bar(struct throttle_source *source, uint64_t until_ticks);
-bool throttle_is_barred(const struct throttle_source *source);
+
+/* A controller's. It outlasts the queues, which a guest can delete and make again. Begins zeroed.
+ */
+struct throttle_debt {
+	uint64_t began_ticks, paid_ticks;
+	uint64_t limit_changes; /* it is forgiven at the next */
+	bool bars;
+};
+
+/* Where requests come from: one of a controller's queues. It outlasts them. */
+struct throttle_source {
+	struct throttle_debt *debt;
+	uint64_t lends_from_ticks; /* 0 unless it is being drained */
+	bool met_limit;		   /* set when a request waits or borrows: time to look for a bar */
+};
+
+/* Set while a source submits. */
+extern __thread struct throttle_source *throttle_source;
+
+/* Notes that a request has been let through on credit, which will be paid for at `paid_ticks`. */
+void throttle_lend(struct throttle_source *source, uint64_t submitted_ticks, uint64_t paid_ticks);
+
+/* In ticks, or 0 where it is not barred. */
+uint64_t throttle_barred_until(const struct throttle_source *source);
+
 /* For when a limit has changed. It lifts those of every source. */
 void throttle_lift_bars(void);
 
-/* Set while a source submits. A request that is sent later, from a callback, has none. */
-extern __thread struct throttle_source *throttle_source;
+/* Whoever holds requests asks this about their sources, every THROTTLE_REVIEW_US or more often. */
+bool throttle_is_drained(const struct throttle_source *source);
 
-/* Whoever holds requests asks throttle_is_awaited() about them at least this often. */
 #define THROTTLE_REVIEW_US 10000
 
 /*
- * Whether a drain on this reactor may be waiting for a request whose source has this gate, or that
- * has none (NULL). The gate is only compared, so it may have gone.
+ * gate_drain_wait(), for the gate that a source's requests are inside. No limit keeps it waiting
+ * for long. At the timeout it returns with requests still inside.
  */
-bool throttle_is_awaited(const struct gate *gate);
-
-/*
- * gate_drain_wait(), but no limit keeps it waiting for long. At the timeout it returns with
- * requests still inside.
- */
-void throttle_drain_wait(struct reactor *reactor, struct gate *gate, uint64_t timeout_us);
+void throttle_drain_wait(struct throttle_source *source, struct reactor *reactor, struct gate *gate,
+			 uint64_t timeout_us);

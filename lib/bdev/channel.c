@@ -169,8 +169,9 @@ static void release_requests(void *bdev)
 void channels_pause_wait(struct bdev *bdev)
 {
 	on_each_channel_wait(bdev, hold_requests);
+	count_drains(bdev, 1);
 	for (unsigned i = 0; bdev->channels && i < reactor_count(); i++)
-		throttle_drain_wait(reactor_at(i), &bdev->channels[i]->gate, WAIT_FOREVER);
+		gate_drain_wait(reactor_at(i), &bdev->channels[i]->gate);
 }
 
 void bdev_pause_wait(struct bdev *bdev)
@@ -181,6 +182,7 @@ void bdev_pause_wait(struct bdev *bdev)
 
 void bdev_resume_wait(struct bdev *bdev)
 {
+	count_drains(bdev, -1);
 	on_each_channel_wait(bdev, release_requests);
 	ref_unlock(&bdev->ref);
 }

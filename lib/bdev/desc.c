@@ -1,7 +1,6 @@
 /* Descriptors: who has a bdev open, with what rights, and what a fiber can do through one. */
 #include "internal.h"
 
-#include <penstock/throttle.h>
 #include <string.h>
 
 static bool claims(enum bdev_access access)
@@ -244,16 +243,11 @@ struct bdev *bdev_pause_user_wait(struct bdev_desc *desc)
 	return bdev;
 }
 
-static void count_drains(struct bdev *bdev, int change)
-{
-	store_once(bdev->drains, bdev->drains + change);
-}
-
 void bdev_drain_wait(struct bdev_desc *desc, struct reactor *reactor, struct gate *gate)
 {
 	desc->drains++;
 	count_drains(desc->bdev, 1);
-	throttle_drain_wait(reactor, gate, WAIT_FOREVER);
+	gate_drain_wait(reactor, gate);
 	desc->drains--;
 	count_drains(desc->bdev, -1);
 }
@@ -287,6 +281,7 @@ struct fiber_io {
 	struct bdev_io io;
 	struct message start;
 	struct bdev_desc *desc;
+	const struct bdev_io *parent;
 	struct completion finished;
 	int status;
 };
@@ -295,7 +290,10 @@ static void fiber_io_start(struct message *start)
 {
 	struct fiber_io *call = container_of(start, struct fiber_io, start);
 
-	bdev_submit(bdev_channel(call->desc), &call->io);
+	if (call->parent)
+		bdev_submit_for(bdev_channel(call->desc), &call->io, call->parent);
+	else
+		bdev_submit(bdev_channel(call->desc), &call->io);
 }
 
 static void fiber_io_done(struct bdev_io *io, int status)
@@ -306,8 +304,8 @@ static void fiber_io_done(struct bdev_io *io, int status)
 	completion_signal(&call->finished);
 }
 
-int bdev_io_wait(struct bdev_desc *desc, enum bdev_op op, unsigned flags, void *buffer,
-		 uint64_t offset, uint64_t length)
+int bdev_io_for_wait(const struct bdev_io *parent, struct bdev_desc *desc, enum bdev_op op,
+		     unsigned flags, void *buffer, uint64_t offset, uint64_t length)
 {
 	struct iovec iov = {buffer, length};
 	struct fiber_io call = {
@@ -320,9 +318,19 @@ int bdev_io_wait(struct bdev_desc *desc, enum bdev_op op, unsigned flags, void *
 		       .done = fiber_io_done},
 		.start.deliver = fiber_io_start,
 		.desc = desc,
+		.parent = parent,
 	};
 
 	reactor_post(reactor_at(0), &call.start);
 	completion_wait(&call.finished);
 	return call.status;
+}
+
+int bdev_io_wait(struct bdev_desc *desc, enum bdev_op op, unsigned flags, void *buffer,
+		 uint64_t offset, uint64_t length)
+{
+	/* The daemon's own flushes end a stop, a removal or a snapshot, which no limit holds up. */
+	if (op == BDEV_FLUSH)
+		flags |= BDEV_IO_SEQUEL;
+	return bdev_io_for_wait(NULL, desc, op, flags, buffer, offset, length);
 }

@@ -61,6 +61,11 @@ static inline bool has_data(enum bdev_op op)
 	return op == BDEV_READ || op == BDEV_WRITE;
 }
 
+static inline void count_drains(struct bdev *bdev, int change)
+{
+	store_once(bdev->drains, bdev->drains + change);
+}
+
 /* channel.c: works out what the hot path may hand to the module with no further look. */
 void channel_choose_direct_ops(struct bdev_channel *channel);
 

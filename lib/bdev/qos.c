@@ -120,6 +120,35 @@ bool qos_is_set(const struct bdev *bdev)
 	return qos_group_of(bdev);
 }
 
+static uint64_t longest_within(const struct qos_buckets *buckets, enum bdev_op op)
+{
+	uint64_t bytes = UINT64_MAX;
+
+	for (enum qos_kind kind = 0; buckets && kind < QOS_KIND_COUNT; kind++) {
+		uint64_t mib = buckets->limits.per_sec[kind];
+
+		if (mib && kind != QOS_RW_IOS && qos_applies(kind, op))
+			bytes = MIN(bytes, MIN(mib, UINT32_MAX) * (QOS_COMMAND_US / 1000000) * MiB);
+	}
+	return bytes;
+}
+
+uint64_t bdev_longest_command(const struct bdev *bdev, enum bdev_op op)
+{
+	const struct qos_group *group = qos_group_of(bdev);
+	uint64_t own = longest_within(bdev->qos ? bdev->qos->own : NULL, op);
+	uint64_t shared = longest_within(group ? group->buckets : NULL, op);
+	uint64_t bytes = MIN(own, shared);
+
+	ASSERT_CONTROL_THREAD();
+	for_each_base(base, bdev) {
+		uint64_t below = bdev_longest_command(base->bdev, op);
+
+		bytes = MIN(bytes, below);
+	}
+	return bytes;
+}
+
 void qos_hand_over_wait(struct bdev *old, struct bdev *new)
 {
 	if (!qos_is_set(old))

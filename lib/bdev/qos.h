@@ -59,12 +59,16 @@ struct qos_queue {
 	struct throttle_account account;
 	struct bdev_channel *channel;
 	struct timer timer;
-	uint64_t review_ticks;	    /* when to look again for requests that a drain awaits */
-	uint64_t owing_until_ticks; /* for what drains have let through */
-	bool owes_twice;	    /* the last of them came before the one before was paid for */
+	uint64_t review_ticks; /* when to look again for requests that a drain awaits */
 };
 
-#define QOS_QUEUE_COUNT 2 /* by op */
+enum { QOS_READS, QOS_OTHERS, QOS_QUEUE_COUNT };
+
+/* The most allowance that one command of several parts takes. A few fit in a guest's 30 s. */
+#define QOS_COMMAND_US 5000000
+
+/* Whether requests of this op count towards a limit of this kind. */
+bool qos_applies(enum qos_kind kind, enum bdev_op op);
 
 void qos_channel_update(struct bdev_channel *channel,
 			struct qos_buckets *const buckets[QOS_LEVEL_COUNT]);

@@ -1,7 +1,10 @@
 /*
- * Reads and writes that wait for a rate limit, on their reactor, in the order of their arrival.
- * They are inside the channel's gate, so a pause waits for them. A queue's timer runs exactly while
- * it has any.
+ * Requests that wait for a rate limit, on their reactor, in the order of their arrival. They are
+ * inside the channel's gate, so a pause waits for them. A queue's timer runs exactly while it has
+ * any.
+ *
+ * A request is admitted when what came before it has been paid for, so its own price is felt by the
+ * next one. Prices are therefore bounded, or one command would make another time out.
  */
 #include "internal.h"
 #include "qos.h"
@@ -10,30 +13,62 @@
 
 #define RELEASES_PER_TURN 64
 
-_Static_assert(BDEV_READ < QOS_QUEUE_COUNT && BDEV_WRITE < QOS_QUEUE_COUNT, "an op is its queue");
+/* A device does little for each byte that it unmaps or zeroes by itself: no more than this counts.
+ */
+#define MOST_BYTES_WITHOUT_DATA MiB
 
-/* In a waiting request's scratch space. */
-struct __attribute__((may_alias)) origin {
-	const struct gate *source;
-};
+/* Zeros that must be written count in full, up to this much allowance: less than a guest's 30 s. */
+#define MOST_ZEROS_US 20000000
 
-static struct origin *origin_of(struct bdev_io *io)
+static struct qos_queue *queue_of(const struct bdev_channel *channel, enum bdev_op op)
 {
-	return (struct origin *)io->scratch;
+	return &channel->qos_queues[op == BDEV_READ ? QOS_READS : QOS_OTHERS];
 }
 
-/* A request inside a paused channel is the pauser's own, or one that the pauser waits for. */
-static bool is_awaited(struct bdev_io *io)
+static uint64_t bytes_of(const struct qos_queue *queue, const struct bdev_io *io)
 {
-	for (const struct bdev_io *step = io; step;) {
-		const struct bdev_piece *piece = piece_of_child(step);
+	if (has_data(io->op))
+		return io->length;
+	if (bdev_supports(queue->channel->bdev, io->op))
+		return MIN(io->length, MOST_BYTES_WITHOUT_DATA);
+	return MIN(io->length, throttle_bytes_within(&queue->account, MOST_ZEROS_US));
+}
 
-		for (unsigned i = 0; i < step->depth; i++)
-			if (step->path[i]->paused || load_once(step->path[i]->bdev->drains))
+/* The request that this one serves, which outlasts it; or NULL. It may be another reactor's. */
+static const struct bdev_io *parent_of(const struct bdev_io *io)
+{
+	const struct bdev_piece *piece = piece_of_child(io);
+
+	return piece ? piece->parent : io->flags & BDEV_IO_FOR_PARENT ? io->parent : NULL;
+}
+
+static const struct bdev_io *root_of(const struct bdev_io *io)
+{
+	while (parent_of(io))
+		io = parent_of(io);
+	return io;
+}
+
+/* A request inside a paused bdev is the pauser's own, or one that the pauser waits for. */
+static bool is_awaited(const struct bdev_io *io)
+{
+	const struct throttle_source *source = root_of(io)->source;
+
+	for (; io; io = parent_of(io))
+		for (unsigned i = 0; i < io->depth; i++)
+			if (load_once(io->path[i]->bdev->drains))
 				return true;
-		step = piece ? piece->parent : NULL;
-	}
-	return throttle_is_awaited(origin_of(io)->source);
+	return source && throttle_is_drained(source);
+}
+
+static void pass_on_credit(struct qos_queue *queue, struct bdev_io *io)
+{
+	const struct bdev_io *root = root_of(io);
+
+	throttle_overdraw(&queue->account, bytes_of(queue, io), reactor_now());
+	if (root->source)
+		throttle_lend(root->source, root->submitted_ticks, queue->account.ready_ticks);
+	request_route(queue->channel, io);
 }
 
 static void release_awaited(struct qos_queue *queue)
@@ -44,14 +79,8 @@ static void release_awaited(struct qos_queue *queue)
 	queue->waiting = (struct bdev_io_list){0};
 	while ((io = bdev_io_list_take(&all)))
 		bdev_io_list_append(is_awaited(io) ? &awaited : &queue->waiting, io);
-	if (!awaited.first)
-		return;
-	queue->owes_twice = reactor_now() < queue->owing_until_ticks;
-	while ((io = bdev_io_list_take(&awaited))) {
-		throttle_overdraw(&queue->account, io->length, reactor_now());
-		request_route(queue->channel, io);
-	}
-	queue->owing_until_ticks = queue->account.ready_ticks;
+	while ((io = bdev_io_list_take(&awaited)))
+		pass_on_credit(queue, io);
 }
 
 static void schedule(struct qos_queue *queue)
@@ -67,15 +96,19 @@ static void put_off_review(struct qos_queue *queue)
 	queue->review_ticks = reactor_now() + env_ticks_from_us(THROTTLE_REVIEW_US);
 }
 
+static bool admit(struct qos_queue *queue, const struct bdev_io *io)
+{
+	return throttle_admit(&queue->account, bytes_of(queue, io), reactor_now());
+}
+
 static void take_turn(struct timer *timer)
 {
 	struct qos_queue *queue = container_of(timer, struct qos_queue, timer);
 
-	for (unsigned i = 0; i < RELEASES_PER_TURN && queue->waiting.first; i++) {
-		if (!throttle_admit(&queue->account, queue->waiting.first->length, reactor_now()))
-			break;
+	for (unsigned i = 0;
+	     i < RELEASES_PER_TURN && queue->waiting.first && admit(queue, queue->waiting.first);
+	     i++)
 		request_route(queue->channel, bdev_io_list_take(&queue->waiting));
-	}
 	if (reactor_now() >= queue->review_ticks) {
 		put_off_review(queue);
 		release_awaited(queue);
@@ -85,13 +118,11 @@ static void take_turn(struct timer *timer)
 
 static void hold(struct qos_queue *queue, struct bdev_io *io)
 {
+	struct throttle_source *source = root_of(io)->source;
 	bool is_first = !queue->waiting.first;
 
-	if (throttle_source) {
-		throttle_source->was_held = true;
-		if (queue->owes_twice && reactor_now() < queue->owing_until_ticks)
-			throttle_bar(throttle_source, queue->owing_until_ticks);
-	}
+	if (source)
+		store_once(source->met_limit, true);
 	bdev_io_list_append(&queue->waiting, io);
 	if (is_first) {
 		put_off_review(queue);
@@ -99,49 +130,71 @@ static void hold(struct qos_queue *queue, struct bdev_io *io)
 	}
 }
 
-void qos_submit(struct bdev_channel *channel, struct bdev_io *io)
+/* The parts of one command wait once, and leave no more debt than the longest command may. */
+static void pass_sequel(struct qos_queue *queue, struct bdev_io *io)
 {
-	struct qos_queue *queue = &channel->qos_queues[io->op];
-
-	origin_of(io)->source = throttle_source ? throttle_source->gate : NULL;
-	if (!queue->waiting.first && throttle_admit(&queue->account, io->length, reactor_now())) {
-		request_route(channel, io);
-	} else if (is_awaited(io)) {
-		throttle_overdraw(&queue->account, io->length, reactor_now());
-		request_route(channel, io);
-	} else {
-		hold(queue, io);
-	}
+	if (queue->account.ready_ticks < reactor_now() + env_ticks_from_us(QOS_COMMAND_US))
+		throttle_overdraw(&queue->account, bytes_of(queue, io), reactor_now());
+	request_route(queue->channel, io);
 }
 
-static void open_account(struct throttle_account *account, enum bdev_op op,
-			 struct qos_buckets *const buckets[QOS_LEVEL_COUNT])
+static bool reaches_device(const struct bdev *bdev, enum bdev_op op)
 {
-	enum qos_kind other_way = op == BDEV_READ ? QOS_W_MBYTES : QOS_R_MBYTES;
+	return (op != BDEV_FLUSH && op != BDEV_UNMAP) || bdev_supports(bdev, op);
+}
 
-	*account = (struct throttle_account){0};
-	for (enum qos_level level = 0; level < QOS_LEVEL_COUNT; level++)
-		for (enum qos_kind kind = 0; buckets[level] && kind < QOS_KIND_COUNT; kind++)
-			if (kind != other_way && buckets[level]->limits.per_sec[kind])
-				throttle_account_add(account, &buckets[level]->of[kind],
-						     kind != QOS_RW_IOS);
+void qos_submit(struct bdev_channel *channel, struct bdev_io *io)
+{
+	struct qos_queue *queue = queue_of(channel, io->op);
+
+	if (!reaches_device(channel->bdev, io->op))
+		bdev_complete(io, 0);
+	else if (io->flags & BDEV_IO_SEQUEL)
+		pass_sequel(queue, io);
+	else if (!queue->waiting.first && admit(queue, io))
+		request_route(channel, io);
+	else if (is_awaited(io))
+		pass_on_credit(queue, io);
+	else
+		hold(queue, io);
+}
+
+bool qos_applies(enum qos_kind kind, enum bdev_op op)
+{
+	if (op == BDEV_FLUSH)
+		return kind == QOS_RW_IOS;
+	return kind != (op == BDEV_READ ? QOS_W_MBYTES : QOS_R_MBYTES);
+}
+
+static void add_limit(struct bdev_channel *channel, enum qos_kind kind,
+		      struct throttle_bucket *bucket)
+{
+	for (enum bdev_op op = 0; op < BDEV_OP_COUNT; op++) {
+		if (!qos_applies(kind, op))
+			continue;
+		channel->limited_ops |= BIT(op);
+		if (has_data(op)) /* the rest wait with the writes */
+			throttle_account_add(&queue_of(channel, op)->account, bucket,
+					     kind != QOS_RW_IOS);
+	}
 }
 
 void qos_channel_update(struct bdev_channel *channel,
 			struct qos_buckets *const buckets[QOS_LEVEL_COUNT])
 {
 	channel->limited_ops = 0;
-	for (enum bdev_op op = 0; op < QOS_QUEUE_COUNT; op++) {
-		struct qos_queue *queue = &channel->qos_queues[op];
+	for (enum bdev_op op = BDEV_READ; op <= BDEV_WRITE; op++) {
+		struct qos_queue *queue = queue_of(channel, op);
 
 		queue->channel = channel;
 		queue->timer.expired = take_turn;
-		queue->owing_until_ticks = 0;
-		open_account(&queue->account, op, buckets);
-		if (queue->account.count)
-			channel->limited_ops |= BIT(op);
+		queue->account = (struct throttle_account){0};
 		schedule(queue);
 	}
+	for (enum qos_level level = 0; level < QOS_LEVEL_COUNT; level++)
+		for (enum qos_kind kind = 0; buckets[level] && kind < QOS_KIND_COUNT; kind++)
+			if (buckets[level]->limits.per_sec[kind])
+				add_limit(channel, kind, &buckets[level]->of[kind]);
 	channel_choose_direct_ops(channel);
 	throttle_lift_bars();
 }

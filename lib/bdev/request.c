@@ -8,7 +8,7 @@
 
 #include <penstock/env.h>
 
-_Static_assert(sizeof(struct bdev_io) <= 144, "a request is meant to stay small");
+_Static_assert(sizeof(struct bdev_io) <= 152, "a request is meant to stay small");
 _Static_assert(REACTOR_MAX - 1 <= UINT8_MAX, "`home` is a byte");
 
 static ALWAYS_INLINE void enter(struct bdev_channel *channel, struct bdev_io *io)
@@ -185,9 +185,29 @@ void bdev_forward(struct bdev_channel *lower, struct bdev_io *io)
 	forward(lower, io);
 }
 
-void bdev_submit(struct bdev_channel *channel, struct bdev_io *io)
+static ALWAYS_INLINE void submit(struct bdev_channel *channel, struct bdev_io *io)
 {
 	io->depth = 0;
 	io->submitted_ticks = reactor_now();
 	forward(channel, io);
+}
+
+void bdev_submit(struct bdev_channel *channel, struct bdev_io *io)
+{
+	debug_assert(!(io->flags & BDEV_IO_FOR_PARENT));
+	io->source = throttle_source;
+	submit(channel, io);
+}
+
+void bdev_submit_sequel(struct bdev_channel *channel, struct bdev_io *io)
+{
+	io->flags |= BDEV_IO_SEQUEL;
+	submit(channel, io);
+}
+
+void bdev_submit_for(struct bdev_channel *channel, struct bdev_io *io, const struct bdev_io *parent)
+{
+	io->flags |= BDEV_IO_FOR_PARENT | (parent->flags & BDEV_IO_SEQUEL);
+	io->parent = parent;
+	submit(channel, io);
 }

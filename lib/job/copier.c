@@ -35,6 +35,8 @@ struct copier {
 	uint64_t chunk_bytes;
 	char *buffers;
 	bool stopping; /* reactors look, with load_once() */
+	struct throttle_source source;
+	struct throttle_debt debt;
 
 	unsigned busy_count, next_reactor;
 	struct error failure;
@@ -94,7 +96,9 @@ static void submit(struct chunk *chunk, enum bdev_op op, uint64_t length)
 		.iov_count = !zeroes,
 		.done = transferred,
 	};
+	throttle_source = &chunk->copier->source;
 	bdev_submit(bdev_channel(op == BDEV_READ ? options->from : options->to), &chunk->io);
+	throttle_source = NULL;
 }
 
 static bool grain_is_zero(const struct chunk *chunk, uint64_t at)
@@ -155,6 +159,7 @@ int copier_open(const struct copier_options *options, struct copier **opened, st
 	struct copier *copier = *opened = zalloc_aligned(sizeof(*copier));
 
 	copier->options = *options;
+	copier->source.debt = &copier->debt;
 	copier->chunk_bytes = chunk_bytes;
 	copier->buffers = buffers;
 	copier->changed = options->job ? &options->job->changed : &copier->own_condition;
@@ -244,7 +249,8 @@ static void give_up_wait(struct copier *copier)
 	store_once(copier->stopping, true);
 	for (struct chunk *chunk = copier->chunks; chunk < copier->chunks + CHUNK_COUNT; chunk++)
 		if (chunk->busy)
-			throttle_drain_wait(chunk->reactor, &chunk->gate, WAIT_FOREVER);
+			throttle_drain_wait(&copier->source, chunk->reactor, &chunk->gate,
+					    WAIT_FOREVER);
 	while (copier->busy_count)
 		condition_wait(copier->changed, WAIT_FOREVER);
 }

@@ -61,7 +61,8 @@ static void submit(struct mapper *mapper, struct bdev_io io)
 {
 	mapper->batch.io = io;
 	mapper->batch.io.done = batch_io_done;
-	bdev_submit(bdev_channel(mapper->store->base), &mapper->batch.io);
+	/* It ends requests that have waited for any rate limit already, of many guests. */
+	bdev_submit_sequel(bdev_channel(mapper->store->base), &mapper->batch.io);
 }
 
 /* For guests' flushes the block is written through, which saves a second flush. */

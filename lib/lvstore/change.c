@@ -142,7 +142,7 @@ static void write_data(struct change *change)
 		.iov_count = count,
 		.done = data_written,
 	};
-	bdev_submit(bdev_channel(store->base), &change->io);
+	bdev_submit_for(bdev_channel(store->base), &change->io, change->request);
 }
 
 static void read_old_data(struct bdev_io *io, int status)
@@ -178,7 +178,7 @@ static void read_old_data(struct bdev_io *io, int status)
 			.iov_count = 1,
 			.done = read_old_data,
 		};
-		bdev_submit(bdev_channel(stored ? store->base : volume->disk->image), io);
+		bdev_submit_for(bdev_channel(stored ? store->base : volume->disk->image), io, change->request);
 		return;
 	}
 	write_data(change);
@@ -213,7 +213,7 @@ static void clean_holes(struct bdev_io *io, int status)
 		.length = (uint64_t)__builtin_popcountll(run) << store->granule_shift,
 		.done = clean_holes,
 	};
-	bdev_submit(bdev_channel(store->base), io);
+	bdev_submit_for(bdev_channel(store->base), io, change->request);
 }
 
 /* Until the store has settled, a hole may be in use by an old request or after a power cut. */

@@ -53,7 +53,10 @@ static int submit(struct nvmet_request *request, const struct nvmet_path *path, 
 	io->flags = flags;
 	io->offset = nvmet_block_offset(path, block);
 	io->length = blocks << path->block_shift;
-	bdev_submit(bdev_channel(path->desc), io);
+	if (op == BDEV_UNMAP && request->next_range > 1)
+		bdev_submit_sequel(bdev_channel(path->desc), io);
+	else
+		bdev_submit(bdev_channel(path->desc), io);
 	return NVMET_UNDER_WAY;
 }
 

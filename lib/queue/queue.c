@@ -18,11 +18,16 @@ static void park(struct queue *queue)
 	}
 }
 
-static COLD void sit_out_bar(struct queue *queue)
+bool queue_heed_bar(struct queue *queue)
 {
+	uint64_t until_ticks = throttle_barred_until(&queue->source);
+
+	if (likely(!until_ticks) || !queue->attached)
+		return false;
 	poller_stop(&queue->poller);
-	timer_start(&queue->bar_review, MIN(queue->source.barred_until_ticks,
-					    reactor_now() + env_ticks_from_us(THROTTLE_REVIEW_US)));
+	timer_start(&queue->bar_review,
+		    MIN(until_ticks, reactor_now() + env_ticks_from_us(THROTTLE_REVIEW_US)));
+	return true;
 }
 
 static void review_bar(struct timer *timer)
@@ -42,10 +47,9 @@ static unsigned poll_queue(struct poller *poller)
 	if (count) {
 		spin_found(&queue->spin);
 		queue_count(queue, requests, count);
-		if (unlikely(queue->source.was_held)) {
-			queue->source.was_held = false;
-			if (throttle_is_barred(&queue->source))
-				sit_out_bar(queue);
+		if (unlikely(load_once(queue->source.met_limit))) {
+			store_once(queue->source.met_limit, false);
+			queue_heed_bar(queue);
 		}
 		if (unlikely(reactor_now() >= balancer_report_ticks))
 			balancer_report();
@@ -57,12 +61,8 @@ static unsigned poll_queue(struct poller *poller)
 
 void queue_wake(struct queue *queue)
 {
-	if (!queue->attached || queue->leaving || queue_is_polled(queue))
+	if (!queue->attached || queue->leaving || queue_is_polled(queue) || queue_heed_bar(queue))
 		return;
-	if (throttle_is_barred(&queue->source)) {
-		sit_out_bar(queue);
-		return;
-	}
 	queue->ops->disable_kicks(queue);
 	poller_start(&queue->poller);
 }
@@ -139,7 +139,7 @@ void queue_pause_wait(struct queue *queue)
 	lock_wait(queue);
 	if (!queue->pauses++) {
 		reactor_call_wait(queue->reactor, stop_polling, queue);
-		throttle_drain_wait(queue->reactor, &queue->gate, WAIT_FOREVER);
+		throttle_drain_wait(&queue->source, queue->reactor, &queue->gate, WAIT_FOREVER);
 		reactor_call_wait(queue->reactor, detach, queue);
 	}
 	unlock(queue);
@@ -190,7 +190,7 @@ static void leave_if_drained(void *arg)
 static int drain_and_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us)
 {
 	reactor_call_wait(queue->reactor, begin_leaving, queue);
-	throttle_drain_wait(queue->reactor, &queue->gate, timeout_us);
+	throttle_drain_wait(&queue->source, queue->reactor, &queue->gate, timeout_us);
 	mutex_lock_wait(&queue->lock);
 	reactor_call_wait(queue->reactor, leave_if_drained, queue);
 	if (!queue->attached) {
@@ -240,7 +240,7 @@ void queue_init(struct queue *queue, struct queue_group *group, unsigned index,
 	*queue = (struct queue){
 		.poller.poll = poll_queue,
 		.ops = ops,
-		.source.gate = &queue->gate,
+		.source.debt = &group->debt,
 		.kick.ready = kicked,
 		.bar_review.expired = review_bar,
 		.kick_fd = -1,

@@ -76,7 +76,7 @@ static void read_after_flush(struct bdev_io *io, int status)
 	if (status)
 		task_io_done(io, status);
 	else
-		start_range(task, BDEV_READ, 0, range_of(task->cdb), task_io_done);
+		start_range(task, BDEV_READ, BDEV_IO_SEQUEL, range_of(task->cdb), task_io_done);
 }
 
 /* With FUA, what is read must be on the medium. */
@@ -189,13 +189,14 @@ static bool read_unmap_descriptor(struct scsi_task *task, unsigned index, struct
 static void unmap_next(struct bdev_io *io, int status)
 {
 	struct scsi_task *task = container_of(io, struct scsi_task, io);
+	unsigned flags = task_write_flags(task, false) | (task->unmap.next ? BDEV_IO_SEQUEL : 0);
 	struct block_range range;
 
 	if (status || task->unmap.next == task->unmap.count ||
 	    !read_unmap_descriptor(task, task->unmap.next++, &range))
 		task_io_done(io, status);
 	else
-		start_range(task, BDEV_UNMAP, task_write_flags(task, false), range, unmap_next);
+		start_range(task, BDEV_UNMAP, flags, range, unmap_next);
 }
 
 static bool check_unmap_descriptors(struct scsi_task *task, unsigned count)

@@ -40,7 +40,7 @@ static const struct command commands[] = {
 	{QUICK(request_sense), ALWAYS, {SCSI_REQUEST_SENSE, 0x01, 0, 0, 0xff}},
 	{QUICK(read_blocks), 0, {SCSI_READ_6, BLOCKS_6}},
 	{QUICK(write_blocks), 0, {SCSI_WRITE_6, BLOCKS_6}},
-	{QUICK(inquiry), ALWAYS, {SCSI_INQUIRY, 0x01, 0xff, ANY_2}},
+	{inquiry, .run_wait = answer_inquiry, ALWAYS, {SCSI_INQUIRY, 0x01, 0xff, ANY_2}},
 	{QUICK(mode_select), 0, {SCSI_MODE_SELECT_6, 0x10, 0, 0, 0xff}},
 	{SLOW(reserve), 0, {SCSI_RESERVE_6}},
 	{SLOW(release), PASSES_RESERVATION, {SCSI_RELEASE_6}},
@@ -109,9 +109,11 @@ static bool is_offered(const struct scsi_lun *lun, const struct command *command
 
 static const struct command *find(const struct scsi_lun *lun, uint8_t opcode, int action)
 {
-	for_each_command(command) if (command->usage[0] == opcode && is_offered(lun, command) &&
-				      (action == ANY_ACTION || !(command->flags & HAS_ACTION) ||
-				       command->usage[1] == action)) return command;
+	for_each_command(command)
+		if (command->usage[0] == opcode && is_offered(lun, command) &&
+		    (action == ANY_ACTION || !(command->flags & HAS_ACTION) ||
+		     command->usage[1] == action))
+			return command;
 	return NULL;
 }
 
@@ -183,8 +185,7 @@ static size_t describe_all(const struct scsi_lun *lun, bool timeouts, uint8_t *r
 {
 	size_t length = 4;
 
-	for_each_command(command)
-	{
+	for_each_command(command) {
 		bool has_action = command->flags & HAS_ACTION;
 		uint8_t *descriptor = reply + length;
 

@@ -64,19 +64,21 @@ static size_t put_identification(const struct scsi_lun *lun, uint8_t *page)
 static size_t put_block_limits(const struct scsi_lun *lun, uint8_t *page)
 {
 	const struct bdev *bdev = bdev_of(lun->desc);
+	uint64_t longest_read = longest_command(lun, BDEV_READ, MAX_TRANSFER_BYTES);
+	uint64_t longest_transfer = longest_command(lun, BDEV_WRITE, longest_read);
 	unsigned shift = lun->block_shift;
 
 	page[5] = max_compare_blocks(lun);
 	scsi_put16(page + 6, MIN(bdev->physical_block_size >> shift, UINT16_MAX));
-	scsi_put32(page + 8, MAX_TRANSFER_BYTES >> shift);
-	scsi_put32(page + 12, MIN(bdev->limits.boundary, MAX_TRANSFER_BYTES) >> shift);
+	scsi_put32(page + 8, longest_transfer >> shift);
+	scsi_put32(page + 12, MIN(bdev->limits.boundary, longest_transfer) >> shift);
 	if (lun_is_thin(lun)) {
 		scsi_put32(page + 20, MAX_UNMAP_BYTES >> shift);
 		scsi_put32(page + 24, MAX_UNMAP_DESCRIPTORS);
 		scsi_put32(page + 28, bdev->unmap_granularity >> shift);
 		page[32] = 0x80; /* UGAVALID, with an alignment of 0 */
 	}
-	scsi_put64(page + 36, MAX_WRITE_SAME_BYTES >> shift);
+	scsi_put64(page + 36, longest_command(lun, BDEV_WRITE, MAX_WRITE_SAME_BYTES) >> shift);
 	return 64;
 }
 
@@ -118,7 +120,7 @@ static size_t put_supported(const struct scsi_lun *lun, uint8_t *page)
 	return 4 + ARRAY_SIZE(pages);
 }
 
-enum progress inquiry(struct scsi_task *task)
+enum progress answer_inquiry(struct scsi_task *task)
 {
 	uint8_t reply[REPLY_SIZE] = {task->absent_lun ? NO_UNIT : 0}, code = task->cdb[2];
 	uint32_t allowed = scsi_get16(task->cdb + 3);
@@ -139,6 +141,14 @@ enum progress inquiry(struct scsi_task *task)
 		return task_reply(task, reply, length, allowed);
 	}
 	return fail_field(task, 2);
+}
+
+/* Only the control thread knows the rate limits. */
+enum progress inquiry(struct scsi_task *task)
+{
+	if (task->cdb[1] && task->cdb[2] == SCSI_VPD_BLOCK_LIMITS)
+		return task_hand_to_fiber(task);
+	return answer_inquiry(task);
 }
 
 /* A target has LUN 0 and no other. */

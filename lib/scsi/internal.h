@@ -1,9 +1,11 @@
 /* What the parts of the SCSI disk share. */
 #pragma once
 
+#include <penstock/bdev_module.h>
 #include <penstock/scsi.h>
+#include <penstock/throttle.h>
 
-/* Limits, which the Block Limits page advertises. */
+/* Limits, which the Block Limits page advertises; see also longest_command(). */
 #define MAX_TRANSFER_BYTES GiB
 #define MAX_WRITE_SAME_BYTES (2 * GiB)
 #define MAX_UNMAP_BYTES (512 * MiB) /* libiscsi takes more than 2^20 blocks for a mistake */
@@ -38,7 +40,7 @@ struct scsi_channel {
 	_Alignas(CACHE_LINE) struct scsi_lun *lun;
 	const struct bdev_desc *desc;
 	struct gate gate;
-	struct list held; /* tasks that came while the LUN was paused */
+	struct bdev_io_list held; /* of tasks that came while the LUN was paused */
 };
 
 struct scsi_lun {
@@ -55,16 +57,24 @@ struct scsi_lun {
 	uuid_t identity;
 
 	/* The control thread's. */
-	struct mutex lock;   /* held while the gates drain */
-	struct list backlog; /* of slow tasks */
-	bool working;	     /* a fiber is going through the backlog */
-	bool reserves;
+	struct mutex lock;	     /* held while the gates drain */
+	struct bdev_io_list backlog; /* of slow tasks */
+	bool working;		     /* a fiber is going through the backlog */
+	bool draining, reserves;
 	struct list link;
 };
 
 static inline struct scsi_lun *lun_of(const struct scsi_task *task)
 {
 	return task->channel->lun;
+}
+
+/* NULL when the list is empty. A task that waits is linked by its request, which is not out. */
+static inline struct scsi_task *take_task(struct bdev_io_list *list)
+{
+	struct bdev_io *io = bdev_io_list_take(list);
+
+	return io ? container_of(io, struct scsi_task, io) : NULL;
 }
 
 static inline bool lun_is(const struct scsi_lun *lun, uint32_t state)
@@ -99,6 +109,14 @@ static inline bool lun_is_thin(const struct scsi_lun *lun)
 	return bdev_supports(bdev_of(lun->desc), BDEV_UNMAP);
 }
 
+/* On the control thread: `most`, or less where a rate limit would take too long over that. */
+static inline uint64_t longest_command(const struct scsi_lun *lun, enum bdev_op op, uint64_t most)
+{
+	uint64_t allowed = bdev_longest_command(bdev_of(lun->desc), op);
+
+	return MIN(allowed, most);
+}
+
 static inline uint32_t max_compare_blocks(const struct scsi_lun *lun)
 {
 	return MIN(UINT8_MAX, CHUNK_BYTES >> lun->block_shift);
@@ -124,7 +142,10 @@ typedef enum progress command_handler(struct scsi_task *task);
 
 void task_finish(struct scsi_task *task);
 
-/* Sends the task's own request to the bdev. task_io_done() ends the task with its result. */
+/*
+ * Sends the task's own request to the bdev, with BDEV_IO_SEQUEL unless it is the first time.
+ * task_io_done() ends the task with its result.
+ */
 enum progress task_start_io(struct scsi_task *task, enum bdev_op op, unsigned flags,
 			    uint64_t offset, uint64_t length, void (*done)(struct bdev_io *, int));
 void task_io_done(struct bdev_io *io, int status);
@@ -193,4 +214,4 @@ command_handler write_same_wait, verify_wait, compare_and_write_wait, get_lba_st
 command_handler reserve, release;
 
 /* inquiry.c, mode.c and log.c */
-command_handler inquiry, report_luns, mode_sense, mode_select, log_sense;
+command_handler inquiry, answer_inquiry, report_luns, mode_sense, mode_select, log_sense;

@@ -57,11 +57,9 @@ struct scsi_lun *scsi_lun_create(struct bdev_desc *desc, const char *name)
 	lun->block_shift = __builtin_ctz(bdev->block_size);
 	/* Not from its UUID, which a bdev that is made again by a script does not keep. */
 	uuid_generate_sha1(lun->identity, identity_namespace, name, strlen(name));
-	list_init(&lun->backlog);
 	for (unsigned i = 0; i < reactor_count(); i++) {
 		lun->channels[i].lun = lun;
 		lun->channels[i].desc = desc;
-		list_init(&lun->channels[i].held);
 	}
 	scsi_lun_resized(lun, false);
 	list_append(&luns, &lun->link);
@@ -72,8 +70,10 @@ struct scsi_lun *scsi_lun_create(struct bdev_desc *desc, const char *name)
 
 static void drain_wait(struct scsi_lun *lun)
 {
+	lun->draining = true;
 	for (unsigned i = 0; i < reactor_count(); i++)
 		bdev_drain_wait(lun->desc, reactor_at(i), &lun->channels[i].gate);
+	lun->draining = false;
 }
 
 void scsi_lun_destroy_wait(struct scsi_lun *lun)
@@ -113,14 +113,18 @@ void scsi_lun_initiator_gone(struct scsi_lun *lun)
 		reset_state(lun, ATTENTION_NEXUS_LOSS);
 }
 
-static int reset_wait(struct scsi_lun *lun)
+/*
+ * The pause ends other initiators' commands to this disk. What lies under the bdev is not reset:
+ * other disks may be there, and this one has nothing left in it.
+ */
+static void reset_wait(struct scsi_lun *lun)
 {
-	int rc = bdev_reset_wait(bdev_of(lun->desc));
+	struct bdev *paused = bdev_pause_user_wait(lun->desc);
 	struct scsi_lun *sibling;
 
 	for_each_sibling(sibling, lun)
 		reset_state(sibling, ATTENTION_LUN_RESET);
-	return rc;
+	bdev_resume_wait(paused);
 }
 
 static void submit_held(void *arg)
@@ -128,25 +132,23 @@ static void submit_held(void *arg)
 	struct scsi_lun *lun = arg;
 	struct scsi_task *task;
 
-	while ((task = list_first(&lun->channels[reactor_index()].held, struct scsi_task, link))) {
-		list_remove(&task->link);
+	while ((task = take_task(&lun->channels[reactor_index()].held))) {
+		throttle_source = task->io.source;
 		scsi_submit(lun, task);
 	}
+	throttle_source = NULL;
 }
 
-int scsi_lun_manage_wait(struct scsi_lun *lun, enum scsi_management function)
+void scsi_lun_manage_wait(struct scsi_lun *lun, enum scsi_management function)
 {
-	int rc = 0;
-
 	mutex_lock_wait(&lun->lock);
 	lun_set(lun, PAUSED, true);
 	drain_wait(lun);
 	if (function == SCSI_RESET_LUN)
-		rc = reset_wait(lun);
+		reset_wait(lun);
 	else if (function == SCSI_RESET_NEXUS)
 		reset_state(lun, ATTENTION_NEXUS_LOSS);
 	lun_set(lun, PAUSED, false);
 	reactors_call_wait(submit_held, lun);
 	mutex_unlock(&lun->lock);
-	return rc;
 }

@@ -4,37 +4,39 @@
  */
 #include "internal.h"
 
+#include <penstock/env.h>
+
 #define BUFFER_ALIGNMENT 4096
 #define MAX_EXTENTS 64 /* in one reply; the initiator asks again for more */
 
 static void back_on_reactor(struct message *message)
 {
-	task_finish(container_of(message, struct scsi_task, message));
+	task_finish(container_of(message, struct scsi_task, io.hop.message));
 }
 
 /* Once the last task is posted, the LUN lasts only until this fiber next waits. */
 static void work_wait(struct message *message)
 {
-	struct scsi_task *task = container_of(message, struct scsi_task, message);
+	struct scsi_task *task = container_of(message, struct scsi_task, io.hop.message);
 	struct scsi_lun *lun = lun_of(task);
 
-	list_append(&lun->backlog, &task->link);
+	bdev_io_list_append(&lun->backlog, &task->io);
 	if (lun->working)
 		return;
 	lun->working = true;
-	while ((task = list_first(&lun->backlog, struct scsi_task, link))) {
-		list_remove(&task->link);
+	while ((task = take_task(&lun->backlog))) {
+		fiber_share_wait();
 		command_run_wait(task);
-		task->message.deliver = back_on_reactor;
-		reactor_post(reactor_at(task->channel - lun->channels), &task->message);
+		task->io.hop.message.deliver = back_on_reactor;
+		reactor_post(reactor_at(task->channel - lun->channels), &task->io.hop.message);
 	}
 	lun->working = false;
 }
 
 enum progress task_hand_to_fiber(struct scsi_task *task)
 {
-	task->message.deliver_wait = work_wait;
-	control_post(&task->message);
+	task->io.hop.message.deliver_wait = work_wait;
+	control_post(&task->io.hop.message);
 	return UNDER_WAY;
 }
 
@@ -56,11 +58,19 @@ static bool transfer_wait(struct scsi_task *task, enum bdev_op op, unsigned flag
 	if (op == BDEV_READ)
 		memset(buffer, 0, length);
 
-	int status = bdev_io_wait(lun_of(task)->desc, op, flags, buffer, offset, length);
+	struct bdev_io command = {.source = task->io.source, .submitted_ticks = env_ticks()};
+	int status =
+		bdev_io_for_wait(&command, lun_of(task)->desc, op, flags, buffer, offset, length);
 
 	if (status)
 		fail_io(task, op, status);
 	return !status;
+}
+
+/* A command waits for a rate limit once, with its first chunk. */
+static unsigned flags_at(uint64_t position)
+{
+	return position ? BDEV_IO_SEQUEL : 0;
 }
 
 /* `position` is that of these bytes among all that the command compares. */
@@ -87,12 +97,16 @@ static void repeat_block(const struct scsi_task *task, uint8_t *chunk, size_t le
 		memcpy(chunk + at, chunk, block_size);
 }
 
-/* write_same() has checked the command. */
+/* write_same() has checked the command, but for what a rate limit allows. */
 enum progress write_same_wait(struct scsi_task *task)
 {
 	struct block_range range = write_same_range(task);
 	unsigned shift = lun_of(task)->block_shift;
 	uint64_t offset = range.lba << shift, length = range.count << shift;
+
+	if (!check_range(task, range, longest_command(lun_of(task), BDEV_WRITE, UINT64_MAX)))
+		return ENDED;
+
 	AUTO_FREE uint8_t *chunk = allocate_chunks(task, 1);
 
 	if (!chunk)
@@ -101,8 +115,8 @@ enum progress write_same_wait(struct scsi_task *task)
 	if (!check_gathered(task))
 		return ENDED;
 	for (uint64_t at = 0; at < length; at += CHUNK_BYTES)
-		if (!transfer_wait(task, BDEV_WRITE, task_write_flags(task, false), chunk,
-				   offset + at, MIN(length - at, CHUNK_BYTES)))
+		if (!transfer_wait(task, BDEV_WRITE, task_write_flags(task, false) | flags_at(at),
+				   chunk, offset + at, MIN(length - at, CHUNK_BYTES)))
 			break;
 	return ENDED;
 }
@@ -126,7 +140,7 @@ static void verify_range_wait(struct scsi_task *task, enum byte_check check, uin
 
 		if (check == CHECK_DATA)
 			task_gather(task, at, expected, part);
-		if (!transfer_wait(task, BDEV_READ, 0, found, offset + at, part) ||
+		if (!transfer_wait(task, BDEV_READ, flags_at(at), found, offset + at, part) ||
 		    (check != CHECK_MEDIUM && !compare(task, found, expected, part, at)))
 			return;
 	}
@@ -141,7 +155,8 @@ enum progress verify_wait(struct scsi_task *task)
 
 	if (check == CHECK_RESERVED)
 		return fail_field(task, 1);
-	if (!check_range(task, range, MAX_TRANSFER_BYTES) || !length)
+	if (!check_range(task, range, longest_command(lun, BDEV_READ, MAX_TRANSFER_BYTES)) ||
+	    !length)
 		return ENDED;
 	if (check != CHECK_MEDIUM)
 		task->moved_bytes = check == CHECK_DATA ? length : bdev_of(lun->desc)->block_size;
@@ -149,6 +164,16 @@ enum progress verify_wait(struct scsi_task *task)
 		return fail_field(task, range.count_byte);
 	verify_range_wait(task, check, range.lba << lun->block_shift, length);
 	return ENDED;
+}
+
+/* A pause gets requests past rate limits on credit, so one that a guest asks for heeds its bar. */
+static void heed_bar_wait(const struct scsi_task *task)
+{
+	const struct throttle_source *source = task->io.source;
+
+	while (source && throttle_barred_until(source) && !throttle_is_drained(source) &&
+	       !lun_of(task)->draining)
+		fiber_sleep_wait(THROTTLE_REVIEW_US);
 }
 
 /* Pausing the bdev keeps out every other user of it, whatever its reactor or its protocol. */
@@ -175,6 +200,7 @@ enum progress compare_and_write_wait(struct scsi_task *task)
 	task_gather(task, 0, sent, 2 * length);
 	if (!check_gathered(task))
 		return ENDED;
+	heed_bar_wait(task);
 
 	struct bdev *paused = bdev_pause_user_wait(lun->desc);
 
@@ -214,6 +240,7 @@ enum progress get_lba_status_wait(struct scsi_task *task)
 		reply[length + 12] = !mapped && count;
 		lba += MAX(count, 1);
 		length += DESCRIPTOR_SIZE;
+		fiber_share_wait();
 	} while (lba < blocks && length + DESCRIPTOR_SIZE <= MIN(allowed, sizeof(reply)));
 	scsi_put32(reply, length - 4);
 	return task_reply(task, reply, length, allowed);

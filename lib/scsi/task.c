@@ -33,8 +33,9 @@ void task_io_done(struct bdev_io *io, int status)
 	finish(task);
 }
 
-enum progress task_start_io(struct scsi_task *task, enum bdev_op op, unsigned flags,
-			    uint64_t offset, uint64_t length, void (*done)(struct bdev_io *, int))
+static ALWAYS_INLINE struct bdev_io *fill_io(struct scsi_task *task, enum bdev_op op,
+					     unsigned flags, uint64_t offset, uint64_t length,
+					     void (*done)(struct bdev_io *, int))
 {
 	struct bdev_io *io = &task->io;
 
@@ -44,7 +45,18 @@ enum progress task_start_io(struct scsi_task *task, enum bdev_op op, unsigned fl
 	io->offset = offset;
 	io->length = length;
 	io->done = done;
-	bdev_submit(bdev_channel(task->channel->desc), io);
+	return io;
+}
+
+enum progress task_start_io(struct scsi_task *task, enum bdev_op op, unsigned flags,
+			    uint64_t offset, uint64_t length, void (*done)(struct bdev_io *, int))
+{
+	struct bdev_io *io = fill_io(task, op, flags, offset, length, done);
+
+	if (flags & BDEV_IO_SEQUEL)
+		bdev_submit_sequel(bdev_channel(task->channel->desc), io);
+	else
+		bdev_submit(bdev_channel(task->channel->desc), io);
 	return UNDER_WAY;
 }
 
@@ -80,8 +92,9 @@ static __attribute__((noinline)) void submit_any(struct scsi_lun *lun, struct sc
 {
 	struct scsi_channel *channel = task->channel;
 
+	task->io.source = throttle_source; /* for when it goes on later, or on another thread */
 	if (lun_is(lun, PAUSED)) {
-		list_append(&channel->held, &task->link);
+		bdev_io_list_append(&channel->held, &task->io);
 		return;
 	}
 	task->moved_bytes = 0;
@@ -126,6 +139,7 @@ void scsi_submit(struct scsi_lun *lun, struct scsi_task *task)
 
 	task->moved_bytes = bytes;
 	gate_enter(&channel->gate, 1);
-	task_start_io(task, task->data_out, flags, range.lba << lun->block_shift, bytes,
-		      task_io_done);
+	bdev_submit(bdev_channel(channel->desc),
+		    fill_io(task, task->data_out, flags, range.lba << lun->block_shift, bytes,
+			    task_io_done));
 }

@@ -80,3 +80,13 @@ void throttle_overdraw(struct throttle_account *account, uint64_t bytes, uint64_
 	top_up(account, bytes, now_ticks);
 	spend(account, bytes);
 }
+
+uint64_t throttle_bytes_within(const struct throttle_account *account, uint64_t us)
+{
+	double ticks = (double)env_ticks_from_us(us), bytes = (double)LATEST_TICKS;
+
+	for (unsigned i = 0; i < account->count; i++)
+		if (account->credits[i].counts_bytes)
+			bytes = MIN(bytes, ticks / account->credits[i].bucket->ticks_per_unit);
+	return (uint64_t)bytes;
+}

@@ -1,60 +1,68 @@
-/* The drains that are under way on each reactor, for which held requests are let through. */
+/* Drains, for which held requests are let through on credit, and what keeps that from paying. */
 #include <penstock/env.h>
 #include <penstock/throttle.h>
 
 /* Most drains end within this, and disturb no limit. */
 #define GRACE_US 10000
 
-/*
- * A request of unknown source may be what any drain waits for. But a drain that lasts this long
- * waits for a device, and must not keep other guests' limits lifted.
- */
-#define BENEFIT_OF_DOUBT_US 1000000
-
-struct drain {
-	struct gate *gate;
-	uint64_t timeout_us, began_ticks;
-	struct timer timeout;
-	struct drain *next;
-};
-
 __thread struct throttle_source *throttle_source;
-static __thread struct drain *drains;
-static uint64_t bar_epoch; /* shared, since a barred source may move to another reactor */
+static uint64_t limit_changes;
 
-void throttle_bar(struct throttle_source *source, uint64_t until_ticks)
+static bool is_current(const struct throttle_debt *debt)
 {
-	if (!throttle_is_barred(source) || until_ticks > source->barred_until_ticks)
-		source->barred_until_ticks = until_ticks;
-	source->barred_in_epoch = load_once(bar_epoch);
+	return load_once(debt->limit_changes) == load_once(limit_changes);
 }
 
-bool throttle_is_barred(const struct throttle_source *source)
+/* Reactors that race here are letting the same drain through, and differ by little. */
+void throttle_lend(struct throttle_source *source, uint64_t submitted_ticks, uint64_t paid_ticks)
 {
-	return reactor_now() < source->barred_until_ticks &&
-	       source->barred_in_epoch == load_once(bar_epoch);
+	struct throttle_debt *debt = source->debt;
+	uint64_t owed_ticks = is_current(debt) ? load_once(debt->paid_ticks) : 0;
+
+	if (reactor_now() >= owed_ticks) {
+		store_once(debt->began_ticks, reactor_now());
+		store_once(debt->bars, false);
+	} else if (submitted_ticks > load_once(debt->began_ticks)) {
+		store_once(debt->bars, true);
+	}
+	store_once(debt->paid_ticks, MAX(owed_ticks, paid_ticks));
+	store_once(debt->limit_changes, load_once(limit_changes));
+	store_once(source->met_limit, true);
+}
+
+uint64_t throttle_barred_until(const struct throttle_source *source)
+{
+	const struct throttle_debt *debt = source->debt;
+
+	if (!load_once(debt->bars) || !is_current(debt))
+		return 0;
+
+	uint64_t paid_ticks = load_once(debt->paid_ticks);
+
+	return reactor_now() < paid_ticks ? paid_ticks : 0;
 }
 
 void throttle_lift_bars(void)
 {
-	__atomic_fetch_add(&bar_epoch, 1, __ATOMIC_RELAXED);
+	__atomic_fetch_add(&limit_changes, 1, __ATOMIC_RELAXED);
 }
 
-bool throttle_is_awaited(const struct gate *gate)
+bool throttle_is_drained(const struct throttle_source *source)
 {
-	for (const struct drain *drain = drains; drain; drain = drain->next) {
-		uint64_t age_us = env_ticks_to_ns(reactor_now() - drain->began_ticks) / 1000;
+	uint64_t from_ticks = load_once(source->lends_from_ticks);
 
-		if (age_us >= GRACE_US &&
-		    (gate ? gate == drain->gate : age_us < BENEFIT_OF_DOUBT_US))
-			return true;
-	}
-	return false;
+	return from_ticks && reactor_now() >= from_ticks;
 }
+
+struct timeout {
+	struct timer timer;
+	struct gate *gate;
+	uint64_t us;
+};
 
 static void give_up(struct timer *timer)
 {
-	struct gate *gate = container_of(timer, struct drain, timeout)->gate;
+	struct gate *gate = container_of(timer, struct timeout, timer)->gate;
 
 	if (gate->drained) {
 		reactor_post(reactor_self(), gate->drained);
@@ -64,35 +72,28 @@ static void give_up(struct timer *timer)
 	}
 }
 
-static void begin(void *arg)
+static void start_timeout(void *arg)
 {
-	struct drain *drain = arg;
+	struct timeout *timeout = arg;
 
-	drain->began_ticks = reactor_now();
-	drain->next = drains;
-	drains = drain;
-	if (drain->timeout_us != WAIT_FOREVER)
-		timer_start(&drain->timeout, reactor_now() + env_ticks_from_us(drain->timeout_us));
+	timer_start(&timeout->timer, reactor_now() + env_ticks_from_us(timeout->us));
 }
 
-static void end(void *arg)
+static void stop_timeout(void *timeout)
 {
-	struct drain *drain = arg, **place = &drains;
-
-	while (*place != drain)
-		place = &(*place)->next;
-	*place = drain->next;
-	timer_stop(&drain->timeout);
+	timer_stop(&((struct timeout *)timeout)->timer);
 }
 
-void throttle_drain_wait(struct reactor *reactor, struct gate *gate, uint64_t timeout_us)
+void throttle_drain_wait(struct throttle_source *source, struct reactor *reactor, struct gate *gate,
+			 uint64_t timeout_us)
 {
-	struct drain drain = {.gate = gate, .timeout_us = timeout_us, .timeout.expired = give_up};
-	bool may_take_long = load_once(gate->inside) || timeout_us != WAIT_FOREVER;
+	struct timeout timeout = {.timer.expired = give_up, .gate = gate, .us = timeout_us};
 
-	if (may_take_long)
-		reactor_call_wait(reactor, begin, &drain);
+	store_once(source->lends_from_ticks, env_ticks() + env_ticks_from_us(GRACE_US));
+	if (timeout_us != WAIT_FOREVER)
+		reactor_call_wait(reactor, start_timeout, &timeout);
 	gate_drain_wait(reactor, gate);
-	if (may_take_long)
-		reactor_call_wait(reactor, end, &drain);
+	if (timeout_us != WAIT_FOREVER)
+		reactor_call_wait(reactor, stop_timeout, &timeout);
+	store_once(source->lends_from_ticks, 0);
 }

@@ -14,7 +14,7 @@ from harness.host import CORES, mask, restart_from_saved
 from harness.layout import Layout
 from harness.load import Load
 from harness.memory import KIB, MIB
-from harness.scsi import attach_scsi, serve_scsi
+from harness.scsi import TEST_UNIT_READY, ScsiDisk, attach_scsi, serve_scsi
 from harness.serving import BDEV, create_bdev, iostat, serve_blk, serve_new
 from harness.wait import wait_until
 
@@ -45,12 +45,20 @@ def read_4k(disk):
     return disk.submit_read(0, 4 * KIB)
 
 
+def show_fetched(disk):
+    """Sends a request that no limit counts, whose answer shows that all before it are fetched."""
+    if isinstance(disk, ScsiDisk):
+        disk.command(TEST_UNIT_READY)
+    else:
+        disk.serial()
+
+
 def hold_for_minutes(daemon, disk, name=BDEV):
     """Returns reads that the limit would take two minutes over."""
     limit(daemon, name, r_mbytes_per_sec=1, rw_ios_per_sec=1)
     requests = [disk.submit_read(0, 512, layout=Layout(indirect=True)) for _ in range(120)]
     disk.result(requests[0])
-    disk.flush()  # passes the limit, and shows that every read has been fetched
+    show_fetched(disk)
     assert not requests[-1].done
     return requests
 
@@ -163,7 +171,7 @@ def test_burst_credit_is_spent_and_is_not_renewed_by_a_repeated_call(daemon):
             disk.read(0, 512)
         limit(daemon, rw_ios_per_sec=1, burst_ms=200_000)
         more = [read_4k(disk) for _ in range(40)]
-        disk.flush()
+        show_fetched(disk)
         assert not more[-1].done
 
 
@@ -210,7 +218,7 @@ def test_a_drain_is_paid_for_and_frees_nobody_else(daemon):
         disk.front_end.stop()
         disk.front_end.start()
         late = read_4k(disk)
-        disk.flush()
+        show_fetched(disk)
         done_so_far = iostat(daemon, "Other")["num_read_ops"]
         wait_until(lambda: iostat(daemon, "Other")["num_read_ops"] > done_so_far + 1)
         assert not late.done
@@ -231,7 +239,7 @@ def test_resetting_again_and_again_gains_a_bounded_amount(daemon, ending):
         limit(daemon, rw_ios_per_sec=1)
         for _ in range(2):
             requests = fill_ring()
-            disk.flush()
+            show_fetched(disk)
             reset()
             for request in requests:
                 disk.result(request)

@@ -23,8 +23,8 @@ static void done(struct bdev_io *io, int status)
 static void submit_backlog(void *unused)
 {
 	static const struct iovec iov = {block, sizeof(block)};
-	static struct gate other_gate;
-	static struct throttle_source source = {.gate = &other_gate};
+	static struct throttle_debt debt;
+	static struct throttle_source source = {.debt = &debt};
 
 	(void)unused;
 	gate_enter(&gate, BACKLOG);
@@ -35,7 +35,7 @@ static void submit_backlog(void *unused)
 		bdev_submit(bdev_channel(desc), &ios[i]);
 	}
 	throttle_source = NULL;
-	CHECK(source.was_held);
+	CHECK(source.met_limit);
 }
 
 /* Returns the disk that `desc` is of: the limited one, or one on top of it. */

@@ -62,8 +62,8 @@ static uint8_t manage_wait(const struct vhost_device *device,
 	else if (request->subtype == VIRTIO_SCSI_T_TMF_CLEAR_ACA ||
 		 request->subtype > VIRTIO_SCSI_T_TMF_QUERY_TASK_SET)
 		return VIRTIO_SCSI_S_FUNCTION_REJECTED;
-	return scsi_lun_manage_wait(lun, function) ? VIRTIO_SCSI_S_TARGET_FAILURE
-						   : FUNCTION_COMPLETE;
+	scsi_lun_manage_wait(lun, function);
+	return FUNCTION_COMPLETE;
 }
 
 static void back_on_reactor(struct message *message)
@@ -71,7 +71,9 @@ static void back_on_reactor(struct message *message)
 	struct scsi_request *request = request_of(message);
 
 	request->ring->fetch_limit++;
-	queue_wake(&request->ring->queue);
+	/* The next function would fetch the commands that a bar is keeping in their rings. */
+	if (!queue_heed_bar(&request->ring->queue))
+		queue_wake(&request->ring->queue);
 	reply(request, &request->management.response, sizeof(request->management.response));
 }
 
