@@ -30,7 +30,7 @@ enum bdev_io_flag {
 	BDEV_IO_FUA = 1 << 0,	    /* durable when it completes; for any op that changes data */
 	BDEV_IO_MAY_UNMAP = 1 << 1, /* write zeroes may free the space */
 	BDEV_IO_PAUSER = 1 << 2,    /* comes from the fiber that has paused this bdev, and passes */
-	BDEV_IO_SEQUEL = 1 << 3, /* pays a rate limit without waiting: a command's later part */
+	BDEV_IO_SEQUEL = 1 << 3,    /* pays a rate limit without waiting: a command's later part */
 	BDEV_IO_FOR_PARENT = 1 << 4, /* set by bdev_submit_for() */
 	BDEV_IO_BACKGROUND = 1 << 6, /* bdev_barrier_wait() does not wait for it */
 	BDEV_IO_LESSEE = 1 << 7,     /* comes from the fiber that renews its lease, and passes */
@@ -373,10 +373,7 @@ void bdev_drain_wait(struct bdev_desc *desc, struct reactor *reactor, struct gat
  * Returns when every request that had reached the bdev has completed, and holds none back. The
  * caller has the bdev open, and has not paused it.
  */
-void bdev_barrier_wait(struct bdev *bdev);
-
-/* Drains the bdev, and resets the device if it knows how. */
-int bdev_reset_wait(struct bdev *bdev);
+void bdev_barrier_wait(struct bdev_desc *desc);
 
 /*
  * Whether the block at `offset` has space behind it (1) or not (0), or an error. *length is cut to

@@ -93,6 +93,5 @@ static inline struct bdev_desc *declared_bdev_base(const struct bdev *bdev)
 struct bdev_desc *declared_bdev_base_at(const struct bdev *bdev, unsigned index);
 int declared_bdev_activate_wait(struct bdev *bdev, struct error *err);
 void declared_bdev_deactivate_wait(struct bdev *bdev);
-int declared_bdev_reset_wait(struct bdev *bdev);
 bool declared_bdev_cache_id(const struct bdev *bdev, uuid_t id);
 void declared_bdev_destroy_wait(struct bdev *bdev);

@@ -90,7 +90,6 @@ struct bdev_ops {
 	int (*activate_wait)(struct bdev *bdev, struct error *err);
 	void (*deactivate_wait)(struct bdev *bdev);
 
-	int (*reset_wait)(struct bdev *bdev); /* the bdev is paused */
 	int (*extent_wait)(struct bdev *bdev, uint64_t offset, uint64_t *length);
 
 	/* See bdev_cache_id(). A bdev that only passes requests on gives its base's answer. */

@@ -73,11 +73,13 @@ static void pass_wait(struct bdev *bdev, struct reactor *reactor)
 	completion_wait(&barrier.passed);
 }
 
-void bdev_barrier_wait(struct bdev *bdev)
+void bdev_barrier_wait(struct bdev_desc *desc)
 {
 	ASSERT_CONTROL_THREAD();
-	ref_lock_wait(&bdev->ref);
-	for (unsigned i = 0; bdev->channels && i < reactor_count(); i++)
+
+	struct bdev *bdev = desc_lock_bdev_wait(desc);
+
+	for (unsigned i = 0; i < reactor_count(); i++)
 		pass_wait(bdev, reactor_at(i));
 	ref_unlock(&bdev->ref);
 }

@@ -187,18 +187,6 @@ void bdev_resume_wait(struct bdev *bdev)
 	ref_unlock(&bdev->ref);
 }
 
-int bdev_reset_wait(struct bdev *bdev)
-{
-	bdev_hold(bdev);
-	bdev_pause_wait(bdev);
-
-	int rc = bdev->ops->reset_wait ? bdev->ops->reset_wait(bdev) : 0;
-
-	bdev_resume_wait(bdev);
-	bdev_release(bdev);
-	return rc;
-}
-
 void bdev_set_read_only_wait(struct bdev *bdev, bool read_only)
 {
 	bdev_hold(bdev);

@@ -98,11 +98,6 @@ bool declared_bdev_cache_id(const struct bdev *bdev, uuid_t id)
 	return bdev_cache_id(bdev_of(declared_bdev_base(bdev)), id);
 }
 
-int declared_bdev_reset_wait(struct bdev *bdev)
-{
-	return bdev_reset_wait(bdev_of(declared_bdev_base(bdev)));
-}
-
 void declared_bdev_destroy_wait(struct bdev *bdev)
 {
 	struct declared_bdev *disk = disk_of(bdev);

@@ -73,8 +73,7 @@ static void settle_wait(struct bdev *bdev)
 	channels_destroy_wait(bdev);
 }
 
-/* The descriptor may be moved while this waits. */
-static struct bdev *lock_bdev_wait(const struct bdev_desc *desc)
+struct bdev *desc_lock_bdev_wait(const struct bdev_desc *desc)
 {
 	for (;;) {
 		struct bdev *bdev = desc->bdev;
@@ -121,7 +120,7 @@ void bdev_close_wait(struct bdev_desc *desc)
 	desc->closing = true;
 	bdev_deactivate_wait(desc);
 
-	struct bdev *bdev = lock_bdev_wait(desc);
+	struct bdev *bdev = desc_lock_bdev_wait(desc);
 
 	list_remove(&desc->link);
 	condition_broadcast(&bdev->closed);
@@ -194,7 +193,7 @@ void descs_notify_wait(struct bdev *bdev, enum bdev_event event)
 
 int bdev_activate_wait(struct bdev_desc *desc, struct error *err)
 {
-	struct bdev *bdev = lock_bdev_wait(desc);
+	struct bdev *bdev = desc_lock_bdev_wait(desc);
 	int rc = 0;
 
 	if (!bdev->activations && bdev->ops->activate_wait)
@@ -209,7 +208,7 @@ int bdev_activate_wait(struct bdev_desc *desc, struct error *err)
 
 void bdev_deactivate_wait(struct bdev_desc *desc)
 {
-	struct bdev *bdev = lock_bdev_wait(desc);
+	struct bdev *bdev = desc_lock_bdev_wait(desc);
 
 	if (desc->active && !--bdev->activations && bdev->ops->deactivate_wait)
 		bdev->ops->deactivate_wait(bdev);
@@ -237,7 +236,7 @@ int bdev_extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t *length)
 
 struct bdev *bdev_pause_user_wait(struct bdev_desc *desc)
 {
-	struct bdev *bdev = lock_bdev_wait(desc);
+	struct bdev *bdev = desc_lock_bdev_wait(desc);
 
 	channels_pause_wait(bdev);
 	return bdev;

@@ -93,6 +93,9 @@ void stats_add(struct bdev_stats *sum, const struct bdev_stats *part);
 void descs_notify_wait(struct bdev *bdev, enum bdev_event event);
 void descs_deliver_wait(struct bdev *bdev, enum bdev_event event); /* where it is pending */
 
+/* Locks the bdev that the descriptor is on by then, and returns it. */
+struct bdev *desc_lock_bdev_wait(const struct bdev_desc *desc);
+
 /* Fails (-EPERM) where `access` is in conflict with that of another user. */
 int desc_check_beside(enum bdev_access access, const struct bdev_desc *other, struct error *err);
 

@@ -240,8 +240,12 @@ static void unpark_wait(struct replacement *r)
 static void switch_wait(struct replacement *r)
 {
 	r->gains_cache = !bdev_supports(r->old, BDEV_FLUSH) && bdev_supports(r->new, BDEV_FLUSH);
-	for (struct bdev_desc **desc = r->parked_descs; *desc; desc++)
+	for (struct bdev_desc **desc = r->parked_descs; *desc; desc++) {
+		/* What a guest has written stays there, and must not pass for a volume store. */
+		if ((*desc)->options.is_export && access_writes((*desc)->options.access))
+			bdev_skip_examine(r->old, true);
 		desc_move(*desc, r->new);
+	}
 	stack_update_above(r->new, r->new->exclusive || !r->old->exclusive);
 	cache_hand_over(r->old, r->new);
 	qos_hand_over_wait(r->old, r->new);

@@ -178,7 +178,8 @@ static void read_old_data(struct bdev_io *io, int status)
 			.iov_count = 1,
 			.done = read_old_data,
 		};
-		bdev_submit_for(bdev_channel(stored ? store->base : volume->disk->image), io, change->request);
+		bdev_submit_for(bdev_channel(stored ? store->base : volume->disk->image), io,
+				change->request);
 		return;
 	}
 	write_data(change);

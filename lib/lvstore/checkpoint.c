@@ -343,7 +343,7 @@ int checkpoint_write_wait(struct lvstore *store, struct error *err)
 	write_wait(checkpoint);
 	end(checkpoint);
 	if ((rc = checkpoint->status) == 0) {
-		store->vouched = !uuid_is_null(store->super.cache_id);
+		store->vouched = store_base_vouches(store);
 		store_note_checkpoint(store);
 	}
 	free_checkpoint(checkpoint);

@@ -19,7 +19,7 @@ static bool is_unsettled(const struct lvstore *store)
 
 void store_drain_wait(struct lvstore *store)
 {
-	bdev_barrier_wait(bdev_of(store->base));
+	bdev_barrier_wait(store->base);
 }
 
 static void do_nothing(void *arg)

@@ -71,7 +71,8 @@ struct lvstore {
 	uint64_t all_granules;
 	struct bdev_desc *base;
 	struct mapper *mapper;
-	bool vouched;		  /* the base can tell a restart from a power cut */
+	bool vouched; /* the base can tell a restart from a power cut */
+	bool base_is_changing;
 	uint32_t cache_losses;	  /* atomic: failed flushes, and losses that the base has told of */
 	uint32_t losses_absorbed; /* those of them that the maps and the guests know of */
 	bool journal_is_lost;	  /* so that no flush may succeed until the repair */
@@ -496,6 +497,13 @@ void store_release_pending_wait(struct lvstore *store);
 
 /* Returns when every request that has been sent to the base has ended. Any fiber may call this. */
 void store_drain_wait(struct lvstore *store);
+
+/* base.c */
+
+bool store_base_vouches(const struct lvstore *store); /* for the cache that the superblock names */
+int store_base_may_change_wait(const struct bdev *old, const struct bdev *new, void *store,
+			       struct error *err);
+void store_base_changed_wait(struct lvstore *store); /* it is locked */
 
 /* journal.c: for the writer. */
 

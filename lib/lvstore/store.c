@@ -103,9 +103,12 @@ void lvstore_close_wait(struct lvstore *store)
 static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void *store)
 {
 	(void)desc;
-	if (event != BDEV_EVENT_REMOVE || lvstore_lock_wait(store, NULL) < 0)
+	if (event == BDEV_EVENT_RESIZE || lvstore_lock_wait(store, NULL) < 0)
 		return;
-	lvstore_close_wait(store);
+	if (event == BDEV_EVENT_REMOVE)
+		lvstore_close_wait(store);
+	else if (event == BDEV_EVENT_REPLACE)
+		store_base_changed_wait(store);
 	lvstore_unlock(store);
 }
 
@@ -194,6 +197,7 @@ static int open_base_wait(struct lvstore *store, struct bdev *base, struct error
 		.access = store->read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
 		.user = "a volume store",
 		.event_wait = base_event_wait,
+		.may_replace_wait = store_base_may_change_wait,
 		.cache_lost = store_base_lost_cache,
 		.arg = store,
 	};

@@ -135,10 +135,6 @@ TEST(a_pause_drains_holds_back_and_lets_its_owner_through)
 		CHECK_BYTES(disk->received, received, sizeof(received));
 		bdev_resume_wait(&disk->bdev);
 		see_progress_wait();
-
-		CHECK_EQ(bdev_reset_wait(&disk->bdev), 0);
-		CHECK_EQ(disk->resets, 1);
-		see_progress_wait();
 		bdev_shutdown_wait();
 	}
 }
@@ -181,7 +177,8 @@ static void meddle_wait(void *unused)
 	while ((bdev = bdev_find("disk"))) {
 		switch (random_below(4)) {
 		case 0:
-			CHECK_EQ(bdev_reset_wait(bdev), 0);
+			bdev_pause_wait(bdev);
+			bdev_resume_wait(bdev);
 			break;
 		case 1:
 			bdev_stats_wait(bdev, unused, BDEV_STATS_RESET_ALL);

@@ -6,6 +6,7 @@
 #include "models/load.h"
 #include "support/test.h"
 
+#include <penstock/lvstore.h>
 #include <penstock/rpc_runtime.h>
 #include <string.h>
 
@@ -58,6 +59,12 @@ static int copy_wait(void *arg, struct error *err)
 	CHECK_EQ(load_once(pair->from->inside), 0);
 	memcpy(pair->to->data, pair->from->data, DISK_CAPACITY);
 	return 0;
+}
+
+static int copy_and_refuse_wait(void *pair, struct error *err)
+{
+	copy_wait(pair, err);
+	return error_set(err, -EIO, "the flush failed");
 }
 
 static void replace_wait(struct bdev *old, struct bdev *new, struct pair *copy)
@@ -149,6 +156,91 @@ TEST(a_split_follows_and_passes_on_flushes_once_there_is_a_cache)
 	end_wait(first);
 }
 
+static struct lvol *new_volume_wait(struct bdev *base)
+{
+	struct lvstore_options options = {.name = "store", .cluster_size = 32 * KiB};
+	struct lvstore *store;
+	struct lvol *volume;
+	struct error err;
+
+	if (lvstore_create_wait(base, &options, &store, &err) ||
+	    lvol_create_wait(store, "volume", LOAD_BYTES, true, &volume, &err))
+		FAIL("%s", err.message);
+	lvstore_unlock(store);
+	return volume;
+}
+
+/* Closes the one store that there is, and reads the volume from that on `disk`. */
+static void check_stored_wait(struct disk *disk, const char *expected, uint64_t length)
+{
+	struct lvstore *store = lvstore_next(NULL);
+	AUTO_FREE char *found = zalloc(length);
+	struct bdev_desc *desc;
+	struct error err;
+
+	CHECK_EQ(lvstore_lock_wait(store, NULL), 0);
+	lvstore_close_wait(store);
+	lvstore_unlock(store);
+	if (lvstore_open_wait(&disk->bdev, LVSTORE_SERVE, &store, &err))
+		FAIL("%s", err.message);
+	lvstore_unlock(store);
+	CHECK_EQ(bdev_open_wait(bdev_find("store/volume"), &(struct bdev_open_options){0}, &desc,
+				NULL),
+		 0);
+	CHECK_EQ(bdev_io_wait(desc, BDEV_READ, 0, found, 0, length), 0);
+	CHECK_BYTES(found, expected, length);
+	bdev_close_wait(desc);
+}
+
+/* A store on a base that others can reach has a lease, which must go with it. */
+TEST(a_store_follows_and_opens_again_on_its_new_base)
+{
+	for (int exclusive = 0; exclusive < 2; exclusive++) {
+		struct disk *disk = new_disk();
+
+		disk->bdev.exclusive = exclusive;
+
+		struct lvol *volume = new_volume_wait(&disk_add_wait(disk)->bdev);
+		struct load *load = load_start_wait(lvol_bdev(volume), BDEV_ACCESS_WRITE);
+
+		for (int round = 0; round < ROUNDS / 2; round++) {
+			disk = move_wait(disk, load, round % 2);
+			CHECK_EQ(!disk->bdev.channels[0]->lease.until_ticks, exclusive);
+		}
+		load_stop_wait(load);
+		bdev_close_wait(load->desc);
+		check_stored_wait(disk, load->expected, LOAD_BYTES);
+		free(load);
+		bdev_shutdown_wait();
+	}
+}
+
+/* The copy has another cache, as the new base would if the daemon were killed at the switch. */
+TEST(a_store_keeps_unflushed_writes_if_it_is_killed_at_the_switch)
+{
+	struct pair pair = {plain_disk_wait(), plain_disk_wait()};
+	struct lvol *volume = new_volume_wait(&pair.from->bdev), *snapshot;
+	struct bdev_replace_options options = {.drained_wait = copy_and_refuse_wait, .arg = &pair};
+	static char data[64 * KiB];
+	struct bdev_desc *desc;
+
+	CHECK_EQ(bdev_open_wait(lvol_bdev(volume),
+				&(struct bdev_open_options){.access = BDEV_ACCESS_WRITE}, &desc,
+				NULL),
+		 0);
+	for (int i = 0; i < 2; i++) {
+		CHECK_EQ(lvstore_lock_wait(lvol_store(volume), NULL), 0);
+		CHECK_EQ(lvol_snapshot_wait(volume, i ? "second" : "first", &snapshot, NULL), 0);
+		lvstore_unlock(lvol_store(volume));
+		random_fill(data, sizeof(data));
+		CHECK_EQ(bdev_io_wait(desc, BDEV_WRITE, 0, data, 0, sizeof(data)), 0);
+	}
+	CHECK_EQ(bdev_replace_wait(&pair.from->bdev, &pair.to->bdev, &options, NULL), -EIO);
+	bdev_close_wait(desc);
+	check_stored_wait(pair.to, data, sizeof(data));
+	bdev_shutdown_wait();
+}
+
 TEST(a_filter_goes_in_and_out_while_its_own_requests_stay_below)
 {
 	struct pair pair = {plain_disk_wait(), plain_disk_wait()};
@@ -225,13 +317,6 @@ static void check_refused_wait(struct disk *old, struct disk *new, struct load *
 	load_see_progress_wait(load);
 }
 
-static int refuse_wait(void *arg, struct error *err)
-{
-	(void)arg;
-	fiber_sleep_wait(500);
-	return error_set(err, -EIO, "the flush failed");
-}
-
 TEST(what_cannot_work_is_refused_and_changes_nothing)
 {
 	struct disk *old = plain_disk_wait(), *new = new_disk();
@@ -252,8 +337,10 @@ TEST(what_cannot_work_is_refused_and_changes_nothing)
 
 	check_refused_wait(old, new, load, NULL, "open for writing by the test");
 	bdev_close_wait(writer);
-	check_refused_wait(old, new, load, &(struct bdev_replace_options){refuse_wait, NULL},
-			   "flush");
+	check_refused_wait(
+		old, new, load,
+		&(struct bdev_replace_options){copy_and_refuse_wait, &(struct pair){old, new}},
+		"flush");
 	qos_set_wait(&old->bdev, &limits, NULL);
 	qos_set_wait(&new->bdev, &limits, NULL);
 	check_refused_wait(old, new, load, NULL, "rate limits");
@@ -278,6 +365,20 @@ TEST(so_are_cycles_and_stacks_that_would_be_too_high)
 	check_refused_wait(old, high, load, NULL, "more than 8 bdevs");
 	CHECK_EQ(bdev_resize_wait(&above->bdev, DISK_CAPACITY, NULL), 0);
 	check_refused_wait(old, above, load, NULL, "stand on itself");
+	end_wait(load);
+}
+
+TEST(a_store_that_counts_on_its_lock_stays_off_a_shared_base)
+{
+	struct disk *old = plain_disk_wait(), *new = new_disk();
+
+	split_wait(old);
+
+	struct lvol *volume = new_volume_wait(bdev_find("disk0p1"));
+	struct load *load = load_start_wait(lvol_bdev(volume), BDEV_ACCESS_WRITE);
+
+	new->bdev.exclusive = false;
+	check_refused_wait(old, disk_add_wait(new), load, NULL, "other hosts");
 	end_wait(load);
 }
 

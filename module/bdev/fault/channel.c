@@ -203,7 +203,6 @@ const struct bdev_ops fault_ops = {
 	.channel_stop = channel_stop,
 	.activate_wait = declared_bdev_activate_wait,
 	.deactivate_wait = declared_bdev_deactivate_wait,
-	.reset_wait = declared_bdev_reset_wait,
 	.cache_id = declared_bdev_cache_id,
 	.extent_wait = extent_wait,
 	.describe = fault_describe,

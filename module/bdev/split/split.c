@@ -67,7 +67,6 @@ static const struct bdev_ops part_ops = {
 	.channel_start = part_channel_start,
 	.activate_wait = declared_bdev_activate_wait,
 	.deactivate_wait = declared_bdev_deactivate_wait,
-	.reset_wait = declared_bdev_reset_wait,
 	.cache_id = declared_bdev_cache_id,
 	.extent_wait = part_extent_wait,
 	.describe = part_describe,

@@ -165,7 +165,8 @@ static void begin_slow_write_wait(const char *volume, uint64_t offset)
 static void reset_wait(void)
 {
 	begin_slow_write_wait("s/big", 2 * TiB);
-	bdev_reset_wait(bdev_find("s/big"));
+	bdev_pause_wait(bdev_find("s/big"));
+	bdev_resume_wait(bdev_find("s/big"));
 	completion_wait(&slow.ended);
 }
 

@@ -194,11 +194,10 @@ static void deactivate_wait(struct bdev *bdev)
 	CHECK_EQ(disk_of(bdev)->activations--, 1);
 }
 
-static int reset_wait(struct bdev *bdev)
+static bool cache_id(const struct bdev *bdev, uuid_t id)
 {
-	CHECK_EQ(load_once(disk_of(bdev)->inside), 0);
-	disk_of(bdev)->resets++;
-	return 0;
+	uuid_copy(id, bdev->uuid);
+	return true;
 }
 
 static void destroy_wait(struct bdev *bdev)
@@ -222,7 +221,7 @@ static const struct bdev_ops disk_ops = {
 	.close_wait = close_wait,
 	.activate_wait = activate_wait,
 	.deactivate_wait = deactivate_wait,
-	.reset_wait = reset_wait,
+	.cache_id = cache_id,
 	.destroy_wait = destroy_wait,
 };
 

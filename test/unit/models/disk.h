@@ -25,7 +25,7 @@ struct disk {
 	unsigned fail_ops; /* BIT(op) for those that end in -EIO */
 	unsigned inside, received[BDEV_OP_COUNT];
 
-	unsigned opens, activations, resets;
+	unsigned opens, activations;
 	int open_status;
 };
 
