@@ -291,6 +291,7 @@ void bdev_deactivate_wait(struct bdev_desc *desc);
  */
 static inline struct bdev_channel *bdev_channel(const struct bdev_desc *desc)
 {
+	ASSERT_REACTOR();
 	return desc->channels[reactor_index()];
 }
 

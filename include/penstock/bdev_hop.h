@@ -15,6 +15,7 @@ void bdev_hop_post(struct reactor *reactor, struct bdev_io *io, bdev_step *step)
 static ALWAYS_INLINE void bdev_hop(struct bdev_channel *channel, struct bdev_io *io,
 				   struct reactor *owner, bdev_step *arrive)
 {
+	ASSERT_ON_CHANNEL(channel);
 	io->hop.channel = channel;
 	io->home = reactor_index();
 	if (likely(owner == reactor_self()))

@@ -48,10 +48,13 @@ struct bdev_channel {
 	struct bdev_stats stats;
 	struct bdev_pieces *pieces;
 	bool read_only;
+	uint8_t owner;		   /* the index of its reactor */
 	uint32_t background_count; /* requests inside with BDEV_IO_BACKGROUND */
 	struct bdev_io_list held;  /* arrived during a pause, or after the lease had run out */
 	struct bdev_lease lease;
 };
+
+#define ASSERT_ON_CHANNEL(channel) ASSERT_ON_REACTOR(reactor_at((channel)->owner))
 
 struct bdev_piece;
 

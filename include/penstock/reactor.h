@@ -111,6 +111,7 @@ static inline uint64_t reactor_now(void)
 
 static inline void defer(struct deferred *deferred)
 {
+	debug_assert(reactor_self());
 	if (!list_is_linked(&deferred->link))
 		list_append(&reactor_local.deferred, &deferred->link);
 }

@@ -29,10 +29,11 @@
 
 /* For the data path: checked in debug and sanitizer builds, and free in an optimised one. */
 #if !defined(__OPTIMIZE__) || defined(BUILT_WITH_ASAN) || defined(BUILT_WITH_TSAN)
-#define debug_assert(condition) assert(condition)
+#define DEBUG_ASSERTS true
 #else
-#define debug_assert(condition) ((void)sizeof(!(condition)))
+#define DEBUG_ASSERTS false
 #endif
+#define debug_assert(condition) assert(!DEBUG_ASSERTS || (condition))
 
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))

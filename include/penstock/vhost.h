@@ -160,6 +160,7 @@ void vhost_shutdown_wait(const struct vhost_device_ops *ops);
 static ALWAYS_INLINE void vhost_ring_complete(struct vhost_ring *ring,
 					      struct virtq_request *request, uint32_t written)
 {
+	ASSERT_ON_REACTOR(ring->queue.reactor);
 	if (!ring->virtq.unpublished)
 		defer(&ring->publish);
 	virtq_complete(&ring->virtq, request, written);

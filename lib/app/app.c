@@ -34,6 +34,7 @@ static struct {
 
 void app_stop(void)
 {
+	ASSERT_CONTROL_THREAD();
 	app.stopping = true;
 	rpc_cancel_waits();
 	jobs_stop();
@@ -47,6 +48,7 @@ bool app_is_stopping(void)
 
 void app_fail_at_exit(const struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
 	if (!app.failure.code)
 		app.failure = *err;
 }

@@ -17,6 +17,7 @@ void bdev_pass_cache_loss(struct bdev *bdev)
 {
 	struct bdev_desc *desc;
 
+	ASSERT_CONTROL_THREAD();
 	store_once(bdev->cache_lost_ticks, env_ticks());
 	list_for_each(desc, &bdev->descs, link) {
 		if (desc->options.cache_lost && !desc->closing)
@@ -28,6 +29,7 @@ void bdev_pass_cache_loss(struct bdev *bdev)
 
 void bdev_cache_lost(struct bdev *bdev, uint64_t unflushed, const char *why)
 {
+	ASSERT_CONTROL_THREAD();
 	if (!unflushed)
 		return;
 	log_error("bdev %s may have lost %" PRIu64 " unflushed write%s: %s. Each user's next flush "

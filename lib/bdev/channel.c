@@ -89,6 +89,7 @@ static struct bdev_channel **allocate_channels(struct bdev *bdev)
 
 		channels[i] = channel;
 		channel->bdev = bdev;
+		channel->owner = i;
 		channel->submit = bdev->ops->submit;
 		stats_init(&channel->stats);
 		channel->qos_queues =

@@ -266,6 +266,7 @@ void bdev_withdraw_wait(struct bdev_declaration *declaration)
 struct bdev_declaration *bdev_declaration_next(const struct bdev_declaration_ops *ops,
 					       const struct bdev_declaration *previous)
 {
+	ASSERT_CONTROL_THREAD();
 	for (struct list *node = previous ? previous->link.next : declarations.next;
 	     node != &declarations; node = node->next) {
 		struct bdev_declaration *declaration =

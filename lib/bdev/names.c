@@ -31,6 +31,8 @@ static struct bdev *look_up(const char *text)
 
 struct bdev *bdev_find(const char *name)
 {
+	ASSERT_CONTROL_THREAD();
+
 	struct bdev *bdev = look_up(name);
 
 	return bdev && !bdev->ref.going ? bdev : NULL;
@@ -74,6 +76,8 @@ const char *bdev_alias_at(const struct bdev *bdev, unsigned index)
 
 int bdev_add_alias(struct bdev *bdev, const char *alias, struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
+
 	const struct bdev *other = look_up(alias);
 
 	if (!*alias || strlen(alias) > LONGEST_NAME)
@@ -110,6 +114,7 @@ static void remove_name(struct bdev_name **place)
 
 void bdev_remove_alias(struct bdev *bdev, const char *alias)
 {
+	ASSERT_CONTROL_THREAD();
 	for (struct bdev_name **place = &bdev->names->next; *place; place = &(*place)->next) {
 		if (!strcmp((*place)->text, alias)) {
 			remove_name(place);

@@ -203,6 +203,8 @@ void pieces_begin_measured(struct bdev_channel *channel, enum stage stage, struc
 void bdev_make_pieces(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary,
 		      enum bdev_piece_data data)
 {
+	ASSERT_ON_CHANNEL(channel);
+
 	bool buffered = data == BDEV_PIECE_BUFFERED && has_data(io->op);
 
 	assert(channel->bdev->child_count && !(boundary & channel->block_mask));

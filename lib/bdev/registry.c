@@ -17,6 +17,8 @@ struct bdev *registry_next(const struct bdev *previous)
 
 struct bdev *bdev_next(const struct bdev *previous)
 {
+	ASSERT_CONTROL_THREAD();
+
 	struct bdev *bdev = registry_next(previous);
 
 	while (bdev && bdev->ref.going)

@@ -200,7 +200,7 @@ static void park_wait(struct replacement *r)
 	}
 	for (unsigned i = 0; i < reactor_count(); i++) {
 		r->parking[i] = zalloc_aligned(sizeof(struct bdev_channel));
-		*r->parking[i] = (struct bdev_channel){.bdev = r->old, .paused = true};
+		*r->parking[i] = (struct bdev_channel){.bdev = r->old, .owner = i, .paused = true};
 	}
 	reactors_call_wait(park, r);
 }

@@ -21,6 +21,7 @@ static ALWAYS_INLINE void enter(struct bdev_channel *channel, struct bdev_io *io
 static ALWAYS_INLINE void leave(struct bdev_channel *channel, const struct bdev_io *io,
 				uint64_t ticks, int status)
 {
+	ASSERT_ON_CHANNEL(channel);
 	if (likely(!status)) {
 		struct bdev_op_stats *stats = &channel->stats.op[io->op];
 
@@ -166,6 +167,7 @@ static __attribute__((noinline)) void forward_with_care(struct bdev_channel *cha
 
 static ALWAYS_INLINE void forward(struct bdev_channel *channel, struct bdev_io *io)
 {
+	ASSERT_ON_CHANNEL(channel);
 	/* An empty request fails the last test, since its length less one wraps. */
 	if (unlikely(io->flags || !(channel->direct_ops >> io->op & 1) ||
 		     (io->offset | io->length) & channel->block_mask ||

@@ -86,17 +86,20 @@ static enum stage next_division(const struct bdev_channel *channel, const struct
 
 void bdev_divide(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary)
 {
+	ASSERT_ON_CHANNEL(channel);
 	assert(boundary && !(boundary & channel->block_mask));
 	pieces_begin(channel, next_division(channel, io), io, boundary);
 }
 
 void bdev_divide_at(struct bdev_channel *channel, struct bdev_io *io, bdev_measure *measure)
 {
+	ASSERT_ON_CHANNEL(channel);
 	pieces_begin_measured(channel, next_division(channel, io), io, measure);
 }
 
 void bdev_bounce(struct bdev_channel *channel, struct bdev_io *io)
 {
+	ASSERT_ON_CHANNEL(channel);
 	assert(has_data(io->op) && !has_reached(channel, io, STAGE_BOUNCE));
 	pieces_begin(channel, STAGE_BOUNCE, io, 0);
 }

@@ -160,6 +160,8 @@ static struct fiber *fiber_create(void)
 
 int fiber_spawn(void (*run_wait)(void *arg), void *arg)
 {
+	ASSERT_CONTROL_THREAD();
+
 	struct fiber *fiber = list_first(&spare, struct fiber, link);
 
 	if (fiber) {
@@ -179,6 +181,7 @@ int fiber_spawn(void (*run_wait)(void *arg), void *arg)
 
 struct fiber *fiber_self(void)
 {
+	ASSERT_CONTROL_THREAD();
 	assert(current && "only a fiber can wait");
 	return current;
 }
@@ -217,6 +220,7 @@ void fiber_yield_wait(void)
 
 void fiber_share_wait(void)
 {
+	ASSERT_CONTROL_THREAD();
 	if (env_ticks() - resumed_ticks > env_ticks_from_us(TIME_SLICE_US))
 		fiber_yield_wait();
 }

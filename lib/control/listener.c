@@ -232,6 +232,8 @@ static struct listener *listener_new(const struct listener_options *options)
 int listener_adopt(int fd, const struct listener_options *options, struct listener **listener,
 		   struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
+
 	struct listener *made = listener_new(options);
 	int rc = watch_start(&made->watch, fd, EPOLLIN);
 
@@ -248,6 +250,8 @@ int listener_adopt(int fd, const struct listener_options *options, struct listen
 int listener_open(const struct listener_options *options, struct listener **listener,
 		  struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
+
 	size_t length = strlen(options->path),
 	       length_max = sizeof((*listener)->address.sun_path) - 1;
 	struct listener *made;

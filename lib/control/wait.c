@@ -60,12 +60,14 @@ int condition_wait(struct condition *condition, uint64_t timeout_us)
 
 void condition_broadcast(struct condition *condition)
 {
+	ASSERT_CONTROL_THREAD();
 	while (wake_first(&condition->waiters))
 		;
 }
 
 void mutex_lock_wait(struct mutex *mutex)
 {
+	ASSERT_CONTROL_THREAD();
 	if (mutex->held)
 		queue_wait(&mutex->waiters, WAIT_FOREVER);
 	mutex->held = true;
@@ -73,6 +75,7 @@ void mutex_lock_wait(struct mutex *mutex)
 
 void mutex_unlock(struct mutex *mutex)
 {
+	ASSERT_CONTROL_THREAD();
 	assert(mutex->held);
 	/* It passes straight to the first waiter, so that nobody can overtake. */
 	mutex->held = wake_first(&mutex->waiters);
@@ -80,6 +83,7 @@ void mutex_unlock(struct mutex *mutex)
 
 void completion_wait(struct completion *completion)
 {
+	ASSERT_CONTROL_THREAD();
 	while (!completion->done)
 		condition_wait(&completion->condition, WAIT_FOREVER);
 }

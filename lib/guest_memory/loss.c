@@ -44,6 +44,7 @@ struct peer_mapping *peer_mapping_at(const void *address)
 {
 	struct peer_mapping *mapping;
 
+	assert(on_control_thread || load_once(locked));
 	list_for_each(mapping, &mappings, link)
 		if ((uintptr_t)address - (uintptr_t)mapping->pages < mapping->pages_size)
 			return mapping;

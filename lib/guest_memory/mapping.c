@@ -26,6 +26,7 @@ int peer_map(struct peer *peer, int fd, uint64_t offset, uint64_t size,
 {
 	struct stat file;
 
+	ASSERT_CONTROL_THREAD();
 	if (fstat(fd, &file))
 		return error_set(err, -errno, "bad memory descriptor: %s", strerror(errno));
 	/* A device, such as one for persistent memory, does not tell its size. */

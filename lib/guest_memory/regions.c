@@ -1,5 +1,6 @@
 /* A guest's table of regions, translation through it, and the dirty log. */
 #include <inttypes.h>
+#include <penstock/control.h>
 #include <penstock/guest_memory.h>
 #include <string.h>
 
@@ -35,6 +36,8 @@ const struct guest_region *guest_memory_find(const struct guest_memory *memory,
 int guest_memory_add(struct guest_memory *memory, struct guest_region region, int fd,
 		     uint64_t file_offset, struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
+
 	unsigned at = search(memory, region.guest_address);
 
 	if (memory->count == GUEST_MEMORY_MAX_REGIONS)

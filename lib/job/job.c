@@ -62,6 +62,7 @@ static void forget(struct job *job)
 
 int job_end(struct job *job, int rc, const struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
 	assert(!job_has_ended(job));
 	if (rc) {
 		job->state = rc == -ECANCELED ? JOB_CANCELLED : JOB_FAILED;
@@ -93,6 +94,7 @@ void job_set_total(struct job *job, uint64_t bytes)
 
 void job_advance(struct job *job, uint64_t bytes)
 {
+	ASSERT_CONTROL_THREAD();
 	job->bytes_done += bytes;
 }
 
@@ -106,6 +108,7 @@ void job_set_ready(struct job *job)
 
 void job_abort(struct job *job, int code, const char *format, ...)
 {
+	ASSERT_CONTROL_THREAD();
 	va_list args;
 
 	if (job->error.code || job_has_ended(job))
@@ -120,6 +123,7 @@ void job_abort(struct job *job, int code, const char *format, ...)
 
 int job_check(const struct job *job, struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
 	return job->error.code ? error_set(err, job->error.code, "%s", job->error.message) : 0;
 }
 

@@ -147,6 +147,8 @@ static struct lvol *find_in(const struct lvstore *store, const char *name)
 
 struct lvol *lvol_find(const char *name)
 {
+	ASSERT_CONTROL_THREAD();
+
 	const struct bdev *bdev = bdev_find(name);
 	struct lvol *volume = bdev && bdev->ops == &disk_ops ? disk_of(bdev)->volume : NULL;
 

@@ -21,6 +21,7 @@ const unsigned char *lvstore_uuid(const struct lvstore *store)
 
 struct lvstore_info lvstore_info(const struct lvstore *store)
 {
+	ASSERT_CONTROL_THREAD();
 	int64_t spare = space_spare(store, 0, load_once(store->promised_count));
 
 	return (struct lvstore_info){
@@ -76,6 +77,7 @@ struct lvol_info lvol_info(const struct lvol *volume)
 {
 	const struct volume_record *state = &volume->state;
 
+	ASSERT_CONTROL_THREAD();
 	return (struct lvol_info){
 		.size = volume_size(volume),
 		.thin = state->flags & VOLUME_THIN,

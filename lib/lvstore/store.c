@@ -16,6 +16,7 @@ static struct list stores = LIST_INIT(stores);
 
 struct lvstore *lvstore_next(const struct lvstore *previous)
 {
+	ASSERT_CONTROL_THREAD();
 	for (struct list *node = previous ? previous->link.next : stores.next; node != &stores;
 	     node = node->next) {
 		struct lvstore *store = container_of(node, struct lvstore, link);

@@ -129,6 +129,8 @@ static uint32_t status_of(const struct nvmet_controller *controller)
 
 void nvmet_read(struct nvmet_controller *controller, uint64_t offset, void *to, size_t length)
 {
+	ASSERT_CONTROL_THREAD();
+
 	uint64_t cap = NVME_PUT(NVME_CAP_MQES, NVMET_MAX_QUEUE_SIZE - 1) | NVME_CAP_CQR |
 		       NVME_PUT(NVME_CAP_TO, READY_TIMEOUT_HALF_SECONDS) | NVME_CAP_CSS_NVM;
 	const uint32_t registers[] = {
@@ -205,6 +207,7 @@ static void ring_doorbell(struct nvmet_controller *controller, unsigned doorbell
 void nvmet_write(struct nvmet_controller *controller, uint64_t offset, const void *from,
 		 size_t length)
 {
+	ASSERT_CONTROL_THREAD();
 	if ((offset | length) % sizeof(uint32_t))
 		return;
 	for (size_t done = 0; done < length; done += sizeof(uint32_t)) {

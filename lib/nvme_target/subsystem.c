@@ -50,6 +50,7 @@ static int check_options(const struct nvmet_subsystem_options *options, struct e
 struct nvmet_subsystem *nvmet_subsystem_create(const struct nvmet_subsystem_options *options,
 					       struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
 	if (check_options(options, err))
 		return NULL;
 

@@ -98,6 +98,8 @@ static struct area *area_at(const char *address)
 
 void dma_offer(void *address, size_t size)
 {
+	ASSERT_CONTROL_THREAD();
+
 	struct area *area = zalloc(sizeof(*area));
 
 	area->start = address;
@@ -243,6 +245,8 @@ static const struct entry *find_entry(const struct table *known, uintptr_t addre
 int dma_translate(const struct iovec *iov, unsigned count, struct dma_segment *segments,
 		  unsigned max)
 {
+	ASSERT_REACTOR();
+
 	const struct table *known = load_acquire(table);
 	uint64_t end = 0;
 	unsigned used = 0;

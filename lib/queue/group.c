@@ -17,6 +17,7 @@ const struct config_kind controller_kind = {.name = "controller", .stage = CONFI
 int queue_group_init(struct queue_group *group, const char *name, const char *cpumask,
 		     struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
 	cpu_set_t all;
 
 	CPU_ZERO(&all);
@@ -44,6 +45,7 @@ void queue_group_destroy(struct queue_group *group)
 {
 	struct pin *pin;
 
+	ASSERT_CONTROL_THREAD();
 	assert(list_is_empty(&group->queues));
 	list_for_each_safe(pin, &group->pins, link)
 		free(pin);
@@ -54,6 +56,7 @@ struct queue_group *queue_group_next(const struct queue_group *previous)
 {
 	struct list *node = previous ? previous->link.next : groups.next;
 
+	ASSERT_CONTROL_THREAD();
 	return node == &groups ? NULL : container_of(node, struct queue_group, link);
 }
 

@@ -63,12 +63,14 @@ void queue_wake(struct queue *queue)
 {
 	if (!queue->attached || queue->leaving || queue_is_polled(queue) || queue_heed_bar(queue))
 		return;
+	ASSERT_ON_REACTOR(queue->reactor);
 	queue->ops->disable_kicks(queue);
 	poller_start(&queue->poller);
 }
 
 void queue_answered(struct queue *queue)
 {
+	ASSERT_ON_REACTOR(queue->reactor);
 	if (spin_expect(&queue->spin) && !queue_is_polled(queue))
 		queue_wake(queue);
 }
@@ -237,6 +239,7 @@ void queue_call_wait(struct queue *queue, void (*run)(void *arg), void *arg)
 void queue_init(struct queue *queue, struct queue_group *group, unsigned index,
 		const struct queue_ops *ops)
 {
+	ASSERT_CONTROL_THREAD();
 	*queue = (struct queue){
 		.poller.poll = poll_queue,
 		.ops = ops,

@@ -48,6 +48,7 @@ static void run_deferred(void)
 
 void poller_start(struct poller *poller)
 {
+	debug_assert(reactor_self());
 	if (!list_is_linked(&poller->link))
 		list_append(&reactor_self()->pollers, &poller->link);
 }
@@ -92,6 +93,8 @@ static unsigned run_pollers(struct reactor *reactor)
 
 void timer_start(struct timer *timer, uint64_t deadline_ticks)
 {
+	debug_assert(reactor_self());
+
 	struct list *timers = &reactor_self()->timers;
 
 	list_remove(&timer->link);
@@ -172,6 +175,7 @@ int watch_start(struct watch *watch, int fd, uint32_t events)
 {
 	struct epoll_event event = {.events = events, .data.ptr = watch};
 
+	debug_assert(reactor_self());
 	assert(!watch->started);
 	if (epoll_ctl(reactor_self()->epoll_fd, EPOLL_CTL_ADD, fd, &event))
 		return -errno;

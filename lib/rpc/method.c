@@ -181,6 +181,8 @@ int rpc_call_unsaved_wait(const char *name, json_t *params, json_t **result, str
 
 int rpc_call_wait(const char *name, json_t *params, json_t **result, struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
+
 	const struct rpc_method *method;
 	json_auto_t *value = NULL;
 	bool changes = !find(name, &method, err) && rpc_signature(method)->flags & RPC_CHANGES;

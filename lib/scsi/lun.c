@@ -48,6 +48,8 @@ enum progress release(struct scsi_task *task)
 
 struct scsi_lun *scsi_lun_create(struct bdev_desc *desc, const char *name)
 {
+	ASSERT_CONTROL_THREAD();
+
 	struct scsi_lun *lun = zalloc_aligned(sizeof(*lun));
 	struct bdev *bdev = bdev_of(desc);
 
@@ -90,6 +92,7 @@ void scsi_lun_destroy_wait(struct scsi_lun *lun)
 
 void scsi_lun_resized(struct scsi_lun *lun, bool announce)
 {
+	ASSERT_CONTROL_THREAD();
 	store_once(lun->blocks, bdev_of(lun->desc)->size >> lun->block_shift);
 	if (announce)
 		lun_set(lun, ATTENTION_CAPACITY, true);
@@ -108,6 +111,7 @@ static void reset_state(struct scsi_lun *lun, enum lun_state attention)
 
 void scsi_lun_initiator_gone(struct scsi_lun *lun)
 {
+	ASSERT_CONTROL_THREAD();
 	lun_set(lun, CACHE_UNKNOWN, true);
 	if (lun->reserves || lun_is(lun, MODE_WRITE_PROTECT | MODE_DESCRIPTOR_SENSE))
 		reset_state(lun, ATTENTION_NEXUS_LOSS);

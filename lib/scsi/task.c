@@ -121,6 +121,8 @@ static ALWAYS_INLINE bool decode_plain(const struct scsi_task *task, struct bloc
 
 void scsi_submit(struct scsi_lun *lun, struct scsi_task *task)
 {
+	ASSERT_REACTOR();
+
 	struct scsi_channel *channel = &lun->channels[reactor_index()];
 	uint32_t bytes = task->buffer_bytes, state = load_once(lun->state);
 	struct block_range range;

@@ -159,6 +159,8 @@ static void serve_wait(int fd, void *arg)
 
 int vfio_user_listen(struct vfio_user_server *server, struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
+
 	struct listener_options options = {
 		.path = server->path,
 		.one_at_a_time = true,

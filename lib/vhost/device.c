@@ -38,6 +38,8 @@ static struct vhost_device *find(const char *name)
 struct vhost_device *vhost_device_get(const char *name, const struct vhost_device_ops *ops,
 				      struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
+
 	struct vhost_device *device = find(name);
 
 	if (!device || device->ref.going)
@@ -113,6 +115,8 @@ void *vhost_device_create_wait(size_t size, const struct vhost_device_ops *ops, 
 
 int vhost_device_listen(struct vhost_device *device, struct error *err)
 {
+	ASSERT_CONTROL_THREAD();
+
 	struct listener_options options = {
 		.path = device->path,
 		.one_at_a_time = true,

@@ -149,6 +149,7 @@ void announce_stale_config(struct vhost_connection *connection)
 
 void vhost_device_config_changed(struct vhost_device *device)
 {
+	ASSERT_CONTROL_THREAD();
 	if (!device->connection)
 		return;
 	device->connection->config_stale = true;

@@ -9,6 +9,8 @@
 struct virtio_link *virtio_link_create(const struct virtio_transport *transport,
 				       const char *address, unsigned device_id, int news_fd)
 {
+	ASSERT_CONTROL_THREAD();
+
 	struct virtio_link *link = zalloc(transport->link_size);
 
 	*link = (struct virtio_link){.transport = transport,
@@ -65,6 +67,7 @@ int virtio_link_start_wait(struct virtio_link *link, struct error *err)
 
 int virtio_link_lose(struct virtio_link *link, int code, const char *reason)
 {
+	ASSERT_CONTROL_THREAD();
 	if (link->loss.code)
 		return link->loss.code;
 	error_set(&link->loss, code, "%s", reason);

@@ -1,7 +1,7 @@
-# guests and controllers that come and go on two reactors, under ThreadSanitizer
+# volume and NVMe I/O, and guests that come and go, on two reactors under ThreadSanitizer
 # shellcheck shell=bash
 
 full_tier_only
 variant build-tsan --enable-tsan
 build all
-run_pytest test/e2e/test_vhost_churn.py test/e2e/test_state_file.py
+run_pytest test/e2e/test_{two_reactors,vhost_churn,state_file}.py
