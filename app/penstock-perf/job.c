@@ -256,7 +256,7 @@ static void doze(struct job *job)
 	const struct disk_ops *ops = job->disk->ops;
 	struct arrivals *arrivals = &job->arrivals;
 
-	if (ops->want_interrupt) {
+	if (ops->reap && ops->want_interrupt) {
 		ops->want_interrupt(job, true);
 		ops->reap(job);
 		if (job->batch_count) {

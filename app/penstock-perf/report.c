@@ -94,14 +94,20 @@ static double number_at(const json_t *object, const char *key)
 	return json_number_value(json_object_get(object, key));
 }
 
-static const char *name_of(const json_t *row)
+#define SHOWN_NAME_BYTES 256
+
+/* As it may be shown on a terminal. */
+static const char *name_of(const json_t *row, char shown[SHOWN_NAME_BYTES])
 {
-	return json_string_value(json_object_get(row, "name"));
+	text_escape(shown, SHOWN_NAME_BYTES, json_string_value(json_object_get(row, "name")));
+	return shown;
 }
 
 static void print_row(const json_t *row, int name_width)
 {
-	printf("%-*s ", name_width, name_of(row));
+	char name[SHOWN_NAME_BYTES];
+
+	printf("%-*s ", name_width, name_of(row, name));
 	if (json_object_get(row, "core"))
 		printf("%4.0f", number_at(row, "core"));
 	else
@@ -117,11 +123,12 @@ static void print_table(const json_t *results)
 {
 	const json_t *jobs = json_object_get(results, "jobs"),
 		     *total = json_object_get(results, "total"), *row;
-	int width = strlen(name_of(total));
+	char name[SHOWN_NAME_BYTES];
+	int width = strlen(name_of(total, name));
 	size_t index;
 
 	json_array_foreach(jobs, index, row)
-		width = MAX(width, (int)strlen(name_of(row)));
+		width = MAX(width, (int)strlen(name_of(row, name)));
 	printf("\n%-*s %4s %11s %10s %7s", width, "Disk", "Core", "IOPS", "MiB/s", "Errors");
 	for (size_t i = 0; i < ARRAY_SIZE(latency_columns); i++)
 		printf(" %6s us", latency_columns[i]);

@@ -36,7 +36,7 @@ SETTINGS = {
         scattered_sizes=(16 << 10, 256 << 10), offered_rates=(1000, 16_000, 256_000),
     ),
     "long": Setting(
-        5, 0.6, depths=(1, 4, 16, 64, 192), sizes=(512, 4096, 8192), crowds=(24, 64, 106),
+        5, 0.4, depths=(1, 4, 16, 64, 192), sizes=(512, 4096, 8192), crowds=(24, 64, 106),
         scattered_sizes=(16 << 10, 64 << 10, 256 << 10),
         offered_rates=(1000, 4000, 16_000, 64_000, 256_000),
     ),
@@ -125,6 +125,8 @@ def _bench(options: argparse.Namespace, scratch: Path) -> Bench:
         disk_mib=options.disk_mib or (1024 if options.erase_drive else 64),
         guests=accelerator() if options.guests else None,
     )
+    if options.summary and not options.summary.is_file():
+        raise BenchError(f"--summary {options.summary}: there is no such page")
     if not bench.perf.exists():
         raise BenchError(f"{bench.perf} is missing; run make, or give --build")
     return bench
@@ -206,13 +208,13 @@ def _run(options: argparse.Namespace, scratch: Path) -> int:
         print(f"\n## {heading} ({time.monotonic() - began:.0f} s)\n\n{body}", flush=True)
         failures += section.failures
         headlines.update(section.headlines)
+        if options.summary:
+            update_summary(options.summary, headlines)
         if options.samples:
             with options.samples.open("a") as samples:
                 samples.writelines(f"{line}\n" for line in section.samples())
     if headlines:
         print("\n" + table(["Case", "Times SPDK's IOPS"], list(headlines.items())))
-    if options.summary:
-        update_summary(options.summary, headlines)
     print(f"\nWrote {page}{', but not everything could be measured' * bool(failures)}.")
     return 1 if failures else 0
 

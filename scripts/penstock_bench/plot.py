@@ -94,7 +94,7 @@ def bars(title: str, labels: list[str], series: Series) -> str:
 
 def _linear_ticks(highest: float) -> list[float]:
     decade = 10.0 ** math.floor(math.log10(highest / 5))
-    step = next(decade * factor for factor in (1, 2, 5, 10) if decade * factor * 5 >= highest)
+    step = next(decade * factor for factor in (1, 2, 5, 10) if decade * factor * 6 >= highest)
     return [step * index for index in range(math.ceil(highest / step) + 1)]
 
 

@@ -104,10 +104,17 @@ def idle(field: Field, section: Section) -> None:
             assert served.process
 
             def all_are_served() -> bool:
-                return all(b["num_read_ops"] for b in client.call("bdev_get_iostat")["bdevs"])
+                """The guests begin together, so one is asked about until the last has connected."""
+                return all(
+                    bdev["num_read_ops"]
+                    for which in ({"name": served.bdevs[-1]}, {})
+                    for bdev in client.call("bdev_get_iostat", which)["bdevs"]
+                )
 
             load = SocketLoad(bench, layout, served)
-            with server(load.endless(Load(4)), load.cores, folder / "load", all_are_served) as perf:
+            with server(
+                load.endless(Load(4, interrupts=True)), load.cores, folder / "load", all_are_served
+            ) as perf:
                 perf.send_signal(signal.SIGSTOP)
                 time.sleep(seconds)
                 before = cpu_seconds(served.process.pid)
@@ -115,4 +122,6 @@ def idle(field: Field, section: Section) -> None:
                 share = (cpu_seconds(served.process.pid) - before) / seconds
                 each_kib = own_memory_bytes(served.process.pid) / layout.guests / 1024
     head = ["Silent guests", "Share of a core", "The daemon's memory for each"]
-    section.blocks.append(table(head, [[f"{layout.guests:,}", f"{share:.2%}", f"{each_kib:.0f} KiB"]]))
+    section.blocks.append(
+        table(head, [[f"{layout.guests:,}", f"{share:.2%}", f"{each_kib:.0f} KiB"]])
+    )

@@ -286,6 +286,16 @@ def test_a_target_that_dies_ends_the_run(endless, daemon):
     assert "closed the connection" in run.said
 
 
+def test_a_name_cannot_command_the_terminal(perf, daemon):
+    flag, socket = serve(daemon, "blk")
+    link = daemon.dir / "a\x1b[2Jb"
+    link.symlink_to(socket)
+    run = perf([], flag, link)
+    assert run.wait()["jobs"][0]["name"] == str(link)
+    assert "a\\x1b[2Jb " in run.said
+    assert "\x1b" not in run.said
+
+
 def test_the_time_ends_a_run(perf):
     total = perf([malloc("A", 1)], "-w", "flush", "--warmup", "0.05").wait()["total"]
     assert total["seconds"] >= 0.099
