@@ -11,6 +11,7 @@
  */
 #include "claim.h"
 
+#include <penstock/bdev_module.h>
 #include <penstock/env.h>
 #include <penstock/log.h>
 #include <string.h>
@@ -95,10 +96,22 @@ static int read_copies_wait(struct store_claim *claim)
 			    sizeof(claim->seen));
 }
 
-/* Reads them all afterwards. */
+static bool has_native_fua(const struct bdev *bdev)
+{
+	const struct bdev_desc *base = bdev->ops->base ? bdev->ops->base(bdev, 0) : NULL;
+
+	return bdev->native_fua && (!base || has_native_fua(bdev_of(base)));
+}
+
+/*
+ * Reads them all afterwards. A renewal need not be durable, and is not worth a flush. But one that
+ * lies in a drive's cache would make every reset of the drive count as a loss of writes.
+ */
 static int write_copy_wait(struct store_claim *claim, unsigned index, struct claim_block *block)
 {
-	return bdev_io_wait(claim->base, BDEV_WRITE, BDEV_IO_LESSEE, block,
+	bool fua = claim->renewing && has_native_fua(bdev_of(claim->base));
+
+	return bdev_io_wait(claim->base, BDEV_WRITE, BDEV_IO_LESSEE | (fua ? BDEV_IO_FUA : 0), block,
 			    CLAIM_OFFSET + index * sizeof(*block), sizeof(*block))
 		       ?: read_copies_wait(claim);
 }

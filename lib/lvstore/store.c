@@ -59,6 +59,13 @@ static void withdraw_volumes_wait(struct lvstore *store)
 		disk_withdraw_wait(store->volumes[i]);
 }
 
+/* The maps may have gigabytes, which take a while to give back. */
+static int unmap_arena(void *arena)
+{
+	lazy_unmap(arena, sizeof(struct arena));
+	return 0;
+}
+
 /* Of a store in any state. */
 static void dismantle_wait(struct lvstore *store)
 {
@@ -71,9 +78,9 @@ static void dismantle_wait(struct lvstore *store)
 		bdev_close_wait(store->base);
 	volumes_free(store);
 	free(store->checkpoint_clusters);
-	if (store->arena)
-		lazy_unmap(store->arena, sizeof(*store->arena));
 	list_remove(&store->link);
+	if (store->arena)
+		blocking_call_wait(unmap_arena, store->arena);
 }
 
 /* Nothing on the base says which clusters are still to clear, so that is done before the end. */

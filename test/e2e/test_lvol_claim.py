@@ -24,6 +24,7 @@ from harness.lvol import (
     write,
 )
 from harness.memory import KIB, MIB
+from harness.nvme_host import NQN, add_namespace, serve_nvme
 from harness.serving import BDEV, create_bdev, image_path, serve_blk
 from harness.wait import wait_until
 
@@ -45,10 +46,13 @@ class SharedDisk:
         create_bdev(server, "uring", size=STORE_BYTES)
         self.ports = {}
 
-    def attach(self, daemon):
+    def port_of(self, daemon):
         if daemon not in self.ports:
             self.ports[daemon] = str(serve_blk(self.server, BDEV, f"port.{len(self.ports)}"))
-        where = {"trtype": "user", "traddr": self.ports[daemon], "dev_type": "blk"}
+        return self.ports[daemon]
+
+    def attach(self, daemon):
+        where = {"trtype": "user", "traddr": self.port_of(daemon), "dev_type": "blk"}
         daemon.rpc("bdev_virtio_attach_controller", name="V", **where)
 
     def without_claim(self):
@@ -135,6 +139,33 @@ def test_a_running_daemon_keeps_its_store_whatever_is_asked(disk, first, start_d
     assert naming(first) in overwriting.result()
     assert naming(first) in taking.result()
     write(first, "v", MIB, b"b" * BLOCK)
+
+
+@pytest.mark.slow
+def test_each_split_of_an_nvme_drive_has_its_own_claim(disk, start_daemon):
+    def attach(daemon, port):
+        folder = serve_nvme(disk.server, nqn=f"{NQN}.{port}").parent
+        add_namespace(disk.server, BDEV, f"{NQN}.{port}")
+        where = {"trtype": "VFIOUSER", "traddr": str(folder)}
+        drive = daemon.rpc("bdev_nvme_attach_controller", name="N", **where)[0]
+        return daemon.rpc("bdev_split_create", base_bdev=drive, split_count=2)
+
+    one, other = start_daemon(), start_daemon()
+    one.rpc("bdev_lvol_create_lvstore", bdev_name=attach(one, "one")[1], lvs_name="lvs")
+    other.rpc("bdev_lvol_create_lvstore", bdev_name=attach(other, "other")[0], lvs_name="own")
+    assert naming(one) in other.log
+    assert (store_names(one), store_names(other)) == (["lvs"], ["own"])
+
+
+@pytest.mark.slow
+def test_of_daemons_that_start_together_one_gets_the_store(disk, first, start_daemon):
+    rivals = [start_daemon() for _ in range(3)]
+    first.stop()
+    for rival in rivals:
+        disk.port_of(rival)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(disk.attach, rivals))
+    assert sorted(map(store_names, rivals)) == [[], [], ["lvs"]]
 
 
 def test_a_clean_stop_frees_the_store_for_any_host(disk, first, second):
