@@ -27,7 +27,9 @@ struct chunk {
 	struct bdev_io io;
 	struct iovec iov;
 
-	bool busy; /* always the control thread's */
+	/* Always the control thread's. */
+	bool busy;
+	uint64_t touched_bytes; /* of the buffer */
 };
 
 struct copier {
@@ -208,6 +210,15 @@ static struct chunk *take_chunk(struct copier *copier)
 	return chunk;
 }
 
+/* The page faults of all the buffers would keep a reactor from its guests for some 10 ms. */
+static void touch_buffer(struct chunk *chunk)
+{
+	if (!chunk->has_data || chunk->length <= chunk->touched_bytes)
+		return;
+	memset(chunk->buffer + chunk->touched_bytes, 0, chunk->length - chunk->touched_bytes);
+	chunk->touched_bytes = chunk->length;
+}
+
 static int hand_out_wait(struct copier *copier, bool has_data, uint64_t from_offset,
 			 uint64_t to_offset, uint64_t length)
 {
@@ -227,7 +238,9 @@ static int hand_out_wait(struct copier *copier, bool has_data, uint64_t from_off
 		chunk->from_offset = from_offset + at;
 		chunk->to_offset = to_offset + at;
 		chunk->length = step;
+		touch_buffer(chunk);
 		reactor_post(chunk->reactor, &chunk->message);
+		fiber_share_wait();
 	}
 	return copier->failure.code;
 }

@@ -111,8 +111,8 @@ static int write_copy_wait(struct store_claim *claim, unsigned index, struct cla
 {
 	bool fua = claim->renewing && has_native_fua(bdev_of(claim->base));
 
-	return bdev_io_wait(claim->base, BDEV_WRITE, BDEV_IO_LESSEE | (fua ? BDEV_IO_FUA : 0), block,
-			    CLAIM_OFFSET + index * sizeof(*block), sizeof(*block))
+	return bdev_io_wait(claim->base, BDEV_WRITE, BDEV_IO_LESSEE | (fua ? BDEV_IO_FUA : 0),
+			    block, CLAIM_OFFSET + index * sizeof(*block), sizeof(*block))
 		       ?: read_copies_wait(claim);
 }
 

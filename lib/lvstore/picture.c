@@ -8,6 +8,8 @@
  */
 #include "internal.h"
 
+#include <string.h>
+
 struct kept {
 	struct node node;
 	enum node_kind kind;
@@ -40,6 +42,8 @@ struct picture *picture_new(struct lvstore *store, size_t item_room)
 
 	if (!picture)
 		return NULL;
+	/* Spares the reactor that takes the picture the page faults. */
+	memset(picture->volumes, 0, store->volume_count * sizeof(struct pictured_volume));
 	picture->store = store;
 	picture->mapped_size = size;
 	picture->item_room = item_room;

@@ -55,8 +55,10 @@ static int erase_superblocks_wait(struct lvstore *store, struct error *err)
 
 static void withdraw_volumes_wait(struct lvstore *store)
 {
-	for (size_t i = store->volume_count; i--;)
+	for (size_t i = store->volume_count; i--;) {
 		disk_withdraw_wait(store->volumes[i]);
+		fiber_share_wait();
+	}
 }
 
 /* The maps may have gigabytes, which take a while to give back. */
@@ -511,8 +513,10 @@ int lvstore_open_wait(struct bdev *base, enum lvstore_use use, struct lvstore **
 		rc = conclude_wait(store, load_wait(store, base, use, err), result);
 	}
 	bdev_release(base);
-	for (size_t i = 0; rc == 0 && use != LVSTORE_INSPECT && i < (*result)->volume_count; i++)
+	for (size_t i = 0; rc == 0 && use != LVSTORE_INSPECT && i < (*result)->volume_count; i++) {
 		disk_offer_wait((*result)->volumes[i]);
+		fiber_share_wait();
+	}
 	return rc;
 }
 
@@ -543,8 +547,10 @@ int lvstore_rename_wait(struct lvstore *store, const char *name, struct error *e
 	if ((rc = rename_in_memory_wait(store, name, err)) == 0 &&
 	    (rc = lvstore_checkpoint_wait(store, err)) < 0)
 		rename_in_memory_wait(store, old_name, NULL);
-	for (size_t i = 0; rc == 0 && i < store->volume_count; i++)
+	for (size_t i = 0; rc == 0 && i < store->volume_count; i++) {
 		disk_update_alias(store->volumes[i]);
+		fiber_share_wait();
+	}
 	return rc;
 }
 

@@ -24,7 +24,7 @@ from harness.lvol import (
     write,
 )
 from harness.memory import KIB, MIB
-from harness.nvme_host import NQN, add_namespace, serve_nvme
+from harness.nvme_host import add_listener, serve_nvme
 from harness.serving import BDEV, create_bdev, image_path, serve_blk
 from harness.wait import wait_until
 
@@ -144,12 +144,12 @@ def test_a_running_daemon_keeps_its_store_whatever_is_asked(disk, first, start_d
 @pytest.mark.slow
 def test_each_split_of_an_nvme_drive_has_its_own_claim(disk, start_daemon):
     def attach(daemon, port):
-        folder = serve_nvme(disk.server, nqn=f"{NQN}.{port}").parent
-        add_namespace(disk.server, BDEV, f"{NQN}.{port}")
+        folder = add_listener(disk.server, port).parent
         where = {"trtype": "VFIOUSER", "traddr": str(folder)}
         drive = daemon.rpc("bdev_nvme_attach_controller", name="N", **where)[0]
         return daemon.rpc("bdev_split_create", base_bdev=drive, split_count=2)
 
+    serve_nvme(disk.server, BDEV)
     one, other = start_daemon(), start_daemon()
     one.rpc("bdev_lvol_create_lvstore", bdev_name=attach(one, "one")[1], lvs_name="lvs")
     other.rpc("bdev_lvol_create_lvstore", bdev_name=attach(other, "other")[0], lvs_name="own")

@@ -252,6 +252,15 @@ static void decouple_wait(void)
 	CALL(bdev_lvol_decouple_parent, "name" : "s/near");
 }
 
+static void create_many_wait(void)
+{
+	for (unsigned i = 0; i < 5000; i++) {
+		AUTO_FREE char *name = string_printf("v%u", i);
+
+		create_wait("o", name, 10 * GiB);
+	}
+}
+
 static void grow_wait(void)
 {
 	if (bdev_resize_wait(bdev_find("base"), BASE_BYTES + TiB, NULL) < 0)
@@ -325,6 +334,8 @@ static const struct step steps[] = {
 	{"Revert that drops 11 TiB",
 	 BY_CALL(bdev_lvol_revert, "lvol_name": "s/big", "snapshot_name": "s/empty")},
 	{"Delete, on a base with slow unmaps", .run_wait = slow_delete_wait},
+	{"Create of 5,000 volumes in another store", .run_wait = create_many_wait},
+	{"bdev_get_bdevs, with those", BY_CALL(bdev_get_bdevs)},
 	{"Close and open of another store", .run_wait = reopen_other_wait},
 	{"Delete of 3 TiB in another store", BY_CALL(bdev_lvol_delete, "name": "o/v")},
 	{"Delete of another store", BY_CALL(bdev_lvol_delete_lvstore, "lvs_name": "o")},
