@@ -6,19 +6,11 @@
 
 #include "format.h"
 
+#include <penstock/claimant.h>
+
 #define CLAIM_OFFSET (32 * KiB)
 #define CLAIM_COPIES 4
 #define CLAIM_MAGIC "PENCLAIM"
-
-/* A process, as another can recognise it. What it could not learn about itself is zeros. */
-struct claimant {
-	uuid_t host_id; /* made of the machine's id and its name, so it lasts through a reboot */
-	uuid_t boot_id;
-	uint64_t pid_namespace;
-	uint64_t start_time; /* in the kernel's ticks since the boot */
-	uint32_t pid;
-	char host_name[68];
-};
 
 enum claim_flags {
 	CLAIM_HELD = 1,
@@ -37,21 +29,6 @@ struct claim_block {
 };
 
 _Static_assert(sizeof(struct claim_block) == META_BLOCK_SIZE, "on disk");
-
-/* claimant.c */
-
-void claimant_identify_self(struct claimant *self);
-
-enum presence {
-	PRESENCE_GONE,	   /* the kernel says so */
-	PRESENCE_RUNNING,  /* the kernel says so; it may be stopped */
-	PRESENCE_UNSEEN,   /* in another container, an earlier boot, or a clone of this host */
-	PRESENCE_ELSEWHERE /* on another host */
-};
-
-enum presence claimant_presence(const struct claimant *other, const struct claimant *self);
-
-/* claim.c */
 
 struct store_claim;
 

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -15,13 +16,14 @@ from harness.blk import attach_blk
 from harness.ceph import POOL, Ceph
 from harness.daemon import RpcError
 from harness.disk import DiskError
+from harness.host import frozen
 from harness.layout import Layout
 from harness.load import Load
 from harness.memory import GIB, Region
 from harness.rings import DESC_INDIRECT, Buffer
 from harness.serving import serve_blk, serve_new
 from harness.survival import requests_in_flight
-from harness.wait import wait_until
+from harness.wait import TIMEOUT_S, wait_until
 
 DATA = bytes(range(256)) * 16
 
@@ -148,6 +150,107 @@ def test_one_daemon_hands_an_image_to_another(ceph, start_daemon):
             assert disk.read(0, len(DATA)) == before
             before = bytes([turn + 1]) * len(DATA)
             disk.write(0, before)
+
+
+def test_a_second_writer_waits_for_the_lock_and_is_told_who_has_it(ceph, start_daemon):
+    image = ceph.create_image("locked", 8)
+    first, second = start_daemon(), start_daemon()
+    sockets = [
+        serve_blk(each, create(each, image, config=options(ceph))) for each in (first, second)
+    ]
+    second.rpc("bdev_rbd_resize", name="Ceph0", new_size=12)
+    with ExitStack() as stack, ExitStack() as source:
+        disk = source.enter_context(attach_blk(sockets[0]))
+        disk.write(0, DATA)
+        waiting = stack.enter_context(attach_blk(sockets[1]))
+        write = waiting.submit_write(0, bytes(len(DATA)))
+        wait_until(lambda: write.done or "is locked by" in second.log, "the refusal")
+        assert f"{POOL}/{image} is locked by process {first.pid} on host" in second.log
+        ceph.rbd("snap", "create", f"{image}@meanwhile")
+        assert disk.read(0, len(DATA)) == DATA
+        assert not write.done
+        source.close()
+        waiting.result(write)
+    wait_until(lambda: not ceph.lock_holders(image), "the lock to be released")
+
+
+def test_a_store_holds_the_lock_and_its_successor_breaks_it(ceph, daemon):
+    """Ceph alone would keep the dead daemon's watch, and so its lock, for the whole test."""
+    image = ceph.create_image("store", 64)
+    config = options(ceph, client_notify_timeout="3600")
+    daemon.rpc(
+        "bdev_lvol_create_lvstore", bdev_name=create(daemon, image, config=config), lvs_name="s"
+    )
+    daemon.rpc("bdev_lvol_create", lvs_name="s", lvol_name="v", size_in_mib=4, thin_provision=True)
+    with attach_blk(serve_blk(daemon, "s/v")) as disk:
+        disk.write(0, DATA)
+    with pytest.raises(AssertionError, match="Read-only file system"):
+        ceph.rbd("bench", "--io-type=write", "--io-total=4K", image)
+    [holder] = ceph.lock_holders(image)
+    daemon.kill()
+    daemon.start()
+    create(daemon, image, config=config)
+    with attach_blk(serve_blk(daemon, "s/v")) as disk:
+        assert disk.read(0, len(DATA)) == DATA
+        disk.write(MIB, DATA)
+    assert holder["address"].encode() in ceph.run("ceph", "osd", "blocklist", "ls")
+
+
+def test_after_a_blocklisting_only_the_image_that_was_taken_fails(ceph, start_daemon):
+    daemon, rival = start_daemon(), start_daemon()
+    register(daemon, ceph)
+    sockets = {}
+    for name in ("taken", "busy", "idle", "unused"):
+        create(daemon, ceph.create_image(name, 8), cluster_name="Cluster", name=name)
+        sockets[name] = serve_blk(daemon, name, name)
+    with (
+        attach_blk(sockets["taken"]) as taken,
+        attach_blk(sockets["busy"]) as busy,
+        attach_blk(sockets["idle"]) as idle,
+    ):
+        for disk in (taken, idle):
+            disk.write(0, b"1" * 512)
+        [holder] = ceph.lock_holders("taken")
+        with Load(busy, size=MIB) as load:
+            load.wait_for_progress(20)
+            with frozen(daemon):
+                ceph.blocklist(holder["address"])
+                # It comes and goes, so the lock is free again when the daemon looks.
+                with attach_blk(
+                    serve_blk(rival, create(rival, "taken", config=options(ceph)))
+                ) as disk:
+                    disk.write(0, DATA)
+                rival.stop()
+            load.wait_for_progress(100)
+        assert ceph.export("busy")[:MIB] == load.model
+        wait_until(lambda: "bdev idle: Ceph has blocklisted us; it goes on" in daemon.log)
+        assert ceph.lock_holders("idle")[0]["address"] != holder["address"]
+        idle.write(0, DATA)
+        with pytest.raises(DiskError):
+            taken.write(0, b"2" * 512)
+        assert "another writer may have had RBD image disks/taken" in daemon.log
+    for name in ("unused", "taken"):
+        with attach_blk(sockets[name]) as disk:
+            disk.write(MIB, DATA)
+    assert ceph.export("taken")[: len(DATA)] == DATA
+    create(daemon, ceph.create_image("later", 8), cluster_name="Cluster")
+
+
+def test_unreachable_clusters_do_not_hold_up_a_stop(daemon):
+    with socket.create_server(("127.0.0.1", 0)) as mute, ThreadPoolExecutor(5) as threads:
+        mute.settimeout(TIMEOUT_S)
+        config = {
+            "mon_host": f"v2:127.0.0.1:{mute.getsockname()[1]}",
+            "auth_client_required": "none",
+            "client_mount_timeout": "3600",
+        }
+        for number in range(5):
+            threads.submit(create, daemon, "none", config=config, name=f"Far{number}")
+        with ExitStack() as connections:
+            for _ in range(5):
+                connections.enter_context(mute.accept()[0])
+            daemon.stop()
+    assert daemon.log.count("not waiting any longer for bdev_rbd_create Far") == 5
 
 
 def test_clusters_are_shared_saved_and_kept_off_the_reactors(ceph, start_daemon):

@@ -109,6 +109,16 @@ class Ceph:
     def used_bytes(self, name: str) -> int:
         return int(json.loads(self.rbd("du", "--format=json", name))["images"][0]["used_size"])
 
+    def lock_holders(self, name: str) -> list[dict[str, str]]:
+        """Each has an `id`, a `locker` and an `address`."""
+        return list(json.loads(self.rbd("lock", "ls", "--format=json", name)))
+
+    def blocklist(self, address: str) -> None:
+        """Returns once the OSD acts on it."""
+        self.run("ceph", "osd", "blocklist", "add", address)
+        # A new client has the newest map, and the OSD answers it only when it has that too.
+        self.rbd("ls")
+
     @contextmanager
     def paused_osd(self) -> Iterator[None]:
         self._daemons[-1].send_signal(signal.SIGSTOP)

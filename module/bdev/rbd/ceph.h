@@ -7,6 +7,9 @@
 #include <penstock/util.h>
 #include <rbd/librbd.h>
 
+/* What every call on a connection gets, for good, once Ceph has fenced it off. */
+#define EBLOCKLISTED ESHUTDOWN
+
 /* clang-format off */
 #define CEPH_FUNCTIONS(each) \
 	each(rados_create) \
@@ -24,6 +27,15 @@
 	each(rbd_update_watch) \
 	each(rbd_update_unwatch) \
 	each(rbd_invalidate_cache) \
+	each(rbd_get_features) \
+	each(rbd_lock_acquire) \
+	each(rbd_lock_release) \
+	each(rbd_lock_break) \
+	each(rbd_lock_get_owners) \
+	each(rbd_lock_get_owners_cleanup) \
+	each(rbd_is_exclusive_lock_owner) \
+	each(rbd_metadata_get) \
+	each(rbd_metadata_set) \
 	each(rbd_config_image_list) \
 	each(rbd_config_image_list_cleanup) \
 	each(rbd_aio_create_completion) \

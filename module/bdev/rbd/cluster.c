@@ -1,201 +1,22 @@
-/* Connections to Ceph clusters, and the methods that let several bdevs share one. */
+/* Ceph clusters, and the methods that let several bdevs share a connection to one. */
 #include "cluster.h"
 
 #include <penstock/bdev_rpc.h>
-#include <penstock/env.h>
 #include <string.h>
-
-struct setting {
-	const char *name, *value;
-};
-
-/* The user's configuration may change these. */
-static const struct setting defaults[] = {
-	{"client_mount_timeout", "20"}, /* seconds; Ceph's own default is five minutes */
-	{"rbd_cache", "false"},
-};
-
-static const struct setting fixed[] = {
-	/* A completed write must outlive the daemon. */
-	{"rbd_cache_policy", "writethrough"},
-	{"rbd_persistent_cache_mode", "disabled"},
-	/* A guest may change a buffer that is being sent. */
-	{"rbd_disable_zero_copy_writes", "true"},
-	/* librados quotes a key that it cannot decode. */
-	{"log_to_stderr", "false"},
-	{"err_to_stderr", "false"},
-};
 
 static struct list registered = LIST_INIT(registered);
 
-/* On the cluster's thread. */
-
-struct start {
-	struct cluster *cluster;
-	const struct cluster_options *options;
-	cpu_set_t cores; /* empty: those of the control thread */
-	struct error *err;
-	int rc;
-	struct completion done;
-};
-
-/* The message leaves the value out, since it may be a key. */
-static int set(rados_t rados, const char *name, const char *value, struct error *err)
-{
-	int rc = ceph.rados_conf_set(rados, name, value);
-
-	if (rc)
-		error_set(err, rc, "Ceph %s '%s'",
-			  rc == -ENOENT ? "has no option" : "refuses the value given for", name);
-	return rc;
-}
-
-static int set_all(rados_t rados, const struct setting *settings, size_t count, struct error *err)
-{
-	int rc = 0;
-
-	for (size_t i = 0; i < count && !rc; i++)
-		rc = set(rados, settings[i].name, settings[i].value, err);
-	return rc;
-}
-
-static int configure(rados_t rados, const struct cluster_options *options, struct error *err)
-{
-	const char *name;
-	json_t *value;
-	/* Until it has read a file, if only an empty one, librados ignores changes to its logging.
-	 */
-	const char *file = options->config_file ?: options->config_param ? "/dev/null" : NULL;
-	int rc = set_all(rados, defaults, ARRAY_SIZE(defaults), err);
-
-	if (rc)
-		return rc;
-	rc = ceph.rados_conf_read_file(rados, file);
-	if (rc)
-		return error_set(err, rc, "cannot read %s: %s", file ?: "/etc/ceph/ceph.conf",
-				 strerror(-rc));
-	json_object_foreach(options->config_param, name, value)
-		if (!rc)
-			rc = set(rados, name, json_string_value(value), err);
-	if (!rc && options->key_file)
-		rc = set(rados, "keyring", options->key_file, err);
-	return rc ? rc : set_all(rados, fixed, ARRAY_SIZE(fixed), err);
-}
-
-static int connect_rados(struct start *start)
-{
-	const struct cluster_options *options = start->options;
-	rados_t *rados = &start->cluster->rados;
-
-	if (CPU_COUNT(&start->cores) && sched_setaffinity(0, sizeof(start->cores), &start->cores))
-		return error_set(start->err, -errno, "cannot run on core_mask %s: %s",
-				 options->core_mask, strerror(errno));
-
-	int rc = ceph_load(start->err);
-
-	if (rc)
-		return rc;
-	rc = ceph.rados_create(rados, options->user_id);
-	if (rc)
-		return error_set(start->err, rc, "cannot start librados: %s", strerror(-rc));
-	rc = configure(*rados, options, start->err);
-	if (rc)
-		return rc;
-	rc = ceph.rados_connect(*rados);
-	if (rc)
-		error_set(start->err, rc,
-			  "cannot connect to Ceph as client.%s: %s; check mon_host and the key",
-			  options->user_id ?: "admin", strerror(-rc));
-	return rc;
-}
-
-static void *run_cluster(void *arg)
-{
-	struct start *start = arg;
-	struct cluster *cluster = start->cluster;
-
-	pthread_setname_np(pthread_self(), "rbd_submit");
-	cluster->submitter = reactor_create(start->err);
-
-	int rc = cluster->submitter ? connect_rados(start) : start->err->code;
-
-	start->rc = rc;
-	completion_signal(&start->done);
-	if (!rc)
-		reactor_run();
-	if (cluster->rados)
-		ceph.rados_shutdown(cluster->rados);
-	if (cluster->submitter)
-		reactor_destroy();
-	return NULL;
-}
-
-static void quit(struct message *message)
-{
-	(void)message;
-	reactor_quit();
-}
-
-/* On a helper thread, whose cores and signal mask the new one inherits. */
-
-static int start_thread(void *arg)
-{
-	struct start *start = arg;
-
-	return -pthread_create(&start->cluster->thread, NULL, run_cluster, start);
-}
-
-static int join_thread(void *cluster)
-{
-	return -pthread_join(((struct cluster *)cluster)->thread, NULL);
-}
-
-/* On the control thread. */
-
-static int check_config(json_t *config, struct error *err)
-{
-	const char *name;
-	json_t *value;
-
-	if (config && !json_is_object(config))
-		return error_set(err, RPC_INVALID_PARAMS,
-				 "Ceph's options must be an object of strings");
-	json_object_foreach(config, name, value)
-		if (!json_is_string(value))
-			return error_set(err, RPC_INVALID_PARAMS,
-					 "Ceph's option '%s' must be a string", name);
-	return 0;
-}
-
-static int start_wait(struct start *start)
-{
-	int rc = blocking_call_wait(start_thread, start);
-
-	if (rc)
-		return error_set(start->err, rc, "cannot start a thread for Ceph: %s",
-				 strerror(-rc));
-	completion_wait(&start->done);
-	if (start->rc)
-		blocking_call_wait(join_thread, start->cluster);
-	return start->rc;
-}
-
 struct cluster *cluster_connect_wait(const struct cluster_options *options, struct error *err)
 {
-	struct start start = {.options = options, .err = err};
+	struct connection *connection = connection_open_wait(options, err);
 
-	if (check_config(options->config_param, err) ||
-	    (options->core_mask && env_parse_cores(options->core_mask, &start.cores, err)))
+	if (!connection)
 		return NULL;
 
-	struct cluster *cluster = start.cluster = zalloc(sizeof(*cluster));
+	struct cluster *cluster = zalloc(sizeof(*cluster));
 
-	if (start_wait(&start)) {
-		free(cluster);
-		return NULL;
-	}
 	ref_hold(&cluster->ref);
-	cluster->quit.deliver = quit;
+	cluster->connection = connection;
 	cluster->params = json_pack("{ss* ss* sO* ss* ss* ss*}", "name", options->name, "user_id",
 				    options->user_id, "config_param", options->config_param,
 				    "config_file", options->config_file, "key_file",
@@ -209,15 +30,50 @@ void cluster_put_wait(struct cluster *cluster)
 		return;
 	list_remove(&cluster->link);
 	config_remove(&cluster->config);
-	reactor_post(cluster->submitter, &cluster->quit);
-	blocking_call_wait(join_thread, cluster);
+	connection_put_wait(cluster->connection);
 	json_decref(cluster->params);
 	free(cluster);
 }
 
+static const char *option_of(const struct cluster *cluster, const char *key)
+{
+	return json_string_value(json_object_get(cluster->params, key));
+}
+
 static const char *name_of(const struct cluster *cluster)
 {
-	return json_string_value(json_object_get(cluster->params, "name"));
+	return option_of(cluster, "name");
+}
+
+static int reconnect_wait(struct cluster *cluster, struct error *err)
+{
+	struct cluster_options options = {
+		.user_id = option_of(cluster, "user_id"),
+		.config_file = option_of(cluster, "config_file"),
+		.key_file = option_of(cluster, "key_file"),
+		.core_mask = option_of(cluster, "core_mask"),
+		.config_param = json_object_get(cluster->params, "config_param"),
+	};
+	struct connection *old = cluster->connection, *new = connection_open_wait(&options, err);
+
+	if (!new)
+		return err->code = -ENOTCONN;
+	cluster->connection = new;
+	connection_put_wait(old);
+	return 0;
+}
+
+struct connection *cluster_connection_wait(struct cluster *cluster, struct error *err)
+{
+	ref_lock_wait(&cluster->ref);
+
+	int rc = cluster->connection->is_blocklisted ? reconnect_wait(cluster, err) : 0;
+
+	ref_unlock(&cluster->ref);
+	if (rc)
+		return NULL;
+	ref_hold(&cluster->connection->ref);
+	return cluster->connection;
 }
 
 static struct cluster *find(const char *name, struct error *err)

@@ -1,163 +1,124 @@
-/* Opening, resizing and closing an RBD image, and the methods for that. */
+/* The life of an RBD bdev, and the methods for that. */
 #include "image.h"
 
 #include <penstock/bdev_rpc.h>
 #include <penstock/env.h>
 #include <string.h>
 
-/* On a helper thread: any of these may wait for as long as the cluster is down. */
+#define LOCK_PATIENCE_S 5
+#define LOCK_RETRY_US 100000
 
-struct call {
-	struct image *image;
-	uint64_t size;
-	struct error *err;
-};
+/* On a helper thread. */
 
-static int failed(const struct call *call, const char *action, int rc)
+static int stat_job(struct handle *handle, void *arg, struct error *err)
 {
-	return error_set(call->err, rc, "cannot %s RBD image %s/%s: %s", action,
-			 call->image->pool_name, call->image->rbd_name, strerror(-rc));
+	(void)arg;
+	return handle_stat(handle, err);
 }
 
-static bool is_set_to(const rbd_config_option_t *options, int count, const char *name,
-		      const char *value)
+static int grow_job(struct handle *handle, void *size, struct error *err)
 {
-	for (int i = 0; i < count; i++)
-		if (!strcmp(options[i].name, name))
-			return !strcmp(options[i].value, value);
-	return false;
+	return handle_grow(handle, *(uint64_t *)size, err);
 }
 
-/* A pool or an image can carry options, and those override ours. */
-static int check_cache(const struct call *call)
+/* Another host may have written to the image since it was opened here. */
+static int lock_job(struct handle *handle, void *arg, struct error *err)
 {
-	rbd_config_option_t options[512];
-	int count = ARRAY_SIZE(options);
-	int rc = ceph.rbd_config_image_list(call->image->handle, options, &count);
+	int rc = ceph.rbd_invalidate_cache(handle->image);
 
-	if (rc < 0)
-		return failed(call, "read the options of", rc);
-
-	bool safe = (is_set_to(options, count, "rbd_cache", "false") ||
-		     is_set_to(options, count, "rbd_cache_policy", "writethrough")) &&
-		    is_set_to(options, count, "rbd_persistent_cache_mode", "disabled");
-
-	ceph.rbd_config_image_list_cleanup(options, count);
-	if (safe)
-		return 0;
-	return error_set(
-		call->err, -EINVAL,
-		"RBD image %s/%s has a write-back cache, which would lose completed writes; remove rbd_cache_policy and rbd_persistent_cache_mode with 'rbd config'",
-		call->image->pool_name, call->image->rbd_name);
-}
-
-static int read_size(void *arg)
-{
-	struct call *call = arg;
-	struct image *image = call->image;
-	int rc = ceph.rbd_stat(image->handle, &image->info, sizeof(image->info));
-
-	call->size = round_down(image->info.size, image->bdev.block_size);
-	return rc ? failed(call, "read the size of", rc) : 0;
-}
-
-/* On one of librbd's threads. */
-static void header_changed(void *arg)
-{
-	struct image *image = arg;
-
-	if (!__atomic_exchange_n(&image->change_posted, true, __ATOMIC_ACQ_REL))
-		control_post(&image->changed);
-}
-
-static int open_image(void *arg)
-{
-	struct call *call = arg;
-	struct image *image = call->image;
-	int rc = ceph.rados_ioctx_create(image->cluster->rados, image->pool_name, &image->pool);
-
+	(void)arg;
 	if (rc)
-		return failed(call, "find the pool of", rc);
-	rc = (image->bdev.read_only ? ceph.rbd_open_read_only : ceph.rbd_open)(
-		image->pool, image->rbd_name, &image->handle, NULL);
-	if (rc)
-		return failed(call, "open", rc);
-	image->watching =
-		!ceph.rbd_update_watch(image->handle, &image->watch, header_changed, image);
-	rc = check_cache(call);
-	return rc ? rc : read_size(call);
+		return handle_failed(handle, "drop the cache of", rc, err);
+	return handle->read_only ? 0 : handle_lock(handle, err);
 }
 
-static int close_image(void *arg)
+static int unlock_job(struct handle *handle, void *arg, struct error *err)
 {
-	struct image *image = arg;
-
-	if (image->watching)
-		ceph.rbd_update_unwatch(image->handle, image->watch);
-	if (image->handle)
-		ceph.rbd_close(image->handle);
-	if (image->pool)
-		ceph.rados_ioctx_destroy(image->pool);
-	return 0;
-}
-
-static int ignore_progress(uint64_t done, uint64_t total, void *arg)
-{
-	(void)done, (void)total, (void)arg;
-	return 0;
-}
-
-static int grow_image(void *arg)
-{
-	struct call *call = arg;
-	int rc = ceph.rbd_resize2(call->image->handle, call->size, false, ignore_progress, NULL);
-
-	return rc ? failed(call, "resize", rc) : read_size(call);
-}
-
-static int drop_cache(void *arg)
-{
-	int rc = ceph.rbd_invalidate_cache(((struct call *)arg)->image->handle);
-
-	return rc ? failed(arg, "drop the cache of", rc) : 0;
+	(void)arg;
+	return handle_unlock(handle, err);
 }
 
 /* On the control thread. */
 
-/* `run` leaves the image's size in the call. */
-static int resize_wait(struct image *image, int (*run)(void *call), uint64_t size,
-		       struct error *err)
+static uint64_t size_of(const struct image *image)
 {
-	struct call call = {image, size, err};
+	return round_down(image->handle->info.size, image->bdev.block_size);
+}
 
-	bdev_hold(&image->bdev);
+/* The image is not locked while its users are told, since they may be waiting for its recovery. */
+static int resize_wait(struct image *image, handle_job *job, uint64_t size, struct error *err)
+{
+	ref_hold(&image->bdev.ref);
 	mutex_lock_wait(&image->resize_lock);
+	mutex_lock_wait(&image->ref.lock);
 
-	int rc = blocking_call_wait(run, &call);
+	int rc = image_call_wait(image, job, &size, err);
 
+	size = size_of(image);
+	mutex_unlock(&image->ref.lock);
 	if (!rc)
-		rc = bdev_resize_wait(&image->bdev, call.size, err);
+		rc = bdev_resize_wait(&image->bdev, size, err);
 	mutex_unlock(&image->resize_lock);
-	bdev_release(&image->bdev);
+	ref_release(&image->bdev.ref);
 	return rc;
 }
 
 static void follow_change_wait(struct message *message)
 {
-	struct image *image = container_of(message, struct image, changed);
+	struct image *image = container_of(message, struct image, changed.message);
 	struct error err;
 
-	store_release(image->change_posted, false);
-	condition_broadcast(&image->change_seen);
+	image_take_notice(image, &image->changed);
 	if (list_is_linked(&image->bdev.link) && !image->bdev.ref.going &&
-	    resize_wait(image, read_size, 0, &err))
+	    resize_wait(image, stat_job, 0, &err))
 		log_error("%s", err.message);
+	ref_release(&image->ref);
 }
 
-/* Another host may have written to the image since it was opened here. */
+static void unfence_wait(struct image *image)
+{
+	if (image->is_fenced && !image->handle->connection->is_blocklisted) {
+		image->is_fenced = false;
+		image_resume_wait(image);
+	}
+}
+
+static int try_lock_wait(struct image *image, struct error *err)
+{
+	mutex_lock_wait(&image->ref.lock);
+
+	int rc = image_call_wait(image, lock_job, NULL, err);
+
+	image->is_active = !rc && !image->bdev.read_only;
+	unfence_wait(image);
+	mutex_unlock(&image->ref.lock);
+	return rc;
+}
+
+/* The holder may be about to let go, as a migration's source is. */
 static int activate_wait(struct bdev *bdev, struct error *err)
 {
-	return blocking_call_wait(drop_cache, &(struct call){.image = image_of(bdev), .err = err});
+	uint64_t deadline_ticks = env_ticks() + LOCK_PATIENCE_S * env_ticks_per_second();
+	int rc;
+
+	while ((rc = try_lock_wait(image_of(bdev), err)) == -EBUSY &&
+	       env_ticks() < deadline_ticks && !bdev_is_stopping())
+		fiber_sleep_wait(LOCK_RETRY_US);
+	return rc ? error_prefix(err, "bdev %s", bdev->name) : 0;
+}
+
+static void deactivate_wait(struct bdev *bdev)
+{
+	struct image *image = image_of(bdev);
+	struct error err;
+
+	mutex_lock_wait(&image->ref.lock);
+	image->is_active = false;
+	if (image_call_wait(image, unlock_job, NULL, &err))
+		log_warning("bdev %s: %s; its next writer may wait for it", bdev->name,
+			    err.message);
+	unfence_wait(image);
+	mutex_unlock(&image->ref.lock);
 }
 
 static json_t *location(const struct image *image, bool with_secrets)
@@ -188,19 +149,18 @@ static void destroy_wait(struct bdev *bdev)
 {
 	struct image *image = image_of(bdev);
 
-	blocking_call_wait(close_image, image);
-	while (load_acquire(image->change_posted))
-		condition_wait(&image->change_seen, WAIT_FOREVER);
+	image_close_wait(image);
 	cluster_put_wait(image->cluster);
+	free(image->queues);
 	free(image->pool_name);
 	free(image->rbd_name);
 	free(image);
 }
 
 static const struct bdev_ops image_ops = {
-	.channel_size = sizeof(struct image_channel),
 	.submit = image_submit,
 	.activate_wait = activate_wait,
+	.deactivate_wait = deactivate_wait,
 	.describe = describe,
 	.save_config = save_config,
 	.destroy_wait = destroy_wait,
@@ -232,7 +192,8 @@ static struct image *new_image(const struct create_args *args, struct cluster *c
 	image->cluster = cluster;
 	image->pool_name = string_copy(args->pool_name);
 	image->rbd_name = string_copy(args->rbd_name);
-	image->changed.deliver_wait = follow_change_wait;
+	image->queues = zalloc_aligned(reactor_count() * sizeof(*image->queues));
+	image->changed.message.deliver_wait = follow_change_wait;
 	/* Ceph acknowledges what every replica has stored, so there is nothing to flush. */
 	image->bdev = (struct bdev){
 		.ops = &image_ops,
@@ -265,22 +226,26 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 		return err->code;
 
 	struct image *image = new_image(args, cluster);
-	struct call call = {.image = image, .err = err};
-	int rc = blocking_call_wait(open_image, &call);
+	int rc = image_open_wait(image, err);
 	AUTO_FREE char *name = args->name ? string_copy(args->name) : choose_name();
 
 	image->bdev.name = string_copy(name);
-	image->bdev.size = call.size;
-	image->bdev.unmap_granularity = image->info.obj_size;
-	/* The prefix of its objects' names holds the image's ID, which no later image gets. */
-	bdev_set_origin(
-		&image->bdev, image->info.block_name_prefix,
-		strnlen(image->info.block_name_prefix, sizeof(image->info.block_name_prefix)));
-	if (!rc)
+	if (!rc) {
+		const rbd_image_info_t *info = &image->handle->info;
+
+		image->bdev.size = size_of(image);
+		image->bdev.unmap_granularity = info->obj_size;
+		/* The prefix of its objects' names holds the image's ID, which no later image gets.
+		 */
+		bdev_set_origin(&image->bdev, info->block_name_prefix,
+				strnlen(info->block_name_prefix, sizeof(info->block_name_prefix)));
 		rc = bdev_register_wait(&image->bdev, err);
+	}
 	if (rc) {
-		free(image->bdev.name);
+		char *own_name = image->bdev.name; /* a recovery may use it until then */
+
 		destroy_wait(&image->bdev);
+		free(own_name);
 		return rc;
 	}
 	*result = json_string(name);
@@ -318,7 +283,7 @@ static int grow_wait(const void *data, json_t **result, struct error *err)
 		return error_set(err, -EINVAL,
 				 "bdev %s can only grow, and new_size is below its size",
 				 bdev->name);
-	return resize_wait(image_of(bdev), grow_image, args->new_size * MiB, err);
+	return resize_wait(image_of(bdev), grow_job, args->new_size * MiB, err);
 }
 
 RPC_METHOD(bdev_rbd_resize, grow_wait, struct resize_args, RPC_RUNTIME,

@@ -1,6 +1,5 @@
 /* Who a daemon is, and what the kernel can tell about the one that a claim names. */
-#include "claim.h"
-
+#include <penstock/claimant.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
