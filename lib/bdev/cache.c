@@ -74,3 +74,34 @@ void cache_hand_over(struct bdev *old, struct bdev *new)
 		store_once(new->flushes_fail_until_ticks, until_ticks);
 	store_once(old->flushes_fail_until_ticks, 0);
 }
+
+static char *mark_name(const struct bdev *bdev)
+{
+	const struct bdev_identity *identity = &bdev->identity;
+	char text[UUID_STR_LEN];
+
+	uuid_unparse_lower(uuid_is_null(identity->origin) ? identity->uuid : identity->origin, text);
+	return string_printf("cache-lost-%s", text);
+}
+
+void cache_leave_untold_loss(const struct bdev *bdev)
+{
+	if (load_once(bdev->flushes_fail_until_ticks) != UNTIL_TOLD)
+		return;
+
+	AUTO_FREE char *name = mark_name(bdev);
+
+	host_mark_set(name);
+}
+
+void cache_inherit_untold_loss(struct bdev *bdev)
+{
+	AUTO_FREE char *name = mark_name(bdev);
+
+	if (!host_mark_is_set(name, 0))
+		return;
+	log_warning("bdev %s has lost writes, and its guest has not been told; its next flush fails",
+		    bdev->name);
+	store_once(bdev->flushes_fail_until_ticks, UNTIL_TOLD);
+	host_mark_clear(name);
+}

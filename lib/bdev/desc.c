@@ -201,6 +201,8 @@ int bdev_activate_wait(struct bdev_desc *desc, struct error *err)
 	if (!rc && !desc->active) {
 		desc->active = true;
 		bdev->activations++;
+		if (desc->options.is_export)
+			cache_inherit_untold_loss(bdev);
 	}
 	ref_unlock(&bdev->ref);
 	return rc;
@@ -212,6 +214,8 @@ void bdev_deactivate_wait(struct bdev_desc *desc)
 
 	if (desc->active && !--bdev->activations && bdev->ops->deactivate_wait)
 		bdev->ops->deactivate_wait(bdev);
+	if (desc->active && desc->options.is_export)
+		cache_leave_untold_loss(bdev);
 	desc->active = false;
 	ref_unlock(&bdev->ref);
 }

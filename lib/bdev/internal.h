@@ -85,6 +85,10 @@ void cache_hand_over(struct bdev *old, struct bdev *new); /* a loss that is yet 
 void barrier_enter(struct bdev_channel *channel, const struct bdev_io *io);
 void barrier_leave(struct bdev_channel *channel, const struct bdev_io *io);
 
+/* cache.c: the same from one daemon to the next, as a guest's disk is deactivated and activated. */
+void cache_leave_untold_loss(const struct bdev *bdev);
+void cache_inherit_untold_loss(struct bdev *bdev);
+
 /* stats.c */
 void stats_init(struct bdev_stats *stats);
 void stats_add(struct bdev_stats *sum, const struct bdev_stats *part);

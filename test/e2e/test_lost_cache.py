@@ -21,8 +21,12 @@ class Remote:
 
     def __init__(self, daemon, back, kind):
         self.daemon, self.back, self.kind = daemon, back, kind
-        where = {"trtype": "user", "traddr": str(self.serve()), "dev_type": kind}
-        [self.bdev] = daemon.rpc("bdev_virtio_attach_controller", name="V", **where)
+        self.path = self.serve()
+        self.attach()
+
+    def attach(self):
+        where = {"trtype": "user", "traddr": str(self.path), "dev_type": self.kind}
+        [self.bdev] = self.daemon.rpc("bdev_virtio_attach_controller", name="V", **where)
 
     def serve(self):
         serve = serve_blk if self.kind == "blk" else serve_scsi
@@ -90,6 +94,21 @@ def test_no_flush_fails_where_nothing_was_lost(daemon, remote):
         remote.restart(losing=0)
         disk.flush()
         assert daemon.log.count("unflushed") == 2
+
+
+def test_a_stop_flushes_and_passes_an_untold_loss_to_the_next_daemon(daemon, remote):
+    with attach_blk(serve_blk(daemon, remote.bdev)) as disk:
+        disk.write(0, DATA)
+        remote.restart(losing=0)
+        disk.write(MIB, DATA)
+        daemon.stop()
+    assert iostat(remote.back)["num_flush_ops"] == 1
+    for fails in (True, False):
+        daemon.start()
+        remote.attach()
+        with attach_blk(serve_blk(daemon, remote.bdev)) as disk:
+            assert bool(disk.status(disk.submit_flush())) == fails
+        daemon.stop()
 
 
 def test_a_guest_that_never_flushes_is_flushed_for(daemon, remote):

@@ -25,29 +25,27 @@
 	"systems, and call bdev_clear_flush_failure"
 
 /* Inode and device numbers are used again, but not with the same birth or disk sequence number. */
-static char *host_mark_path(const struct image *image)
+static char *host_mark_name(const struct image *image)
 {
 	struct statx file = {0};
 	uint64_t sequence = 0;
 
 	statx(image->fd, "", AT_EMPTY_PATH, STATX_INO | STATX_BTIME, &file);
 	if (!image->is_device)
-		return string_printf("/dev/shm/penstock-flush-failed-%u:%u-%llu-%lld.%u",
+		return string_printf("flush-failed-%u:%u-%llu-%lld.%u",
 				     file.stx_dev_major, file.stx_dev_minor, file.stx_ino,
 				     file.stx_btime.tv_sec, file.stx_btime.tv_nsec);
 	ioctl(image->fd, BLKGETDISKSEQ, &sequence);
-	return string_printf("/dev/shm/penstock-flush-failed-%u:%u-%" PRIu64, file.stx_rdev_major,
+	return string_printf("flush-failed-%u:%u-%" PRIu64, file.stx_rdev_major,
 			     file.stx_rdev_minor, sequence);
 }
 
-/* Anybody can make a file there, and a stranger's must not fail a guest's flushes. */
 static bool has_host_mark(const struct image *image)
 {
-	AUTO_FREE char *path = host_mark_path(image);
-	struct stat mark, file;
+	AUTO_FREE char *name = host_mark_name(image);
+	struct stat file;
 
-	return lstat(path, &mark) == 0 && fstat(image->fd, &file) == 0 &&
-	       (mark.st_uid == 0 || mark.st_uid == geteuid() || mark.st_uid == file.st_uid);
+	return fstat(image->fd, &file) == 0 && host_mark_is_set(name, file.st_uid);
 }
 
 /* Returns whether everybody whom the lock keeps out will see it. */
@@ -56,9 +54,9 @@ static bool mark(const struct image *image)
 	if (fsetxattr(image->fd, MARK_ATTRIBUTE, "1", 1, 0) == 0)
 		return true;
 
-	AUTO_FREE char *path = host_mark_path(image);
+	AUTO_FREE char *name = host_mark_name(image);
 
-	mknod(path, S_IFREG | 0444, 0);
+	host_mark_set(name);
 	return has_host_mark(image) && (image->is_device || !uuid_is_null(image->cache_id));
 }
 
@@ -103,12 +101,16 @@ void file_inherit_failure(struct file_disk *disk)
 int file_forget_failure(struct file_disk *disk)
 {
 	const struct image *image = &disk->image;
-	AUTO_FREE char *path = host_mark_path(image);
+	AUTO_FREE char *name = host_mark_name(image);
 
-	if ((fgetxattr(image->fd, MARK_ATTRIBUTE, NULL, 0) >= 0 &&
-	     fremovexattr(image->fd, MARK_ATTRIBUTE) < 0) ||
-	    (has_host_mark(image) && unlink(path) < 0))
+	if (fgetxattr(image->fd, MARK_ATTRIBUTE, NULL, 0) >= 0 &&
+	    fremovexattr(image->fd, MARK_ATTRIBUTE) < 0)
 		return -errno;
+
+	int rc = has_host_mark(image) ? host_mark_clear(name) : 0;
+
+	if (rc)
+		return rc;
 	store_once(disk->sync_failed, false);
 	store_once(disk->failure_marked, false);
 	store_once(disk->failure_told, false);

@@ -18,6 +18,11 @@ static void channel_start(struct bdev_channel *base)
 	channel->unflushed = disk->unflushed ? &disk->unflushed[index] : NULL;
 }
 
+static void deactivate_wait(struct bdev *bdev)
+{
+	unflushed_flush_wait(initiator_disk_of(bdev));
+}
+
 static void describe(const struct bdev *bdev, json_t *specific)
 {
 	json_object_set_new(specific, "virtio",
@@ -38,6 +43,7 @@ static const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct initiator_channel),
 	.submit = initiator_submit,
 	.channel_start = channel_start,
+	.deactivate_wait = deactivate_wait,
 	.describe = describe,
 	.destroy_wait = destroy_wait,
 };

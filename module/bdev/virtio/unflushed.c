@@ -208,8 +208,10 @@ static const char *read_back_wait(struct initiator_disk *disk, struct error *err
 	AUTO_FREE uint32_t *ends = zalloc(queue_count * sizeof(*ends));
 	AUTO_FREE char *data = zalloc(INITIATOR_BUFFER_BYTES);
 
-	for (unsigned i = 0; i < queue_count; i++)
+	for (unsigned i = 0; i < queue_count; i++) {
+		forget_flushed(&disk->unflushed[i], disk);
 		ends[i] = disk->unflushed[i].end;
+	}
 
 	const char *fault =
 		find_fault_wait(&(struct check){disk, ends, maps, maps + map_bytes,
@@ -219,16 +221,16 @@ static const char *read_back_wait(struct initiator_disk *disk, struct error *err
 	return fault;
 }
 
-static uint64_t count_cached(struct initiator_disk *disk)
+static uint64_t count_cached(const struct initiator_disk *disk)
 {
-	uint64_t count = 0;
+	uint64_t flushed_ticks = load_once(disk->flushed_ticks), count = 0;
 
 	for (unsigned i = 0; i < disk->initiator->queue_count; i++) {
 		struct unflushed *record = &disk->unflushed[i];
 
-		forget_flushed(record, disk);
 		for (uint32_t at = record->first; at != record->end; at++)
-			count += change_at(record, at)->kind == CHANGE_CACHED;
+			count += change_at(record, at)->kind == CHANGE_CACHED &&
+				 change_at(record, at)->ticks >= flushed_ticks;
 	}
 	return count;
 }
@@ -264,4 +266,28 @@ int unflushed_check_wait(struct initiator *initiator, struct error *err)
 	}
 	*err = initiator->link->loss;
 	return err->code;
+}
+
+/* It does not wait out an outage, which would hold up a guest's reset, or a stop. */
+void unflushed_flush_wait(struct initiator_disk *disk)
+{
+	struct bdev *bdev = &disk->bdev;
+	uint64_t count = disk->unflushed ? count_cached(disk) : 0;
+
+	if (!count)
+		return;
+	if (!disk->initiator->connected) {
+		log_warning("bdev %s: its device is away with %" PRIu64
+			    " unflushed write%s, which only this daemon can look for",
+			    bdev->name, count, count == 1 ? "" : "s");
+		return;
+	}
+
+	int rc = bdev_io_wait(list_first(&bdev->descs, struct bdev_desc, link), BDEV_FLUSH, 0, NULL,
+			      0, 0);
+
+	if (rc == -ENOTRECOVERABLE) /* that was meant for a user */
+		bdev_pass_cache_loss(bdev);
+	else if (rc)
+		bdev_cache_lost(bdev, count, "its device did not flush them");
 }

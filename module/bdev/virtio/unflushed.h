@@ -44,6 +44,9 @@ void unflushed_add_unknown(struct unflushed *record, const struct initiator_disk
 /* On any thread: a flush that began at this time has ended. */
 void unflushed_cover(struct initiator_disk *disk, uint64_t ticks);
 
+/* When the disk's last writer has finished: the next, in another daemon, will have no record. */
+void unflushed_flush_wait(struct initiator_disk *disk);
+
 /*
  * For a new link whose queues are not open yet: reads back every disk's changes, and reports a lost
  * cache where one is missing. Fails only where the link has.
