@@ -111,6 +111,14 @@ def test_a_stop_flushes_and_passes_an_untold_loss_to_the_next_daemon(daemon, rem
         daemon.stop()
 
 
+def test_a_stop_does_not_wait_for_a_back_end_that_has_gone(daemon, remote):
+    with attach_blk(serve_blk(daemon, remote.bdev)) as disk:
+        disk.write(0, DATA)
+        remote.back.kill()
+        daemon.stop()
+    assert "its device is away with 1 unflushed write," in daemon.log
+
+
 def test_a_guest_that_never_flushes_is_flushed_for(daemon, remote):
     with attach_blk(serve_blk(daemon, remote.bdev)) as disk:
         for _ in range(20):

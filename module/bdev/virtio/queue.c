@@ -176,6 +176,12 @@ static struct initiator_queue *queue_of(const struct bdev_channel *channel)
 	return container_of(channel, struct initiator_channel, base)->queue;
 }
 
+/* The flush after a disk's last writer would hold up a guest's reset, or a stop. */
+static bool outlasts_outage(const struct bdev_io *io)
+{
+	return io->op != BDEV_FLUSH || !load_once(disk_of(io)->is_parting);
+}
+
 static void admit(struct bdev_channel *channel, struct bdev_io *io)
 {
 	struct initiator_queue *queue = queue_of(channel);
@@ -183,6 +189,8 @@ static void admit(struct bdev_channel *channel, struct bdev_io *io)
 	io->hop.counts[RETRIES] = io->hop.counts[REPLAYS] = 0;
 	if (likely(has_room(queue) && !queue->waiting.first))
 		issue(queue, io);
+	else if (!queue->open && !outlasts_outage(io))
+		bdev_hop_complete(io, -ENOTCONN);
 	else if (queue->failing)
 		bdev_hop_complete(io, -EIO);
 	else
@@ -474,7 +482,12 @@ static bool take_back(struct initiator_queue *queue)
 	}
 	move_all(&queue->retrying, &all);
 	move_all(&queue->waiting, &all);
-	queue->waiting = all;
+	for (struct bdev_io *io; (io = bdev_io_list_take(&all));) {
+		if (outlasts_outage(io))
+			bdev_io_list_append(&queue->waiting, io);
+		else
+			bdev_hop_complete(io, -ENOTCONN);
+	}
 	return had_changes;
 }
 

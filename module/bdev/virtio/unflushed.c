@@ -268,7 +268,6 @@ int unflushed_check_wait(struct initiator *initiator, struct error *err)
 	return err->code;
 }
 
-/* It does not wait out an outage, which would hold up a guest's reset, or a stop. */
 void unflushed_flush_wait(struct initiator_disk *disk)
 {
 	struct bdev *bdev = &disk->bdev;
@@ -276,17 +275,17 @@ void unflushed_flush_wait(struct initiator_disk *disk)
 
 	if (!count)
 		return;
-	if (!disk->initiator->connected) {
-		log_warning("bdev %s: its device is away with %" PRIu64
-			    " unflushed write%s, which only this daemon can look for",
-			    bdev->name, count, count == 1 ? "" : "s");
-		return;
-	}
+	store_once(disk->is_parting, true);
 
 	int rc = bdev_io_wait(list_first(&bdev->descs, struct bdev_desc, link), BDEV_FLUSH, 0, NULL,
 			      0, 0);
 
-	if (rc == -ENOTRECOVERABLE) /* that was meant for a user */
+	store_once(disk->is_parting, false);
+	if (rc == -ENOTCONN)
+		log_warning("bdev %s: its device is away with %" PRIu64
+			    " unflushed write%s, which only this daemon can look for",
+			    bdev->name, count, count == 1 ? "" : "s");
+	else if (rc == -ENOTRECOVERABLE) /* that was meant for a user */
 		bdev_pass_cache_loss(bdev);
 	else if (rc)
 		bdev_cache_lost(bdev, count, "its device did not flush them");
