@@ -60,13 +60,15 @@ struct throttle_debt {
 	uint64_t began_ticks, paid_ticks;
 	uint64_t limit_changes; /* it is forgiven at the next */
 	bool bars;
+	/* A drain of one queue lends to all, since its commands may be in line behind theirs. */
+	unsigned drains;
+	uint64_t lends_from_ticks; /* 0 while there is none */
 };
 
 /* Where requests come from: one of a controller's queues. It outlasts them. */
 struct throttle_source {
 	struct throttle_debt *debt;
-	uint64_t lends_from_ticks; /* 0 unless it is being drained */
-	bool met_limit;		   /* set when a request waits or borrows: time to look for a bar */
+	bool met_limit; /* set when a request waits or borrows: time to look for a bar */
 };
 
 /* Set while a source submits. */

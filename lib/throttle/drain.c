@@ -49,7 +49,7 @@ void throttle_lift_bars(void)
 
 bool throttle_is_drained(const struct throttle_source *source)
 {
-	uint64_t from_ticks = load_once(source->lends_from_ticks);
+	uint64_t from_ticks = load_once(source->debt->lends_from_ticks);
 
 	return from_ticks && reactor_now() >= from_ticks;
 }
@@ -88,12 +88,15 @@ void throttle_drain_wait(struct throttle_source *source, struct reactor *reactor
 			 uint64_t timeout_us)
 {
 	struct timeout timeout = {.timer.expired = give_up, .gate = gate, .us = timeout_us};
+	struct throttle_debt *debt = source->debt;
 
-	store_once(source->lends_from_ticks, env_ticks() + env_ticks_from_us(GRACE_US));
+	if (!debt->drains++)
+		store_once(debt->lends_from_ticks, env_ticks() + env_ticks_from_us(GRACE_US));
 	if (timeout_us != WAIT_FOREVER)
 		reactor_call_wait(reactor, start_timeout, &timeout);
 	gate_drain_wait(reactor, gate);
 	if (timeout_us != WAIT_FOREVER)
 		reactor_call_wait(reactor, stop_timeout, &timeout);
-	store_once(source->lends_from_ticks, 0);
+	if (!--debt->drains)
+		store_once(debt->lends_from_ticks, 0);
 }

@@ -3,17 +3,20 @@
 A slow machine can only lower a rate, so these check that none is exceeded.
 """
 
+import itertools
 import struct
 import time
 
 import pytest
 
 from harness.blk import Command, attach_blk, pack_range
+from harness.layout import Layout
 from harness.memory import GIB, KIB, MIB
 from harness.nvme_host import DATASET, DELETE_CQ, DELETE_SQ, FLUSH, WRITE, Host, serve_nvme
-from harness.scsi import Function, Response, attach_scsi, block_cdb, serve_scsi
+from harness.scsi import TEST_UNIT_READY, Function, Response, attach_scsi, block_cdb, serve_scsi
 from harness.serving import BDEV, create_bdev, iostat, serve_blk
 from harness.survival import delay
+from harness.wait import wait_until
 
 RATE = 100
 BATCH, ROUNDS = 10, 10
@@ -62,30 +65,46 @@ def test_task_management_gains_nothing(daemon, function):
         check_rate(daemon, one_round)
 
 
-@pytest.mark.parametrize("stack", ["bare", "delay"])
-def test_stopping_a_ring_gains_nothing(daemon, stack):
-    top = create_bdev(daemon)
-    with attach_blk(
-        serve_blk(daemon, delay(daemon, top, 9, 9) if stack == "delay" else top)
-    ) as disk:
+def check_bounded(daemon, one_round):
+    """For rounds that do not wait for their BATCH writes, under a limit that passes hardly any."""
+    limit(daemon, rw_ios_per_sec=1)
+    began = time.monotonic()
+    for _ in range(ROUNDS):
+        one_round()
+    assert BATCH <= iostat(daemon)["num_write_ops"] <= time.monotonic() - began + ON_CREDIT
+    limit(daemon, rw_ios_per_sec=0)
+
+
+def test_stopping_a_ring_gains_nothing_where_the_limit_is_under_a_delay(daemon):
+    with attach_blk(serve_blk(daemon, delay(daemon, create_bdev(daemon), 9, 9))) as disk:
+        writes = []
 
         def one_round():
-            writes = [disk.submit_write(0, BLOCK) for _ in range(BATCH)]
+            writes.extend(
+                disk.submit_write(0, BLOCK, layout=Layout(indirect=True)) for _ in range(BATCH)
+            )
+            if len(writes) == BATCH:
+                disk.serial()  # shows that they have been fetched
             disk.front_end.stop()
             disk.front_end.start()
-            all_of(disk, writes)
 
-        check_rate(daemon, one_round)
+        check_bounded(daemon, one_round)
+        all_of(disk, writes)
 
 
 @pytest.mark.parametrize("by", ["reset", "deletion"])
 def test_new_nvme_queues_gain_nothing(daemon, by):
     with Host(serve_nvme(daemon, create_bdev(daemon))) as host:
         page = host.start().allocate(4 * KIB)
+        rounds = itertools.count()
 
         def one_round():
             for _ in range(BATCH):
                 host.io.submit(WRITE, nsid=1, prp=(page, 0))
+            if not next(rounds):
+                host.io.submit(FLUSH, nsid=9)  # fails at once, so the writes have been fetched
+                wait_until(lambda: host.io.cq.wait().status, "the flush")
+            time.sleep(0.01)  # a chance to fetch them, which a barred controller does not take
             if by == "reset":
                 host.disable()
                 host.start()
@@ -94,7 +113,7 @@ def test_new_nvme_queues_gain_nothing(daemon, by):
                 host.admin.check(DELETE_CQ, 1)
                 host.io = host.create_sq(1, host.create_cq(1))
 
-        check_rate(daemon, one_round)
+        check_bounded(daemon, one_round)
 
 
 def unmap(count):
@@ -125,8 +144,14 @@ def test_a_scsi_command_counts(daemon, command):
 def test_an_nvme_command_counts(daemon, opcode):
     with Host(serve_nvme(daemon, create_bdev(daemon))) as host:
         page = host.start().allocate(4 * KIB)
-        host.memory.write(page, struct.pack("<IIQ", 0, 8, 0) * BATCH)
-        check_rate(daemon, lambda: host.io.check(opcode, BATCH - 1, 4, nsid=1, prp=(page, 0)))
+        host.memory.write(page, struct.pack("<IIQ", 0, 8, 0) * 2)
+
+        def one_round():
+            for _ in range(BATCH):
+                host.io.submit(opcode, 1, 4, nsid=1, prp=(page, 0))
+            assert not any(host.io.cq.wait().status for _ in range(BATCH))
+
+        check_rate(daemon, one_round)
 
 
 @pytest.mark.parametrize("command", [Command.DISCARD, Command.WRITE_ZEROES], ids=str)
@@ -168,3 +193,16 @@ def test_a_huge_write_zeroes_leaves_little_debt(daemon):
         disk.write_zeroes(0, 2 * GIB)
         disk.write(0, BLOCK)
         assert iostat(daemon)["num_write_ops"] >= 1
+
+
+def test_a_stop_does_not_wait_behind_the_held_commands_of_another_ring(daemon):
+    with attach_scsi(
+        serve_scsi(daemon, create_bdev(daemon)), queue_count=2, queue_size=512
+    ) as disk:
+        limit(daemon, rw_ios_per_sec=1)
+        commands = []
+        for queue, count in [(1, 120), (0, 1)]:
+            commands += [disk.submit(block_cdb(VERIFY, 0, 1), queue=queue) for _ in range(count)]
+            disk.command(TEST_UNIT_READY, queue=queue)  # shows that they have been fetched
+        disk.front_end.stop()
+        all_of(disk, commands)
