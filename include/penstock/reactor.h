@@ -2,8 +2,9 @@
  * Reactors: the event loops that run the data path, one pinned to each core of the mask.
  *
  * A reactor calls its pollers in turn, and looks at its descriptors, timers and messages in
- * between. With no poller it sleeps, so a poller must stop itself when it has nothing to wait for.
- * Nothing that runs on a reactor may block or call malloc().
+ * between. With no poller it sleeps, so a poller must stop itself when it has nothing to wait for,
+ * or when spin.h says that waiting awake does not pay. Nothing that runs on a reactor may block or
+ * call malloc().
  *
  * The objects below are embedded in their users, are all zeros but for their callback to begin
  * with, and belong to the calling thread's reactor while they are started. Stopping one that is

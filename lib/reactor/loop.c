@@ -160,6 +160,10 @@ static unsigned run_messages(struct reactor *reactor)
 		message->deliver(message);
 		run_deferred();
 	}
+	if (reactor->is_pinned) {
+		spin_found(&reactor->inbox_spin);
+		spin_expect(&reactor->inbox_spin);
+	}
 	return work;
 }
 
@@ -281,10 +285,11 @@ static void sleep_until_needed(struct reactor *reactor)
 	reactor->looked_ticks = reactor_now();
 }
 
-static bool may_sleep(const struct reactor *reactor)
+/* The control thread may share its core, so it never spins. */
+static bool may_sleep(struct reactor *reactor)
 {
 	return list_is_empty(&reactor->pollers) && list_is_empty(&reactor_local.deferred) &&
-	       !reactor->never_sleeps;
+	       (!reactor->is_pinned || spin_is_over(&reactor->inbox_spin));
 }
 
 static bool is_time_to_look(const struct reactor *reactor)

@@ -1,7 +1,7 @@
 /* The state of one event loop, shared by the loop itself and the set of pinned reactors. */
 #pragma once
 
-#include <penstock/reactor.h>
+#include <penstock/spin.h>
 #include <pthread.h>
 #include <sys/epoll.h>
 
@@ -15,12 +15,13 @@ struct reactor {
 	struct watch alarm;	  /* a timerfd */
 	uint64_t alarm_ticks;	  /* for when that is set, or 0 */
 	uint64_t busy_ticks, idle_ticks;
+	struct spin inbox_spin; /* for the next message */
 	bool quitting;
 	int ready_count;
 	struct epoll_event ready[64];
 
 	/* Constant. */
-	bool never_sleeps;
+	bool is_pinned;
 	uint64_t look_period_ticks, idle_look_period_ticks, shortest_sleep_ticks;
 	int epoll_fd, wake_fd;
 	unsigned index, core;

@@ -44,7 +44,7 @@ static void quit(struct message *message)
 	reactor_quit();
 }
 
-static int start_one(unsigned core, bool never_sleeps, struct error *err)
+static int start_one(unsigned core, struct error *err)
 {
 	struct reactor *reactor = loop_create(count, err);
 	char name[24];
@@ -52,7 +52,7 @@ static int start_one(unsigned core, bool never_sleeps, struct error *err)
 	if (!reactor)
 		return err ? err->code : -EMFILE;
 	reactor->core = core;
-	reactor->never_sleeps = never_sleeps;
+	reactor->is_pinned = true;
 	reactor->stop.deliver = quit;
 	snprintf(name, sizeof(name), "reactor_%u", core);
 
@@ -76,7 +76,7 @@ int reactors_start(const struct reactor_options *options, struct error *err)
 
 	for (unsigned core = 0; core < CPU_SETSIZE && !rc; core++)
 		if (CPU_ISSET(core, &options->cores))
-			rc = start_one(core, options->poll_always, err);
+			rc = start_one(core, err);
 	if (rc)
 		reactors_stop();
 	return rc;

@@ -19,8 +19,7 @@
 #define MOST_CREDIT_US 200
 #define MOST_DEBT_WAKE_UPS 4
 
-/* A gap that was slept through looks longer than it was, so a source in debt tries now and then.
- */
+/* A gap that was slept through looks too long, so a source in debt spins now and then. */
 #define GAPS_PER_TRIAL 128
 
 /* Each polled source lengthens a round, so a silent one stops even if the reactor stays awake. */
