@@ -202,6 +202,9 @@ static inline bool bdev_supports(const struct bdev *bdev, enum bdev_op op)
 	return load_once(bdev->native_ops) & BIT(op);
 }
 
+/* Whether `top` is that bdev, or forwards to it, by way of any others. */
+bool bdev_stands_on(const struct bdev *top, const struct bdev *bdev);
+
 /* Using one. */
 
 enum bdev_access {
@@ -214,8 +217,8 @@ enum bdev_access {
 enum bdev_event {
 	BDEV_EVENT_RESIZE,
 	BDEV_EVENT_REMOVE, /* stop submitting, let your requests finish, and close the descriptor */
-	BDEV_EVENT_REPLACE, /* bdev_of() may give another bdev, with the same data, and no smaller
-			     */
+	BDEV_EVENT_REPLACE,   /* bdev_of() may give another bdev: the same data, and no smaller */
+	BDEV_EVENT_READ_ONLY, /* `read_only` has changed */
 };
 
 struct bdev_desc;

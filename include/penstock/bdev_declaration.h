@@ -46,6 +46,8 @@ struct bdev_declaration_ops {
 	void (*dismantling_wait)(struct bdev_declaration *declaration);	 /* may be NULL */
 
 	const struct config_kind *kind;
+	/* One of these says what its bdevs are called. */
+	const char *(*only_name)(const struct bdev_declaration *declaration);
 	bool (*makes_name)(const struct bdev_declaration *declaration, const char *name);
 	void (*destroy)(struct bdev_declaration *declaration);
 };

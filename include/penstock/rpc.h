@@ -180,7 +180,7 @@ struct rpc_method {
 /* The parameters follow the help. For a method without any, `type` is RPC_NO_ARGS. */
 #define RPC_METHOD(method, handler, type, method_flags, text, ...)                     \
 	RPC_DEFINE(method, type, (__VA_ARGS__), .run_wait = (handler), .help = (text), \
-		   .flags = method_flags) /* NOLINT(bugprone-macro-parentheses) */
+		   .flags = method_flags)
 #define RPC_NO_ARGS char
 
 /* A second name for the parameters and flags of a method that is declared earlier in the file. */

@@ -194,6 +194,7 @@ void bdev_set_read_only_wait(struct bdev *bdev, bool read_only)
 	bdev_pause_wait(bdev);
 	bdev->read_only = read_only;
 	bdev_resume_wait(bdev);
+	descs_notify_wait(bdev, BDEV_EVENT_READ_ONLY);
 	bdev_release(bdev);
 }
 

@@ -155,6 +155,20 @@ static void follow_base(struct bdev_declaration *declaration)
 	config_changed(&declaration->config);
 }
 
+/* Only the declaration's own fiber removes its bdevs, but for a stop. */
+static void follow_read_only_wait(struct bdev_declaration *declaration)
+{
+	struct declared_bdev *disk;
+
+	list_for_each(disk, &declaration->bdevs, link) {
+		if (bdev_is_stopping())
+			return;
+		bdev_hold(&disk->bdev);
+		bdev_set_read_only_wait(&disk->bdev, bdev_of(declaration->base)->read_only);
+		bdev_release(&disk->bdev);
+	}
+}
+
 static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void *arg)
 {
 	struct bdev_declaration *declaration = arg;
@@ -167,6 +181,8 @@ static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 		dismantle_wait(declaration);
 	} else if (event == BDEV_EVENT_REPLACE) {
 		follow_base(declaration);
+	} else if (event == BDEV_EVENT_READ_ONLY) {
+		follow_read_only_wait(declaration);
 	} else if (declaration->ops->base_resized_wait) {
 		declaration->ops->base_resized_wait(declaration);
 	}
@@ -224,6 +240,25 @@ static void take_wait(struct bdev_waiter *waiter, struct bdev *base)
 	bdev_declaration_unlock(declaration);
 }
 
+static bool makes_name(const struct bdev_declaration *declaration, const char *name)
+{
+	return declaration->ops->only_name ? !strcmp(declaration->ops->only_name(declaration), name)
+					   : declaration->ops->makes_name(declaration, name);
+}
+
+/* Of two that want one name, a restart might let the other have it. */
+static int check_names(const struct bdev_declaration *declaration, struct error *err)
+{
+	const struct bdev_declaration *other;
+
+	list_for_each(other, &declarations, link)
+		if (other != declaration && other->ops->only_name &&
+		    makes_name(declaration, other->ops->only_name(other)))
+			return error_set(err, -EEXIST, "File exists: '%s' names %s",
+					 other->ops->only_name(other), other->ops->user);
+	return 0;
+}
+
 int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_declaration_ops *ops,
 		      const char *base_name, struct error *err)
 {
@@ -239,9 +274,11 @@ int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_de
 	list_append(&declarations, &declaration->link);
 	bdev_declaration_lock_wait(declaration);
 
-	int rc = base ? build_wait(declaration, base, err) : 0;
+	int rc = check_names(declaration, err);
 
-	if (!base)
+	if (!rc && base)
+		rc = build_wait(declaration, base, err);
+	else if (!rc)
 		bdev_waiter_start(&declaration->waiter);
 	if (rc)
 		retire(declaration);
@@ -293,7 +330,7 @@ const char *declarations_awaited_base(const char *name)
 	const struct bdev_declaration *declaration;
 
 	list_for_each(declaration, &declarations, link)
-		if (!declaration->base && declaration->ops->makes_name(declaration, name))
+		if (!declaration->base && makes_name(declaration, name))
 			return declaration->waiter.name;
 	return NULL;
 }

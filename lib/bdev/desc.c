@@ -27,7 +27,7 @@ static int check_beside_all(const struct bdev *bdev, enum bdev_access access,
 	const struct bdev_desc *other;
 
 	list_for_each(other, &bdev->descs, link)
-		if (other != but && desc_check_beside(access, other, err))
+		if ((!but || other != but) && desc_check_beside(access, other, err))
 			return -EPERM;
 	return 0;
 }

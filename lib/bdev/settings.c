@@ -149,9 +149,10 @@ int settings_find(const char *name, json_t *identity, struct bdev **bdev,
 		  struct bdev_settings **settings, struct error *err)
 {
 	struct bdev_waiter disk = {0};
+	int rc = bdev_waiter_init(&disk, name, identity, err);
 
-	if (bdev_waiter_init(&disk, name, identity, err))
-		return err->code;
+	if (rc)
+		return rc;
 	*bdev = bdev_waiter_find(&disk);
 	*settings = *bdev ? NULL : find_missing(&disk, !identity);
 	if (!*bdev && !*settings && identity) {

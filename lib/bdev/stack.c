@@ -63,9 +63,14 @@ static int distance(const struct bdev *top, const struct bdev *bdev)
 	return most;
 }
 
+bool bdev_stands_on(const struct bdev *top, const struct bdev *bdev)
+{
+	return distance(top, bdev) >= 0;
+}
+
 int bdev_check_new_base(const struct bdev *bdev, const struct bdev *base, struct error *err)
 {
-	if (distance(base, bdev) >= 0)
+	if (bdev_stands_on(base, bdev))
 		return error_set(err, -ELOOP, "bdev %s is stacked on it", base->name);
 	for (const struct bdev *top = NULL; (top = registry_next(top));) {
 		int steps = distance(top, bdev);

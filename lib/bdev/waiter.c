@@ -330,17 +330,18 @@ static bool is_given_by_uuid(const uuid_t uuid)
 bool bdev_is_for_guest(const struct bdev *bdev)
 {
 	const struct bdev_waiter *waiter;
-	const char *name = bdev->name;
+	const char *alias;
 
 	if (bdev->read_only)
 		return false;
-	for (unsigned i = 0; name; name = bdev_alias_at(bdev, i++))
-		if (config_gives_to_guest(name))
+	for (unsigned i = 0; (alias = bdev_alias_at(bdev, i)); i++)
+		if (config_gives_to_guest(alias))
 			return true;
 	list_for_each(waiter, &waiters[BDEV_RANK_EXPORT], link)
 		if (waiter->writes_for_guest && is_for(waiter, bdev, false))
 			return true;
-	return is_given_by_uuid(bdev->identity.uuid) || is_given_by_uuid(bdev->identity.origin);
+	return config_gives_to_guest(bdev->name) || is_given_by_uuid(bdev->identity.uuid) ||
+	       is_given_by_uuid(bdev->identity.origin);
 }
 
 static bool has_guest(const struct bdev *bdev)

@@ -345,6 +345,11 @@ int lvol_set_read_only_wait(struct lvol *volume, struct error *err)
 {
 	struct volume_record state = volume->state;
 
+	for (const struct lvstore *inner = NULL;
+	     lvol_bdev(volume) && (inner = lvstore_next(inner));)
+		if (bdev_stands_on(bdev_of(inner->base), lvol_bdev(volume)))
+			return refuse(volume, err, -EBUSY,
+				      "holds an open volume store, which must be able to write");
 	state.flags |= VOLUME_READ_ONLY;
 	return change_wait(volume, freeze_wait, &state, err);
 }

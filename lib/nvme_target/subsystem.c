@@ -253,16 +253,16 @@ static int choose_nsid(const struct nvmet_subsystem *subsystem, uint32_t *nsid, 
 static int add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name, json_t *identity,
 		    struct nvmet_namespace_ids ids, struct error *err)
 {
-	struct nvmet_namespace *namespace;
+	struct nvmet_namespace *slot;
 
 	/* A script that makes a bdev again goes on to add it again, as SPDK needs. */
-	for_each_export(namespace, subsystem)
-		if (!identity && (!ids.nsid || ids.nsid == namespace->ids.nsid) &&
-		    bdev_export_takes_back(namespace->export, bdev_name))
-			return (int)namespace->ids.nsid;
+	for_each_export(slot, subsystem)
+		if (!identity && (!ids.nsid || ids.nsid == slot->ids.nsid) &&
+		    bdev_export_takes_back(slot->export, bdev_name))
+			return (int)slot->ids.nsid;
 	if (choose_nsid(subsystem, &ids.nsid, err))
 		return err->code;
-	namespace = &subsystem->namespaces[ids.nsid - 1];
+	slot = &subsystem->namespaces[ids.nsid - 1];
 
 	AUTO_FREE char *user =
 		string_printf("subsystem %s, namespace %u", subsystem->options.nqn, ids.nsid);
@@ -277,14 +277,14 @@ static int add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name, js
 		.exclusive = true,
 		.active = subsystem->writers,
 	};
-	struct nvmet_namespace_ids earlier = namespace->ids;
+	struct nvmet_namespace_ids earlier = slot->ids;
 
-	namespace->ids = ids;
+	slot->ids = ids;
 
-	int rc = bdev_export_open_wait(&options, &namespace->export, err);
+	int rc = bdev_export_open_wait(&options, &slot->export, err);
 
 	if (rc)
-	namespace->ids = earlier;
+		slot->ids = earlier;
 	return rc ?: (int)ids.nsid;
 }
 

@@ -299,6 +299,17 @@ def test_a_read_only_volume_can_be_copied_while_it_is_served(daemon, when):
     assert first_block(serve_blk(daemon, "copy", "copy")) == MINE
 
 
+def test_what_stands_on_a_volume_becomes_read_only_with_it(daemon):
+    create_store(daemon)
+    top = stack_on(daemon, "delay", stack_on(daemon, "split", create_volume(daemon, "v", 2)))
+    daemon.rpc("bdev_lvol_set_read_only", name="lvs/v")
+    assert not daemon.rpc("bdev_get_bdevs", name=top)[0]["supported_io_types"]["write"]
+    inner = stack_on(daemon, "delay", create_volume(daemon, "w", 16))
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name=inner, lvs_name="inner")
+    with pytest.raises(RpcError, match="holds an open volume store"):
+        daemon.rpc("bdev_lvol_set_read_only", name="lvs/w")
+
+
 def test_relative_paths_are_saved_absolute(daemon, start_daemon):
     back = start_daemon()
     remote = os.path.relpath(serve_blk(back, create_bdev(back)), daemon.dir)
@@ -328,7 +339,7 @@ def test_relative_paths_are_saved_absolute(daemon, start_daemon):
 
 @pytest.fixture
 def forged(daemon):
-    """A guest's raw disk holds a store "lvs" that was made for it, and is older than the real one."""
+    """A guest's raw disk holds a store "lvs" that was made for it, and is found first."""
     create_bdev(daemon, "uring", "guest")
     daemon.rpc("bdev_lvol_create_lvstore", bdev_name="guest", lvs_name="lvs")
     daemon.rpc("bdev_uring_delete", name="guest")

@@ -352,7 +352,10 @@ def test_every_saved_call_declares_its_object():
     schema = json.loads(subprocess.check_output([BINARY, "--rpc-schema"]))["methods"]
     for method in schema:
         effect, params = method.get("effect", {}), {param["name"] for param in method["params"]}
-        named = {effect[key].partition(".")[0] for key in ("name", "part", "disk", "needs") & effect.keys()}
+        named = {
+            effect[key].partition(".")[0]
+            for key in ("name", "part", "disk", "needs") & effect.keys()
+        }
         assert named <= params, method["name"]
         assert ("disk" in effect) == ("identity" in params), method["name"]
     sources = (path.read_text() for top in ("lib", "module") for path in (ROOT / top).rglob("*.c"))

@@ -3,6 +3,7 @@
 PENSTOCK_RESTARTS sets how many restarts there are in all. A failure prints its seed's calls.
 """
 
+import difflib
 import json
 import os
 import random
@@ -205,10 +206,21 @@ def unordered(items):
     return sorted(json.dumps(item, sort_keys=True) for item in items)
 
 
+def differences(before, after):
+    lines = list(difflib.unified_diff(before, after, n=0))
+    print(*lines, sep="\n")
+    return len(lines)
+
+
 def set_up_of(daemon):
     """A target's `id` counts from the start, and a reason for waiting may be put in other words."""
     wait_for_no_guest(daemon)
-    queries = "bdev_get_bdevs", "vhost_get_controllers", "nvmf_get_subsystems", "bdev_lvol_get_lvols"
+    queries = (
+        "bdev_get_bdevs",
+        "vhost_get_controllers",
+        "nvmf_get_subsystems",
+        "bdev_lvol_get_lvols",
+    )
     set_up = {
         query: unordered(without(daemon.rpc(query), "id", "error", "block_size_override"))
         for query in queries
@@ -255,7 +267,9 @@ def accessors(disk):
 def bytes_served(daemon):
     """A store's base can be served read-only, and its superblock is written at each start."""
     blocks = {label: read() for label, read, _ in served_disks(daemon)}
-    return {label: block[:8] if block[:8] == b"PENSTOCK" else block for label, block in blocks.items()}
+    return {
+        label: block[:8] if block[:8] == b"PENSTOCK" else block for label, block in blocks.items()
+    }
 
 
 @pytest.mark.slow
@@ -274,8 +288,9 @@ def test_a_restart_changes_nothing(start_daemon, seed):
         saved = unordered(saved_calls(daemon))
         print("restart")
         crash(daemon) if turn % 2 else daemon.restart()
-        assert set_up_of(daemon) == set_up
-        assert unordered(saved_calls(daemon)) == saved
+        for query, items in set_up_of(daemon).items():
+            assert not differences(set_up[query], items), query
+        assert not differences(saved, unordered(saved_calls(daemon)))
         assert bytes_served(daemon) == served
         wait_for_no_guest(daemon)
         disks_served += len(served)

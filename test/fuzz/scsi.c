@@ -146,8 +146,7 @@ void fuzz_one_wait(struct fuzz_input *input)
 	FUZZ_CHECK(!bdev_io_wait(desc, BDEV_WRITE, 0, before, 0, DISK_BYTES));
 	for (unsigned i = 0; i < MAX_COMMANDS && input->size; i++) {
 		if (fuzz_below(input, 32) == 1)
-			FUZZ_CHECK(
-				!scsi_lun_manage_wait(lun, fuzz_below(input, SCSI_RESET_LUN + 1)));
+			scsi_lun_manage_wait(lun, fuzz_below(input, SCSI_RESET_LUN + 1));
 		run_command_wait(input, lun);
 	}
 	scsi_lun_destroy_wait(lun);

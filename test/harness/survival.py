@@ -1,7 +1,7 @@
 """Shorthand for the tests in which a daemon, a neighbour or a disk fails."""
 
-import os
 import json
+import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any

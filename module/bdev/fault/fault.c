@@ -50,9 +50,9 @@ void fault_let_go_wait(struct bdev_declaration *declaration)
 	fault_resume_pending_wait(fault);
 }
 
-bool fault_makes_name(const struct bdev_declaration *declaration, const char *name)
+const char *fault_name(const struct bdev_declaration *declaration)
 {
-	return !strcmp(fault_of(declaration)->name, name);
+	return fault_of(declaration)->name;
 }
 
 void fault_destroy(struct bdev_declaration *declaration)

@@ -60,13 +60,12 @@ void fault_resume_pending_wait(struct fault *fault);
 /* fault.c */
 #define FAULT_DECLARATION_OPS                                                         \
 	.build_wait = fault_build_wait, .base_resized_wait = fault_base_resized_wait, \
-	.dismantling_wait = fault_let_go_wait, .makes_name = fault_makes_name,        \
-	.destroy = fault_destroy
+	.dismantling_wait = fault_let_go_wait, .only_name = fault_name, .destroy = fault_destroy
 
 int fault_build_wait(struct bdev_declaration *declaration, struct error *err);
 void fault_base_resized_wait(struct bdev_declaration *declaration);
 void fault_let_go_wait(struct bdev_declaration *declaration);
-bool fault_makes_name(const struct bdev_declaration *declaration, const char *name);
+const char *fault_name(const struct bdev_declaration *declaration);
 void fault_destroy(struct bdev_declaration *declaration);
 void fault_describe(const struct bdev *bdev, json_t *specific);
 

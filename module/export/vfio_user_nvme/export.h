@@ -67,5 +67,4 @@ json_t *nvmf_namespace_json(const struct nvmet_namespace *namespace);
 						  err);                                            \
 	}                                                                                          \
 	RPC_DEFINE(method, type, (NQN_PARAM, TARGET_PARAM, ##__VA_ARGS__),                         \
-		   .run_wait = method##_wait, .help = (text),                                      \
-		   .flags = RPC_RUNTIME | effect) /* NOLINT(bugprone-macro-parentheses) */
+		   .run_wait = method##_wait, .help = (text), .flags = RPC_RUNTIME | effect)
