@@ -195,6 +195,12 @@ int bdev_check_may_change(const struct bdev *bdev, struct error *err);
  */
 void bdev_cache_lost(struct bdev *bdev, uint64_t unflushed, const char *why);
 
+/*
+ * For deactivate_wait, where only this daemon could notice that so many writes have gone: flushes
+ * them. A failure counts as a lost cache, unless it is -ENOTCONN, for a device that may come back.
+ */
+int bdev_last_flush_wait(struct bdev *bdev, uint64_t unflushed, struct error *err);
+
 /* From `cache_lost` in bdev_open_options, for each bdev that keeps its data on that base. */
 void bdev_pass_cache_loss(struct bdev *bdev);
 

@@ -27,6 +27,7 @@ struct nvme_options {
 	const char *trtype, *traddr;
 	unsigned queue_count;	   /* I/O queues to ask for */
 	uint64_t admin_timeout_us; /* 0: a minute */
+	bool interrupts;	   /* for those queues; one that is always polled needs none */
 };
 
 /* Constant while the controller is open. */

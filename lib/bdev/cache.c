@@ -38,6 +38,27 @@ void bdev_cache_lost(struct bdev *bdev, uint64_t unflushed, const char *why)
 	bdev_pass_cache_loss(bdev);
 }
 
+int bdev_last_flush_wait(struct bdev *bdev, uint64_t unflushed, struct error *err)
+{
+	struct bdev_desc *desc = list_first(&bdev->descs, struct bdev_desc, link);
+	int rc = unflushed ? bdev_io_wait(desc, BDEV_FLUSH, 0, NULL, 0, 0) : 0;
+
+	if (rc == -ENOTRECOVERABLE) { /* an earlier loss, which was meant for a user */
+		bdev_pass_cache_loss(bdev);
+		return 0;
+	}
+	if (rc == -ENOTCONN) {
+		log_warning("bdev %s: its device is away with %" PRIu64
+			    " unflushed write%s, which only this daemon can look for",
+			    bdev->name, unflushed, unflushed == 1 ? "" : "s");
+		return 0;
+	}
+	if (!rc)
+		return 0;
+	bdev_cache_lost(bdev, unflushed, "its device did not flush them");
+	return error_set(err, rc, "bdev %s could not be flushed", bdev->name);
+}
+
 /* Flushes that were under way beside the first to fail vouch for the same writes, and fail too. */
 static bool flush_is_void(struct bdev *bdev, const struct bdev_io *io)
 {
@@ -80,7 +101,8 @@ static char *mark_name(const struct bdev *bdev)
 	const struct bdev_identity *identity = &bdev->identity;
 	char text[UUID_STR_LEN];
 
-	uuid_unparse_lower(uuid_is_null(identity->origin) ? identity->uuid : identity->origin, text);
+	uuid_unparse_lower(uuid_is_null(identity->origin) ? identity->uuid : identity->origin,
+			   text);
 	return string_printf("cache-lost-%s", text);
 }
 
@@ -100,8 +122,9 @@ void cache_inherit_untold_loss(struct bdev *bdev)
 
 	if (!host_mark_is_set(name, 0))
 		return;
-	log_warning("bdev %s has lost writes, and its guest has not been told; its next flush fails",
-		    bdev->name);
+	log_warning(
+		"bdev %s has lost writes, and its guest has not been told; its next flush fails",
+		bdev->name);
 	store_once(bdev->flushes_fail_until_ticks, UNTIL_TOLD);
 	host_mark_clear(name);
 }

@@ -114,7 +114,7 @@ static int start(struct nvme_controller *controller, struct error *err)
 	status = registers_enable(controller, err) ?: identify_controller(controller, err);
 	if (!status)
 		status = agree_on_queues(controller, err);
-	if (!status)
+	if (!status && controller->wants_interrupts)
 		connect_interrupts(controller);
 	if (!status && controller->info.shadow_doorbells)
 		status = start_shadows(controller, err);
@@ -202,6 +202,7 @@ int nvme_open(const struct nvme_options *options, struct nvme_controller **opene
 	controller->info.link = controller->link = link;
 	controller->admin_timeout_us = options->admin_timeout_us ?: DEFAULT_ADMIN_TIMEOUT_US;
 	controller->queues_wanted = MIN(MAX(options->queue_count, 1), UINT16_MAX);
+	controller->wants_interrupts = options->interrupts;
 	list_init(&controller->queues);
 
 	status = registers_read_capabilities(controller, err);

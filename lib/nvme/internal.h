@@ -67,6 +67,7 @@ struct nvme_controller {
 	struct memory shadows; /* a page of doorbells and a page of event indexes */
 	int *interrupt_fds;    /* by vector, which is a queue's ID; the admin queue's is -1 */
 	unsigned vector_count; /* that are connected */
+	bool wants_interrupts;
 
 	/* Why it needs a reset, or NULL. Any queue's thread may set it. */
 	const char *fault;

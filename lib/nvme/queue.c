@@ -392,7 +392,7 @@ bool nvme_queue_arm(struct nvme_queue *queue)
 		ring(queue, &queue->cq_doorbell, queue->cq_head);
 	}
 	if (was_masked)
-		*queue->vector_control = queue->unmasked;
+		store_once(*queue->vector_control, queue->unmasked);
 	queue->is_masked = false;
 	return !must_report && !was_masked;
 }
@@ -401,7 +401,7 @@ void nvme_queue_disarm(struct nvme_queue *queue)
 {
 	if (queue->is_masked || !queue->vector_control)
 		return;
-	*queue->vector_control = queue->unmasked | VECTOR_MASKED;
+	store_once(*queue->vector_control, queue->unmasked | VECTOR_MASKED);
 	queue->is_masked = true;
 }
 

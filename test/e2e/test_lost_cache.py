@@ -146,3 +146,28 @@ def test_a_drive_loses_nothing_only_if_it_shuts_down_before_its_reset(daemon, st
         assert bool(disk.status(disk.submit_flush())) != saves
         disk.flush()
     assert f"{'has saved' if saves else 'may have lost'} 3 unflushed writes" in daemon.log
+
+
+@pytest.mark.parametrize("kind", ["blk", "nvme"])
+def test_a_flush_that_fails_in_a_stop_fails_the_stop_and_the_guest(daemon, start_daemon, kind):
+    back = start_daemon()
+    back.rpc("bdev_error_create", base_name=create_bdev(back, "uring"))
+    if kind == "blk":
+        where = {"trtype": "user", "traddr": str(serve_blk(back, f"EE_{BDEV}")), "dev_type": kind}
+    else:
+        where = {"trtype": "VFIOUSER", "traddr": str(serve_nvme(back, f"EE_{BDEV}").parent)}
+
+    def connect():
+        method = f"bdev_{'virtio' if kind == 'blk' else 'nvme'}_attach_controller"
+        return attach_blk(serve_blk(daemon, daemon.rpc(method, name="R", **where)[0]))
+
+    with connect() as disk:
+        disk.write(0, DATA)
+        fault = {"io_type": "flush", "error_type": "failure"}
+        back.rpc("bdev_error_inject_error", name=f"EE_{BDEV}", **fault)
+        daemon.process.terminate()
+        assert daemon.wait() == 1
+    daemon.start()
+    with connect() as disk:
+        assert disk.status(disk.submit_flush())
+        disk.flush()

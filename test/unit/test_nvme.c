@@ -18,7 +18,7 @@ static char tags[1024];
 
 static int open_model(uint64_t admin_timeout_us)
 {
-	struct nvme_options options = {"MODEL", model->address, 2, admin_timeout_us};
+	struct nvme_options options = {"MODEL", model->address, 2, admin_timeout_us, true};
 
 	return nvme_open(&options, &controller, &err);
 }

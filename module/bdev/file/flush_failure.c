@@ -32,9 +32,9 @@ static char *host_mark_name(const struct image *image)
 
 	statx(image->fd, "", AT_EMPTY_PATH, STATX_INO | STATX_BTIME, &file);
 	if (!image->is_device)
-		return string_printf("flush-failed-%u:%u-%llu-%lld.%u",
-				     file.stx_dev_major, file.stx_dev_minor, file.stx_ino,
-				     file.stx_btime.tv_sec, file.stx_btime.tv_nsec);
+		return string_printf("flush-failed-%u:%u-%llu-%lld.%u", file.stx_dev_major,
+				     file.stx_dev_minor, file.stx_ino, file.stx_btime.tv_sec,
+				     file.stx_btime.tv_nsec);
 	ioctl(image->fd, BLKGETDISKSEQ, &sequence);
 	return string_printf("flush-failed-%u:%u-%" PRIu64, file.stx_rdev_major,
 			     file.stx_rdev_minor, sequence);

@@ -1,7 +1,6 @@
 /* A namespace as a bdev, and keeping a drive's bdevs in line with its namespaces. */
 #include "drive.h"
 
-#include <inttypes.h>
 #include <penstock/rpc.h>
 #include <stdio.h>
 #include <string.h>
@@ -132,6 +131,7 @@ static const struct bdev_ops disk_ops = {
 	.submit = pair_submit,
 	.open_wait = open_wait,
 	.close_wait = close_wait,
+	.deactivate_wait = disk_flush_wait,
 	.describe = describe,
 	.destroy_wait = destroy_wait,
 };
@@ -340,47 +340,4 @@ void disks_remove_wait(struct drive *drive)
 	while (!list_is_empty(&drive->disks))
 		condition_wait(&drive->changed, WAIT_FOREVER);
 	mutex_unlock(&drive->disks_lock);
-}
-
-uint64_t disk_count_writes(const struct disk *disk)
-{
-	uint64_t sum = 0;
-
-	for (unsigned i = 0; i < disk->drive->pair_count; i++)
-		sum += load_once(disk->writes[i].value);
-	return sum;
-}
-
-static uint64_t unflushed_writes(const struct disk *disk)
-{
-	return bdev_supports(&disk->bdev, BDEV_FLUSH)
-		       ? disk_count_writes(disk) - disk->flushed_writes
-		       : 0;
-}
-
-bool disks_have_unflushed_writes(const struct drive *drive)
-{
-	const struct disk *disk;
-
-	list_for_each(disk, &drive->disks, link)
-		if (unflushed_writes(disk))
-			return true;
-	return false;
-}
-
-void disks_settle_writes(struct drive *drive, bool are_durable, const char *why)
-{
-	struct disk *disk;
-
-	list_for_each(disk, &drive->disks, link) {
-		uint64_t count = unflushed_writes(disk);
-
-		disk->flushed_writes += count;
-		if (!are_durable)
-			bdev_cache_lost(&disk->bdev, count, why);
-		else if (count)
-			log_notice("bdev %s: its drive has saved %" PRIu64
-				   " unflushed write%s, and is reset",
-				   disk->bdev.name, count, count == 1 ? "" : "s");
-	}
 }

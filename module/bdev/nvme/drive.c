@@ -78,6 +78,7 @@ static int open_controller(struct nvme_controller *none, void *arg, struct error
 		.traddr = settings->traddr,
 		.queue_count = MIN(settings->num_io_queues ?: UINT32_MAX, reactor_count()),
 		.admin_timeout_us = drive->options.timeout_admin_us,
+		.interrupts = true,
 	};
 	int status = nvme_open(&options, &drive->controller, err);
 

@@ -122,7 +122,7 @@ void pairs_resume_wait(struct drive *drive, int failure);
 unsigned pair_age_wait(struct queue_pair *pair, uint16_t *oldest_cid);
 struct pair_stats pairs_stats_wait(struct drive *drive);
 
-/* disk.c */
+/* cache.c */
 
 /* On any thread. */
 uint64_t disk_count_writes(const struct disk *disk);
@@ -130,6 +130,11 @@ uint64_t disk_count_writes(const struct disk *disk);
 /* With the queue pairs stopped. After the second, none is left: `why` says how they were lost. */
 bool disks_have_unflushed_writes(const struct drive *drive);
 void disks_settle_writes(struct drive *drive, bool are_durable, const char *why);
+
+/* When its last writer has finished, so that a failure can still be kept for that guest. */
+void disk_flush_wait(struct bdev *bdev);
+
+/* disk.c */
 
 /* Brings the disks into line with the namespaces. After the `first` time, it logs what it skips. */
 int disks_scan_wait(struct drive *drive, bool first, struct error *err);

@@ -2,6 +2,7 @@
 #include "initiator.h"
 
 #include <inttypes.h>
+#include <penstock/app.h>
 #include <penstock/env.h>
 #include <string.h>
 #include <sys/param.h>
@@ -270,23 +271,11 @@ int unflushed_check_wait(struct initiator *initiator, struct error *err)
 
 void unflushed_flush_wait(struct initiator_disk *disk)
 {
-	struct bdev *bdev = &disk->bdev;
-	uint64_t count = disk->unflushed ? count_cached(disk) : 0;
+	struct error err;
 
-	if (!count)
-		return;
 	store_once(disk->is_parting, true);
-
-	int rc = bdev_io_wait(list_first(&bdev->descs, struct bdev_desc, link), BDEV_FLUSH, 0, NULL,
-			      0, 0);
-
+	if (disk->unflushed && bdev_last_flush_wait(&disk->bdev, count_cached(disk), &err) &&
+	    app_is_stopping())
+		app_fail_at_exit(&err);
 	store_once(disk->is_parting, false);
-	if (rc == -ENOTCONN)
-		log_warning("bdev %s: its device is away with %" PRIu64
-			    " unflushed write%s, which only this daemon can look for",
-			    bdev->name, count, count == 1 ? "" : "s");
-	else if (rc == -ENOTRECOVERABLE) /* that was meant for a user */
-		bdev_pass_cache_loss(bdev);
-	else if (rc)
-		bdev_cache_lost(bdev, count, "its device did not flush them");
 }
