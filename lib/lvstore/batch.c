@@ -74,12 +74,16 @@ static void write_block(struct mapper *mapper)
 	block_begin(block);
 	for (const struct change *change = batch->changes; change; change = change->next)
 		block_add(block, &change->record.head);
-	batch->iov = (struct iovec){block, sizeof(*block)};
+
+	uint64_t offset = journal_seal(mapper->store, batch->commits);
+	uint32_t blanks = journal_blanks_to_follow(mapper->store);
+
+	batch->iov = (struct iovec){block, (1 + blanks) * sizeof(*block)};
 	batch->is_written = true;
 	submit(mapper, (struct bdev_io){.op = BDEV_WRITE,
 					.flags = batch->flushes.first ? BDEV_IO_FUA : 0,
-					.offset = journal_seal(mapper->store, batch->commits),
-					.length = sizeof(*block),
+					.offset = offset,
+					.length = batch->iov.iov_len,
 					.iov = &batch->iov,
 					.iov_count = 1});
 }

@@ -20,6 +20,7 @@
 #include <penstock/log.h>
 
 #define MAX_PENDING (1U << 24)
+#define JOURNAL_STEP_BLOCKS 64 /* by which the journal grows on a base with holes */
 #define MAX_UNDO (1U << 17)
 #define NEVER_SOILED UINT32_MAX
 #define CLUSTER_OF_CHECKPOINT UINT32_MAX /* in place of a count of references */
@@ -37,6 +38,7 @@ struct undo {
  */
 struct arena {
 	struct meta_block journal_block;
+	struct meta_block blank_blocks[JOURNAL_STEP_BLOCKS - 1]; /* follow it, and are never written */
 	struct superblock super_buffer;
 	uint32_t cluster_refs[FIRST_CLUSTER + MAX_CLUSTERS]; /* a table counts once */
 	uint64_t clusters_taken[MAX_CLUSTERS / 64 + 1];
@@ -85,6 +87,7 @@ struct lvstore {
 	struct checkpoint *checkpoint; /* that is being written, with its picture */
 	struct picture *picture;
 	uint32_t *checkpoint_clusters, checkpoint_cluster_count, next_checkpoint_cluster_count;
+	uint32_t journal_slots_filled; /* from the start of the ring; they are not holes */
 	uint64_t commit_count;
 	uint32_t undo_count;
 	bool repair_due;   /* no record may be written before a checkpoint */
@@ -508,6 +511,7 @@ void store_base_changed_wait(struct lvstore *store); /* it is locked */
 /* journal.c: for the writer. */
 
 uint64_t journal_seal(struct lvstore *store, bool commits); /* returns the block's offset */
+uint32_t journal_blanks_to_follow(struct lvstore *store); /* the block that was sealed last */
 void journal_note_commit(struct lvstore *store);
 void journal_note_no_space(struct lvstore *store); /* for the block that was sealed last */
 bool journal_wants_checkpoint(const struct lvstore *store);

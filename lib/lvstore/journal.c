@@ -23,6 +23,22 @@ uint64_t journal_seal(struct lvstore *store, bool commits)
 	return JOURNAL_OFFSET + (uint64_t)journal_slot(super, index) * META_BLOCK_SIZE;
 }
 
+/*
+ * A write into a hole of a file costs an allocation, and its flush a commit of the file system's own
+ * journal. So a block that breaks new ground takes blank ones along, for its successors to overwrite.
+ */
+uint32_t journal_blanks_to_follow(struct lvstore *store)
+{
+	uint32_t next = journal_slot(&store->super, store->journal_length - 1) + 1;
+
+	if (next <= store->journal_slots_filled || !bdev_of(store->base)->ops->extent_wait)
+		return 0;
+	store->journal_slots_filled =
+		MIN(MIN(round_up(next, JOURNAL_STEP_BLOCKS), store->super.journal.ring),
+		    next + store->journal_end - store->journal_length);
+	return store->journal_slots_filled - next;
+}
+
 void journal_note_commit(struct lvstore *store)
 {
 	store->uncommitted = false;
