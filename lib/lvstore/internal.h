@@ -38,7 +38,8 @@ struct undo {
  */
 struct arena {
 	struct meta_block journal_block;
-	struct meta_block blank_blocks[JOURNAL_STEP_BLOCKS - 1]; /* follow it, and are never written */
+	struct meta_block
+		blank_blocks[JOURNAL_STEP_BLOCKS - 1]; /* follow it, and are never written */
 	struct superblock super_buffer;
 	uint32_t cluster_refs[FIRST_CLUSTER + MAX_CLUSTERS]; /* a table counts once */
 	uint64_t clusters_taken[MAX_CLUSTERS / 64 + 1];
@@ -511,7 +512,7 @@ void store_base_changed_wait(struct lvstore *store); /* it is locked */
 /* journal.c: for the writer. */
 
 uint64_t journal_seal(struct lvstore *store, bool commits); /* returns the block's offset */
-uint32_t journal_blanks_to_follow(struct lvstore *store); /* the block that was sealed last */
+uint32_t journal_blanks_to_follow(struct lvstore *store);   /* the block that was sealed last */
 void journal_note_commit(struct lvstore *store);
 void journal_note_no_space(struct lvstore *store); /* for the block that was sealed last */
 bool journal_wants_checkpoint(const struct lvstore *store);

@@ -24,8 +24,9 @@ uint64_t journal_seal(struct lvstore *store, bool commits)
 }
 
 /*
- * A write into a hole of a file costs an allocation, and its flush a commit of the file system's own
- * journal. So a block that breaks new ground takes blank ones along, for its successors to overwrite.
+ * A write into a hole of a file costs an allocation, and its flush a commit of the file system's
+ * own journal. So a block that breaks new ground takes blank ones along, for its successors to
+ * overwrite.
  */
 uint32_t journal_blanks_to_follow(struct lvstore *store)
 {

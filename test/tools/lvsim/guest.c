@@ -2,14 +2,15 @@
  * model. */
 #include "sim.h"
 
-#include "lib/lvstore/internal.h"
+#include "lib/lvstore/mapper.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 #define MAX_DEPTH 12
-#define CROWDED_VALUES 10 /* a sector with so many gets a read or a flush instead of a write */
+#define ROUNDS_PER_SECOND 300 /* for the store's timer */
+#define CROWDED_VALUES 10     /* a sector with so many gets a read or a flush instead of a write */
 #define MAX_REQUEST_SECTORS ((USED_CLUSTERS - 1) * MAX_CLUSTER_SECTORS)
 
 static struct request {
@@ -267,6 +268,8 @@ static unsigned submit_one(struct poller *poller)
 
 	(void)poller;
 	watch_for_repair();
+	if (random_one_in(ROUNDS_PER_SECOND))
+		running_store->mapper->settle_timer.expired(&running_store->mapper->settle_timer);
 	if (!request->volume && volume->desc && !volume->closing && !device_crashed() &&
 	    (!volume->read_only || random_one_in(4)))
 		submit(request, volume);

@@ -39,7 +39,7 @@ uint64_t __wrap_env_ticks_to_ns(uint64_t ticks); /* NOLINT */
 void __wrap_fiber_share_wait(void) /* NOLINT */
 {
 	if (random_one_in(16))
-		guests_pass_time_wait(1);
+		guests_pass_time_wait(random_below(8 << random_below(5)));
 }
 
 uint64_t __wrap_env_ticks_to_ns(uint64_t ticks) /* NOLINT */
