@@ -107,8 +107,15 @@ bool connection_is_alive(const struct vhost_connection *connection)
 	return poll(&(struct pollfd){connection->fd, POLLRDHUP, 0}, 1, 0) == 0;
 }
 
-/* Returns false where the front end has gone instead, or we are closing. */
-static bool next_message_wait(struct vhost_connection *connection)
+static bool has_message(const struct vhost_connection *connection)
+{
+	char byte;
+
+	return recv(connection->fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT) > 0;
+}
+
+/* Returns false where the front end has gone instead. */
+static bool arrival_wait(struct vhost_connection *connection)
 {
 	struct vhost_device *device = connection->device;
 	int events;
@@ -120,11 +127,14 @@ static bool next_message_wait(struct vhost_connection *connection)
 		vhost_device_resume_wait(device);
 		vhost_device_unlock(device);
 	}
+	return events > 0 && has_message(connection);
+}
 
-	char byte;
-
-	return events > 0 && !device->ref.going && !peer_is_lost(&connection->peer) &&
-	       recv(connection->fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT) > 0;
+/* Messages come in bursts, which need no trip through epoll. Receiving shares the thread. */
+static bool next_message_wait(struct vhost_connection *connection)
+{
+	return (has_message(connection) || arrival_wait(connection)) &&
+	       !connection->device->ref.going && !peer_is_lost(&connection->peer);
 }
 
 /* The in-flight records stay as they are, for a front end that comes back with them. */

@@ -34,6 +34,8 @@ struct front_end {
 	int socket, files[FILES];
 	bool scsi, packed, dropped;
 	uint16_t offered[RINGS];
+	char replies[4 * KiB];
+	size_t reply_bytes;
 };
 
 struct packet {
@@ -116,27 +118,49 @@ static void send_wait(struct front_end *front, struct fuzz_input *input, uint32_
 				 fds, fd_count, WAIT_FOREVER) < 0;
 }
 
-/* Returns once all that was sent has been handled. Every reply must be well-formed. */
+/* Takes what has come with one call, in which the kernel closes any descriptor. */
+static void receive_wait(struct front_end *front)
+{
+	ssize_t count = -1;
+
+	if (fd_wait(front->socket, POLLIN, WAIT_FOREVER) > 0)
+		count = read(front->socket, front->replies + front->reply_bytes,
+			     sizeof(front->replies) - front->reply_bytes);
+	front->dropped = count <= 0;
+	front->reply_bytes += MAX(count, 0);
+}
+
+/* Returns false where no whole reply is there. Every reply must be well-formed. */
+static bool take_reply(struct front_end *front, struct vhost_header *header)
+{
+	if (front->reply_bytes < sizeof(*header))
+		return false;
+	memcpy(header, front->replies, sizeof(*header));
+	FUZZ_CHECK(header->flags == (VHOST_VERSION | VHOST_IS_REPLY));
+	FUZZ_CHECK(header->size <= sizeof(union vhost_payload));
+
+	size_t size = sizeof(*header) + header->size;
+
+	if (front->reply_bytes < size)
+		return false;
+	front->reply_bytes -= size;
+	memmove(front->replies, front->replies + size, front->reply_bytes);
+	return true;
+}
+
+/* Returns once all that was sent has been handled. */
 static void settle_wait(struct front_end *front)
 {
-	struct packet reply = {0};
-	unsigned fd_count = 0;
-	int fd = -1;
+	struct vhost_header header;
 
 	send_wait(front, &(struct fuzz_input){0}, VHOST_GET_QUEUE_NUM, 0);
-	while (!front->dropped && reply.header.request != VHOST_GET_QUEUE_NUM) {
-		front->dropped = socket_receive_wait(front->socket, &reply, sizeof(reply.header),
-						     &fd, &fd_count, 1, WAIT_FOREVER);
-		close_fd(&fd);
-		fd_count = 0;
-		if (front->dropped)
+	while (!front->dropped) {
+		if (!take_reply(front, &header))
+			receive_wait(front);
+		else if (header.request == VHOST_GET_QUEUE_NUM)
 			return;
-		FUZZ_CHECK(reply.header.flags == (VHOST_VERSION | VHOST_IS_REPLY));
-		FUZZ_CHECK(reply.header.size <= sizeof(reply.payload));
-		FUZZ_CHECK(!socket_receive_wait(front->socket,
-						(char *)&reply + sizeof(reply.header),
-						reply.header.size, NULL, NULL, 0, WAIT_FOREVER));
 	}
+	FUZZ_CHECK(front->reply_bytes < sizeof(header) || take_reply(front, &header));
 }
 
 static void send_any_wait(struct front_end *front)
@@ -250,7 +274,7 @@ static void plug_in(struct front_end *front)
 /* The controller closes its end last of all. */
 static void hang_up_wait(struct front_end *front)
 {
-	char bytes[256];
+	char bytes[4 * KiB];
 
 	shutdown(front->socket, SHUT_WR);
 	while (fd_wait(front->socket, POLLIN, WAIT_FOREVER) > 0 &&
