@@ -44,7 +44,7 @@ static int read_all(int fd, struct config_text *text, struct error *err)
 
 static bool has_at(const struct config_text *text, size_t offset, const char *word)
 {
-	return range_fits(offset, strlen(word), text->length) &&
+	return offset < text->length && range_fits(offset, strlen(word), text->length) &&
 	       !memcmp(text->bytes + offset, word, strlen(word));
 }
 

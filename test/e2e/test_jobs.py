@@ -139,10 +139,10 @@ def test_ctrl_c_cancels_its_own_job_only(daemon):
     with on_terminal(daemon, *inflate) as first:
         first.await_text(rb"job 1 \[")
         with (
-            on_terminal(daemon, *inflate) as second,
             running(daemon, "bdev_copy", src_name="other", dst_name="to", mbytes_per_sec=1),
+            on_terminal(daemon, *inflate) as second,
         ):
-            second.await_text(rb"job \d \[")
+            second.await_text(rb"job 3 \[")
             second.press_ctrl_c()
             second.await_text(rb"was cancelled")
             assert second.process.wait(TIMEOUT_S) == 128 + signal.SIGINT
