@@ -12,7 +12,7 @@ import pytest
 from harness.back_ends import Puppet
 from harness.blk import attach_blk
 from harness.daemon import RpcError
-from harness.host import frozen, lingering_socket
+from harness.host import lingering_socket
 from harness.layout import Layout
 from harness.memory import GIB, MIB, Region
 from harness.serving import serve_blk
@@ -163,7 +163,7 @@ def test_a_write_whose_memory_is_lost_while_it_waits_is_not_sent(stage):
 def test_a_descriptor_that_is_slow_to_close_keeps_no_call_waiting(stage, way):
     puppet, _ = stage.attach()
     with socket.socket(fileno=os.dup(puppet.backend_fd)) as back, lingering_socket() as slow:
-        with frozen(stage.daemon):
+        with stage.daemon.frozen():
             channel = back if way == "back" else puppet.channel.socket
             socket.send_fds(channel, [bytes(12)], [slow.fileno()])
             slow.close()

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from harness.host import frozen, lingering_socket
+from harness.host import lingering_socket
 from harness.nvme_host import serve_nvme
 from harness.serving import create_bdev, serve_blk
 from harness.wait import wait_until
@@ -19,7 +19,7 @@ BAD_MESSAGES = {"vhost": struct.pack("<3I", 1, 2, 0), "vfio": struct.pack("<2H3I
 def test_a_socket_that_lingers(daemon, protocol, place):
     path = (serve_blk if protocol == "vhost" else serve_nvme)(daemon, create_bdev(daemon))
     with socket.socket(socket.AF_UNIX) as connection, lingering_socket() as slow:
-        with frozen(daemon):  # so that its close is the last
+        with daemon.frozen():  # so that its close is the last
             connection.connect(str(path))
             if place == "unread":
                 connection.sendall(BAD_MESSAGES[protocol])

@@ -9,7 +9,6 @@ import pytest
 from harness.blk import attach_blk
 from harness.config import malloc, write_config
 from harness.daemon import DaemonError
-from harness.host import frozen
 from harness.lvol import store_tool
 from harness.memory import MIB
 from harness.nvme_host import NQN, add_namespace, serve_nvme
@@ -71,7 +70,7 @@ def test_a_hung_device_is_named_and_everything_else_is_stopped(start_daemon, kin
     with attach_scsi(serve_scsi(daemon, bdev, beside)) as disk:
         disk.read(0, 512)
         before = flushes()
-        with frozen(hung):
+        with hung.frozen():
             write = disk.submit_write(0, DATA)
             wait_until(lambda: requests_in_flight(daemon), "the write to be fetched")
             daemon.process.terminate()
@@ -87,7 +86,7 @@ def test_a_hung_device_is_named_and_everything_else_is_stopped(start_daemon, kin
 def test_an_idle_drive_that_does_not_shut_down_is_named(start_daemon):
     daemon, hung = start_daemon("--stop-timeout", "1"), start_daemon()
     attach_to(daemon, hung, "nvme", create_bdev(hung), "Hung")
-    with frozen(hung):
+    with hung.frozen():
         daemon.process.terminate()
         assert daemon.wait() == 1
     assert "the shutdown of NVMe controller Hung" in daemon.log

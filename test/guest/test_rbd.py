@@ -16,7 +16,6 @@ from harness.blk import attach_blk
 from harness.ceph import POOL, Ceph
 from harness.daemon import RpcError
 from harness.disk import DiskError
-from harness.host import frozen
 from harness.layout import Layout
 from harness.load import Load
 from harness.memory import GIB, Region
@@ -174,7 +173,7 @@ def test_a_second_writer_waits_for_the_lock_and_is_told_who_has_it(ceph, start_d
     wait_until(lambda: not ceph.lock_holders(image), "the lock to be released")
 
 
-def test_a_store_holds_the_lock_and_its_successor_breaks_it(ceph, daemon):
+def test_a_store_holds_the_lock_and_its_successor_breaks_it(ceph, daemon, start_daemon):
     """Ceph alone would keep the dead daemon's watch, and so its lock, for the whole test."""
     image = ceph.create_image("store", 64)
     config = options(ceph, client_notify_timeout="3600")
@@ -187,6 +186,10 @@ def test_a_store_holds_the_lock_and_its_successor_breaks_it(ceph, daemon):
     with pytest.raises(AssertionError, match="Read-only file system"):
         ceph.rbd("bench", "--io-type=write", "--io-total=4K", image)
     [holder] = ceph.lock_holders(image)
+    second = start_daemon()
+    create(second, image, config=config)
+    assert f"in use by process {daemon.pid}" in second.log
+    assert (second.rpc("bdev_lvol_get_lvstores"), ceph.lock_holders(image)) == ([], [holder])
     daemon.kill()
     daemon.start()
     create(daemon, image, config=config)
@@ -213,7 +216,7 @@ def test_after_a_blocklisting_only_the_image_that_was_taken_fails(ceph, start_da
         [holder] = ceph.lock_holders("taken")
         with Load(busy, size=MIB) as load:
             load.wait_for_progress(20)
-            with frozen(daemon):
+            with daemon.frozen():
                 ceph.blocklist(holder["address"])
                 # It comes and goes, so the lock is free again when the daemon looks.
                 with attach_blk(

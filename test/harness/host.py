@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import struct
 from collections.abc import Iterable, Iterator
@@ -55,16 +54,6 @@ def own_memory_bytes(daemon: Daemon) -> int:
     return sum(
         int(line.split()[1]) << 10 for line in lines if line.startswith(("RssAnon", "VmPTE"))
     )
-
-
-@contextmanager
-def frozen(daemon: Daemon) -> Iterator[None]:
-    os.kill(daemon.pid, signal.SIGSTOP)
-    os.waitid(os.P_PID, daemon.pid, os.WSTOPPED | os.WNOWAIT)
-    try:
-        yield
-    finally:
-        os.kill(daemon.pid, signal.SIGCONT)
 
 
 @contextmanager
