@@ -96,6 +96,22 @@ def test_no_flush_fails_where_nothing_was_lost(daemon, remote):
         assert daemon.log.count("unflushed") == 2
 
 
+def test_a_store_tells_its_guest_and_goes_on(daemon, remote):
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name=remote.bdev, lvs_name="s", cluster_sz=MIB)
+    daemon.rpc("bdev_lvol_create", lvs_name="s", lvol_name="v", size_in_mib=4, thin_provision=True)
+    with attach_blk(serve_blk(daemon, "s/v")) as disk:
+        disk.write(0, b"o" * len(DATA))
+        disk.flush()
+        disk.write(0, DATA)
+        remote.restart(losing=image_path(remote.back).read_bytes().index(DATA))
+        with pytest.raises(DiskError):
+            disk.flush()
+        disk.write(MIB, DATA)
+        disk.flush()
+        assert disk.read(MIB, len(DATA)) == DATA
+        daemon.stop()
+
+
 def test_a_stop_flushes_and_passes_an_untold_loss_to_the_next_daemon(daemon, remote):
     with attach_blk(serve_blk(daemon, remote.bdev)) as disk:
         disk.write(0, DATA)

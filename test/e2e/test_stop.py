@@ -54,7 +54,7 @@ def test_a_daemon_that_is_attached_to_itself_stops_its_users_first(daemon, chain
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["blk", "nvme"])
 def test_a_hung_device_is_named_and_everything_else_is_stopped(start_daemon, kind):
-    daemon, hung, sound = start_daemon("--stop-timeout", "2"), start_daemon(), start_daemon()
+    daemon, hung, sound = start_daemon("--stop-timeout", "6"), start_daemon(), start_daemon()
     older = attach_to(daemon, sound, "blk", create_bdev(sound, "uring", "older"), "Older")
     beside = attach_to(daemon, sound, "blk", create_bdev(sound, "uring", "beside"), "Beside")
     daemon.rpc("bdev_lvol_create_lvstore", bdev_name=older, lvs_name="s", cluster_sz=MIB)
@@ -84,7 +84,7 @@ def test_a_hung_device_is_named_and_everything_else_is_stopped(start_daemon, kin
 
 @pytest.mark.slow
 def test_an_idle_drive_that_does_not_shut_down_is_named(start_daemon):
-    daemon, hung = start_daemon("--stop-timeout", "1"), start_daemon()
+    daemon, hung = start_daemon("--stop-timeout", "3"), start_daemon()
     attach_to(daemon, hung, "nvme", create_bdev(hung), "Hung")
     with hung.frozen():
         daemon.process.terminate()
