@@ -325,7 +325,9 @@ void bdev_submit_for(struct bdev_channel *channel, struct bdev_io *io,
 /* The most bytes that one command should move, for its rate limits not to make others time out. */
 uint64_t bdev_longest_command(const struct bdev *bdev, enum bdev_op op);
 
-/* One request from a fiber, which a reactor carries out. `buffer` may be NULL for ops with no data.
+/*
+ * One request from a fiber, which a reactor carries out. `buffer` may be NULL for ops with no data.
+ * A flush does not wait for a rate limit.
  */
 int bdev_io_wait(struct bdev_desc *desc, enum bdev_op op, unsigned flags, void *buffer,
 		 uint64_t offset, uint64_t length);
@@ -336,9 +338,8 @@ int bdev_io_for_wait(const struct bdev_io *parent, struct bdev_desc *desc, enum 
 
 /*
  * Holds back new requests, and returns when all earlier ones have completed, whatever rate limit
- * they were waiting for. One fiber at a time
- * has a bdev paused. It holds or has opened the bdev, and until it resumes it must not open, close,
- * activate, resize or remove it.
+ * they were waiting for. One fiber at a time has a bdev paused. It holds or has opened the bdev,
+ * and until it resumes it must not open, close, activate, resize or remove it.
  */
 void bdev_pause_wait(struct bdev *bdev);
 void bdev_resume_wait(struct bdev *bdev);
