@@ -276,8 +276,10 @@ static int prepare(struct lvstore *store, struct error *err)
 	store->free_count = super->cluster_count;
 	store->lowest_free_cluster = store->lowest_dirty_cluster = FIRST_CLUSTER;
 	store->arena = lazy_map(sizeof(*store->arena));
-	if (!store->arena || mapper_start(store) < 0)
-		return error_set(err, -ENOMEM, "no address space is left for its maps");
+	if (!store->arena || mapper_start(store) < 0) {
+		error_set(err, -ENOMEM, "no address space is left for its maps");
+		return -ENOMEM;
+	}
 	map_init(store);
 	journal_lift_limits(store);
 	return 0;
