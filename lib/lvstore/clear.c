@@ -88,12 +88,14 @@ static bool stock_is_low(struct lvstore *store)
 	return store->lowest_dirty_cluster < end;
 }
 
+/* A cache that is lost while the store opens may have had the record that freed a cluster. */
 bool clear_is_wanted(struct lvstore *store)
 {
 	bool is_asked_for = store->to_clear_count && store->super.clear != LVSTORE_CLEAR_NONE;
 	bool rests = list_is_linked(&store->mapper->clearing_rest.link);
 
-	return !load_once(store->read_only) &&
+	return !load_once(store->read_only) && !store_has_new_losses(store) &&
+	       !store->journal_is_lost &&
 	       (is_asked_for || (!rests && (store->to_clear_count || stock_is_low(store)))) &&
 	       most_at_once(store);
 }

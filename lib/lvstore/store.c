@@ -173,6 +173,7 @@ int lvstore_destroy_wait(struct lvstore *store, struct error *err)
 
 	store->read_only = false;
 	store->losses_absorbed = store_cache_losses(store);
+	store->journal_is_lost = false;
 
 	int rc = erase_superblocks_wait(store, err);
 
@@ -183,9 +184,10 @@ int lvstore_destroy_wait(struct lvstore *store, struct error *err)
 	else
 		store->read_only = true;
 	mapper_release_wait(store);
-	while (store->super.clear != LVSTORE_CLEAR_NONE && store->to_clear_count &&
-	       !load_once(store->read_only))
-		clear_round_wait(store);
+	for (uint32_t left = UINT32_MAX;
+	     store->super.clear != LVSTORE_CLEAR_NONE && store->to_clear_count < left;
+	     clear_round_wait(store))
+		left = store->to_clear_count;
 	dismantle_wait(store);
 	return rc;
 }
