@@ -4,7 +4,7 @@
 #include <penstock/iov.h>
 #include <string.h>
 
-#define SHORT_CHAIN 3
+#define SHORT_CHAIN 4
 #define LOOK_AHEAD 32 /* descriptors */
 
 static const char outside_memory[] = "a descriptor points outside the guest's memory";
@@ -60,6 +60,19 @@ static __attribute__((noinline)) bool add_any_buffer(struct virtq *queue,
 	return true;
 }
 
+/* The list has grown to `count`, by segments of that many bytes in one direction. */
+static ALWAYS_INLINE void count_segments(struct virtq_request *request, unsigned count,
+					 uint64_t bytes, bool writable)
+{
+	request->count = count;
+	if (writable) {
+		request->writable_bytes += bytes;
+	} else {
+		request->readable_count = count;
+		request->readable_bytes += bytes;
+	}
+}
+
 static ALWAYS_INLINE bool add_buffer(struct virtq *queue, struct virtq_request *request,
 				     struct descriptor descriptor, bool packed)
 {
@@ -71,13 +84,7 @@ static ALWAYS_INLINE bool add_buffer(struct virtq *queue, struct virtq_request *
 		return add_any_buffer(queue, request, descriptor, writable);
 	if (!count)
 		prefetch_header(request);
-	request->count = count + 1;
-	if (writable) {
-		request->writable_bytes += length_of(descriptor);
-	} else {
-		request->readable_count = count + 1;
-		request->readable_bytes += length_of(descriptor);
-	}
+	count_segments(request, count + 1, length_of(descriptor), writable);
 	return true;
 }
 
@@ -119,6 +126,36 @@ static ALWAYS_INLINE bool read_entry(struct virtq *queue, const struct table *ta
 	return true;
 }
 
+/*
+ * Follows a split chain for as long as its buffers go the way of the last one, lie in the window
+ * and have a successor. Returns the first descriptor that it has not added.
+ */
+static ALWAYS_INLINE struct descriptor add_run(const struct virtq *queue,
+					       struct virtq_request *request,
+					       const struct table *table,
+					       struct descriptor descriptor)
+{
+	const struct guest_region window = queue->window;
+	struct iovec *iov = request->iov + request->count, *end = request->iov + request->capacity;
+	bool writable = request->writable_bytes;
+	uint16_t flags = VRING_DESC_F_NEXT | (writable ? VRING_DESC_F_WRITE : 0);
+	uint64_t bytes = 0;
+
+	for (; iov < end && flags_of(descriptor, false) == flags; iov++) {
+		size_t next = split_next_of(descriptor);
+
+		if (next >= table->size || !in_window(&window, descriptor, iov))
+			break;
+		bytes += length_of(descriptor);
+		/* Each step must wait for the one before, but drivers mostly link in order. */
+		prefetch_for_read((void *)((uintptr_t)table->host +
+					   (next + LOOK_AHEAD) * sizeof(descriptor)));
+		descriptor = read_descriptor(table->host, next);
+	}
+	count_segments(request, iov - request->iov, bytes, writable);
+	return descriptor;
+}
+
 bool chain_add_split(struct virtq *queue, struct virtq_request *request, struct descriptor head)
 {
 	struct table table = {.host = queue->areas.descriptors, .size = queue->size};
@@ -140,25 +177,20 @@ bool chain_add_split(struct virtq *queue, struct virtq_request *request, struct 
 		} else if (!(flags & VRING_DESC_F_NEXT)) {
 			return true;
 		}
-		/* Each step must wait for the one before, but drivers mostly link in order. */
-		if (steps >= SHORT_CHAIN)
-			prefetch_for_read((void *)((uintptr_t)table.host +
-						   (next + LOOK_AHEAD) * sizeof(descriptor)));
 		if (!read_entry(queue, &table, next, &descriptor))
 			return false;
+		if (request->count >= SHORT_CHAIN && table.host)
+			descriptor = add_run(queue, request, &table, descriptor);
 	}
 	return set_fault(queue, too_long);
 }
 
-bool chain_add_packed(struct virtq *queue, struct virtq_request *request,
-		      struct descriptor descriptor)
+static __attribute__((noinline)) bool
+add_packed_table(struct virtq *queue, struct virtq_request *request, struct descriptor descriptor)
 {
-	uint16_t flags = flags_of(descriptor, true);
 	struct table table;
 
-	if (!(flags & VRING_DESC_F_INDIRECT))
-		return add_buffer(queue, request, descriptor, true);
-	if (flags & VRING_DESC_F_NEXT)
+	if (flags_of(descriptor, true) & VRING_DESC_F_NEXT)
 		return set_fault(queue, "an indirect descriptor has a successor");
 	if (!open_table(queue, descriptor, &table))
 		return false;
@@ -169,6 +201,14 @@ bool chain_add_packed(struct virtq *queue, struct virtq_request *request,
 		    !add_buffer(queue, request, descriptor, true))
 			return false;
 	return true;
+}
+
+bool chain_add_packed(struct virtq *queue, struct virtq_request *request,
+		      struct descriptor descriptor)
+{
+	if (flags_of(descriptor, true) & VRING_DESC_F_INDIRECT)
+		return add_packed_table(queue, request, descriptor);
+	return add_buffer(queue, request, descriptor, true);
 }
 
 unsigned virtq_slice(struct virtq *queue, const struct virtq_request *request, uint64_t skip,

@@ -42,29 +42,34 @@ bool packed_has_requests(const struct virtq *queue)
  * Takes a request of any shape from `position`, and copies each of its descriptors to the record of
  * a slot: completions will overwrite them in the ring. Leaves the slots on the free stack.
  */
-static bool take_any(struct virtq *queue, struct virtq_request *request, uint16_t position,
-		     struct descriptor descriptor, uint32_t free_count)
+static __attribute__((noinline)) bool take_any(struct virtq *queue, struct virtq_request *request,
+					       uint16_t position, struct descriptor descriptor,
+					       uint32_t free_count)
 {
-	uint16_t slot = request->slot;
+	struct virtq_record *records = queue->records->slots;
+	const uint16_t *free_slot = queue->free_slots + free_count - 1;
+	size_t index = packed_index(position), slot = request->slot;
+	uint32_t span = 1;
 
 	chain_begin(request);
-	for (request->span = 1;; request->span++) {
-		struct virtq_record *record = &queue->records->slots[slot];
-
-		record->descriptor = descriptor;
+	for (;; span++) {
+		records[slot].descriptor = descriptor;
 		if (!chain_add_packed(queue, request, descriptor))
 			return false;
 		if (!(flags_of(descriptor, true) & VRING_DESC_F_NEXT))
 			break;
-		if (request->span == free_count)
+		if (span == free_count)
 			return set_fault(queue,
 					 "a descriptor chain is longer than the ring has room for");
-		record->next_slot = queue->next_slots[slot] =
-			queue->free_slots[free_count - request->span - 1];
-		slot = queue->next_slots[slot];
-		position = packed_advance(position, 1, queue->size);
-		descriptor = read_descriptor(queue->areas.descriptors, packed_index(position));
+
+		uint16_t next_slot = *--free_slot;
+
+		records[slot].next_slot = queue->next_slots[slot] = next_slot;
+		slot = next_slot;
+		index = index + 1 < queue->size ? index + 1 : 0;
+		descriptor = read_descriptor(queue->areas.descriptors, index);
 	}
+	request->span = span;
 	request->id = packed_id_of(descriptor);
 	return true;
 }

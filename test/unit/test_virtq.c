@@ -199,19 +199,21 @@ TEST_BOTH_RINGS(scattered_requests_of_any_length_keep_their_own_lists)
 	tear_down_wait();
 }
 
-TEST_BOTH_RINGS(long_tables_make_short_batches)
+TEST_BOTH_RINGS(long_chains_make_short_batches)
 {
-	enum { COUNT = 30, FULL = (VIRTQ_BATCH_DESCRIPTORS + COUNT - 1) / COUNT };
+	enum { COUNT = 40, FULL = (VIRTQ_BATCH_DESCRIPTORS + COUNT - 1) / COUNT };
 
-	set_up(driver_create(64, packed, false, 0));
-	for (int i = 0; i < FULL + 2; i++)
-		offer_scattered(COUNT, true, true);
-	CHECK_EQ(fetch(VIRTQ_BATCH), FULL);
-	CHECK(!queue.caught_up);
-	CHECK_EQ(fetch(VIRTQ_BATCH), 2);
-	CHECK_EQ(queue.caught_up, packed);
-	drain();
-	tear_down_wait();
+	for (int indirect = 0; indirect < 2; indirect++) {
+		set_up(driver_create(512, packed, false, 0));
+		for (int i = 0; i < FULL + 2; i++)
+			CHECK(offer_scattered(COUNT, true, indirect));
+		CHECK_EQ(fetch(VIRTQ_BATCH), FULL);
+		CHECK(!queue.caught_up);
+		CHECK_EQ(fetch(VIRTQ_BATCH), 2);
+		CHECK_EQ(queue.caught_up, packed);
+		drain();
+		tear_down_wait();
+	}
 }
 
 /* Reads an offer's table again by the letter of the specification. False if it is malformed. */
@@ -257,7 +259,7 @@ static void change_entry(struct raw_descriptor *entry, unsigned change)
 
 TEST_BOTH_RINGS(every_bit_of_a_scattered_table_means_what_the_specification_says)
 {
-	enum { COUNT = 6, CHANGES = 8 * sizeof(struct raw_descriptor) + 2 };
+	enum { COUNT = 8, CHANGES = 8 * sizeof(struct raw_descriptor) + 2 };
 	unsigned faults = 0;
 
 	set_up(driver_create(1, packed, false, 0));
