@@ -201,7 +201,8 @@ TEST_BOTH_RINGS(scattered_requests_of_any_length_keep_their_own_lists)
 
 TEST_BOTH_RINGS(long_chains_make_short_batches)
 {
-	enum { COUNT = 40, FULL = (VIRTQ_BATCH_DESCRIPTORS + COUNT - 1) / COUNT };
+	/* The longest table that the driver keeps apart from the next. */
+	enum { COUNT = 31, FULL = (VIRTQ_BATCH_DESCRIPTORS + COUNT - 1) / COUNT };
 
 	for (int indirect = 0; indirect < 2; indirect++) {
 		set_up(driver_create(512, packed, false, 0));
