@@ -109,7 +109,8 @@ static void settle_timer_expired(struct timer *timer)
 {
 	struct mapper *mapper = container_of(timer, struct mapper, settle_timer);
 
-	mapper->settle_timer_expired = is_unsettled(mapper->store);
+	/* During a hold the state is the holder's, and the turn after it will look. */
+	mapper->settle_timer_expired = mapper->hold == HOLD_GRANTED || is_unsettled(mapper->store);
 	defer(&mapper->turn);
 }
 
