@@ -301,6 +301,14 @@ static bool is_time_to_look(const struct reactor *reactor)
 		       reactor->idle_look_period_ticks;
 }
 
+/* Each empty poll takes away a line that a guest is about to write, so haste slows the guest. */
+static void relax(void)
+{
+#ifdef __x86_64__
+	__builtin_ia32_pause();
+#endif
+}
+
 void reactor_run(void)
 {
 	struct reactor *reactor = reactor_self();
@@ -324,6 +332,8 @@ void reactor_run(void)
 		work += run_timers(reactor);
 		run_deferred();
 		work += run_pollers(reactor);
+		if (!work && !list_is_empty(&reactor->pollers))
+			relax();
 		advance_clock(reactor, work);
 		spin_end_round(work);
 	}
