@@ -4,11 +4,13 @@
 # Keeps the input of a finding in the build's folder. Give its path to the target to repeat it.
 run_fuzzer() {
 	local log=$scratch/$1.log options=(-seed=1 -max_total_time="${PENSTOCK_FUZZ_S:-5}")
-	[[ ! -v PENSTOCK_FUZZ_RUNS ]] || options=(-seed=1 -runs="$PENSTOCK_FUZZ_RUNS")
+	options+=(-len_control=0)
+	# A long run has time to grow its inputs from short ones, which are several times as quick.
+	[[ ! -v PENSTOCK_FUZZ_RUNS ]] || options=(-seed=1 -runs="$PENSTOCK_FUZZ_RUNS" -len_control=200)
 	# Of two inputs that reach as far, the quicker is mutated more often.
 	options+=(-entropic_scale_per_exec_time=1)
 	[[ ! -f test/fuzz/$1.dict ]] || options+=(-dict="test/fuzz/$1.dict")
-	if ! "$PENSTOCK_BUILD/fuzz/$1" "${options[@]}" -timeout=120 -len_control=0 \
+	if ! "$PENSTOCK_BUILD/fuzz/$1" "${options[@]}" -timeout=120 \
 		-artifact_prefix="$PENSTOCK_BUILD/fuzz/$1-" > "$log" 2>&1; then
 		tail -n 80 "$log"
 		return 1
