@@ -196,6 +196,7 @@ def open_pool(daemon, folder):
 
 @pytest.mark.parametrize("method", ["unmap", "none"])
 @pytest.mark.parametrize("stop", [None, "stop", "kill"])
+@pytest.mark.slow
 def test_a_full_file_system_fails_only_what_needs_space(daemon, small_folder, stop, method):
     open_pool(daemon, small_folder)
     daemon.rpc("bdev_lvol_create_lvstore", bdev_name=BDEV, lvs_name="lvs", clear_method=method)

@@ -128,7 +128,7 @@ static void run_until_crash_wait(struct lvstore *store)
 {
 	unsigned pace = 8 << random_below(5);
 
-	device_arm(random_crash(), random_below(random_one_in(200) ? 8000 : 16 << random_below(7)));
+	device_arm(random_crash(), random_below(random_one_in(200) ? 8000 : 8 << random_below(7)));
 	device_trouble(random_one_in(2) ? 8 << random_below(5) : 0);
 	guests_start(store);
 	while (!device_crashed() && !random_one_in(100)) {

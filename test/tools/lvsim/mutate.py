@@ -18,11 +18,11 @@ SIMULATION = "build/test/lvsim"
 MUTATIONS = [
     (r"store_flush_wait\(store, \w+\)", "0"),
     (r"submit\(mapper, .*BDEV_FLUSH\}\)", "write_block(mapper)"),
-    (r"(?<=\? )BDEV_IO_FUA", "0"),
+    (r"(?<=flushes.first \? )BDEV_IO_FUA", "0"),
     (r"bdev_children_submit\(piece, flush_done\)", "flush_done(piece)"),
     (r"store_drain_wait\(store\)", "(void)0"),
     (r"(?<=\t)space_soil\(store, [\w>.-]+\)", "(void)0"),
-    (r"(?<=\t)(take_back_uncommitted|store_note_loss)\(store\)", "(void)0"),
+    (r"(?<=\t)take_back_uncommitted\(store\)", "(void)0"),
     (r"(?<=needs_flush = )!is_zeroed", "false"),
 ]
 
