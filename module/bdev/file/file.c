@@ -277,7 +277,11 @@ static int open_image(void *arg)
 
 static void describe_image(struct bdev *bdev, const struct image *image)
 {
-	bdev_set_origin(bdev, &image->origin, sizeof(image->origin));
+	const struct image_origin *origin = &image->origin;
+
+	/* The inode's number alone passes to the next file that is made. */
+	if (origin->birth_s || origin->attachment || !uuid_is_null(origin->handle))
+		bdev_set_origin(bdev, origin, sizeof(*origin));
 	bdev->block_size = image->block_size;
 	bdev->physical_block_size = image->physical_block_size;
 	bdev->limits.alignment = image->alignment;

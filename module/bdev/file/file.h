@@ -16,6 +16,7 @@
 struct image_origin {
 	uint64_t device, inode, birth_s, birth_ns;
 	uint64_t attachment; /* of a block device */
+	uuid_t handle;	     /* a hash of its file handle, which NFS has in place of a birth */
 };
 
 /* An open file. Constant once opened, so any thread may use it. */

@@ -166,11 +166,19 @@ static void name_cache(struct image *image, const struct stat *status)
 
 static void find_origin(struct image *image, const struct stat *status)
 {
+	AUTO_FREE struct file_handle *handle = zalloc(sizeof(*handle) + MAX_HANDLE_SZ);
 	struct statx extra = {0};
+	int mount;
 
 	statx(image->fd, "", AT_EMPTY_PATH, STATX_BTIME, &extra);
-	image->origin = (struct image_origin){status->st_dev, status->st_ino,
-					      extra.stx_btime.tv_sec, extra.stx_btime.tv_nsec, 0};
+	image->origin = (struct image_origin){.device = status->st_dev,
+					      .inode = status->st_ino,
+					      .birth_s = extra.stx_btime.tv_sec,
+					      .birth_ns = extra.stx_btime.tv_nsec};
+	handle->handle_bytes = MAX_HANDLE_SZ;
+	if (!name_to_handle_at(image->fd, "", handle, &mount, AT_EMPTY_PATH))
+		uuid_generate_sha1(image->origin.handle, (uuid_t){0},
+				   (const char *)handle->f_handle, handle->handle_bytes);
 	if (S_ISBLK(status->st_mode))
 		ioctl(image->fd, BLKGETDISKSEQ, &image->origin.attachment);
 }
