@@ -138,6 +138,7 @@ struct bdev {
 	bool native_fua;	      /* `submit` honours BDEV_IO_FUA on a write */
 	bool read_only;		      /* changed by bdev_set_read_only_wait() */
 	bool exclusive;		      /* while it is active, no other process can activate it */
+	bool is_unchosen;	      /* it was found in a place, and so replaces no missing disk */
 	int numa_node;		      /* or ENV_ANY_NODE */
 	unsigned child_count;	      /* that one piece can have; see bdev_piece.h */
 	struct bdev_limits limits;

@@ -54,6 +54,9 @@ void config_suspend(struct config_object *object, const char *why);
 const json_t *config_pending(const struct config_kind *kind, const char *name);
 void config_drop_pending(const struct config_kind *kind, const char *name);
 
+/* Whether that pending call is being made at this moment. */
+bool config_is_restoring(const struct config_kind *kind, const char *name);
+
 /* For `save`. Takes over the reference to `params`, which may be NULL. */
 void config_call(json_t *calls, const char *method, json_t *params);
 

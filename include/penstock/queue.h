@@ -92,6 +92,9 @@ int queue_group_init(struct queue_group *group, const char *name, const char *cp
 		     struct error *err);
 void queue_group_destroy(struct queue_group *group);
 
+/* The cores of a group. With no `cpumask`, those of every reactor. */
+int queue_parse_cpumask(const char *cpumask, cpu_set_t *cores, struct error *err);
+
 /* In the order of their creation; NULL gives the first. Good until the next wait. */
 struct queue_group *queue_group_next(const struct queue_group *previous);
 

@@ -31,6 +31,7 @@ void *declared_bdev_create(struct bdev_declaration *declaration, size_t size,
 		.native_fua = true,
 		.read_only = base->read_only,
 		.exclusive = base->exclusive,
+		.is_unchosen = base->is_unchosen,
 		.numa_node = base->numa_node,
 	};
 	list_append(&declaration->bdevs, &disk->link);

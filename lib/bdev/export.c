@@ -157,7 +157,7 @@ static void take_wait(struct bdev_waiter *waiter, struct bdev *bdev)
 
 	lock_wait(export);
 	if (bdev_waiter_is_waiting(waiter)) {
-		export->has_returned = waiter->gone;
+		export->has_returned = true;
 		plug_or_block_wait(export, bdev);
 		if (export->desc)
 			log_notice("%s: serving bdev %s", export->options.user, waiter->name);

@@ -75,14 +75,17 @@ static void note_change(struct bdev_settings *settings)
 
 static void attach(struct bdev_settings *settings, struct bdev *bdev)
 {
-	if (bdev->settings)
+	if (bdev->settings) {
+		settings->skips_examine |= bdev->settings->skips_examine;
 		drop(bdev->settings);
+	}
 	bdev->settings = settings;
 	settings->bdev = bdev;
 	list_remove(&settings->missing_link);
 	bdev_waiter_served(&settings->waiter, bdev);
 }
 
+/* Several may wait for one disk, by name and by identity, so each adds to what the disk has. */
 static void take_wait(struct bdev_waiter *waiter, struct bdev *bdev)
 {
 	struct bdev_settings *settings = container_of(waiter, struct bdev_settings, waiter);
@@ -90,8 +93,11 @@ static void take_wait(struct bdev_waiter *waiter, struct bdev *bdev)
 	struct error err;
 
 	attach(settings, bdev);
-	qos_set_wait(bdev, &values.limits, values.group);
-	if (values.histogram.ops && histogram_set_wait(bdev, &values.histogram, &err))
+	config_changed(&settings->config);
+	if (!qos_is_set(bdev))
+		qos_set_wait(bdev, &values.limits, values.group);
+	if (values.histogram.ops && !bdev->histogram &&
+	    histogram_set_wait(bdev, &values.histogram, &err))
 		log_error("%s", err.message);
 }
 

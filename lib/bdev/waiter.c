@@ -308,15 +308,20 @@ void waiters_name_added(const char *name)
 
 /* Guests. */
 
-bool waiters_have_export_for(const struct bdev_waiter *disk)
+static const struct bdev_waiter *export_waiting_for(const struct bdev_waiter *disk)
 {
 	const struct bdev_waiter *waiter;
 
 	list_for_each(waiter, &waiters[BDEV_RANK_EXPORT], link)
 		if (goes_by_name(disk) ? !strcmp(waiter->name, disk->name)
 				       : has_uuid(waiter, &disk->identity))
-			return true;
-	return false;
+			return waiter;
+	return NULL;
+}
+
+bool waiters_have_export_for(const struct bdev_waiter *disk)
+{
+	return export_waiting_for(disk);
 }
 
 static bool is_given_by_uuid(const uuid_t uuid)
@@ -355,9 +360,19 @@ static bool has_guest(const struct bdev *bdev)
 }
 
 /*
- * The operator's way to replace a device that has been missing since the start. A disk that went
- * while the daemon ran may have left its name to another guest's, so those waiters are left alone.
+ * A disk that went while the daemon ran may have left its name to another guest's, so its waiters
+ * are left alone. Limits go wherever their guest does.
  */
+static bool may_take_namesake(const struct bdev_waiter *waiter, const struct bdev *namesake)
+{
+	if (waiter->rank == BDEV_RANK_SETTINGS)
+		waiter = export_waiting_for(waiter) ?: waiter;
+	if (waiter->rank == BDEV_RANK_EXPORT && (namesake->claim || has_guest(namesake)))
+		return false;
+	return !waiter->gone && !namesake->is_unchosen;
+}
+
+/* The operator's way to replace a device that has been missing since the start. */
 void waiters_retry_wait(void)
 {
 	struct bdev_waiter *waiter;
@@ -366,8 +381,8 @@ void waiters_retry_wait(void)
 		list_for_each(waiter, &waiters[rank], link) {
 			const struct bdev *namesake = bdev_find(waiter->name);
 
-			if (waiter->gone || !namesake || has_guest(namesake) ||
-			    bdev_waiter_find(waiter))
+			if (!namesake || bdev_waiter_find(waiter) ||
+			    !may_take_namesake(waiter, namesake))
 				continue;
 			tie(waiter, namesake);
 			offer_later(waiter);

@@ -14,27 +14,36 @@ static struct list groups = LIST_INIT(groups);
 
 const struct config_kind controller_kind = {.name = "controller", .stage = CONFIG_SETTINGS};
 
-int queue_group_init(struct queue_group *group, const char *name, const char *cpumask,
-		     struct error *err)
+int queue_parse_cpumask(const char *cpumask, cpu_set_t *cores, struct error *err)
 {
-	ASSERT_CONTROL_THREAD();
 	cpu_set_t all;
 
 	CPU_ZERO(&all);
 	for (unsigned i = 0; i < reactor_count(); i++)
 		CPU_SET(reactor_core(reactor_at(i)), &all);
-	*group = (struct queue_group){.name = name,
-				      .cores = all,
-				      .memory_node = ENV_ANY_NODE,
-				      .drive_node = ENV_ANY_NODE};
-	if (cpumask && env_parse_cores(cpumask, &group->cores, err))
+	*cores = all;
+	if (cpumask && env_parse_cores(cpumask, cores, err))
 		return error_prefix(err, "cpumask");
 	for (unsigned core = 0; core < CPU_SETSIZE; core++)
-		if (CPU_ISSET(core, &group->cores) && !CPU_ISSET(core, &all))
+		if (CPU_ISSET(core, cores) && !CPU_ISSET(core, &all))
 			return error_set(
 				err, -EINVAL,
 				"cpumask %s has core %u, which has no reactor; see the -m flag",
 				cpumask, core);
+	return 0;
+}
+
+int queue_group_init(struct queue_group *group, const char *name, const char *cpumask,
+		     struct error *err)
+{
+	ASSERT_CONTROL_THREAD();
+	*group = (struct queue_group){
+		.name = name, .memory_node = ENV_ANY_NODE, .drive_node = ENV_ANY_NODE};
+
+	int rc = queue_parse_cpumask(cpumask, &group->cores, err);
+
+	if (rc)
+		return rc;
 	list_init(&group->queues);
 	list_init(&group->pins);
 	list_append(&groups, &group->link);

@@ -203,6 +203,11 @@ void config_drop_pending(const struct config_kind *kind, const char *name)
 		entry_drop_calls(entry_find(kind, name));
 }
 
+bool config_is_restoring(const struct config_kind *kind, const char *name)
+{
+	return config_pending(kind, name) && entry_find(kind, name)->ref.lock.held;
+}
+
 /* Objects. */
 
 void config_add(struct config_object *object, const struct config_kind *kind, const char *name)

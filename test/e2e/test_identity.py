@@ -275,6 +275,74 @@ def test_a_script_may_add_a_disk_again_where_it_was(daemon, same_disk):
         add_target(daemon, "s", 0)
 
 
+def lose_at_restart(daemon, name=BDEV):
+    daemon.stop()
+    away = image_path(daemon, name).rename(daemon.dir / "away")
+    daemon.start()
+    return away
+
+
+@pytest.mark.parametrize("same_disk", [True, False], ids=["same_disk", "new_disk"])
+def test_a_script_may_make_a_controller_again_that_has_no_socket(daemon, same_disk):
+    serve_blk(daemon, file_bdev(daemon))
+    daemon.rpc("bdev_set_qos_limit", name=BDEV, **LIMIT)
+    away = lose_at_restart(daemon)
+    with pytest.raises(RpcError, match="No such device"):
+        serve_blk(daemon, "nothing")
+    assert controller_info(daemon)["missing_disks"][0]["bdev_name"] == BDEV
+    if same_disk:
+        away.rename(image_path(daemon))
+    path = serve_blk(daemon, file_bdev(daemon, data=THEIRS))
+    with pytest.raises(RpcError, match="File exists"):
+        serve_blk(daemon, BDEV)
+    crash(daemon)
+    assert (first_block(path), daemon.rpc("framework_retry_state")) == (THEIRS, [])
+    assert limit_of(daemon, BDEV) == 5000
+
+
+def test_limits_follow_their_guest_to_a_replacement(daemon):
+    path = serve_blk(daemon, file_bdev(daemon))
+    daemon.rpc("bdev_set_qos_limit", name=BDEV, **LIMIT)
+    lose_at_restart(daemon)
+    daemon.rpc("bdev_uring_delete", name=BDEV)
+    file_bdev(daemon, data=THEIRS)
+    assert daemon.rpc("framework_retry_state") == []
+    assert (first_block(path), limit_of(daemon, BDEV)) == (THEIRS, 5000)
+
+
+def test_limits_stay_with_a_guest_that_takes_no_namesake(daemon):
+    part = stack_on(daemon, "split", file_bdev(daemon))
+    serve_blk(daemon, part)
+    daemon.rpc("bdev_set_qos_limit", name=part, **LIMIT)
+    daemon.rpc("bdev_uring_delete", name=BDEV)
+    create_bdev(daemon, "null")
+    daemon.rpc("framework_retry_state")
+    assert limit_of(daemon, part) == 0
+    daemon.rpc("bdev_null_delete", name=BDEV)
+    create_bdev(daemon, "uring")
+    assert limit_of(daemon, part) == 5000
+
+
+def test_a_disk_that_is_not_to_be_examined_returns_with_its_limit(daemon):
+    serve_blk(daemon, file_bdev(daemon))
+    daemon.rpc("bdev_set_qos_limit", name=BDEV, **LIMIT)
+    daemon.rpc("bdev_uring_delete", name=BDEV)
+    daemon.rpc("bdev_skip_examine", name=BDEV)
+    create_bdev(daemon, "uring")
+    assert {"bdev_set_qos_limit", "bdev_skip_examine"} <= {c["method"] for c in saved_calls(daemon)}
+    assert limit_of(daemon, BDEV) == 5000
+
+
+def test_a_namesake_that_holds_a_store_replaces_no_guests_disk(daemon):
+    daemon.rpc(
+        "vhost_create_blk_controller", ctrlr=CONTROLLER, dev_name=file_bdev(daemon), readonly=True
+    )
+    lose_at_restart(daemon)
+    create_store(daemon)
+    daemon.rpc("framework_retry_state")
+    assert state_of(daemon) == "disk_missing"
+
+
 def test_the_numbers_of_deleted_disks_do_not_run_out(daemon):
     serve_nvme(daemon)
     for turn in range(34):
@@ -426,6 +494,37 @@ def test_a_drive_that_goes_stays_declared_and_returns(daemon, start_daemon):
         back.start()
         wait_until(lambda: state_of(daemon) == "running", "the drive to return")
         assert disk.read(0, 512) == MINE
+
+
+def attach_drive(daemon, folder, **more):
+    where = {"trtype": "VFIOUSER", "traddr": str(folder)}
+    return daemon.rpc("bdev_nvme_attach_controller", name="d", **where, **more)[0]
+
+
+def test_another_drive_in_the_same_place_is_served_only_once_it_is_attached(daemon, start_daemon):
+    back = start_daemon()
+    folder = serve_nvme(back, file_bdev(back)).parent
+    path = serve_blk(daemon, attach_drive(daemon, folder))
+    daemon.stop()
+    back.rpc("nvmf_subsystem_remove_ns", nqn=NQN, nsid=1)
+    add_namespace(back, file_bdev(back, "other", THEIRS))
+    daemon.start()
+    (waiting,) = daemon.rpc("framework_retry_state")
+    assert "another has that name" in waiting["error"]
+    daemon.rpc("bdev_nvme_detach_controller", name="d")
+    wait_until(lambda: not controllers(back), "the target to see the drive go")
+    attach_drive(daemon, folder)
+    assert daemon.rpc("framework_retry_state") == []
+    assert first_block(path) == THEIRS
+
+
+def test_the_second_of_twin_drives_never_takes_the_firsts_uuid(daemon, start_daemon):
+    back = start_daemon()
+    attach_drive(daemon, serve_nvme(back, file_bdev(back)).parent, twins={"1": True})
+    uuid = daemon.rpc("bdev_get_bdevs")[0]["uuid"]
+    daemon.restart()
+    daemon.rpc("framework_retry_state")
+    assert daemon.rpc("bdev_get_bdevs")[0]["uuid"] == uuid != back.rpc("bdev_get_bdevs")[0]["uuid"]
 
 
 def state_with(daemon, *calls):

@@ -155,23 +155,30 @@ static void derive_uuid(struct disk *disk, const char *place)
 	uuid_generate_sha1(disk->bdev.uuid, space, name, strlen(name));
 }
 
-/* The same at every start. Cheap drives share their identifiers, even their serial numbers. */
+/*
+ * The same at every start. Cheap drives share their identifiers, even their serial numbers. The
+ * second of such twins is saved as one, or it would pass for the first whenever that is missing.
+ */
 static int choose_uuid(struct disk *disk, struct error *err)
 {
 	const struct nvme_namespace *ns = &disk->ns;
 	struct bdev *bdev = &disk->bdev;
+	json_t *twins = disk->drive->settings.twins;
+	AUTO_FREE char *key = string_printf("%u", ns->id);
 
 	uuid_copy(bdev->uuid, uuid_is_null(ns->nguid) ? ns->uuid : ns->nguid);
 	if (uuid_is_null(bdev->uuid))
 		derive_uuid(disk, "");
-	if (!is_taken(bdev->uuid))
+	if (!is_taken(bdev->uuid) && !json_object_get(twins, key))
 		return 0;
-	if (ns->shared)
+	if (is_taken(bdev->uuid) && ns->shared)
 		return error_set(err, -EEXIST,
 				 "namespace %u is attached already through another controller, and "
 				 "multipath is not supported",
 				 ns->id);
 	derive_uuid(disk, disk->drive->info->link->address);
+	json_object_set_new(twins, key, json_true());
+	config_changed(&disk->drive->config);
 	return 0;
 }
 
@@ -219,6 +226,8 @@ static int add_wait(struct drive *drive, const struct nvme_namespace *ns, struct
 		.native_ops = ops_of(&drive->info->identify, ns),
 		.native_fua = true,
 		.read_only = ns->write_protected,
+		.is_unchosen =
+			drive->attached || config_is_restoring(&drive_kind, drive->settings.name),
 		.numa_node = drive->info->link->numa_node,
 		.limits = limits_of(drive->info, ns),
 	};

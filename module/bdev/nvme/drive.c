@@ -127,6 +127,7 @@ static void destroy_wait(void *arg)
 	free(drive->pairs);
 	free((char *)drive->settings.name);
 	free((char *)drive->settings.traddr);
+	json_decref(drive->settings.twins);
 	free(drive);
 	condition_broadcast(&drive_gone);
 }
@@ -159,6 +160,8 @@ static struct drive *create(const struct drive_settings *settings,
 	drive->settings.name = string_copy(settings->name);
 	drive->settings.trtype = transport->name;
 	drive->settings.traddr = string_copy(settings->traddr);
+	drive->settings.twins = json_object();
+	json_object_update(drive->settings.twins, settings->twins);
 	drive->options = drive_options_in_force();
 	drive->pairs = zalloc(reactor_count() * sizeof(struct queue_pair *));
 	list_init(&drive->disks);
@@ -224,6 +227,8 @@ static void save(const struct config_object *object, json_t *calls)
 		json_object_set_new(params, "num_io_queues", json_integer(settings->num_io_queues));
 	if (settings->bounce_only)
 		json_object_set_new(params, "bounce_only", json_true());
+	if (json_object_size(settings->twins))
+		json_object_set_new(params, "twins", json_copy(settings->twins));
 	config_call(calls, "bdev_nvme_attach_controller", params);
 }
 

@@ -40,6 +40,7 @@ struct drive_settings {
 	const char *name, *trtype, *traddr;
 	uint32_t num_io_queues; /* 0: one for each reactor */
 	bool bounce_only;
+	json_t *twins; /* its keys: the namespaces whose identifiers another drive has too */
 };
 
 struct drive {

@@ -43,6 +43,7 @@ RPC_METHOD(
 		     RPC_RANGE(1, 65536)),
 	RPC_OPTIONAL(bounce_only, "Copy all data, and pin no guest's memory, as a balloon needs",
 		     RPC_DEFAULT(false)),
+	RPC_SAVED(twins, "Its keys are the namespaces whose identifiers another drive has too"),
 	RPC_ONLY(prchk_reftag, false), RPC_ONLY(prchk_guard, false),
 	RPC_ONLY(allow_unrecognized_csi, false), RPC_UNSUPPORTED(psk), RPC_UNSUPPORTED(dhchap_key),
 	RPC_UNSUPPORTED(dhchap_ctrlr_key), FABRIC_ADDRESS_PARAMS, RPC_IGNORED(priority),

@@ -196,16 +196,9 @@ struct create_args {
 	json_t *identity;
 };
 
-static int create_wait(const void *data, json_t **result, struct error *err)
+static int open_export_wait(struct blk_controller *blk, const struct create_args *args,
+			    struct error *err)
 {
-	const struct create_args *args = data;
-	struct blk_controller *blk =
-		vhost_device_create_wait(sizeof(*blk), &blk_ops, args->ctrlr, args->cpumask, err);
-
-	(void)result;
-	if (!blk)
-		return RPC_INVALID_PARAMS;
-
 	AUTO_FREE char *user = string_printf("controller %s", blk->device.name);
 	struct bdev_export_options options = {
 		.ops = &export_ops,
@@ -216,8 +209,57 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 		.identity = args->identity,
 		.read_only = args->readonly,
 	};
-	int rc = bdev_export_open_wait(&options, &blk->export, err);
 
+	return bdev_export_open_wait(&options, &blk->export, err);
+}
+
+/*
+ * A script that finds no socket after a restart makes the bdev and its controller again. By then
+ * the controller either has its disk back, or has never had a socket and may be given another disk.
+ */
+static int create_again_wait(struct blk_controller *blk, const struct create_args *args,
+			     struct error *err)
+{
+	struct vhost_device *device = &blk->device;
+	cpu_set_t cores;
+
+	if (queue_parse_cpumask(args->cpumask, &cores, err))
+		return err->code;
+	if (!device->ref.going && blk->export && !device->listener) {
+		if (open_export_wait(blk, args, err))
+			return err->code;
+		device->group.cores = cores;
+		config_changed(&device->config);
+		return 0;
+	}
+	if (!device->ref.going && blk->export && CPU_EQUAL(&cores, &device->group.cores) &&
+	    blk->export->options.read_only == args->readonly &&
+	    bdev_export_takes_back(blk->export, args->dev_name))
+		return 0;
+	return error_set(err, -EEXIST, "File exists: there is a controller named '%s' already",
+			 device->name);
+}
+
+static int create_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct create_args *args = data;
+	struct vhost_device *earlier = vhost_device_get(args->ctrlr, &blk_ops, NULL);
+	int rc;
+
+	(void)result;
+	if (earlier && !args->identity) {
+		vhost_device_lock_wait(earlier);
+		rc = create_again_wait(blk_of(earlier), args, err);
+		vhost_device_unlock(earlier);
+		return rc ? RPC_INVALID_PARAMS : 0;
+	}
+
+	struct blk_controller *blk =
+		vhost_device_create_wait(sizeof(*blk), &blk_ops, args->ctrlr, args->cpumask, err);
+
+	if (!blk)
+		return RPC_INVALID_PARAMS;
+	rc = open_export_wait(blk, args, err);
 	if (!rc && !blk->device.ref.going)
 		config_add(&blk->device.config, &blk_kind, blk->device.name);
 	vhost_device_unlock(&blk->device);
