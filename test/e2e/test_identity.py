@@ -461,6 +461,15 @@ def test_a_store_that_is_made_on_a_guests_former_disk_opens_again(daemon):
     assert store_bases(daemon) == [BDEV]
 
 
+def test_so_does_one_that_is_taken(daemon):
+    create_store(daemon)
+    daemon.rpc("bdev_uring_delete", name=BDEV)
+    daemon.rpc("bdev_skip_examine", name=BDEV)
+    daemon.rpc("bdev_lvol_take_lvstore", bdev_name=open_base(daemon))
+    crash(daemon)
+    assert store_bases(daemon) == [BDEV]
+
+
 # Peers.
 
 

@@ -66,6 +66,18 @@ int store_get_locked_wait(const char *uuid, const char *name, struct lvstore **s
 	return store_get(uuid, name, store, err) ?: lvstore_lock_wait(*store, err);
 }
 
+/* The operator has asked for this store, so the next start opens it, whoever had its base before. */
+static int adopt(struct lvstore *store, const char *base_name, json_t **result)
+{
+	struct bdev *base = bdev_find(base_name);
+
+	if (base)
+		bdev_skip_examine(base, false);
+	*result = rpc_json_uuid(lvstore_uuid(store));
+	lvstore_unlock(store);
+	return 0;
+}
+
 struct create_args {
 	const char *bdev_name, *lvs_name;
 	uint32_t cluster_sz;
@@ -83,13 +95,7 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	struct lvstore *store;
 	int rc = base ? lvstore_create_wait(base, &options, &store, err) : -ENODEV;
 
-	if (rc < 0)
-		return rc;
-	if ((base = bdev_find(args->bdev_name)))
-		bdev_skip_examine(base, false);
-	*result = rpc_json_uuid(lvstore_uuid(store));
-	lvstore_unlock(store);
-	return 0;
+	return rc < 0 ? rc : adopt(store, args->bdev_name, result);
 }
 
 RPC_METHOD(bdev_lvol_create_lvstore, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
@@ -120,13 +126,11 @@ static int take_wait(const void *data, json_t **result, struct error *err)
 		return error_prefix(err, "cannot take the volume store on bdev %s",
 				    args->bdev_name);
 	report_opening(store);
-	*result = rpc_json_uuid(lvstore_uuid(store));
-	lvstore_unlock(store);
-	return 0;
+	return adopt(store, args->bdev_name, result);
 }
 
 RPC_METHOD(
-	bdev_lvol_take_lvstore, take_wait, struct take_args, RPC_RUNTIME,
+	bdev_lvol_take_lvstore, take_wait, struct take_args, RPC_RUNTIME | RPC_CHANGES,
 	"Opens a volume store that another daemon had, and returns its UUID. That daemon has stopped, or its host has died; one that is seen to be running keeps its store.",
 	RPC_REQUIRED(bdev_name, "The base bdev"));
 
