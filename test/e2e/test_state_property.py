@@ -213,7 +213,11 @@ def differences(before, after):
 
 
 def set_up_of(daemon):
-    """A target's `id` counts from the start, and a reason for waiting may be put in other words."""
+    """A target's `id` counts from the start, and a reason for waiting may be put in other words.
+
+    What a clone has overwritten counts as shared until the store's next commit, up to a second on.
+    """
+    passing = ("id", "error", "block_size_override", "num_own_clusters", "num_shared_clusters")
     wait_for_no_guest(daemon)
     queries = (
         "bdev_get_bdevs",
@@ -221,10 +225,7 @@ def set_up_of(daemon):
         "nvmf_get_subsystems",
         "bdev_lvol_get_lvols",
     )
-    set_up = {
-        query: unordered(without(daemon.rpc(query), "id", "error", "block_size_override"))
-        for query in queries
-    }
+    set_up = {query: unordered(without(daemon.rpc(query), *passing)) for query in queries}
     groups = daemon.rpc("bdev_get_qos_groups")
     set_up["groups"] = unordered({**group, "bdevs": sorted(group["bdevs"])} for group in groups)
     for subsystem in daemon.rpc("framework_get_subsystems"):

@@ -66,7 +66,7 @@ int store_get_locked_wait(const char *uuid, const char *name, struct lvstore **s
 	return store_get(uuid, name, store, err) ?: lvstore_lock_wait(*store, err);
 }
 
-/* The operator has asked for this store, so the next start opens it, whoever had its base before. */
+/* The operator has asked for this store, so a start opens it, whoever had its base before. */
 static int adopt(struct lvstore *store, const char *base_name, json_t **result)
 {
 	struct bdev *base = bdev_find(base_name);
