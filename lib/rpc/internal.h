@@ -145,7 +145,9 @@ struct rpc_output {
 };
 
 void rpc_output_add(struct rpc_output *output, const char *text);
-void rpc_output_add_json(struct rpc_output *output, const json_t *value);
+
+/* Takes over the reference, since a reply's text is a fraction of its size. */
+void rpc_output_add_reply_wait(struct rpc_output *output, json_t *reply);
 
 /* The first sends only if a good deal has gathered. `fd` may be negative, for a client that left.
  */

@@ -16,6 +16,8 @@
 #define PIECE_BYTES (64 * KiB)
 #define MAX_UNSENT_BYTES (64 * MiB) /* of all connections */
 #define STALL_US 1000000
+#define SHORT_LIST_ITEMS 64
+#define LIST_DEPTH 2 /* a list is the result, or a member of that */
 
 static struct list senders = LIST_INIT(senders); /* the one that moved longest ago comes first */
 static size_t unsent_bytes;
@@ -46,10 +48,48 @@ void rpc_output_add(struct rpc_output *output, const char *text)
 	append(text, strlen(text), output);
 }
 
-void rpc_output_add_json(struct rpc_output *output, const json_t *value)
+static void add_whole(struct rpc_output *output, const json_t *value)
 {
-	if (json_dump_callback(value, append, output, JSON_COMPACT))
+	if (json_dump_callback(value, append, output, JSON_COMPACT | JSON_ENCODE_ANY))
 		output->failed = true;
+}
+
+/* `value` is ours alone. A long list is encoded and freed an item at a time, with waits between. */
+static void add_in_parts_wait(struct rpc_output *output, json_t *value, unsigned depth)
+{
+	const char *key, *comma = "";
+	json_t *item;
+	size_t i;
+
+	if (json_array_size(value) > SHORT_LIST_ITEMS && value->refcount == 1) {
+		json_array_foreach(value, i, item) {
+			rpc_output_add(output, i ? "," : "[");
+			add_whole(output, item);
+			json_array_set_new(value, i, json_null());
+			fiber_share_wait();
+		}
+		rpc_output_add(output, "]");
+	} else if (json_is_object(value) && value->refcount == 1 && depth < LIST_DEPTH) {
+		rpc_output_add(output, "{");
+		json_object_foreach(value, key, item) {
+			json_auto_t *name = json_string(key);
+
+			rpc_output_add(output, comma);
+			add_whole(output, name);
+			rpc_output_add(output, ":");
+			add_in_parts_wait(output, item, depth + 1);
+			comma = ",";
+		}
+		rpc_output_add(output, "}");
+	} else {
+		add_whole(output, value);
+	}
+}
+
+void rpc_output_add_reply_wait(struct rpc_output *output, json_t *reply)
+{
+	add_in_parts_wait(output, reply, 0);
+	json_decref(reply);
 }
 
 static void leave_senders(struct rpc_output *output)

@@ -127,18 +127,11 @@ static json_t *answer_call_wait(struct connection *connection, const json_t *req
 	return json_pack("{ss sO sO}", "jsonrpc", "2.0", "id", id, "result", result);
 }
 
-/* Takes over the reference, since a reply's text is a fraction of its size. */
-static void add_reply(struct connection *connection, json_t *reply)
-{
-	rpc_output_add_json(&connection->output, reply);
-	json_decref(reply);
-}
-
 static void send_wait(struct connection *connection, json_t *reply)
 {
 	if (!reply)
 		return;
-	add_reply(connection, reply);
+	rpc_output_add_reply_wait(&connection->output, reply);
 	rpc_output_add(&connection->output, "\n");
 	rpc_output_send_wait(&connection->output, connection->reader.fd);
 }
@@ -165,7 +158,7 @@ static void answer_batch_wait(struct connection *connection, const json_t *batch
 
 		if (reply) {
 			rpc_output_add(&connection->output, reply_count++ ? "," : "[");
-			add_reply(connection, reply);
+			rpc_output_add_reply_wait(&connection->output, reply);
 		}
 	}
 	if (reply_count) {

@@ -39,6 +39,9 @@ void call_wait(const char *method, json_t *params)
 
 	check(rpc_call_wait(method, params, &result, &err));
 	json_decref(params);
+	/* As the server does, which frees a long list an item at a time. */
+	for (size_t i = json_array_size(result); i--; fiber_share_wait())
+		json_array_remove(result, i);
 }
 
 struct bdev_desc *open_bdev_wait(const char *name, enum bdev_access access)
