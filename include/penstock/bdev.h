@@ -32,7 +32,7 @@ enum bdev_io_flag {
 	BDEV_IO_PAUSER = 1 << 2,    /* comes from the fiber that has paused this bdev, and passes */
 	BDEV_IO_SEQUEL = 1 << 3,    /* pays a rate limit without waiting: a command's later part */
 	BDEV_IO_FOR_PARENT = 1 << 4, /* set by bdev_submit_for() */
-	BDEV_IO_BACKGROUND = 1 << 6, /* bdev_barrier_wait() does not wait for it */
+	BDEV_IO_BACKGROUND = 1 << 6, /* a barrier on its first bdev does not wait for it */
 	BDEV_IO_LESSEE = 1 << 7,     /* comes from the fiber that renews its lease, and passes */
 };
 

@@ -21,9 +21,15 @@ static bool is_awaited(const struct bdev_barrier *barrier, const struct bdev_io 
 	return barrier && io->submitted_ticks <= barrier->raised_ticks;
 }
 
+/* Only for the bdev that it was submitted to: a store below may free the place that it goes to. */
+static bool is_background(const struct bdev_channel *channel, const struct bdev_io *io)
+{
+	return io->flags & BDEV_IO_BACKGROUND && (!io->depth || io->path[0] == channel);
+}
+
 void barrier_enter(struct bdev_channel *channel, const struct bdev_io *io)
 {
-	if (io->flags & BDEV_IO_BACKGROUND)
+	if (is_background(channel, io))
 		channel->background_count++;
 	else if (is_awaited(channel->barrier, io))
 		channel->barrier->awaited++;
@@ -33,7 +39,7 @@ void barrier_leave(struct bdev_channel *channel, const struct bdev_io *io)
 {
 	struct bdev_barrier *barrier = channel->barrier;
 
-	if (io->flags & BDEV_IO_BACKGROUND) {
+	if (is_background(channel, io)) {
 		channel->background_count--;
 	} else if (is_awaited(barrier, io) && !--barrier->awaited) {
 		channel->barrier = NULL;

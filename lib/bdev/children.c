@@ -30,7 +30,7 @@ struct bdev_io *bdev_child_prepare(struct bdev_piece *piece, unsigned index,
 	child->next = piece->prepared;
 	piece->prepared = child;
 	io->op = piece->parent->op;
-	io->flags = piece->parent->flags;
+	io->flags = piece->parent->flags & ~BDEV_IO_BACKGROUND;
 	io->offset = piece->offset;
 	io->length = piece->length;
 	io->iov = piece->iov;
