@@ -17,6 +17,7 @@
 #define ROUND_CLUSTERS 65536
 #define ROUND_US 100000
 #define RUN_BYTES (256 * MiB)
+#define LEASED_WRITE_BYTES (1 * MiB)
 
 /* The stock of zeroed clusters. It grows for as long as it is found in holes, which are free. */
 #define MIN_STOCK_BYTES (64 * MiB)
@@ -143,6 +144,25 @@ static void choose_runs(void *arg)
 	}
 }
 
+/*
+ * The lease is looked at once for each request. So where there is one, a request must be short
+ * enough to go out at once: a daemon that was frozen would send the rest to another's store.
+ */
+static uint64_t longest_zeroing(const struct bdev *base)
+{
+	uint64_t longest = bdev_supports(base, BDEV_WRITE_ZEROES) ? RUN_BYTES : LEASED_WRITE_BYTES;
+
+	if (base->exclusive)
+		return UINT64_MAX;
+	for (const struct bdev *bdev = base; bdev;) {
+		const struct bdev_desc *lower = bdev->ops->base ? bdev->ops->base(bdev, 0) : NULL;
+
+		longest = MIN(longest, bdev->limits.max_write_zeroes ?: longest);
+		bdev = lower ? bdev_of(lower) : NULL;
+	}
+	return round_down(MAX(longest, META_BLOCK_SIZE), META_BLOCK_SIZE);
+}
+
 /* Leaves holes alone, so that a sparse file does not grow. */
 static int zero_wait(struct round *round, unsigned flags, uint64_t offset, uint64_t end)
 {
@@ -153,6 +173,7 @@ static int zero_wait(struct round *round, unsigned flags, uint64_t offset, uint6
 		if (bdev_extent_wait(base, offset, &length) == 0)
 			continue;
 		round->wrote = true;
+		length = MIN(length, longest_zeroing(bdev_of(base)));
 
 		int rc = bdev_io_wait(base, BDEV_WRITE_ZEROES, flags | BDEV_IO_BACKGROUND, NULL,
 				      offset, length);
