@@ -54,6 +54,11 @@ static void end_round(void *arg)
 
 int lvstore_settle_wait(struct lvstore *store, struct error *err)
 {
+	/* Another user of the same file may have met a failed flush, which has been cleared. */
+	if (store->vouched && !store_base_vouches(store) && !store_has_new_losses(store) &&
+	    !load_once(store->journal_is_lost))
+		store_note_loss(store);
+
 	struct commit commit = {.store = store};
 	int rc = commit_durably_wait(&commit, err);
 

@@ -146,8 +146,14 @@ static int extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
 
 static bool cache_id(const struct bdev *bdev, uuid_t id)
 {
-	uuid_copy(id, file_disk_of(bdev)->image.cache_id);
-	return !uuid_is_null(id) && !load_once(file_disk_of(bdev)->sync_failed);
+	const struct file_disk *disk = file_disk_of(bdev);
+	uint32_t clearings = load_once(disk->clearing_count);
+
+	uuid_copy(id, disk->image.cache_id);
+	if (clearings)
+		uuid_generate_sha1(id, disk->image.cache_id, (const char *)&clearings,
+				   sizeof(clearings));
+	return !uuid_is_null(disk->image.cache_id) && !load_once(disk->sync_failed);
 }
 
 static int measure_wait(const struct file_disk *disk, uint64_t *size, struct error *err)

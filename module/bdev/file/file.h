@@ -82,6 +82,7 @@ struct file_disk {
 	bool sync_failed;
 	bool failure_marked; /* where the next writer will find it */
 	bool failure_told;   /* a flush has been answered with it */
+	uint32_t clearing_count;
 
 	/* Shared by the reactors; see channel.c. */
 	pthread_mutex_t sync_lock;

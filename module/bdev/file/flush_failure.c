@@ -90,8 +90,43 @@ int file_sync(struct file_disk *disk)
 	return load_once(disk->sync_failed) ? -EIO : 0;
 }
 
+/*
+ * A cache that has dropped data is not the one that it was, so each clearing of a failure leaves a
+ * mark, and their number is part of the cache's name. Both last until the host's next boot.
+ */
+static char *clearing_name(const struct image *image, uint32_t number)
+{
+	AUTO_FREE char *name = host_mark_name(image);
+
+	return string_printf("%s-cleared-%u", name, number);
+}
+
+static void count_clearings(struct file_disk *disk)
+{
+	struct stat file = {0};
+
+	fstat(disk->image.fd, &file);
+	for (;; store_once(disk->clearing_count, disk->clearing_count + 1)) {
+		AUTO_FREE char *name = clearing_name(&disk->image, disk->clearing_count);
+
+		if (!host_mark_is_set(name, file.st_uid))
+			return;
+	}
+}
+
+static void note_clearing(struct file_disk *disk)
+{
+	count_clearings(disk);
+
+	AUTO_FREE char *name = clearing_name(&disk->image, disk->clearing_count);
+
+	host_mark_set(name);
+	count_clearings(disk);
+}
+
 void file_inherit_failure(struct file_disk *disk)
 {
+	count_clearings(disk);
 	if (is_marked(&disk->image) &&
 	    !__atomic_exchange_n(&disk->sync_failed, true, __ATOMIC_RELAXED))
 		log_error("bdev %s: an earlier writer could not flush %s; " UNTIL_CLEARED,
@@ -103,6 +138,8 @@ int file_forget_failure(struct file_disk *disk)
 	const struct image *image = &disk->image;
 	AUTO_FREE char *name = host_mark_name(image);
 
+	if (!uuid_is_null(image->cache_id) && (load_once(disk->sync_failed) || is_marked(image)))
+		note_clearing(disk);
 	if (fgetxattr(image->fd, MARK_ATTRIBUTE, NULL, 0) >= 0 &&
 	    fremovexattr(image->fd, MARK_ATTRIBUTE) < 0)
 		return -errno;

@@ -154,7 +154,8 @@ def failed_flush_of_a_device():
         with served(MAPPED, 1) as second:
             second.front_end.start()
             yield second.status(second.submit_flush()) == Status.OK
-    yield [name for name in os.listdir("/dev/shm") if name.startswith("penstock")]
+    marks = [name for name in os.listdir("/dev/shm") if name.startswith("penstock")]
+    yield [name for name in marks if "-cleared-" not in name]
 
 
 def buffered_device():
