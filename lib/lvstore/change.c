@@ -31,27 +31,39 @@ static struct claim **find_claim(struct mapper *mapper, const struct lvol *volum
 	return place;
 }
 
-void change_end(struct change *change, int status)
+void change_drop_claim(struct change *change)
 {
 	struct mapper *mapper = change->mapper;
 	struct lvstore *store = mapper->store;
 	struct claim *claim = change->claim;
-	struct lvol *volume = claim->volume;
-	struct bdev_io *request = change->request;
 
-	if (status && is_cluster(change->record.source))
-		space_soil(store, change->record.source);
+	change->claim = NULL;
 	claim->busy &= ~change->busy;
 	mapper_requeue(mapper, &claim->waiting);
-	if (!claim->busy) {
-		/* Every fill of a new cluster has failed. */
-		if (claim->target && !store->arena->cluster_refs[claim->target])
-			space_give_back(store, claim->target, false);
-		*find_claim(mapper, claim->volume, claim->cluster) = claim->next;
-		pool_put(&mapper->claim_pool, claim);
+	if (claim->busy)
+		return;
+	/* No fill of a new cluster has come to be mapped. */
+	if (claim->target && !store->arena->cluster_refs[claim->target])
+		space_give_back(store, claim->target, false);
+	*find_claim(mapper, claim->volume, claim->cluster) = claim->next;
+	pool_put(&mapper->claim_pool, claim);
+}
+
+/* One that was abandoned may end while a fiber is the writer. */
+void change_end(struct change *change, int status)
+{
+	struct mapper *mapper = change->mapper;
+	struct bdev_io *request = change->request;
+	bool was_abandoned = !change->claim;
+
+	if (!was_abandoned) {
+		if (status && is_cluster(change->record.source))
+			space_soil(mapper->store, change->record.source);
+		change_drop_claim(change);
 	}
 	pool_put(&mapper->change_pool, change);
-	mapper_note_change_ended(mapper, volume);
+	mapper_note_change_ended(mapper, disk_channel_of(request->hop.channel)->volume,
+				 was_abandoned);
 	if (status == -EAGAIN)
 		bdev_io_list_append(&mapper->waiting, request);
 	else if (status == -ENOSPC && chores_will_free_space(mapper))
@@ -149,13 +161,16 @@ static void read_old_data(struct bdev_io *io, int status)
 {
 	struct change *change = container_of(io, struct change, io);
 	const struct lvstore *store = change->mapper->store;
-	const struct lvol *volume = change->claim->volume;
 	uint32_t cluster = change->record.cluster;
 
-	if (status) {
-		change_end(change, status);
+	change->reads_image = false;
+	if (status || !change->claim) {
+		change_end(change, change->claim ? status : -EAGAIN);
 		return;
 	}
+
+	const struct lvol *volume = change->claim->volume;
+
 	while (change->to_merge) {
 		unsigned granule = lowest_bit(change->to_merge);
 		uint32_t entry = place_of(store->arena, volume, cluster).entry;
@@ -178,6 +193,7 @@ static void read_old_data(struct bdev_io *io, int status)
 			.iov_count = 1,
 			.done = read_old_data,
 		};
+		change->reads_image = !stored;
 		bdev_submit_for(bdev_channel(stored ? store->base : volume->disk->image), io,
 				change->request);
 		return;

@@ -489,6 +489,7 @@ uint32_t mapper_blocks_applied(const struct lvstore *store);
 
 /* Has the mapper look again at the requests that wait. This does not wait for a holder. */
 void mapper_wake_wait(struct lvstore *store);
+void mapper_wake(struct lvstore *store); /* from any thread, while the store is open */
 
 /* chores.c: for a fiber that does not hold the mapper. */
 
@@ -585,7 +586,7 @@ static inline bool store_has_new_losses(const struct lvstore *store)
 }
 
 void store_note_loss(struct lvstore *store);
-void store_base_lost_cache(struct bdev_desc *base, void *store);
+void store_base_lost_cache(struct bdev_desc *base, void *arg);
 int store_report_loss(const struct lvstore *store, struct error *err);
 
 /* For the writer. */

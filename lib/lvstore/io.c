@@ -169,10 +169,12 @@ static void flush_done(struct bdev_piece *piece)
 	struct lvstore *store = disk_channel_of(piece->channel)->volume->store;
 	int status = bdev_children_status(piece);
 
-	if (status)
+	if (status) {
 		store_note_loss(store);
-	else if (store_has_new_losses(store))
+		mapper_wake(store);
+	} else if (store_has_new_losses(store)) {
 		status = -ENOTRECOVERABLE;
+	}
 	bdev_piece_end(piece, status);
 }
 

@@ -6,7 +6,7 @@
  *
  * A volume's changes can be slow, as when they read a remote image. So no volume gets all the
  * places for changes, and a hold that has to wait for slow ones holds back only their volumes
- * meanwhile.
+ * meanwhile. An image may never answer, though, so in the end the hold goes ahead without them.
  */
 #include "mapper.h"
 
@@ -15,6 +15,7 @@
 #define PENDING_TO_STALL (1U << 18)
 #define SHARE_PER_FREE_CHANGE 7 /* so one volume gets 7/8 of them, and the next 7/8 of the rest */
 #define HOLD_PATIENCE_US 15000
+#define IMAGE_PATIENCE_US 1000000 /* long, since a slow image's reads are then in vain */
 
 static struct lvol *volume_of(const struct bdev_io *request)
 {
@@ -79,7 +80,34 @@ static void lose_patience(struct timer *timer)
 	for (unsigned i = 0; i < CLAIM_BUCKETS; i++)
 		for (const struct claim *claim = mapper->buckets[i]; claim; claim = claim->next)
 			claim->volume->slow_for_hold = mapper->hold_number;
-	mapper->slow_change_count = mapper->change_count;
+	mapper->slow_change_count = mapper->change_count - mapper->abandoned_count;
+	defer(&mapper->turn);
+}
+
+static void stop_waiting_for_change(struct mapper *mapper, const struct lvol *volume)
+{
+	if (is_slow_for_hold(mapper, volume) && --mapper->slow_change_count == 0)
+		start_patience(mapper);
+}
+
+static void start_image_patience(struct mapper *mapper)
+{
+	timer_start(&mapper->image_patience, reactor_now() + env_ticks_from_us(IMAGE_PATIENCE_US));
+}
+
+static void abandon_image_reads(struct timer *timer)
+{
+	struct mapper *mapper = container_of(timer, struct mapper, image_patience);
+
+	for (struct change *change = mapper->changes; change < mapper->changes + MAX_CHANGES;
+	     change++) {
+		if (!change->reads_image || !change->claim)
+			continue;
+		stop_waiting_for_change(mapper, change->claim->volume);
+		change_drop_claim(change);
+		mapper->abandoned_count++;
+	}
+	start_image_patience(mapper);
 	defer(&mapper->turn);
 }
 
@@ -90,12 +118,14 @@ void mapper_note_change_begun(struct mapper *mapper, struct lvol *volume)
 }
 
 /* The volume's other requests go behind those of its neighbours. */
-void mapper_note_change_ended(struct mapper *mapper, struct lvol *volume)
+void mapper_note_change_ended(struct mapper *mapper, struct lvol *volume, bool was_abandoned)
 {
 	mapper->change_count--;
 	volume->change_count--;
-	if (is_slow_for_hold(mapper, volume) && --mapper->slow_change_count == 0)
-		start_patience(mapper);
+	if (was_abandoned)
+		mapper->abandoned_count--;
+	else
+		stop_waiting_for_change(mapper, volume);
 	put_in_front(&volume->over_share, &mapper->waiting);
 	put_in_front(&mapper->waiting, &volume->over_share);
 	defer(&mapper->turn);
@@ -168,9 +198,11 @@ static void take_turn(struct deferred *turn)
 		begin_requests(mapper);
 	batch_begin(mapper);
 	chores_plan(mapper);
-	if (mapper->hold == HOLD_WANTED && !mapper->change_count && !mapper->batch.is_under_way) {
+	if (mapper->hold == HOLD_WANTED && mapper->change_count == mapper->abandoned_count &&
+	    !mapper->batch.is_under_way) {
 		mapper->hold = HOLD_GRANTED;
 		timer_stop(&mapper->hold_patience);
+		timer_stop(&mapper->image_patience);
 		completion_signal(&mapper->granted);
 	}
 }
@@ -184,6 +216,7 @@ static void want_hold(struct message *message)
 	mapper->hold = HOLD_WANTED;
 	mapper->hold_number++;
 	start_patience(mapper);
+	start_image_patience(mapper);
 	defer(&mapper->turn);
 }
 
@@ -277,6 +310,22 @@ void mapper_wake_wait(struct lvstore *store)
 	reactor_call_wait(store->mapper->reactor, wake, store->mapper);
 }
 
+static void take_wake_up(struct message *message)
+{
+	struct mapper *mapper = container_of(message, struct mapper, wake_up);
+
+	(void)__atomic_exchange_n(&mapper->wake_up_is_posted, false, __ATOMIC_SEQ_CST);
+	wake(mapper);
+}
+
+void mapper_wake(struct lvstore *store)
+{
+	struct mapper *mapper = store->mapper;
+
+	if (!__atomic_exchange_n(&mapper->wake_up_is_posted, true, __ATOMIC_SEQ_CST))
+		reactor_post(mapper->reactor, &mapper->wake_up);
+}
+
 int mapper_start(struct lvstore *store)
 {
 	static unsigned started;
@@ -290,6 +339,8 @@ int mapper_start(struct lvstore *store)
 	mapper->mapped_size = size;
 	mapper->hold_request.deliver = want_hold;
 	mapper->hold_patience.expired = lose_patience;
+	mapper->image_patience.expired = abandon_image_reads;
+	mapper->wake_up.deliver = take_wake_up;
 	mapper->turn.run = take_turn;
 	chores_init(mapper);
 	pool_init(&mapper->change_pool, mapper->changes, sizeof(struct change), MAX_CHANGES);

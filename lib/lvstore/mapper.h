@@ -26,7 +26,7 @@ struct change {
 	struct change *next;
 	struct mapper *mapper;
 	struct bdev_io *request;
-	struct claim *claim;
+	struct claim *claim; /* NULL once it has been abandoned */
 	/* Granules. */
 	uint64_t busy;	   /* that it has claimed */
 	uint64_t touched;  /* by the request */
@@ -35,6 +35,7 @@ struct change {
 	uint64_t to_zero;  /* holes of the target that are still to clean */
 	bool cleans;	   /* once it commits, the target's holes are durably zero */
 	bool needs_flush;  /* before its record */
+	bool reads_image;  /* at this moment */
 	struct map_record record;
 	struct bdev_io io;
 	struct iovec iov[BDEV_MAX_SEGMENTS];
@@ -77,6 +78,10 @@ struct mapper {
 	struct reactor *reactor;
 	size_t mapped_size;
 
+	/* Any thread's. */
+	struct message wake_up;
+	bool wake_up_is_posted;
+
 	/* The control thread's. */
 	struct mutex hold_lock;
 	struct completion granted;
@@ -88,7 +93,7 @@ struct mapper {
 	_Alignas(CACHE_LINE) enum hold hold;
 	struct message hold_request;
 	uint64_t hold_number;
-	struct timer hold_patience;
+	struct timer hold_patience, image_patience;
 	unsigned slow_change_count; /* that the wanted hold has lost its patience with */
 	struct deferred turn;
 	struct bdev_io_list waiting;
@@ -107,7 +112,7 @@ struct mapper {
 	struct commit *commit;
 	struct batch batch;
 
-	unsigned change_count;
+	unsigned change_count, abandoned_count; /* the first includes the second */
 	struct pool change_pool, claim_pool;
 	struct claim *buckets[CLAIM_BUCKETS];
 	struct claim claims[MAX_CHANGES];
@@ -121,7 +126,7 @@ struct mapper {
 void mapper_requeue(struct mapper *mapper, struct bdev_io_list *requests);
 
 void mapper_note_change_begun(struct mapper *mapper, struct lvol *volume);
-void mapper_note_change_ended(struct mapper *mapper, struct lvol *volume);
+void mapper_note_change_ended(struct mapper *mapper, struct lvol *volume, bool was_abandoned);
 
 /* Has the journal committed, and holds no request back meanwhile. The block may not be durable. */
 int mapper_commit_wait(struct commit *commit);
@@ -132,6 +137,9 @@ void change_begin(struct mapper *mapper, struct bdev_io *request);
 
 /* With -EAGAIN, the request begins again. */
 void change_end(struct change *change, int status);
+
+/* This abandons one that is reading its image: its request begins again after the read. */
+void change_drop_claim(struct change *change);
 
 /* batch.c: does nothing while one is under way, or nobody waits for one. */
 void batch_begin(struct mapper *mapper);

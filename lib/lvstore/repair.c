@@ -100,11 +100,15 @@ void store_note_loss(struct lvstore *store)
 	__atomic_add_fetch(&store->cache_losses, 1, __ATOMIC_SEQ_CST);
 }
 
-/* Each flush and each change looks at the count, and so does the next settling. */
-void store_base_lost_cache(struct bdev_desc *base, void *store)
+/* The repair must not wait for a request: if the daemon is killed first, no guest hears of it. */
+void store_base_lost_cache(struct bdev_desc *base, void *arg)
 {
+	struct lvstore *store = arg;
+
 	(void)base;
 	store_note_loss(store);
+	if (store->is_loaded && !store->ref.going)
+		mapper_wake(store);
 }
 
 void store_remember_undo(struct lvol *volume, uint32_t cluster, uint64_t granules)

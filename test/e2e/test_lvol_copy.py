@@ -115,6 +115,24 @@ def test_an_inflation_that_waits_for_its_image_holds_up_nobody(daemon):
     assert contents(daemon, "c") == data
 
 
+@pytest.mark.slow
+def test_a_first_write_that_waits_for_its_image_holds_up_no_neighbours_snapshot(daemon):
+    data = clone_with_one_read_held(daemon)
+    create_volume(daemon, "other", 1)
+    with attached(daemon, "c") as disk:
+        stuck = disk.submit_write(512, b"y" * 512)
+        disk.write(GRANULE, b"z" * GRANULE)  # to the same new cluster, with no read
+        snapshot(daemon, "other", "s")
+        write(daemon, "other", 0, b"x" * MIB)
+        assert not stuck.done
+        release_read(daemon, "EE_image")
+        disk.result(stuck)
+        expected = data[:512] + b"y" * 512 + data[1024:GRANULE] + b"z" * GRANULE
+        assert disk.read(0, MIB) == expected + data[2 * GRANULE : MIB]
+    assert used_clusters(daemon) == 2
+    assert contents(daemon, "other") == b"x" * MIB
+
+
 def test_a_change_of_the_same_volume_waits_for_its_job(daemon):
     data = clone_with_one_read_held(daemon)
     with (

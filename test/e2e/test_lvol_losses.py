@@ -2,11 +2,13 @@
 
 import contextlib
 import errno
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from harness.blk import attach_blk
 from harness.daemon import RpcError
 from harness.disk import DiskError
 from harness.lvol import (
@@ -27,7 +29,7 @@ from harness.lvol import (
     write,
 )
 from harness.memory import KIB, MIB
-from harness.serving import BDEV, image_path, iostat
+from harness.serving import BDEV, image_path, iostat, serve_blk
 from harness.wait import wait_until
 
 GRANULE = 16 * KIB
@@ -140,6 +142,40 @@ def test_a_failed_flush_is_a_lost_cache_for_every_volume(daemon):
             disk.flush()
         disk.flush()
         assert disk.read(0, MIB) == b"o" * MIB, "the write is taken back, with its granule"
+
+
+def test_an_idle_store_takes_up_a_loss_by_itself(daemon):
+    base = create_faulty_store(daemon)
+    create_volume(daemon, "v", 1)
+    with attached(daemon, "v") as disk:
+        inject(daemon, base, "flush")
+        with pytest.raises(DiskError):
+            disk.flush()
+        wait_until(lambda: "each volume's next flush fails" in daemon.log, "the repair")
+
+
+def test_clearing_a_files_failure_does_not_bring_back_records_whose_data_was_lost(daemon):
+    def start_again():
+        daemon.start()
+        open_base(daemon)
+        daemon.rpc("bdev_error_create", base_name=BDEV)
+
+    base = create_faulty_store(daemon)
+    create_volume(daemon, "v", 1)
+    write(daemon, "v", 0, SECRET)
+    snapshot(daemon, "v", "s")
+    with attach_blk(serve_blk(daemon, "lvs/v")) as disk:
+        inject(daemon, base, "flush", "pending", num=1000)
+        with losing_writes(image_path(daemon)):
+            disk.write(0, NEW)
+            daemon.kill()
+    os.setxattr(image_path(daemon), "user.penstock.flush_failed", b"1")
+    start_again()
+    assert store_info(daemon)["read_only"]
+    daemon.rpc("bdev_clear_flush_failure", name=BDEV)
+    daemon.kill()
+    start_again()
+    assert contents(daemon, "v") == SECRET
 
 
 def test_one_call_revives_a_store_under_its_guests(daemon):
