@@ -159,6 +159,8 @@ struct bdev {
 	struct ref ref; /* its lock is over `channels` and activation, and held during a pause */
 	/* Keeps `channels` still for counters and settings, which cannot wait for that lock. */
 	struct mutex channels_lock;
+	uuid_t loss_mark; /* names the host's mark of a lost cache, or is null */
+	struct parted_guest *parted_guests;
 	struct bdev_qos *qos;
 	struct bdev_histogram *histogram;
 	struct bdev_settings *settings;

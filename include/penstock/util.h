@@ -166,6 +166,7 @@ size_t text_escape(char *to, size_t size, const char *text);
  * A mark tells another daemon on this host something, until the next boot. Anybody can make one, so
  * only root's, our own and the `trusted` user's count. None of these blocks.
  */
+#define HOST_MARK_PREFIX "/dev/shm/penstock-"
 void host_mark_set(const char *name);
 bool host_mark_is_set(const char *name, uid_t trusted);
 int host_mark_clear(const char *name);

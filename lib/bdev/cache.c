@@ -4,20 +4,101 @@
  * The judgement is made as a request completes, so it also meets one that was on its way to the
  * device at the time, or that the device had and is sent again. It is made for the bdev that the
  * user submitted to, so of many guests on one drive each hears of the loss for itself.
+ *
+ * A guest outlives the daemon, so a loss is also marked on the host, before any flush is answered.
+ * The mark stays until the guest's queues have stopped: only then is it sure to have the answer.
  */
 #include "internal.h"
 
 #include <inttypes.h>
 #include <penstock/env.h>
 #include <penstock/log.h>
+#include <string.h>
 
 #define UNTIL_TOLD UINT64_MAX
+
+/* In a stop, a guest's disk may be gone by the time that the device under it is flushed. */
+struct parted_guest {
+	uuid_t mark;
+	struct parted_guest *next;
+};
+
+static const unsigned char *mark_id(const struct bdev *bdev)
+{
+	const struct bdev_identity *identity = &bdev->identity;
+
+	return uuid_is_null(identity->origin) ? identity->uuid : identity->origin;
+}
+
+static char *mark_name(const uuid_t id)
+{
+	char text[UUID_STR_LEN];
+
+	uuid_unparse_lower(id, text);
+	return string_printf("cache-lost-%s", text);
+}
+
+static void leave_mark(const struct bdev *bdev, const uuid_t id)
+{
+	AUTO_FREE char *name = mark_name(id);
+
+	if (host_mark_is_set(name, 0))
+		return;
+	host_mark_set(name);
+	if (host_mark_is_set(name, 0))
+		log_notice("bdev %s: " HOST_MARK_PREFIX "%s tells the next daemon of lost writes",
+			   bdev->name, name);
+	else
+		log_error("bdev %s: cannot make " HOST_MARK_PREFIX
+			  "%s, so only this daemon can tell a guest of lost writes",
+			  bdev->name, name);
+}
+
+static void set_mark(struct bdev *bdev)
+{
+	uuid_copy(bdev->loss_mark, mark_id(bdev));
+	leave_mark(bdev, bdev->loss_mark);
+}
+
+static void clear_mark(struct bdev *bdev)
+{
+	if (uuid_is_null(bdev->loss_mark))
+		return;
+
+	AUTO_FREE char *name = mark_name(bdev->loss_mark);
+	int rc = host_mark_clear(name);
+
+	if (rc && rc != -ENOENT)
+		log_warning("bdev %s: cannot remove " HOST_MARK_PREFIX
+			    "%s: %s; until it is gone, a flush fails at each start of the guest",
+			    bdev->name, name, strerror(-rc));
+	uuid_clear(bdev->loss_mark);
+}
+
+static bool has_writing_guest(const struct bdev *bdev)
+{
+	const struct bdev_desc *desc;
+
+	list_for_each(desc, &bdev->descs, link)
+		if (desc->options.is_export && access_writes(desc->options.access))
+			return true;
+	return false;
+}
+
+void bdev_tell_parted_guests(const struct bdev *bdev)
+{
+	for (const struct parted_guest *guest = bdev->parted_guests; guest; guest = guest->next)
+		leave_mark(bdev, guest->mark);
+}
 
 void bdev_pass_cache_loss(struct bdev *bdev)
 {
 	struct bdev_desc *desc;
 
 	ASSERT_CONTROL_THREAD();
+	if (has_writing_guest(bdev))
+		set_mark(bdev);
+	bdev_tell_parted_guests(bdev);
 	store_once(bdev->cache_lost_ticks, env_ticks());
 	list_for_each(desc, &bdev->descs, link) {
 		if (desc->options.cache_lost && !desc->closing)
@@ -38,22 +119,27 @@ void bdev_cache_lost(struct bdev *bdev, uint64_t unflushed, const char *why)
 	bdev_pass_cache_loss(bdev);
 }
 
+int cache_own_flush_wait(struct bdev_desc *desc)
+{
+	int rc = bdev_io_wait(desc, BDEV_FLUSH, 0, NULL, 0, 0);
+
+	if (rc == -ENOTRECOVERABLE)
+		bdev_pass_cache_loss(desc->bdev);
+	return rc;
+}
+
 int bdev_last_flush_wait(struct bdev *bdev, uint64_t unflushed, struct error *err)
 {
 	struct bdev_desc *desc = list_first(&bdev->descs, struct bdev_desc, link);
-	int rc = unflushed ? bdev_io_wait(desc, BDEV_FLUSH, 0, NULL, 0, 0) : 0;
+	int rc = unflushed ? cache_own_flush_wait(desc) : 0;
 
-	if (rc == -ENOTRECOVERABLE) { /* an earlier loss, which was meant for a user */
-		bdev_pass_cache_loss(bdev);
-		return 0;
-	}
 	if (rc == -ENOTCONN) {
 		log_warning("bdev %s: its device is away with %" PRIu64
 			    " unflushed write%s, which only this daemon can look for",
 			    bdev->name, unflushed, unflushed == 1 ? "" : "s");
 		return 0;
 	}
-	if (!rc)
+	if (!rc || rc == -ENOTRECOVERABLE)
 		return 0;
 	bdev_cache_lost(bdev, unflushed, "its device did not flush them");
 	return error_set(err, rc, "bdev %s could not be flushed", bdev->name);
@@ -94,37 +180,48 @@ void cache_hand_over(struct bdev *old, struct bdev *new)
 	if (until_ticks > load_once(new->flushes_fail_until_ticks))
 		store_once(new->flushes_fail_until_ticks, until_ticks);
 	store_once(old->flushes_fail_until_ticks, 0);
-}
-
-static char *mark_name(const struct bdev *bdev)
-{
-	const struct bdev_identity *identity = &bdev->identity;
-	char text[UUID_STR_LEN];
-
-	uuid_unparse_lower(uuid_is_null(identity->origin) ? identity->uuid : identity->origin,
-			   text);
-	return string_printf("cache-lost-%s", text);
-}
-
-void cache_leave_untold_loss(const struct bdev *bdev)
-{
-	if (load_once(bdev->flushes_fail_until_ticks) != UNTIL_TOLD)
-		return;
-
-	AUTO_FREE char *name = mark_name(bdev);
-
-	host_mark_set(name);
+	clear_mark(old);
+	if (until_ticks == UNTIL_TOLD && has_writing_guest(new))
+		set_mark(new);
 }
 
 void cache_inherit_untold_loss(struct bdev *bdev)
 {
-	AUTO_FREE char *name = mark_name(bdev);
+	AUTO_FREE char *name = mark_name(mark_id(bdev));
 
-	if (!host_mark_is_set(name, 0))
+	if (!uuid_is_null(bdev->loss_mark) || !host_mark_is_set(name, 0))
 		return;
 	log_warning(
-		"bdev %s has lost writes, and its guest has not been told; its next flush fails",
+		"bdev %s has lost writes, and its guest may not have been told; its next flush fails",
 		bdev->name);
 	store_once(bdev->flushes_fail_until_ticks, UNTIL_TOLD);
-	host_mark_clear(name);
+	uuid_copy(bdev->loss_mark, mark_id(bdev));
+}
+
+static void add_parted_guest(const struct bdev *bdev, const uuid_t mark)
+{
+	for_each_base(base, bdev) {
+		struct parted_guest *guest = zalloc(sizeof(*guest));
+
+		uuid_copy(guest->mark, mark);
+		guest->next = base->bdev->parted_guests;
+		base->bdev->parted_guests = guest;
+		add_parted_guest(base->bdev, mark);
+	}
+}
+
+void cache_forget_guests(struct bdev *bdev)
+{
+	for (struct parted_guest *guest; (guest = bdev->parted_guests); free(guest))
+		bdev->parted_guests = guest->next;
+}
+
+void cache_settle_mark(struct bdev *bdev)
+{
+	if (bdev_is_stopping())
+		add_parted_guest(bdev, mark_id(bdev));
+	if (load_once(bdev->flushes_fail_until_ticks) == UNTIL_TOLD)
+		set_mark(bdev);
+	else
+		clear_mark(bdev);
 }

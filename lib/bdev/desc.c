@@ -215,7 +215,7 @@ void bdev_deactivate_wait(struct bdev_desc *desc)
 	if (desc->active && !--bdev->activations && bdev->ops->deactivate_wait)
 		bdev->ops->deactivate_wait(bdev);
 	if (desc->active && desc->options.is_export)
-		cache_leave_untold_loss(bdev);
+		cache_settle_mark(bdev);
 	desc->active = false;
 	ref_unlock(&bdev->ref);
 }

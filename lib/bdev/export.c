@@ -41,7 +41,7 @@ static void unlock(struct bdev_export *export)
 /* A guest that sends nothing while its disk is away must still learn what went with it. */
 static void let_go_wait(struct bdev_export *export, struct bdev_desc *desc)
 {
-	if (!export->ref.going && desc->active && bdev_io_wait(desc, BDEV_FLUSH, 0, NULL, 0, 0))
+	if (!export->ref.going && desc->active && cache_own_flush_wait(desc))
 		export->may_have_lost_writes = true;
 	bdev_close_wait(desc);
 }

@@ -81,13 +81,17 @@ void channels_pause_wait(struct bdev *bdev);
 int cache_vouch(const struct bdev_io *io);
 void cache_hand_over(struct bdev *old, struct bdev *new); /* a loss that is yet to be told */
 
+/* A flush whose answer no guest sees. A loss that it meets is still told to the users. */
+int cache_own_flush_wait(struct bdev_desc *desc);
+
 /* barrier.c: each request that does not take the hot path passes these. */
 void barrier_enter(struct bdev_channel *channel, const struct bdev_io *io);
 void barrier_leave(struct bdev_channel *channel, const struct bdev_io *io);
 
 /* cache.c: the same from one daemon to the next, as a guest's disk is deactivated and activated. */
-void cache_leave_untold_loss(const struct bdev *bdev);
+void cache_settle_mark(struct bdev *bdev);
 void cache_inherit_untold_loss(struct bdev *bdev);
+void cache_forget_guests(struct bdev *bdev); /* when it is unregistered */
 
 /* stats.c */
 void stats_init(struct bdev_stats *stats);

@@ -139,6 +139,7 @@ void bdev_unregister_wait(struct bdev *bdev)
 
 	names_remove_all(bdev);
 	list_remove(&bdev->link);
+	cache_forget_guests(bdev);
 	free(bdev->qos);
 	histogram_destroy(bdev->histogram);
 	being_destroyed++;

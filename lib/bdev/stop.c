@@ -96,8 +96,7 @@ static void flush_wait(void *arg)
 	if (!bdev->ref.lock.held && !list_is_empty(&bdev->descs) && !requests_inside(bdev)) {
 		ref_lock_wait(&bdev->ref);
 
-		int rc = bdev_io_wait(list_first(&bdev->descs, struct bdev_desc, link), BDEV_FLUSH,
-				      0, NULL, 0, 0);
+		int rc = cache_own_flush_wait(list_first(&bdev->descs, struct bdev_desc, link));
 
 		if (rc)
 			log_error("bdev %s: the last flush failed: %s", bdev->name, strerror(-rc));

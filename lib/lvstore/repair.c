@@ -150,6 +150,7 @@ static void absorb_losses(struct lvstore *store)
 	for (size_t i = 0; i < store->volume_count; i++)
 		if (store->volumes[i]->disk)
 			bdev_pass_cache_loss(&store->volumes[i]->disk->bdev);
+	bdev_tell_parted_guests(bdev_of(store->base));
 	store->repair_due = true;
 	store_release(store->journal_is_lost, true);
 	store_release(store->losses_absorbed, losses);

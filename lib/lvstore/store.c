@@ -106,6 +106,8 @@ void lvstore_close_wait(struct lvstore *store)
 	mapper_hold_wait(store);
 	if (store->journal_length || store_needs_repair(store))
 		checkpoint_write_wait(store, NULL);
+	if (store_cache_losses(store) != store->losses_absorbed)
+		bdev_tell_parted_guests(bdev_of(store->base));
 	mapper_release_wait(store);
 	dismantle_wait(store);
 }

@@ -5,7 +5,7 @@
 
 static char *path_of(const char *name)
 {
-	return string_printf("/dev/shm/penstock-%s", name);
+	return string_printf(HOST_MARK_PREFIX "%s", name);
 }
 
 void host_mark_set(const char *name)

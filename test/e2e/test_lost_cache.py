@@ -1,6 +1,7 @@
 """What guests are told when a remote disk is reset under writes that were not flushed."""
 
 import random
+from contextlib import ExitStack
 
 import pytest
 
@@ -127,6 +128,26 @@ def test_a_stop_flushes_and_passes_an_untold_loss_to_the_next_daemon(daemon, rem
         daemon.stop()
 
 
+def test_an_untold_loss_outlasts_daemons_that_are_killed(daemon, remote):
+    def connect():
+        daemon.start()
+        remote.attach()
+        return attach_blk(serve_blk(daemon, remote.bdev))
+
+    with attach_blk(serve_blk(daemon, remote.bdev)) as disk:
+        disk.write(0, DATA)
+        remote.restart(losing=0)
+        disk.read(0, 512)
+        daemon.kill()
+    with connect() as disk:
+        disk.read(0, 512)
+        daemon.kill()
+    for fails in (True, False):
+        with connect() as disk:
+            assert bool(disk.status(disk.submit_flush())) == fails
+        daemon.stop()
+
+
 def test_a_stop_does_not_wait_for_a_back_end_that_has_gone(daemon, remote):
     with attach_blk(serve_blk(daemon, remote.bdev)) as disk:
         disk.write(0, DATA)
@@ -143,6 +164,36 @@ def test_a_guest_that_never_flushes_is_flushed_for(daemon, remote):
         disk.write(64 * KIB, DATA)
         remote.restart(losing=64 * KIB)
         with pytest.raises(DiskError):
+            disk.flush()
+
+
+@pytest.mark.parametrize("occasion", ["full_record", "stop"])
+def test_every_guest_hears_of_a_failed_flush_that_none_of_them_sent(daemon, start_daemon, occasion):
+    back = start_daemon()
+    back.rpc("bdev_error_create", base_name=create_bdev(back, "uring"))
+    where = {"trtype": "user", "traddr": str(serve_blk(back, f"EE_{BDEV}")), "dev_type": "blk"}
+
+    def connect():
+        [bdev] = daemon.rpc("bdev_virtio_attach_controller", name="V", **where)
+        parts = daemon.rpc("bdev_split_create", base_bdev=bdev, split_count=2)
+        return [stack.enter_context(attach_blk(serve_blk(daemon, each, each))) for each in parts]
+
+    with ExitStack() as stack:
+        disks = connect()
+        for disk in disks:
+            disk.write(0, DATA)
+        fault = {"io_type": "flush", "error_type": "failure"}
+        back.rpc("bdev_error_inject_error", name=f"EE_{BDEV}", **fault)
+        if occasion == "stop":
+            daemon.process.terminate()
+            assert daemon.wait() == 1
+            daemon.start()
+            disks = connect()
+        else:
+            for _ in range(20):
+                disks[0].write_zeroes(0, 8 * MIB)
+        for disk in disks:
+            assert disk.status(disk.submit_flush())
             disk.flush()
 
 
@@ -187,3 +238,27 @@ def test_a_flush_that_fails_in_a_stop_fails_the_stop_and_the_guest(daemon, start
     with connect() as disk:
         assert disk.status(disk.submit_flush())
         disk.flush()
+
+
+def test_a_store_s_flush_that_fails_in_a_stop_reaches_its_guest(daemon, start_daemon):
+    back = start_daemon()
+    back.rpc("bdev_error_create", base_name=create_bdev(back, "uring"))
+    where = {"trtype": "user", "traddr": str(serve_blk(back, f"EE_{BDEV}")), "dev_type": "blk"}
+    daemon.rpc("bdev_virtio_attach_controller", name="V", **where)
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name="V", lvs_name="s", cluster_sz=MIB)
+    daemon.rpc("bdev_lvol_create", lvs_name="s", lvol_name="v", size_in_mib=4, thin_provision=True)
+    with attach_blk(serve_blk(daemon, "s/v")) as disk:
+        disk.write(0, DATA)
+        disk.flush()
+        disk.write(0, DATA)
+        fault = {"io_type": "flush", "error_type": "failure"}
+        back.rpc("bdev_error_inject_error", name=f"EE_{BDEV}", **fault)
+        daemon.process.terminate()
+        daemon.wait()
+    daemon.start()
+    daemon.rpc("bdev_virtio_attach_controller", name="V", **where)
+    daemon.rpc("bdev_wait_for_examine")
+    with attach_blk(serve_blk(daemon, "s/v")) as disk:
+        assert disk.status(disk.submit_flush())
+        disk.flush()
+    daemon.stop()

@@ -23,6 +23,7 @@ BUILD = ROOT / os.environ.get("PENSTOCK_BUILD", "build")
 BINARY = BUILD / "bin" / "penstock"
 
 SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|: runtime error: ")
+LOSS_MARK = re.compile(r"(/dev/shm/penstock-cache-lost-[-0-9a-f]{36}) tells the next daemon")
 
 
 class RpcError(Exception):
@@ -148,13 +149,15 @@ class Daemon:
         self.start()
 
     def close(self) -> None:
-        """Stops the daemon if it runs, checks its log and removes its folder."""
+        """Stops the daemon if it runs, checks its log and removes its folder and its marks."""
         try:
             if self.process:
                 self.stop()
             if SANITIZER_REPORT.search(self.log):
                 raise DaemonError(f"a sanitizer reported a fault:\n{self.log}")
         finally:
+            for mark in LOSS_MARK.findall(self.log):
+                Path(mark).unlink(missing_ok=True)
             shutil.rmtree(self.dir)
 
 

@@ -19,6 +19,7 @@
 void initiator_news_wait(struct initiator *initiator, uint64_t deadline_ticks)
 {
 	uint64_t now = env_ticks(), timeout_us = WAIT_FOREVER;
+	struct initiator_disk *disk;
 	eventfd_t count;
 
 	if (deadline_ticks != WAIT_FOREVER)
@@ -26,6 +27,8 @@ void initiator_news_wait(struct initiator *initiator, uint64_t deadline_ticks)
 			deadline_ticks > now ? env_ticks_to_ns(deadline_ticks - now) / 1000 : 0;
 	fd_wait(initiator->news_fd, POLLIN, timeout_us);
 	eventfd_read(initiator->news_fd, &count);
+	list_for_each(disk, &initiator->disks, link)
+		unflushed_tell_failure(disk);
 }
 
 bool initiator_check_link(struct initiator *initiator)

@@ -35,7 +35,7 @@ struct initiator_disk {
 	/* Any reactor's, and atomic. */
 	_Alignas(CACHE_LINE) uint64_t flushed_ticks; /* what had completed by then is durable */
 	bool is_parting;       /* its last writer has stopped, and it is being flushed */
-	bool owes_flush_error; /* a flush of our own has failed, in place of a user's */
+	bool owes_flush_error; /* a flush of our own has failed, and the users are yet to hear */
 
 	/* The control thread's. */
 	struct disk_facts facts;

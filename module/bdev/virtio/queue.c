@@ -235,20 +235,22 @@ static struct bdev_io *vacate(struct initiator_queue *queue, struct slot *slot)
 	return slot->io;
 }
 
-/* A device may report a failed write-back only once, so a user must hear of what we were told. */
-static int flush_returned(const struct slot *slot, int status)
+/*
+ * A device may report a failed write-back only once, so every user must hear of what we were told.
+ * The control thread tells them, and their flushes are put off until it has.
+ */
+static int flush_returned(const struct initiator_queue *queue, const struct slot *slot, int status)
 {
 	struct initiator_disk *disk = disk_of(slot->io);
 
 	if (status == -EAGAIN || (status && !slot->is_flushing))
 		return status;
-	if (status)
+	if (status) {
 		store_once(disk->owes_flush_error, true);
+		eventfd_write(queue->news_fd, 1);
+	}
 	unflushed_cover(disk, slot->flush_ticks);
-	if (!slot->is_flushing &&
-	    __atomic_exchange_n(&disk->owes_flush_error, false, __ATOMIC_RELAXED))
-		return -EIO;
-	return 0;
+	return !slot->is_flushing && load_acquire(disk->owes_flush_error) ? -EAGAIN : 0;
 }
 
 static void request_returned(struct initiator_queue *queue, unsigned tag)
@@ -265,7 +267,7 @@ static void request_returned(struct initiator_queue *queue, unsigned tag)
 	int status = queue->dialect->decode(disk, slot->is_flushing ? &own_flush : io, response);
 
 	if (unlikely(slot->is_flushing || io->op == BDEV_FLUSH)) {
-		status = flush_returned(slot, status);
+		status = flush_returned(queue, slot, status);
 	} else if (record && !status && !unflushed_add(record, disk, io, exchange.data)) {
 		flush_in_slot(queue, tag);
 		return;

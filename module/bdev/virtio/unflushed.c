@@ -269,10 +269,23 @@ int unflushed_check_wait(struct initiator *initiator, struct error *err)
 	return err->code;
 }
 
+void unflushed_tell_failure(struct initiator_disk *disk)
+{
+	if (!load_once(disk->owes_flush_error) || !list_is_linked(&disk->bdev.link))
+		return;
+	log_limited(&disk->log_limit, LOG_LEVEL_ERROR,
+		    "bdev %s may have lost writes: its device did not flush them. Each user's next "
+		    "flush fails; check the file systems on it",
+		    disk->bdev.name);
+	bdev_pass_cache_loss(&disk->bdev);
+	store_release(disk->owes_flush_error, false);
+}
+
 void unflushed_flush_wait(struct initiator_disk *disk)
 {
 	struct error err;
 
+	unflushed_tell_failure(disk);
 	store_once(disk->is_parting, true);
 	if (disk->unflushed && bdev_last_flush_wait(&disk->bdev, count_cached(disk), &err) &&
 	    app_is_stopping())

@@ -44,6 +44,9 @@ void unflushed_add_unknown(struct unflushed *record, const struct initiator_disk
 /* On any thread: a flush that began at this time has ended. */
 void unflushed_cover(struct initiator_disk *disk, uint64_t ticks);
 
+/* On the control thread: tells the users of a failed flush that was not one of theirs. */
+void unflushed_tell_failure(struct initiator_disk *disk);
+
 /* When the disk's last writer has finished: the next, in another daemon, will have no record. */
 void unflushed_flush_wait(struct initiator_disk *disk);
 
