@@ -165,7 +165,7 @@ static void exercise_wait(struct lvstore *store, uint8_t choice)
 	for (; (volume = lvstore_volume_at(store, count)); count++) {
 		lvol_info(volume);
 		if (lvol_is_read_only(volume))
-			lvol_next_change(NULL, volume, 0, &range);
+			lvol_next_change_wait(NULL, volume, 0, &range);
 	}
 	if (!count)
 		return;
