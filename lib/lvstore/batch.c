@@ -8,6 +8,10 @@
  */
 #include "mapper.h"
 
+#include <penstock/env.h>
+
+#define GATHER_US 1000
+
 _Static_assert(MAX_CHANGES * sizeof(struct map_record) <= sizeof(((struct meta_block *)0)->records),
 	       "a batch is one block");
 
@@ -127,12 +131,48 @@ static bool must_commit(const struct mapper *mapper)
 	       mapper->store->undo_count > MAX_UNDO - MAX_CHANGES * NODE_SLOTS;
 }
 
+static void gathering_ended(struct timer *timer)
+{
+	struct mapper *mapper = container_of(timer, struct mapper, gathering);
+
+	mapper->has_gathered = true;
+	defer(&mapper->turn);
+}
+
+void batch_init(struct mapper *mapper)
+{
+	mapper->gathering.expired = gathering_ended;
+}
+
+/*
+ * While most changes are still writing their data, the few that are ready wait a moment for them.
+ * Fuller blocks mean fewer checkpoints, each of which flushes what no guest has asked to have
+ * flushed.
+ */
+static bool keeps_gathering(struct mapper *mapper)
+{
+	unsigned ready = 0;
+
+	for (const struct change *change = mapper->ready; change; change = change->next)
+		ready++;
+	if (mapper->has_gathered || mapper->flushes.first || mapper->commit ||
+	    ready >= (mapper->change_count - mapper->abandoned_count) / 2) {
+		mapper->has_gathered = false;
+		timer_stop(&mapper->gathering);
+		return false;
+	}
+	if (!list_is_linked(&mapper->gathering.link))
+		timer_start(&mapper->gathering, reactor_now() + env_ticks_from_us(GATHER_US));
+	return true;
+}
+
 void batch_begin(struct mapper *mapper)
 {
 	const struct lvstore *store = mapper->store;
 	struct batch *batch = &mapper->batch;
 
-	if (batch->is_under_way || (!mapper->ready && !mapper->flushes.first && !mapper->commit))
+	if (batch->is_under_way || (!mapper->ready && !mapper->flushes.first && !mapper->commit) ||
+	    keeps_gathering(mapper))
 		return;
 	*batch = (struct batch){.is_under_way = true,
 				.changes = mapper->ready,

@@ -342,6 +342,7 @@ int mapper_start(struct lvstore *store)
 	mapper->image_patience.expired = abandon_image_reads;
 	mapper->wake_up.deliver = take_wake_up;
 	mapper->turn.run = take_turn;
+	batch_init(mapper);
 	chores_init(mapper);
 	pool_init(&mapper->change_pool, mapper->changes, sizeof(struct change), MAX_CHANGES);
 	pool_init(&mapper->claim_pool, mapper->claims, sizeof(struct claim), MAX_CHANGES);

@@ -110,6 +110,8 @@ struct mapper {
 	struct change *ready;
 	struct bdev_io_list flushes;
 	struct commit *commit;
+	struct timer gathering; /* while those that are ready wait for more */
+	bool has_gathered;
 	struct batch batch;
 
 	unsigned change_count, abandoned_count; /* the first includes the second */
@@ -141,7 +143,11 @@ void change_end(struct change *change, int status);
 /* This abandons one that is reading its image: its request begins again after the read. */
 void change_drop_claim(struct change *change);
 
-/* batch.c: does nothing while one is under way, or nobody waits for one. */
+/* batch.c */
+
+void batch_init(struct mapper *mapper);
+
+/* Does nothing while one is under way, or nobody waits for one. */
 void batch_begin(struct mapper *mapper);
 
 /* chores.c */
