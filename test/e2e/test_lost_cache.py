@@ -167,8 +167,8 @@ def test_a_guest_that_never_flushes_is_flushed_for(daemon, remote):
             disk.flush()
 
 
-@pytest.mark.parametrize("occasion", ["full_record", "stop"])
-def test_every_guest_hears_of_a_failed_flush_that_none_of_them_sent(daemon, start_daemon, occasion):
+@pytest.mark.parametrize("occasion", ["full_record", "stop", "a_guest_flushes"])
+def test_every_guest_hears_of_a_failed_flush_whoever_sent_it(daemon, start_daemon, occasion):
     back = start_daemon()
     back.rpc("bdev_error_create", base_name=create_bdev(back, "uring"))
     where = {"trtype": "user", "traddr": str(serve_blk(back, f"EE_{BDEV}")), "dev_type": "blk"}
@@ -189,7 +189,7 @@ def test_every_guest_hears_of_a_failed_flush_that_none_of_them_sent(daemon, star
             assert daemon.wait() == 1
             daemon.start()
             disks = connect()
-        else:
+        elif occasion == "full_record":
             for _ in range(20):
                 disks[0].write_zeroes(0, 8 * MIB)
         for disk in disks:
@@ -254,7 +254,7 @@ def test_a_store_s_flush_that_fails_in_a_stop_reaches_its_guest(daemon, start_da
         fault = {"io_type": "flush", "error_type": "failure"}
         back.rpc("bdev_error_inject_error", name=f"EE_{BDEV}", **fault)
         daemon.process.terminate()
-        daemon.wait()
+        assert daemon.wait() == 1
     daemon.start()
     daemon.rpc("bdev_virtio_attach_controller", name="V", **where)
     daemon.rpc("bdev_wait_for_examine")

@@ -237,20 +237,25 @@ static struct bdev_io *vacate(struct initiator_queue *queue, struct slot *slot)
 
 /*
  * A device may report a failed write-back only once, so every user must hear of what we were told.
- * The control thread tells them, and their flushes are put off until it has.
+ * The control thread tells them, and their flushes are put off until it has. That includes one try
+ * of the flush that failed, so that its sender hears of the loss once, as the others do.
  */
 static int flush_returned(const struct initiator_queue *queue, const struct slot *slot, int status)
 {
 	struct initiator_disk *disk = disk_of(slot->io);
 
-	if (status == -EAGAIN || (status && !slot->is_flushing))
+	if (status == -EAGAIN)
 		return status;
 	if (status) {
 		store_once(disk->owes_flush_error, true);
 		eventfd_write(queue->news_fd, 1);
 	}
 	unflushed_cover(disk, slot->flush_ticks);
-	return !slot->is_flushing && load_acquire(disk->owes_flush_error) ? -EAGAIN : 0;
+	if (slot->is_flushing)
+		return 0;
+	if (status)
+		return slot->io->hop.counts[RETRIES] ? status : -EAGAIN;
+	return load_acquire(disk->owes_flush_error) ? -EAGAIN : 0;
 }
 
 static void request_returned(struct initiator_queue *queue, unsigned tag)

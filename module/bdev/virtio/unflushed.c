@@ -271,8 +271,14 @@ int unflushed_check_wait(struct initiator *initiator, struct error *err)
 
 void unflushed_tell_failure(struct initiator_disk *disk)
 {
+	struct error err;
+
 	if (!load_once(disk->owes_flush_error) || !list_is_linked(&disk->bdev.link))
 		return;
+	if (app_is_stopping()) {
+		error_set(&err, -EIO, "bdev %s could not be flushed", disk->bdev.name);
+		app_fail_at_exit(&err);
+	}
 	log_limited(&disk->log_limit, LOG_LEVEL_ERROR,
 		    "bdev %s may have lost writes: its device did not flush them. Each user's next "
 		    "flush fails; check the file systems on it",
