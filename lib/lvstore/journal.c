@@ -54,9 +54,13 @@ void journal_note_no_space(struct lvstore *store)
 	store->repair_due = true;
 }
 
+/* The rest of the ring is for what comes meanwhile. A small store's checkpoint is over sooner. */
 bool journal_wants_checkpoint(const struct lvstore *store)
 {
-	return !store->checkpoint && store->journal_length >= store->super.journal.ring / 2;
+	uint32_t ring = store->super.journal.ring;
+	uint32_t due = MAX(ring / 2, MIN(ring / 4 * 3, MIN_BLOCKS_BETWEEN_CHECKPOINTS));
+
+	return !store->checkpoint && store->journal_length >= due;
 }
 
 uint32_t journal_ring_wanted(const struct lvstore *store)
