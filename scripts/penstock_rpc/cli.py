@@ -2,7 +2,7 @@
 
 The exit status is 0 for success, 1 for a failure and 2 for wrong words. The daemon's error replies
 go to standard output, where scripts written for SPDK look for them; other complaints go to
-standard error.
+standard error. On a terminal, each is one line.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from . import commands
+from . import commands, completion
 from .client import (
     DEFAULT_ADDRESS,
     DEFAULT_PORT,
@@ -51,6 +51,9 @@ def main(words: Sequence[str]) -> int:
 
 def _run(words: Sequence[str], *, serving: bool = False) -> int:
     parser = _global_parser()
+    if words and words[0] == "--complete":
+        sys.stdout.writelines(f"{word}\n" for word in completion.candidates(parser, words[1:]))
+        return 0
     try:
         options = parser.parse_args(words)
         if options.plugin:
@@ -73,9 +76,9 @@ def _run(words: Sequence[str], *, serving: bool = False) -> int:
 
 
 def _complain(error: ClientError) -> None:
-    print(
-        printable_lines(str(error)), file=sys.stdout if isinstance(error, RpcError) else sys.stderr
-    )
+    stream = sys.stdout if isinstance(error, RpcError) else sys.stderr
+    text = printable(error.one_line()) if stream.isatty() else printable_lines(str(error))
+    print(text, file=stream)
 
 
 def _global_parser() -> argparse.ArgumentParser:
@@ -227,7 +230,10 @@ class _Session:
                 if words := _split(line):
                     self._execute(*self._parse(words))
             except RpcError:
-                print("Exception:", *map(printable, done), sep="\n", end=" <<<\n")
+                if sys.stdout.isatty():
+                    print(f"'{printable(line)}': ", end="")
+                else:
+                    print("Exception:", *map(printable, done), sep="\n", end=" <<<\n")
                 raise
 
     def _run_batch(self) -> None:

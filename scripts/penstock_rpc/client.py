@@ -3,8 +3,8 @@
     with Client("/var/tmp/spdk.sock") as client:
         client.call("bdev_null_create", {"name": "Null0", "num_blocks": 8, "block_size": 512})
 
-One request is outstanding at a time. A connection that fails or times out is closed, so that a late
-reply is never taken for the answer to a later call.
+One request is outstanding at a time. A connection that fails, times out or is interrupted is
+closed, so that a late reply is never taken for the answer to a later call.
 """
 
 from __future__ import annotations
@@ -28,11 +28,15 @@ Params = dict[str, Any]
 class ClientError(Exception):
     """Something that the user can put right. The text says what."""
 
+    def one_line(self) -> str:
+        return ". ".join(str(self).split("\n"))
+
 
 class RpcError(ClientError):
     """The daemon's error reply. The text is laid out as SPDK's, because scripts search it."""
 
     def __init__(self, request: Params, error: Params) -> None:
+        self.method = request["method"]
         self.code = error.get("code")
         self.message = error.get("message")
         echo = {**request.get("params", {}), "method": request["method"], "req_id": request["id"]}
@@ -40,6 +44,9 @@ class RpcError(ClientError):
             f"request:\n{json.dumps(echo, indent=2)}\n"
             f"Got JSON-RPC error response\nresponse:\n{json.dumps(error, indent=2)}"
         )
+
+    def one_line(self) -> str:
+        return f"{self.method}: {self.message}"
 
 
 class Client:
@@ -149,6 +156,9 @@ class Client:
                 f"{self._address} did not answer {what}: {error.strerror or error}. "
                 "See the daemon's log."
             ) from None
+        except KeyboardInterrupt:
+            self.close()
+            raise
         self._trace("response", reply)
         return reply
 

@@ -1,4 +1,4 @@
-"""Following a call that is a job: a progress bar on a terminal, and Ctrl-C to cancel it.
+"""A progress bar on a terminal, and following a call that is a job, which Ctrl-C cancels.
 
 The daemon lists each job with the id of the request that began it. A random id therefore tells our
 job from any other, even from one on the same disk.
@@ -16,9 +16,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from .client import Client, ClientError, Params, RpcError
+from .sizes import readable_size
 from .text import printable
 
+MIN_BAR_WIDTH = 5
 MAX_BAR_WIDTH = 40
+FIGURES_WIDTH = 50
+REDRAW_S = 0.05
 DEFAULT_COLUMNS = 80
 
 
@@ -38,24 +42,44 @@ def call_as_job(client: Client, method: str, params: Params) -> Any:
     return result
 
 
-def _size(count: float) -> str:
-    for unit in ("KiB", "MiB", "GiB", "TiB"):
-        count /= 1024
-        if count < 1024:
-            return f"{count:.1f} {unit}"
-    return f"{count / 1024:.1f} PiB"
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
 
-def _line(job: Params, seconds: float, columns: int) -> str:
-    done, total = job["bytes_done"], job["bytes_total"]
-    share = done / total if total else 0
-    figures = f" {int(share * 100):3}%  {_size(done)} of {_size(total)}"
-    if done:
-        minutes, rest = divmod(round(seconds * (total - done) / done), 60)
-        figures += f"  {minutes}:{rest:02} left"
-    head = f"job {job['id']} "
-    width = max(min(columns - len(head) - 50, MAX_BAR_WIDTH), 5)
-    return f"{head}[{'#' * int(share * width):.<{width}}]{figures}"[: columns - 1]
+class Bar:
+    """Progress on standard error, if that is a terminal. It is wiped at the end."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self._began = time.monotonic()
+        self._due = 0.0
+        self._shown_width = 0
+
+    def __enter__(self) -> Bar:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._shown_width:
+            self._draw("")
+
+    def show(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        if now < self._due or not sys.stderr.isatty():
+            return
+        self._due = now + REDRAW_S
+        share = done / total if total else 0
+        figures = f" {int(share * 100):3}%  {readable_size(done)} of {readable_size(total)}"
+        if done:
+            minutes, rest = divmod(round((now - self._began) * (total - done) / done), 60)
+            figures += f"  {minutes}:{rest:02} left"
+        columns = os.get_terminal_size(sys.stderr.fileno()).columns or DEFAULT_COLUMNS
+        head = printable(self.title)[: max(columns - FIGURES_WIDTH - MIN_BAR_WIDTH, 10)] + " "
+        width = max(min(columns - len(head) - FIGURES_WIDTH, MAX_BAR_WIDTH), MIN_BAR_WIDTH)
+        self._draw(f"{head}[{'#' * int(share * width):.<{width}}]{figures}"[: columns - 1])
+
+    def _draw(self, line: str) -> None:
+        print(f"\r{line:{self._shown_width}}\r", end="", file=sys.stderr, flush=True)
+        self._shown_width = len(line)
 
 
 class _Follower:
@@ -64,9 +88,8 @@ class _Follower:
         self.interrupted = False
         self.last_words = ""
         self._client = client
-        self._began = time.monotonic()
         self._job: Params | None = None
-        self._shown_width = 0
+        self._bar = Bar("job")
 
     @contextlib.contextmanager
     def following(self) -> Iterator[_Follower]:
@@ -74,14 +97,13 @@ class _Follower:
         if catches:
             signal.signal(signal.SIGINT, self._interrupt)
         try:
-            yield self
+            with self._bar:
+                yield self
         finally:
             if catches:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
-            if self._shown_width:
-                self._show("")
             if self.last_words:
-                print(printable(self.last_words), file=sys.stderr)
+                note(self.last_words)
 
     def _interrupt(self, *_: object) -> None:
         """A second Ctrl-C does not wait."""
@@ -108,10 +130,6 @@ class _Follower:
             with contextlib.suppress(RpcError):  # it has just ended
                 self._client.call("bdev_job_cancel", {"id": job["id"]})
         else:
-            columns = os.get_terminal_size(sys.stderr.fileno()).columns or DEFAULT_COLUMNS
-            self._show(_line(job, time.monotonic() - self._began, columns))
+            self._bar.title = f"job {job['id']}"
+            self._bar.show(job["bytes_done"], job["bytes_total"])
         return not before or job["bytes_done"] > before["bytes_done"]
-
-    def _show(self, line: str) -> None:
-        print(f"\r{line:{self._shown_width}}\r", end="", file=sys.stderr, flush=True)
-        self._shown_width = len(line)

@@ -20,13 +20,13 @@ import argparse
 import json
 import math
 import shlex
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from .client import Client, Params
+from .sizes import MIB, count_of, suffixed_bytes
 from .text import printable
-
-MIB = 1 << 20
 
 Parse = Callable[[str], Any]
 
@@ -35,6 +35,8 @@ class Parser(argparse.ArgumentParser):
     """Its complaints quote words, which may have come from a file or from another command."""
 
     def error(self, message: str) -> NoReturn:
+        if sys.stderr.isatty():
+            self.exit(2, f"{self.prog.replace(' [options]', '')}: {printable(message)}\n")
         super().error(printable(message))
 
 
@@ -69,12 +71,13 @@ def arg(
     *,
     param: str | None = None,
     optional: bool = False,
+    repeat: bool = False,
     choices: Sequence[Any] | None = None,
 ) -> Argument:
-    """A positional argument."""
+    """A positional argument. With `repeat`, one or more words make a list."""
     if choices:
         text += ": " + ", ".join(map(str, choices))
-    nargs = "?" if optional else None
+    nargs = "+" if repeat else "?" if optional else None
     return Argument(name, text, param, type=parse, choices=choices, nargs=nargs)
 
 
@@ -115,7 +118,9 @@ def toggle(
     return Argument(spellings, text, param, action=action, required=required)
 
 
-JOB_RATE = opt("-m --mbytes-per-sec", "the most to copy in a second, in MiB", int)
+def force(text: str) -> Argument:
+    """--force, for a call that would otherwise be refused. `text` says what it then does."""
+    return flag("--force", text)
 
 
 # Ways to parse a value, beside int and str. A ValueError becomes a usage message.
@@ -133,8 +138,30 @@ def positive_number(text: str) -> float:
     return float(text)
 
 
+def byte_count(text: str) -> int:
+    return count_of(text, 1, "bytes")
+
+
+def positive_byte_count(text: str) -> int:
+    return positive_int(str(byte_count(text)))
+
+
+def mebibytes(text: str) -> int:
+    return count_of(text, MIB, "MiB")
+
+
+def fractional_mebibytes(text: str) -> float:
+    size = suffixed_bytes(text)
+    return positive_number(text if size is None else str(float(size / MIB)))
+
+
 def comma_list(text: str) -> list[str]:
     return text.split(",")
+
+
+_SIZE_PARSERS = (byte_count, positive_byte_count, mebibytes, fractional_mebibytes)
+
+JOB_RATE = opt("-m --mbytes-per-sec", "the most to copy in a second, in MiB", mebibytes)
 
 
 # Ways to show a result. A command without one prints nothing.
@@ -193,6 +220,8 @@ class Command:
 
     def parser(self) -> argparse.ArgumentParser:
         parser = Parser(description=self.text)
+        if any(argument.settings.get("type") in _SIZE_PARSERS for argument in self.arguments):
+            parser.epilog = "A size may have a suffix in place of its unit: 64K, 20G or 1.5T."
         parser.prog += f" [options] {self.name}"
         for argument in self.arguments:
             argument.add_to(parser)

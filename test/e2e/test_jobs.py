@@ -1,13 +1,8 @@
 """The life of a job, and how rpc.py follows one."""
 
-import os
-import pty
-import re
-import select
 import signal
 import subprocess
 import time
-from contextlib import contextmanager
 
 import pytest
 
@@ -16,6 +11,7 @@ from harness.jobs import running
 from harness.memory import MIB
 from harness.rpc_clients import OURS, run_client
 from harness.serving import create_bdev, iostat
+from harness.terminal import heed_interrupts, on_terminal
 from harness.wait import TIMEOUT_S, wait_until
 
 SIZE = 256 * MIB  # minutes, at the lowest rate
@@ -78,43 +74,6 @@ def test_the_history_is_bounded_and_keeps_running_jobs(daemon):
         jobs = daemon.rpc("bdev_get_jobs")
     assert [job["id"] for job in jobs] == [1, *range(302 - 256, 302)]
     assert (jobs[-1]["state"], len(jobs[-1]["src_name"])) == ("failed", 256)
-
-
-class Terminal:
-    """rpc.py with a terminal of its own."""
-
-    def __init__(self, daemon, *words):
-        self.shown = b""
-        self.fd, theirs = pty.openpty()
-        command = ["setsid", "--ctty", *OURS, "-s", daemon.rpc_socket, *words]
-        self.process = subprocess.Popen(
-            command, stdin=theirs, stdout=theirs, stderr=theirs, preexec_fn=heed_interrupts
-        )
-        os.close(theirs)
-
-    def await_text(self, pattern):
-        while not re.search(pattern, self.shown):
-            assert select.select([self.fd], [], [], TIMEOUT_S)[0], self.shown
-            self.shown += os.read(self.fd, 4096)
-
-    def press_ctrl_c(self):
-        os.write(self.fd, b"\x03")
-
-
-def heed_interrupts():
-    """A test run in the background has them ignored."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
-@contextmanager
-def on_terminal(daemon, *words):
-    terminal = Terminal(daemon, *words)
-    try:
-        yield terminal
-    finally:
-        terminal.process.kill()
-        terminal.process.wait()
-        os.close(terminal.fd)
 
 
 @pytest.mark.slow

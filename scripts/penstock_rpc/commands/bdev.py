@@ -1,11 +1,23 @@
 """Commands for bdevs of any type, and the arguments that several types share."""
 
-from penstock_rpc.table import Command, arg, as_json, comma_list, flag, opt, positive_int, toggle
+from penstock_rpc.table import (
+    Command,
+    arg,
+    as_json,
+    byte_count,
+    comma_list,
+    flag,
+    opt,
+    positive_byte_count,
+    toggle,
+)
 
 NAME = arg("name", "the bdev's name")
 UUID = opt("-u --uuid", "the bdev's UUID")
-BLOCK_SIZE = arg("block_size", "the block size in bytes", positive_int)
-PHYSICAL_BLOCK_SIZE = opt("-p --physical-block-size", "the physical block size in bytes", int)
+BLOCK_SIZE = arg("block_size", "the block size in bytes", positive_byte_count)
+PHYSICAL_BLOCK_SIZE = opt(
+    "-p --physical-block-size", "the physical block size in bytes", byte_count
+)
 
 # The daemon refuses these by name, which tells the user more than "unrecognized arguments" would.
 PROTECTION = (

@@ -1,7 +1,14 @@
 """File bdevs, which answer to both bdev_uring_* and bdev_aio_*."""
 
 from penstock_rpc.commands.bdev import NAME, UUID
-from penstock_rpc.table import Argument, Command, arg, as_text, flag
+from penstock_rpc.table import (
+    Argument,
+    Command,
+    arg,
+    as_text,
+    byte_count,
+    flag,
+)
 
 
 def _commands(prefix: str, *options: Argument) -> list[Command]:
@@ -11,7 +18,12 @@ def _commands(prefix: str, *options: Argument) -> list[Command]:
             "Create a bdev on a raw image or block device.",
             arg("filename", "the path, as the daemon sees it"),
             NAME,
-            arg("block_size", "the block size in bytes (default: detected)", int, optional=True),
+            arg(
+                "block_size",
+                "the block size in bytes (default: detected)",
+                byte_count,
+                optional=True,
+            ),
             UUID,
             flag("-r --readonly", "open the file for reading only"),
             *options,

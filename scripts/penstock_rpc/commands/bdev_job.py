@@ -1,6 +1,6 @@
 """Copying one bdev onto another, and the jobs that such long commands begin."""
 
-from penstock_rpc.table import JOB_RATE, Command, arg, as_json
+from penstock_rpc.table import JOB_RATE, Command, arg, as_json, mebibytes
 
 JOB = arg("id", "the job's id", int)
 
@@ -24,6 +24,6 @@ COMMANDS = [
         "bdev_job_set_rate",
         "Change the rate of a job that is running.",
         JOB,
-        arg("mbytes_per_sec", "the most to copy in a second, in MiB; 0 for no limit", int),
+        arg("mbytes_per_sec", "the most to copy in a second, in MiB; 0 for no limit", mebibytes),
     ),
 ]

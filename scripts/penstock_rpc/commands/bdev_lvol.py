@@ -1,10 +1,20 @@
 """Volume stores, and their volumes, snapshots and clones."""
 
-from penstock_rpc.table import JOB_RATE, Command, arg, as_json, as_text, flag, opt
+from penstock_rpc.table import (
+    JOB_RATE,
+    Command,
+    arg,
+    as_json,
+    as_text,
+    byte_count,
+    flag,
+    mebibytes,
+    opt,
+)
 
 VOLUME_HELP = "the volume's UUID, or store/volume"
 VOLUME = arg("name", VOLUME_HELP)
-SIZE = arg("size_in_mib", "the size in MiB, rounded up to whole clusters", int)
+SIZE = arg("size_in_mib", "the size in MiB, rounded up to whole clusters", mebibytes)
 CLONE_NAME = arg("clone_name", "the clone's name")
 STORE_NAME = opt("-l --lvs-name", "the store's name")
 STORE = (opt("-u --uuid", "the store's UUID"), STORE_NAME)
@@ -15,7 +25,7 @@ COMMANDS = [
         "Create a volume store on a bdev.",
         arg("bdev_name", "the base bdev"),
         arg("lvs_name", "the store's name"),
-        opt("-c --cluster-sz", "the unit of allocation in bytes (default: 1 MiB)", int),
+        opt("-c --cluster-sz", "the unit of allocation in bytes (default: 1 MiB)", byte_count),
         opt("--clear-method", "for space that comes free: unmap (default), none or write_zeroes"),
         flag("--force", "overwrite a store that is there, ours or SPDK's"),
         opt(
@@ -114,7 +124,7 @@ COMMANDS = [
         "List the byte ranges in which a snapshot may differ from another.",
         arg("name", "the later snapshot"),
         opt("-s --since", "the earlier one (default: a volume of zeros)"),
-        opt("-o --offset", "where to begin, in bytes", int),
+        opt("-o --offset", "where to begin, in bytes", byte_count),
         opt("-n --max-ranges", "the most to list (default: 1024)", int),
         show=as_json,
     ),

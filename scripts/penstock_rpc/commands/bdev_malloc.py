@@ -6,8 +6,8 @@ from penstock_rpc.table import (
     arg,
     as_text,
     flag,
+    fractional_mebibytes,
     opt,
-    positive_number,
     total_size_to_blocks,
 )
 
@@ -15,7 +15,7 @@ COMMANDS = [
     Command(
         "bdev_malloc_create",
         "Create a bdev in memory.",
-        arg("total_size", "the size in MiB; it may have a fraction", positive_number),
+        arg("total_size", "the size in MiB; it may have a fraction", fractional_mebibytes),
         BLOCK_SIZE,
         opt("-b --name", "the bdev's name (default: Malloc and a number)"),
         UUID,

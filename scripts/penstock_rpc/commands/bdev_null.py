@@ -1,14 +1,21 @@
 """Null bdevs, which keep nothing."""
 
 from penstock_rpc.commands.bdev import BLOCK_SIZE, NAME, PHYSICAL_BLOCK_SIZE, PROTECTION, UUID
-from penstock_rpc.table import Command, arg, as_text, opt, total_size_to_blocks
+from penstock_rpc.table import (
+    Command,
+    arg,
+    as_text,
+    mebibytes,
+    opt,
+    total_size_to_blocks,
+)
 
 COMMANDS = [
     Command(
         "bdev_null_create",
         "Create a bdev that discards what is written.",
         NAME,
-        arg("total_size", "the size in MiB", int),
+        arg("total_size", "the size in MiB", mebibytes),
         BLOCK_SIZE,
         UUID,
         PHYSICAL_BLOCK_SIZE,
@@ -25,7 +32,7 @@ COMMANDS = [
         "bdev_null_resize",
         "Resize a null bdev.",
         NAME,
-        arg("new_size", "the new size in MiB", int),
+        arg("new_size", "the new size in MiB", mebibytes),
         show=as_text,
     ),
     Command("bdev_null_delete", "Delete a null bdev.", NAME),

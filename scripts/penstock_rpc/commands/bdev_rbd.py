@@ -4,7 +4,15 @@ from collections.abc import Callable
 
 from penstock_rpc.client import Params
 from penstock_rpc.commands.bdev import BLOCK_SIZE, NAME, UUID
-from penstock_rpc.table import Command, arg, as_json, as_text, flag, opt
+from penstock_rpc.table import (
+    Command,
+    arg,
+    as_json,
+    as_text,
+    flag,
+    mebibytes,
+    opt,
+)
 
 USER = opt("--user", "the Ceph user, without 'client.'", param="user_id")
 OPTION_HELP = "one of Ceph's options, as key=value"
@@ -43,7 +51,7 @@ COMMANDS = [
         "bdev_rbd_resize",
         "Make an RBD bdev's image larger.",
         NAME,
-        arg("new_size", "the new size in MiB", int),
+        arg("new_size", "the new size in MiB", mebibytes),
         show=as_text,
     ),
     Command(

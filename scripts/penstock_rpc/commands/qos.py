@@ -1,14 +1,21 @@
 """Rate limits and latency histograms."""
 
 from penstock_rpc.commands.bdev import NAME
-from penstock_rpc.table import Command, arg, as_json, opt, toggle
+from penstock_rpc.table import (
+    Command,
+    arg,
+    as_json,
+    mebibytes,
+    opt,
+    toggle,
+)
 
 GROUP = arg("name", "the group's name")
 LIMITS = (
     opt("--rw-ios-per-sec", "reads and writes a second; 0 for no limit", int),
-    opt("--rw-mbytes-per-sec", "MiB read and written a second; 0 for no limit", int),
-    opt("--r-mbytes-per-sec", "MiB read a second; 0 for no limit", int),
-    opt("--w-mbytes-per-sec", "MiB written a second; 0 for no limit", int),
+    opt("--rw-mbytes-per-sec", "MiB read and written a second; 0 for no limit", mebibytes),
+    opt("--r-mbytes-per-sec", "MiB read a second; 0 for no limit", mebibytes),
+    opt("--w-mbytes-per-sec", "MiB written a second; 0 for no limit", mebibytes),
     opt("--burst-ms", "how many milliseconds of unused allowance are saved up", int),
 )
 
