@@ -29,30 +29,12 @@ static bool take(struct config_cursor *cursor, char byte)
 	return found;
 }
 
-/* `problem` counts its lines and columns from the cursor. */
-static int locate(const struct config_cursor *cursor, json_error_t *problem, struct error *err)
-{
-	int lines = 0, column = 0;
-
-	for (size_t i = 0; i < cursor->offset; i++) {
-		char byte = cursor->text->bytes[i];
-
-		lines += byte == '\n';
-		column = byte == '\n' ? 0 : column + ((byte & 0xc0) != 0x80);
-	}
-	problem->column += problem->line == 1 ? column : 0;
-	problem->line += lines;
-	return rpc_parse_error(problem, err);
-}
-
 /* About what comes next. */
 static int complain(struct config_cursor *cursor, const char *cause, struct error *err)
 {
-	json_error_t problem = {.line = 1, .column = 1};
-
-	snprintf(problem.text, sizeof(problem.text), "%s",
-		 cursor_peek(cursor) == EOF ? RPC_TEXT_ENDS_EARLY : cause);
-	return locate(cursor, &problem, err);
+	if (cursor_peek(cursor) == EOF)
+		cause = RPC_TEXT_ENDS_EARLY;
+	return config_syntax_error(cursor->text, cursor->offset, cause, err);
 }
 
 struct feed {
@@ -88,7 +70,7 @@ int cursor_parse(struct config_cursor *cursor, json_t **value, struct error *err
 	if (!*value && source.scan.values > RPC_MAX_VALUES)
 		return complain(cursor, "this has too many values in it for one call", err);
 	if (!*value)
-		return locate(cursor, &problem, err);
+		return config_parser_error(cursor->text, cursor->offset, &problem, err);
 	cursor->offset += problem.position;
 	return 0;
 }

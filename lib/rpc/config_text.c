@@ -42,7 +42,7 @@ static int read_all(int fd, struct config_text *text, struct error *err)
 			 RPC_MAX_CONFIG_BYTES / MiB);
 }
 
-static bool has_at(const struct config_text *text, size_t offset, const char *word)
+bool config_text_has_at(const struct config_text *text, size_t offset, const char *word)
 {
 	return offset < text->length && range_fits(offset, strlen(word), text->length) &&
 	       !memcmp(text->bytes + offset, word, strlen(word));
@@ -66,8 +66,7 @@ static int convert_from_utf16(struct config_text *text, struct error *err)
 	return converted ? 0 : error_set(err, -EILSEQ, "it is not valid UTF-16; save it as UTF-8");
 }
 
-/* Where the string that opens at `offset` ends. */
-static size_t string_end(const struct config_text *text, size_t offset)
+size_t config_text_string_end(const struct config_text *text, size_t offset)
 {
 	for (offset++; offset < text->length && text->bytes[offset] != '"'; offset++)
 		offset += text->bytes[offset] == '\\';
@@ -80,11 +79,11 @@ static size_t comment_end(const struct config_text *text, size_t offset)
 	const char *start = text->bytes + offset, *end;
 	size_t left = text->length - offset;
 
-	if (has_at(text, offset, "//")) {
+	if (config_text_has_at(text, offset, "//")) {
 		end = memchr(start, '\n', left);
 		return end ? (size_t)(end - text->bytes) : text->length;
 	}
-	if (has_at(text, offset, "/*") && (end = memmem(start + 2, left - 2, "*/", 2)))
+	if (config_text_has_at(text, offset, "/*") && (end = memmem(start + 2, left - 2, "*/", 2)))
 		return end + 2 - text->bytes;
 	return 0;
 }
@@ -92,14 +91,14 @@ static size_t comment_end(const struct config_text *text, size_t offset)
 static void replace_lone_returns(struct config_text *text)
 {
 	for (size_t i = 0; i < text->length; i++)
-		if (text->bytes[i] == '\r' && !has_at(text, i, "\r\n"))
+		if (text->bytes[i] == '\r' && !config_text_has_at(text, i, "\r\n"))
 			text->bytes[i] = '\n';
 }
 
 /* Drops the byte-order mark, and leaves one space for each character of a comment. */
 static void blank_comments(struct config_text *text)
 {
-	size_t from = has_at(text, 0, "\xef\xbb\xbf") ? 3 : 0, to = 0;
+	size_t from = config_text_has_at(text, 0, "\xef\xbb\xbf") ? 3 : 0, to = 0;
 	char *bytes = text->bytes;
 
 	while (from < text->length) {
@@ -112,9 +111,9 @@ static void blank_comments(struct config_text *text)
 			continue;
 		}
 		/* The parser will stop at a comment that is not closed. */
-		end = has_at(text, from, "/*") ? text->length
-		      : bytes[from] == '"'     ? string_end(text, from)
-					       : from + 1;
+		end = config_text_has_at(text, from, "/*") ? text->length
+		      : bytes[from] == '"'		   ? config_text_string_end(text, from)
+							   : from + 1;
 		while (from < end)
 			bytes[to++] = bytes[from++];
 	}
@@ -123,7 +122,7 @@ static void blank_comments(struct config_text *text)
 
 static int normalize(struct config_text *text, struct error *err)
 {
-	if ((has_at(text, 0, "\xff\xfe") || has_at(text, 0, "\xfe\xff")) &&
+	if ((config_text_has_at(text, 0, "\xff\xfe") || config_text_has_at(text, 0, "\xfe\xff")) &&
 	    convert_from_utf16(text, err))
 		return err->code;
 	replace_lone_returns(text);
@@ -157,7 +156,7 @@ static int parse(const struct config_text *text, json_t **document, struct error
 				 "it has %zu values in %zu bytes, so it is no list of calls",
 				 scan.values, text->length);
 	*document = json_loadb(text->bytes, text->length, JSON_REJECT_DUPLICATES, &problem);
-	return *document ? 0 : rpc_parse_error(&problem, err);
+	return *document ? 0 : config_parser_error(text, 0, &problem, err);
 }
 
 int rpc_config_parse(const char *path, json_t **document, struct error *err)

@@ -84,6 +84,8 @@ void rpc_scan_byte(struct rpc_scan *scan, char byte);
 
 #define RPC_TEXT_ENDS_EARLY "the text ends before the JSON value does"
 
+const char *rpc_parse_cause(const json_error_t *problem);
+
 /* Returns RPC_PARSE_ERROR, with the line, the column and the cause. */
 int rpc_parse_error(const json_error_t *problem, struct error *err);
 
@@ -99,6 +101,21 @@ int config_text_read(const char *path, struct config_text *text, struct error *e
 
 /* Reads and parses it whole. */
 int rpc_config_parse(const char *path, json_t **document, struct error *err);
+
+bool config_text_has_at(const struct config_text *text, size_t offset, const char *word);
+
+/* Where the string that opens at `offset` ends. */
+size_t config_text_string_end(const struct config_text *text, size_t offset);
+
+/* config_syntax.c. Both return RPC_PARSE_ERROR, with the place, the cause and the line itself. */
+
+/* `said` is the parser's complaint about the byte at `offset`. */
+int config_syntax_error(const struct config_text *text, size_t offset, const char *said,
+			struct error *err);
+
+/* For jansson, which was given the text from `start` on. */
+int config_parser_error(const struct config_text *text, size_t start, const json_error_t *problem,
+			struct error *err);
 
 /* config_cursor.c: takes a file apart with only one small piece parsed at a time. */
 

@@ -81,7 +81,7 @@ void rpc_scan_byte(struct rpc_scan *scan, char byte)
 	}
 }
 
-static const char *parse_error_cause(const json_error_t *problem)
+const char *rpc_parse_cause(const json_error_t *problem)
 {
 	switch (json_error_code(problem)) {
 	case json_error_null_character:
@@ -96,5 +96,5 @@ static const char *parse_error_cause(const json_error_t *problem)
 int rpc_parse_error(const json_error_t *problem, struct error *err)
 {
 	return error_set(err, RPC_PARSE_ERROR, "line %d, column %d: %s", problem->line,
-			 MAX(problem->column, 1), parse_error_cause(problem));
+			 MAX(problem->column, 1), rpc_parse_cause(problem));
 }

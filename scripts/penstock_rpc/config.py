@@ -5,11 +5,13 @@ A configuration is checked whole, its shape and its method names, before its fir
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from . import syntax
 from .client import Client, ClientError, Params
 
 # Strings are matched too, so that "//" inside one is not taken for a comment.
@@ -52,12 +54,15 @@ def parse(data: bytes, source: str) -> Any:
         return match[1] or re.sub(r"[^\n]", " ", match[0])
 
     try:
-        return json.loads(_STRING_OR_COMMENT.sub(blank_comment, data.decode("utf-8-sig")))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        return json.loads(_STRING_OR_COMMENT.sub(blank_comment, text))
     except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}"
-        raise ClientError(f"{source}: {where}: {error.msg}") from None
+        raise ClientError(f"{source}: {syntax.explain(error)}") from None
     except UnicodeDecodeError as error:
-        raise ClientError(f"{source}: byte {error.start} is not UTF-8 text") from None
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ClientError(
+            f"{source}: line {line}: this is not UTF-8; save the file as that"
+        ) from None
     except RecursionError:
         raise ClientError(f"{source}: the JSON is nested too deeply") from None
 
