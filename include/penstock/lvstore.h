@@ -108,6 +108,17 @@ int lvol_snapshot_wait(struct lvol *volume, const char *name, struct lvol **crea
 int lvol_clone_wait(struct lvol *snapshot, const char *name, struct lvol **created,
 		    struct error *err);
 
+#define LVOL_MAX_SNAPSHOTS 40
+
+struct lvol_snapshot {
+	struct lvol *volume;
+	const char *name;
+	struct lvol *created;
+};
+
+/* Of one or more volumes of one store, at one instant: all of them or none. */
+int lvol_snapshots_wait(struct lvol_snapshot *orders, size_t count, struct error *err);
+
 /* A clone of an image, which is any bdev outside the store that nobody writes. */
 int lvol_clone_image_wait(struct lvstore *store, struct bdev *image, const char *name,
 			  struct lvol **created, struct error *err);

@@ -9,6 +9,7 @@ static const uint16_t record_lengths[RECORD_TYPE_END] = {
 	[RECORD_DELETE] = sizeof(struct record),
 	[RECORD_MAP] = sizeof(struct map_record),
 	[RECORD_SAFE_MAP] = sizeof(struct map_record),
+	[RECORD_SNAPSHOT] = sizeof(struct snapshot_record),
 	[RECORD_MERGE] = sizeof(struct merge_record),
 	[RECORD_ROOT] = sizeof(struct root_record),
 	[RECORD_LEAF] = sizeof(struct node_record),

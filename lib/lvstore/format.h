@@ -103,8 +103,9 @@ enum record_type {
 	RECORD_ROOT,
 	RECORD_LEAF,
 	RECORD_TABLE,
-	/* In the journal only, from version 2 on: a map record that needs no commit. */
-	RECORD_SAFE_MAP,
+	/* In the journal only, from version 2 on. */
+	RECORD_SAFE_MAP, /* a map record that needs no commit */
+	RECORD_SNAPSHOT,
 	RECORD_TYPE_END
 };
 
@@ -132,6 +133,14 @@ struct volume_record {
 	uint32_t root_records; /* in a checkpoint: how many follow */
 	uint32_t unused;
 	uuid_t uuid, image_uuid;
+	char name[LVSTORE_NAME_SIZE];
+};
+
+/* Makes a snapshot, which takes a volume's map and its parent, and becomes its parent. */
+struct snapshot_record {
+	struct record head;
+	uint32_t of, unused;
+	uuid_t uuid;
 	char name[LVSTORE_NAME_SIZE];
 };
 
@@ -163,6 +172,7 @@ struct node_record {
 _Static_assert(sizeof(struct superblock) == META_BLOCK_SIZE, "on disk");
 _Static_assert(sizeof(struct meta_block) == META_BLOCK_SIZE, "on disk");
 _Static_assert(sizeof(struct volume_record) == 136, "on disk");
+_Static_assert(sizeof(struct snapshot_record) == 96, "on disk");
 _Static_assert(sizeof(struct map_record) == 24 && sizeof(struct merge_record) == 24, "on disk");
 _Static_assert(sizeof(struct root_record) == 272 && sizeof(struct node_record) == 264, "on disk");
 

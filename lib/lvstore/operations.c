@@ -2,45 +2,26 @@
  * The operations on volumes. Each comes down to one block of the journal, so that it happens wholly
  * or not at all, and is durable when it returns.
  */
-#include "internal.h"
+#include "operations.h"
 
 #include <inttypes.h>
 #include <penstock/job.h>
 #include <stdio.h>
 #include <string.h>
 
-/* The records of one operation. */
-struct operation {
-	struct lvol *volume;	       /* one that exists, and is paused meanwhile; or NULL */
-	struct volume_record update;   /* what becomes of it */
-	struct volume_record addition; /* a new one, if it has an id */
-};
-
-static int check_space(const struct lvstore *store, const struct operation *operation,
-		       struct error *err)
+int volume_refuse(const struct lvol *volume, struct error *err, int code, const char *reason)
 {
-	const struct lvol *volume = operation->volume;
-	int64_t records = 0, promise = 0;
+	return error_set(err, code, "volume %s/%s %s", volume->store->super.name,
+			 volume->state.name, reason);
+}
 
-	if (operation->addition.head.id) {
-		records += 1 + root_records_for(operation->addition.cluster_count);
-		promise += volume_promise(NULL, &operation->addition);
-	}
-	if (volume) {
-		uint32_t old_count = volume->state.cluster_count,
-			 count = operation->update.cluster_count;
-
-		records += (int64_t)root_records_for(count) - root_records_for(old_count);
-		/* Shrinking may copy the last leaf. */
-		records += count < old_count && count % NODE_SLOTS &&
-			   store->arena->node_refs[volume->root[count / NODE_SLOTS]] > 1;
-		promise += (int64_t)volume_promise(volume, &operation->update) -
-			   volume->promised_count;
-	}
-	if (records <= 0 && promise <= 0)
+static int check_space(const struct lvstore *store, struct cost cost, struct error *err)
+{
+	if (cost.records <= 0 && cost.promise <= 0)
 		return 0;
 
-	int64_t spare = space_spare(store, MAX(records, 0), store->promised_count + promise);
+	int64_t spare =
+		space_spare(store, MAX(cost.records, 0), store->promised_count + cost.promise);
 
 	if (spare >= 0)
 		return 0;
@@ -50,54 +31,64 @@ static int check_space(const struct lvstore *store, const struct operation *oper
 			 store->super.name, -spare, store->cluster_size);
 }
 
-static int commit_wait(struct lvstore *store, const struct operation *operation, struct error *err)
+int operation_check_space_wait(struct lvstore *store, struct cost cost, struct error *err)
 {
-	struct bdev *bdev = operation->volume ? lvol_bdev(operation->volume) : NULL;
-	struct meta_block block;
-	int rc = store_check_writable(store, err);
+	int rc = store->pending_cluster_count && check_space(store, cost, NULL) < 0
+			 ? journal_settle_wait(store, err)
+			 : 0;
 
-	assert(!operation->volume || !operation->volume->busy);
-	if (rc < 0)
-		return rc;
-	block_begin(&block);
-	if (operation->addition.head.id)
-		block_add(&block, &operation->addition.head);
-	if (operation->volume)
-		block_add(&block, &operation->update.head);
+	return rc ?: check_space(store, cost, err);
+}
 
-	if (bdev) {
-		bdev_hold(bdev);
-		bdev_pause_wait(bdev);
-	}
+int operation_commit_wait(struct lvstore *store, const struct meta_block *records, struct cost cost,
+			  struct error *err)
+{
 	mapper_hold_wait(store);
-	if (store->pending_cluster_count && check_space(store, operation, NULL) < 0)
-		rc = journal_settle_wait(store, err);
-	if (rc == 0)
-		rc = check_space(store, operation, err);
-	if (rc == 0)
-		rc = journal_commit_wait(store, &block, err);
+
+	int rc = operation_check_space_wait(store, cost, err)
+			 ?: journal_commit_wait(store, records, err);
+
 	mapper_release_wait(store);
-	if (bdev) {
-		bdev_resume_wait(bdev);
-		bdev_release(bdev);
-	}
 	return rc;
+}
+
+static int commit_state_wait(struct lvstore *store, const struct volume_record *state,
+			     struct cost cost, struct error *err)
+{
+	struct meta_block block;
+
+	block_begin(&block);
+	block_add(&block, &state->head);
+	return store_check_writable(store, err) ?: operation_commit_wait(store, &block, cost, err);
+}
+
+static struct cost cost_of_update(const struct lvol *volume, const struct volume_record *state)
+{
+	uint32_t old_count = volume->state.cluster_count, count = state->cluster_count;
+	bool copies_leaf =
+		count < old_count && count % NODE_SLOTS &&
+		load_once(volume->store->arena->node_refs[volume->root[count / NODE_SLOTS]]) > 1;
+
+	return (struct cost){(int64_t)root_records_for(count) - root_records_for(old_count) +
+				     copies_leaf,
+			     (int64_t)volume_promise(volume, state) - volume->promised_count};
 }
 
 /* The caller has the disk's lock. */
 static int update_wait(struct lvol *volume, const struct volume_record *state, struct error *err)
 {
-	return commit_wait(volume->store, &(struct operation){.volume = volume, .update = *state},
-			   err);
+	struct group alone = {1, &(struct group_member){.volume = volume}};
+
+	assert(!volume->busy);
+	group_pause_wait(&alone);
+
+	int rc = commit_state_wait(volume->store, state, cost_of_update(volume, state), err);
+
+	group_resume_wait(&alone);
+	return rc;
 }
 
-static int refuse(const struct lvol *volume, struct error *err, int code, const char *reason)
-{
-	return error_set(err, code, "volume %s/%s %s", volume->store->super.name,
-			 volume->state.name, reason);
-}
-
-static int set_name(const struct lvstore *store, struct volume_record *state, const char *name,
+int volume_set_name(const struct lvstore *store, char field[LVSTORE_NAME_SIZE], const char *name,
 		    struct error *err)
 {
 	int rc = store_check_name(name, err);
@@ -109,8 +100,8 @@ static int set_name(const struct lvstore *store, struct volume_record *state, co
 			return error_set(err, -EEXIST,
 					 "File exists: there is a volume %s/%s already",
 					 store->super.name, name);
-	memset(state->name, 0, sizeof(state->name));
-	snprintf(state->name, sizeof(state->name), "%s", name);
+	memset(field, 0, LVSTORE_NAME_SIZE);
+	snprintf(field, LVSTORE_NAME_SIZE, "%s", name);
 	return disk_check_alias(store->super.name, name, err);
 }
 
@@ -130,24 +121,28 @@ static int set_size(const struct lvstore *store, struct volume_record *state, ui
 
 /* New volumes. */
 
-static int add_wait(struct lvstore *store, struct operation *operation, const char *name,
+int store_check_volume_count(const struct lvstore *store, size_t more, struct error *err)
+{
+	if (store->volume_count + more <= MAX_VOLUMES && store->last_id <= UINT32_MAX - more)
+		return 0;
+	return error_set(err, -EMLINK, "volume store %s has as many volumes as it can; delete one",
+			 store->super.name);
+}
+
+static int add_wait(struct lvstore *store, struct volume_record *state, const char *name,
 		    struct lvol **created, struct error *err)
 {
-	struct volume_record *state = &operation->addition;
-	int rc = set_name(store, state, name, err);
+	struct cost cost = {1 + root_records_for(state->cluster_count),
+			    volume_promise(NULL, state)};
+	int rc = volume_set_name(store, state->name, name, err)
+			 ?: store_check_volume_count(store, 1, err);
 
 	if (rc < 0)
 		return rc;
-	if (store->volume_count == MAX_VOLUMES || store->last_id == UINT32_MAX)
-		return error_set(err, -EMLINK,
-				 "volume store %s has as many volumes as it can; delete one",
-				 store->super.name);
 	state->head = (struct record){.type = RECORD_VOLUME, .id = store->last_id + 1};
 	state->family = state->family ?: state->head.id;
 	uuid_generate_random(state->uuid);
-	if (operation->volume)
-		operation->update.parent = state->head.id;
-	if ((rc = commit_wait(store, operation, err)) < 0)
+	if ((rc = commit_state_wait(store, state, cost, err)) < 0)
 		return rc;
 	*created = volume_by_id(store, state->head.id);
 	disk_offer_wait(*created);
@@ -157,41 +152,22 @@ static int add_wait(struct lvstore *store, struct operation *operation, const ch
 int lvol_create_wait(struct lvstore *store, const char *name, uint64_t size, bool thin,
 		     struct lvol **created, struct error *err)
 {
-	struct operation operation = {.addition.flags = thin ? VOLUME_THIN : 0};
+	struct volume_record state = {.flags = thin ? VOLUME_THIN : 0};
 
-	return set_size(store, &operation.addition, size, err)
-		       ?: add_wait(store, &operation, name, created, err);
-}
-
-int lvol_snapshot_wait(struct lvol *volume, const char *name, struct lvol **created,
-		       struct error *err)
-{
-	struct operation operation = {volume, volume->state, volume->state};
-
-	if (volume->state.flags & VOLUME_SNAPSHOT)
-		return refuse(volume, err, -EINVAL, "is a snapshot already; clone it instead");
-	operation.addition.flags |= VOLUME_SNAPSHOT | VOLUME_READ_ONLY;
-	operation.addition.map_from = volume->state.head.id;
-	operation.update.flags |= VOLUME_THIN;
-	disk_lock_wait(volume);
-
-	int rc = add_wait(volume->store, &operation, name, created, err);
-
-	disk_unlock(volume);
-	return rc;
+	return set_size(store, &state, size, err) ?: add_wait(store, &state, name, created, err);
 }
 
 int lvol_clone_wait(struct lvol *snapshot, const char *name, struct lvol **created,
 		    struct error *err)
 {
-	struct operation operation = {.addition = snapshot->state};
+	struct volume_record state = snapshot->state;
 
-	if (!(snapshot->state.flags & VOLUME_READ_ONLY))
-		return refuse(snapshot, err, -EINVAL,
-			      "can be written; take a snapshot and clone that");
-	operation.addition.flags = VOLUME_THIN;
-	operation.addition.parent = operation.addition.map_from = snapshot->state.head.id;
-	return add_wait(snapshot->store, &operation, name, created, err);
+	if (!(state.flags & VOLUME_READ_ONLY))
+		return volume_refuse(snapshot, err, -EINVAL,
+				     "can be written; take a snapshot and clone that");
+	state.flags = VOLUME_THIN;
+	state.parent = state.map_from = snapshot->state.head.id;
+	return add_wait(snapshot->store, &state, name, created, err);
 }
 
 int lvol_clone_image_wait(struct lvstore *store, struct bdev *image, const char *name,
@@ -199,8 +175,7 @@ int lvol_clone_image_wait(struct lvstore *store, struct bdev *image, const char 
 {
 	struct bdev_open_options options = {.access = BDEV_ACCESS_CLAIM_READ,
 					    .user = "a new clone"};
-	struct operation operation = {.addition.flags = VOLUME_THIN};
-	struct volume_record *state = &operation.addition;
+	struct volume_record state = {.flags = VOLUME_THIN};
 	struct bdev_desc *desc;
 	int rc;
 
@@ -209,13 +184,13 @@ int lvol_clone_image_wait(struct lvstore *store, struct bdev *image, const char 
 				 "bdev %s has %" PRIu64
 				 " bytes, which is not one or more whole clusters of %u; extend it",
 				 image->name, image->size, store->cluster_size);
-	if ((rc = set_size(store, state, image->size, err)) < 0 ||
-	    (rc = disk_check_image(store, image, state->cluster_count, err)) < 0 ||
+	if ((rc = set_size(store, &state, image->size, err)) < 0 ||
+	    (rc = disk_check_image(store, image, state.cluster_count, err)) < 0 ||
 	    (rc = bdev_open_wait(image, &options, &desc, err)) < 0)
 		return rc;
-	state->image_clusters = state->cluster_count;
-	uuid_copy(state->image_uuid, image->uuid);
-	rc = add_wait(store, &operation, name, created, err);
+	state.image_clusters = state.cluster_count;
+	uuid_copy(state.image_uuid, image->uuid);
+	rc = add_wait(store, &state, name, created, err);
 	bdev_close_wait(desc);
 	return rc;
 }
@@ -294,7 +269,7 @@ int lvol_rename_wait(struct lvol *volume, const char *name, struct error *err)
 	if (strcmp(name, state.name) == 0)
 		return 0;
 
-	int rc = set_name(volume->store, &state, name, err)
+	int rc = volume_set_name(volume->store, state.name, name, err)
 			 ?: change_wait(volume, plain_wait, &state, err);
 
 	if (rc == 0)
@@ -321,7 +296,7 @@ int lvol_resize_wait(struct lvol *volume, uint64_t size, struct error *err)
 	struct volume_record state = volume->state;
 
 	if (state.flags & VOLUME_READ_ONLY)
-		return refuse(volume, err, -EPERM, "is read-only; resize a clone of it");
+		return volume_refuse(volume, err, -EPERM, "is read-only; resize a clone of it");
 	return set_size(volume->store, &state, size, err)
 		       ?: change_wait(volume, resize_wait, &state, err);
 }
@@ -348,8 +323,9 @@ int lvol_set_read_only_wait(struct lvol *volume, struct error *err)
 	for (const struct lvstore *inner = NULL;
 	     lvol_bdev(volume) && (inner = lvstore_next(inner));)
 		if (bdev_stands_on(bdev_of(inner->base), lvol_bdev(volume)))
-			return refuse(volume, err, -EBUSY,
-				      "holds an open volume store, which must be able to write");
+			return volume_refuse(
+				volume, err, -EBUSY,
+				"holds an open volume store, which must be able to write");
 	state.flags |= VOLUME_READ_ONLY;
 	return change_wait(volume, freeze_wait, &state, err);
 }
@@ -357,8 +333,8 @@ int lvol_set_read_only_wait(struct lvol *volume, struct error *err)
 static int revert_wait(struct lvol *volume, struct volume_record *state, struct error *err)
 {
 	if (volume->disk && volume->disk->active)
-		return refuse(volume, err, -EBUSY,
-			      "is in use; stop its guest, or whatever else writes it");
+		return volume_refuse(volume, err, -EBUSY,
+				     "is in use; stop its guest, or whatever else writes it");
 
 	struct bdev *bdev = lvol_bdev(volume);
 	int rc = disk_check_not_image(volume, err);
@@ -378,12 +354,13 @@ int lvol_revert_wait(struct lvol *volume, struct lvol *snapshot, struct error *e
 	struct volume_record state = volume->state;
 
 	if (state.flags & VOLUME_READ_ONLY)
-		return refuse(volume, err, -EPERM, "is read-only");
+		return volume_refuse(volume, err, -EPERM, "is read-only");
 	if (!(snapshot->state.flags & VOLUME_READ_ONLY))
-		return refuse(snapshot, err, -EINVAL, "is not a snapshot");
+		return volume_refuse(snapshot, err, -EINVAL, "is not a snapshot");
 	if (snapshot->store != volume->store || snapshot->state.family != state.family)
-		return refuse(snapshot, err, -EINVAL,
-			      "is no snapshot of that volume or of a relative; clone it instead");
+		return volume_refuse(
+			snapshot, err, -EINVAL,
+			"is no snapshot of that volume or of a relative; clone it instead");
 	state.flags |= VOLUME_THIN;
 	state.parent = state.map_from = snapshot->state.head.id;
 	state.cluster_count = MAX(state.cluster_count, snapshot->state.cluster_count);
@@ -438,10 +415,10 @@ static int make_independent_wait(struct lvol *volume, uint32_t flags, struct job
 
 	if (rc == 0 && (shared_too || volume->state.image_clusters)) {
 		if (!lvol_bdev(volume))
-			return refuse(volume, err, -ENODEV,
-				      volume->state.image_clusters
-					      ? "lacks its image; create that bdev first"
-					      : "has no bdev; the log says why");
+			return volume_refuse(volume, err, -ENODEV,
+					     volume->state.image_clusters
+						     ? "lacks its image; create that bdev first"
+						     : "has no bdev; the log says why");
 		rc = copy_in_unlocked_wait(volume, shared_too, job, err);
 	}
 	if (rc < 0)
@@ -466,7 +443,7 @@ int lvol_decouple_wait(struct lvol *volume, struct job *job, struct error *err)
 	struct volume_record state = volume->state;
 
 	if (!parent && !state.image_clusters)
-		return refuse(volume, err, -EINVAL, "has no parent");
+		return volume_refuse(volume, err, -EINVAL, "has no parent");
 	if (!parent)
 		return make_independent_wait(volume, state.flags, job, err);
 	state.parent = parent->state.parent;

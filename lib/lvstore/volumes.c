@@ -172,6 +172,31 @@ static int apply_volume(struct lvstore *store, const struct volume_record *state
 	return 0;
 }
 
+static int apply_snapshot(struct lvstore *store, const struct snapshot_record *record)
+{
+	struct lvol *volume = volume_by_id(store, record->of);
+
+	if (!volume || record->head.id <= store->last_id)
+		return -EUCLEAN;
+
+	struct volume_record snapshot = volume->state;
+
+	snapshot.head.id = record->head.id;
+	snapshot.flags |= VOLUME_SNAPSHOT | VOLUME_READ_ONLY;
+	snapshot.map_from = record->of;
+	uuid_copy(snapshot.uuid, record->uuid);
+	memcpy(snapshot.name, record->name, sizeof(snapshot.name));
+
+	int rc = apply_volume(store, &snapshot);
+
+	if (rc < 0)
+		return rc;
+	volume->state.parent = record->head.id;
+	volume->state.flags |= VOLUME_THIN;
+	set_promise(volume, 0);
+	return 0;
+}
+
 static int apply_delete(struct lvstore *store, uint32_t id)
 {
 	struct lvol *volume = volume_by_id(store, id);
@@ -222,6 +247,8 @@ int record_apply(struct lvstore *store, const struct record *record)
 	switch (record->type) {
 	case RECORD_VOLUME:
 		return apply_volume(store, (const struct volume_record *)record);
+	case RECORD_SNAPSHOT:
+		return apply_snapshot(store, (const struct snapshot_record *)record);
 	case RECORD_DELETE:
 		return apply_delete(store, record->id);
 	case RECORD_MAP:

@@ -16,3 +16,14 @@ struct store_args {
 int store_get(const char *uuid, const char *name, struct lvstore **store, struct error *err);
 int store_get_locked_wait(const char *uuid, const char *name, struct lvstore **store,
 			  struct error *err);
+
+#define VOLUME_HELP "The volume's UUID, or store/volume"
+
+struct lvol *volume_get(const char *name, struct error *err);
+
+/* Returns with the volume's store locked, or NULL. */
+struct lvol *volume_get_locked_wait(const char *name, struct lvstore **store, struct error *err);
+
+/* The same, once no job is using the volume. `job` is the caller's own, or NULL. */
+struct lvol *volume_get_idle_wait(const char *name, const struct job *job, struct lvstore **store,
+				  struct error *err);

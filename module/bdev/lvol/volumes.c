@@ -9,11 +9,10 @@
 #define DEFAULT_RANGES 1024
 #define MAX_RANGES 65536
 
-#define VOLUME_HELP "The volume's UUID, or store/volume"
 #define SIZE_HELP "In MiB; rounded up to whole clusters"
 #define SIZE_RANGE RPC_RANGE(0, INT64_MAX / MiB)
 
-static struct lvol *volume_get(const char *name, struct error *err)
+struct lvol *volume_get(const char *name, struct error *err)
 {
 	struct lvol *volume = lvol_find(name);
 
@@ -24,9 +23,7 @@ static struct lvol *volume_get(const char *name, struct error *err)
 	return volume;
 }
 
-/* Returns with the volume's store locked, or NULL. */
-static struct lvol *volume_get_locked_wait(const char *name, struct lvstore **store,
-					   struct error *err)
+struct lvol *volume_get_locked_wait(const char *name, struct lvstore **store, struct error *err)
 {
 	for (struct lvol *volume; (volume = volume_get(name, err));) {
 		*store = lvol_store(volume);
@@ -40,9 +37,8 @@ static struct lvol *volume_get_locked_wait(const char *name, struct lvstore **st
 	return NULL;
 }
 
-/* The same, once no job is using the volume. `job` is the caller's own, or NULL. */
-static struct lvol *volume_get_idle_wait(const char *name, const struct job *job,
-					 struct lvstore **store, struct error *err)
+struct lvol *volume_get_idle_wait(const char *name, const struct job *job, struct lvstore **store,
+				  struct error *err)
 {
 	struct lvol *volume;
 

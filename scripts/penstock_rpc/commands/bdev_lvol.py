@@ -1,11 +1,15 @@
 """Volume stores, and their volumes, snapshots and clones."""
 
+import argparse
+
 from penstock_rpc.table import (
     JOB_RATE,
+    Argument,
     Command,
     arg,
     as_json,
     as_text,
+    as_words,
     byte_count,
     flag,
     mebibytes,
@@ -18,6 +22,14 @@ SIZE = arg("size_in_mib", "the size in MiB, rounded up to whole clusters", mebib
 CLONE_NAME = arg("clone_name", "the clone's name")
 STORE_NAME = opt("-l --lvs-name", "the store's name")
 STORE = (opt("-u --uuid", "the store's UUID"), STORE_NAME)
+
+
+def volume_and_snapshot(text: str) -> dict[str, str]:
+    volume, equals, snapshot = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"must be VOLUME=SNAPSHOT, not {text}")
+    return {"lvol_name": volume, "snapshot_name": snapshot}
+
 
 COMMANDS = [
     Command(
@@ -71,6 +83,18 @@ COMMANDS = [
         arg("lvol_name", VOLUME_HELP),
         arg("snapshot_name", "the snapshot's name"),
         show=as_text,
+    ),
+    Command(
+        "bdev_lvol_snapshot_group",
+        "Take snapshots of several volumes of a store at one instant.",
+        Argument(
+            "volume=snapshot",
+            "a volume's UUID or store/volume, and its snapshot's name",
+            "snapshots",
+            type=volume_and_snapshot,
+            nargs="+",
+        ),
+        show=as_words,
     ),
     Command(
         "bdev_lvol_clone",

@@ -89,6 +89,44 @@ static void derive_wait(struct volume *volume, struct volume *from)
 	end_volume_wait(volume, rc);
 }
 
+/* Of as many writable volumes as there are places for. */
+static void snapshot_group_wait(void)
+{
+	struct lvol_snapshot orders[SIM_VOLUMES];
+	struct volume *sources[SIM_VOLUMES], *place = volumes, *end = volumes + SIM_VOLUMES;
+	size_t count = 0;
+
+	for (struct volume *from = volumes; from < end; from++) {
+		while (place < end && place->existence)
+			place++;
+		if (place == end || !from->desc || from->read_only)
+			continue;
+		begin_volume(place, from);
+		place->read_only = true;
+		from->snapshot = place;
+		sources[count] = from;
+		orders[count++] = (struct lvol_snapshot){volume_find(from), place->name, NULL};
+	}
+
+	int rc = count ? lvol_snapshots_wait(orders, count, &err) : 0;
+	struct volume *snapshots[SIM_VOLUMES];
+
+	for (size_t i = 0; i < count; i++) {
+		snapshots[i] = sources[i]->snapshot;
+		sources[i]->snapshot = NULL;
+	}
+
+	bool happened = succeeded_wait(rc), is_uncertain = !happened && device_crashed();
+
+	for (size_t i = 0; i < count; i++) {
+		snapshots[i]->existence = happened ? PRESENT : is_uncertain ? UNCERTAIN : ABSENT;
+		snapshots[i]->fate = is_uncertain ? snapshots[0] : NULL;
+		if (happened)
+			volume_open_wait(snapshots[i]);
+	}
+	tally.groups_cut += is_uncertain && count > 1;
+}
+
 static void delete_wait(struct volume *volume)
 {
 	volume_close_wait(volume);
@@ -204,6 +242,8 @@ void admin_act_wait(struct lvstore *store, struct bdev *image)
 		change_wait(volume, other);
 	else if (other->existence && !other->desc)
 		delete_wait(other);
+	else if (random_one_in(6))
+		snapshot_group_wait();
 	else if (other->existence && !other->read_only && random_one_in(2))
 		back_up_wait(other, volume);
 	else if (other->existence)

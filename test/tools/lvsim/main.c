@@ -108,6 +108,11 @@ static void verify_wait(struct lvstore *store)
 		FAIL("%s", err.message);
 	device_hurry(true);
 	for (struct volume *volume = volumes; volume < volumes + SIM_VOLUMES; volume++) {
+		if (volume->fate && !volume_find(volume) != !volume_find(volume->fate))
+			FAIL("only one of %s and %s is there", volume->name, volume->fate->name);
+		volume->fate = NULL;
+	}
+	for (struct volume *volume = volumes; volume < volumes + SIM_VOLUMES; volume++) {
 		if (volume->existence == UNCERTAIN)
 			volume->existence = volume_find(volume) ? PRESENT : ABSENT;
 		if (volume->existence == PRESENT && !volume_find(volume))
@@ -215,6 +220,7 @@ static int simulate_wait(void *power_cuts)
 	REPORT(requests);
 	REPORT(full);
 	REPORT(operations);
+	REPORT(groups_cut);
 	json_dumpf(report, stdout, 0);
 	putchar('\n');
 	return 0;

@@ -104,7 +104,8 @@ struct volume {
 	struct bdev_desc *desc; /* requests go only to one that is open */
 	bool closing;
 	unsigned in_flight;
-	struct volume *snapshot; /* that is being taken of it */
+	struct volume *snapshot;   /* that is being taken of it */
+	const struct volume *fate; /* while it is uncertain: one that exists if it does, or NULL */
 	struct sector sectors[MAX_SECTORS];
 };
 
@@ -141,7 +142,7 @@ void admin_restore_size_wait(struct volume *volume);
 struct tally {
 	uint64_t power_cuts, kills, in_recovery, after_kill;
 	uint64_t lost_caches, failed_flushes, failed_writes, full_bases, revivals;
-	uint64_t requests, full, operations;
+	uint64_t requests, full, operations, groups_cut;
 };
 
 extern struct tally tally;
