@@ -141,6 +141,7 @@ struct bdev {
 	bool is_unchosen;	      /* it was found in a place, and so replaces no missing disk */
 	int numa_node;		      /* or ENV_ANY_NODE */
 	unsigned child_count;	      /* that one piece can have; see bdev_piece.h */
+	unsigned piece_room;	      /* bytes that each has for the module */
 	struct bdev_limits limits;
 	struct bdev_identity identity;
 
@@ -264,6 +265,7 @@ struct bdev_desc {
 	struct list link;
 	struct bdev_open_options options;
 	unsigned drains;
+	unsigned abandoned;	 /* atomic; see bdev_child_abandon() */
 	unsigned pending_events; /* BIT(enum bdev_event) */
 	bool active, closing, leases;
 	const struct bdev *asked_about;	 /* a bdev that is being replaced */
@@ -274,7 +276,8 @@ struct bdev_desc {
 int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 		   struct bdev_desc **desc, struct error *err);
 
-/* Every request that was submitted for this descriptor has completed. */
+/* Every request that was submitted for this descriptor has completed, or is waited for here as
+ * one that has been abandoned. */
 void bdev_close_wait(struct bdev_desc *desc);
 
 /* Good until the next wait, or, on a reactor, until it returns to its loop. */

@@ -30,6 +30,14 @@ struct bdev_child {
 	struct bdev_piece *piece;
 	const struct bdev_desc *base;
 	struct bdev_child *next;
+	uint8_t state; /* other reactors look, with load_once() */
+};
+
+enum bdev_child_state {
+	BDEV_CHILD_BACK,
+	BDEV_CHILD_OUT,
+	BDEV_CHILD_DISOWNED,
+	BDEV_CHILD_ABANDONED,
 };
 
 typedef void bdev_piece_step(struct bdev_piece *piece);
@@ -49,8 +57,9 @@ struct bdev_piece {
 	struct bdev_child *prepared, *sent;
 	struct iovec buffer_iov;
 	const struct iovec *iov;
-	uint16_t iov_count, unreturned;
+	uint16_t iov_count, unreturned, abandoned;
 	uint8_t stage;
+	bool has_ended;
 
 	struct bdev_child children[]; /* as many as the bdev's `child_count` */
 };
@@ -71,6 +80,12 @@ enum bdev_piece_data {
 void bdev_make_pieces(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary,
 		      enum bdev_piece_data data);
 
+/* The bdev's `piece_room` bytes, which are not cleared. */
+static inline void *bdev_piece_room(struct bdev_piece *piece)
+{
+	return &piece->children[piece->channel->bdev->child_count];
+}
+
 /*
  * Makes a child that asks of `base` what the piece asks. The module may then change what a
  * submitter sets, but for `done`.
@@ -87,3 +102,26 @@ int bdev_children_status(const struct bdev_piece *piece);
 /* No child is out. After an error, what is left of the parent is not begun. */
 void bdev_piece_end(struct bdev_piece *piece, int status);
 bdev_piece_step bdev_piece_end_as_children;
+
+/*
+ * Going on without a child whose base does not answer takes two steps, on its reactor. First disown
+ * it, which fails for one that has its parent's buffers. Once every reactor has been back in its
+ * loop, so that none is looking at the parent on its behalf, abandon it if it is still awaited.
+ *
+ * It then counts as back, with -ETIMEDOUT, and its piece sends no more. The piece's memory is kept
+ * for it, and closing its descriptor or the module's bdev waits for it.
+ */
+bool bdev_child_disown(struct bdev_child *child);
+void bdev_child_abandon(struct bdev_child *child); /* does nothing unless it is disowned */
+
+/* These are for a child that has been sent. */
+
+static inline bool bdev_child_is_awaited(const struct bdev_child *child)
+{
+	return child->state == BDEV_CHILD_OUT || child->state == BDEV_CHILD_DISOWNED;
+}
+
+static inline int bdev_child_status(const struct bdev_child *child)
+{
+	return child->state == BDEV_CHILD_ABANDONED ? -ETIMEDOUT : child->io.status;
+}

@@ -1,13 +1,15 @@
 /*
  * Copying between bdevs. For the control thread.
  *
- * A copier keeps several chunks under way, on all the reactors, as ordinary requests. It holds no
- * lock and pauses nothing. Where a source changes during the copy, copy through a bdev that knows
- * of that: its extents say what is left to copy, and it may drop a write that has been overtaken.
+ * A copier keeps several chunks under way, on all the reactors, as ordinary requests. It pauses
+ * nothing. Where a source changes during the copy, share a range lock with its writers. Or copy
+ * through a bdev that knows of the changes: its extents say what is left to copy, and it may drop a
+ * write that has been overtaken.
  */
 #pragma once
 
 #include <penstock/job.h>
+#include <penstock/range_lock.h>
 
 #define COPIER_GRAIN BDEV_MAX_BLOCK_SIZE /* suits any two bdevs */
 
@@ -16,6 +18,24 @@ struct copier_options {
 	struct job *job; /* sets the rate, can stop the copy, and is told of progress; or NULL */
 	/* Aligned runs of so many zeros are written as a hole. A power of two, or 0 for none. */
 	uint32_t grain;
+
+	/* The rest may be left out. */
+
+	uint64_t start; /* offsets count from here, on both bdevs */
+	uint64_t size;	/* what copy_bdev_wait() takes for that of `from` */
+
+	/*
+	 * For two bdevs that both get every change, under this lock. Each chunk holds its range from
+	 * before its read until after its write. A range is zeroed only if `from` still has a hole
+	 * there, and is otherwise copied.
+	 */
+	struct range_lock *lock;
+	uint32_t lock_tags;
+
+	/* On a reactor: a write has failed, or (-ETIMEDOUT) has been under way for so long. */
+	void (*write_failed)(void *arg, int status);
+	uint64_t write_timeout_us;
+	void *arg;
 };
 
 /* Ranges. */
@@ -35,12 +55,16 @@ int copier_zero_wait(struct copier *copier, uint64_t to_offset, uint64_t length)
 /* Waits for what is under way, and returns the first failure. Nothing has been flushed. */
 int copier_close_wait(struct copier *copier, struct error *err);
 
-/* Whole bdevs. */
+/* Past holes. */
 
 enum copy_holes {
 	COPY_HOLES_AS_ZEROS,
 	COPY_HOLES_NEVER, /* the destination keeps what it has there */
 };
+
+/* As copier_copy_wait(), to the same offset. It needs a grain. */
+int copy_range_wait(struct copier *copier, uint64_t offset, uint64_t length,
+		    enum copy_holes holes);
 
 /* Copies `from` onto the start of `to` and flushes that. It needs a job and a grain. */
 int copy_bdev_wait(const struct copier_options *options, enum copy_holes holes, struct error *err);

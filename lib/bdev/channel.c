@@ -131,6 +131,8 @@ int channels_create_wait(struct bdev *bdev, struct error *err)
 
 void channels_destroy_wait(struct bdev *bdev)
 {
+	for (unsigned i = 0; bdev->child_count && i < reactor_count(); i++)
+		gate_drain_wait(reactor_at(i), pieces_abandoned_gate(bdev->channels[i]->pieces));
 	on_each_channel_wait(bdev, stop);
 	if (bdev->ops->close_wait)
 		bdev->ops->close_wait(bdev);

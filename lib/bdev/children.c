@@ -9,8 +9,45 @@ static void count_return(struct bdev_piece *piece)
 
 static void child_done(struct bdev_io *io, int status)
 {
+	struct bdev_child *child = container_of(io, struct bdev_child, io);
+
+	if (unlikely(child->state == BDEV_CHILD_ABANDONED)) {
+		__atomic_fetch_sub(&((struct bdev_desc *)child->base)->abandoned, 1,
+				   __ATOMIC_RELEASE);
+		pieces_take_back_abandoned(child->piece);
+		return;
+	}
+	store_once(child->state, BDEV_CHILD_BACK);
 	io->status = (int16_t)status;
-	count_return(container_of(io, struct bdev_child, io)->piece);
+	count_return(child->piece);
+}
+
+bool bdev_child_disown(struct bdev_child *child)
+{
+	if (has_data(child->io.op) && !child->piece->buffer)
+		return false;
+	store_once(child->state, BDEV_CHILD_DISOWNED);
+	return true;
+}
+
+void bdev_child_abandon(struct bdev_child *child)
+{
+	if (child->state != BDEV_CHILD_DISOWNED)
+		return;
+	store_once(child->state, BDEV_CHILD_ABANDONED);
+	__atomic_fetch_add(&((struct bdev_desc *)child->base)->abandoned, 1, __ATOMIC_RELAXED);
+	pieces_count_abandoned(child->piece);
+	count_return(child->piece);
+}
+
+const struct bdev_io *request_parent(const struct bdev_io *io)
+{
+	if (io->done != child_done)
+		return io->flags & BDEV_IO_FOR_PARENT ? io->parent : NULL;
+
+	const struct bdev_child *child = container_of(io, struct bdev_child, io);
+
+	return load_once(child->state) == BDEV_CHILD_OUT ? child->piece->parent : NULL;
 }
 
 const struct bdev_piece *piece_of_child(const struct bdev_io *io)
@@ -44,6 +81,8 @@ static void send(struct bdev_piece *piece, struct bdev_child *child)
 {
 	struct bdev_io *io = &child->io;
 
+	store_once(child->state, BDEV_CHILD_OUT);
+	io->source = NULL;
 	io->depth = 0;
 	io->submitted_ticks = reactor_now();
 	if (child->base)
@@ -71,8 +110,8 @@ void bdev_children_submit(struct bdev_piece *piece, bdev_piece_step *then)
 int bdev_children_status(const struct bdev_piece *piece)
 {
 	for (const struct bdev_child *child = piece->sent; child; child = child->next)
-		if (child->io.status)
-			return child->io.status;
+		if (bdev_child_status(child))
+			return bdev_child_status(child);
 	return 0;
 }
 

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#define ABANDONED_RECHECK_US 10000
+
 static bool claims(enum bdev_access access)
 {
 	return access == BDEV_ACCESS_CLAIM || access == BDEV_ACCESS_CLAIM_READ;
@@ -118,6 +120,8 @@ int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 void bdev_close_wait(struct bdev_desc *desc)
 {
 	desc->closing = true;
+	while (load_acquire(desc->abandoned))
+		fiber_sleep_wait(ABANDONED_RECHECK_US);
 	bdev_deactivate_wait(desc);
 
 	struct bdev *bdev = desc_lock_bdev_wait(desc);

@@ -34,6 +34,14 @@ void pieces_begin(struct bdev_channel *channel, enum stage stage, struct bdev_io
 void pieces_begin_measured(struct bdev_channel *channel, enum stage stage, struct bdev_io *io,
 			   bdev_measure *measure);
 
+/* Around the time in which a child is out that its piece no longer waits for. */
+void pieces_count_abandoned(struct bdev_piece *piece);
+void pieces_take_back_abandoned(struct bdev_piece *piece);
+struct gate *pieces_abandoned_gate(struct bdev_pieces *pieces);
+
+/* children.c: the request that this one serves, or NULL. It may be another reactor's. */
+const struct bdev_io *request_parent(const struct bdev_io *io);
+
 /* children.c: NULL for a request that is nobody's child. */
 const struct bdev_piece *piece_of_child(const struct bdev_io *io);
 

@@ -11,6 +11,7 @@
 
 #define PIECES_PER_STAGE 64
 #define PIECES_PER_MODULE 256 /* more, since all of its requests may need one */
+#define SPARE_PIECES 768      /* of a module, in place of those that abandoned children keep */
 #define PIECES_PER_TURN 8     /* of each stage, before the reactor does something else */
 
 /* In a parent's scratch space. Its `status` is the first error so far. */
@@ -26,18 +27,20 @@ struct __attribute__((may_alias)) progress {
 
 _Static_assert(sizeof(struct progress) <= sizeof(((struct bdev_io *)0)->scratch), "must fit");
 
-/* What one stage has. In `slots`, each piece is followed by its children and its segments. */
+/* What one stage has. In `slots`, each piece is followed by its children, its room and its
+ * segments. */
 struct supply {
 	struct pool pool;
 	struct bdev_io_list waiting;
-	char *slots, *buffers;
-	unsigned child_count;
+	char *slots, *slots_end, *buffers;
+	size_t segments_offset; /* in a slot */
 };
 
 struct bdev_pieces {
 	struct bdev_channel *channel;
 	struct deferred turn;
 	struct supply supplies[STAGE_COUNT];
+	struct gate abandoned; /* children */
 	struct iovec mapping; /* lazy, and most channels never touch it */
 };
 
@@ -52,10 +55,45 @@ static void finish_one(struct bdev_io *parent)
 		bdev_complete(parent, parent->status);
 }
 
-void bdev_piece_end(struct bdev_piece *piece, int status)
+static void put_back(struct bdev_piece *piece)
 {
 	struct bdev_pieces *pieces = piece->channel->pieces;
 	struct supply *supply = &pieces->supplies[piece->stage];
+
+	if (supply->waiting.first)
+		defer(&pieces->turn);
+	pool_put(&supply->pool, piece);
+}
+
+/* The other bases must not run short of pieces because of one that hangs. */
+void pieces_count_abandoned(struct bdev_piece *piece)
+{
+	struct bdev_pieces *pieces = piece->channel->pieces;
+	struct supply *supply = &pieces->supplies[piece->stage];
+
+	gate_enter(&pieces->abandoned, 1);
+	if (!piece->abandoned++ && supply->pool.end < supply->slots_end) {
+		supply->pool.end += supply->pool.object_size;
+		defer(&pieces->turn);
+	}
+}
+
+void pieces_take_back_abandoned(struct bdev_piece *piece)
+{
+	struct gate *gate = &piece->channel->pieces->abandoned;
+
+	if (!--piece->abandoned && piece->has_ended)
+		put_back(piece);
+	gate_leave(gate, 1);
+}
+
+struct gate *pieces_abandoned_gate(struct bdev_pieces *pieces)
+{
+	return &pieces->abandoned;
+}
+
+void bdev_piece_end(struct bdev_piece *piece, int status)
+{
 	struct bdev_io *parent = piece->parent;
 
 	assert(!piece->unreturned);
@@ -64,9 +102,10 @@ void bdev_piece_end(struct bdev_piece *piece, int status)
 			    piece->length);
 	if (!parent->status)
 		parent->status = (int16_t)status;
-	if (supply->waiting.first)
-		defer(&pieces->turn);
-	pool_put(&supply->pool, piece);
+	if (unlikely(piece->abandoned))
+		piece->has_ended = true;
+	else
+		put_back(piece);
 	finish_one(parent);
 }
 
@@ -92,7 +131,7 @@ static int give_buffer(const struct supply *supply, struct bdev_piece *piece)
 static void share_buffers(const struct supply *supply, struct bdev_piece *piece)
 {
 	const struct bdev_io *parent = piece->parent;
-	struct iovec *iov = (struct iovec *)&piece->children[supply->child_count];
+	struct iovec *iov = (struct iovec *)((char *)piece + supply->segments_offset);
 
 	if (piece->length == parent->length) {
 		piece->iov = parent->iov;
@@ -221,25 +260,28 @@ struct iovec bdev_bounce_area(const struct bdev_channel *channel)
 /* Gives each stage its part of the mapping, unless that is NULL, and returns the size of all. */
 static size_t lay_out(struct bdev_pieces *pieces, char *mapping)
 {
-	unsigned module_children = pieces->channel->bdev->child_count;
+	const struct bdev *bdev = pieces->channel->bdev;
 	size_t size = 0;
 
 	for (enum stage stage = 0; stage < STAGE_COUNT; stage++) {
 		struct supply *supply = &pieces->supplies[stage];
 		bool is_module = stage == STAGE_MODULE;
-		unsigned children = is_module ? module_children : 1;
-		size_t count = !children ? 0 : is_module ? PIECES_PER_MODULE : PIECES_PER_STAGE;
+		unsigned children = is_module ? bdev->child_count : 1;
+		size_t usual = !children ? 0 : is_module ? PIECES_PER_MODULE : PIECES_PER_STAGE;
+		size_t count = usual + (is_module && children > 1 ? SPARE_PIECES : 0);
 		size_t buffers_size =
 			is_module || stage == STAGE_BOUNCE ? count * BDEV_PIECE_BUFFER_SIZE : 0;
-		size_t slot_size = sizeof(struct bdev_piece) +
-				   children * sizeof(struct bdev_child) +
-				   BDEV_MAX_SEGMENTS * sizeof(struct iovec);
+		size_t segments_offset = sizeof(struct bdev_piece) +
+					 children * sizeof(struct bdev_child) +
+					 (is_module ? round_up(bdev->piece_room, sizeof(void *)) : 0);
+		size_t slot_size = segments_offset + BDEV_MAX_SEGMENTS * sizeof(struct iovec);
 
 		if (mapping) {
-			supply->child_count = children;
+			supply->segments_offset = segments_offset;
 			supply->buffers = mapping + size;
 			supply->slots = supply->buffers + buffers_size;
-			pool_init(&supply->pool, supply->slots, slot_size, count);
+			supply->slots_end = supply->slots + count * slot_size;
+			pool_init(&supply->pool, supply->slots, slot_size, usual);
 		}
 		size += round_up(buffers_size + count * slot_size, BDEV_PIECE_BUFFER_SIZE);
 	}

@@ -34,18 +34,10 @@ static uint64_t bytes_of(const struct qos_queue *queue, const struct bdev_io *io
 	return MIN(io->length, throttle_bytes_within(&queue->account, MOST_ZEROS_US));
 }
 
-/* The request that this one serves, which outlasts it; or NULL. It may be another reactor's. */
-static const struct bdev_io *parent_of(const struct bdev_io *io)
-{
-	const struct bdev_piece *piece = piece_of_child(io);
-
-	return piece ? piece->parent : io->flags & BDEV_IO_FOR_PARENT ? io->parent : NULL;
-}
-
 static const struct bdev_io *root_of(const struct bdev_io *io)
 {
-	while (parent_of(io))
-		io = parent_of(io);
+	for (const struct bdev_io *parent; (parent = request_parent(io));)
+		io = parent;
 	return io;
 }
 
@@ -54,7 +46,7 @@ static bool is_awaited(const struct bdev_io *io)
 {
 	const struct throttle_source *source = root_of(io)->source;
 
-	for (; io; io = parent_of(io))
+	for (; io; io = request_parent(io))
 		for (unsigned i = 0; i < io->depth; i++)
 			if (load_once(io->path[i]->bdev->drains))
 				return true;

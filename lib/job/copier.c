@@ -5,6 +5,7 @@
 #include "internal.h"
 
 #include <inttypes.h>
+#include <penstock/env.h>
 #include <string.h>
 
 #define CHUNK_COUNT 8
@@ -23,6 +24,8 @@ struct chunk {
 	int status;
 	struct message message;
 	struct deferred next_write;
+	struct range_hold hold;
+	struct timer overdue;
 	struct gate gate;
 	struct bdev_io io;
 	struct iovec iov;
@@ -76,11 +79,22 @@ static void take_back(struct message *message)
 static void transferred(struct bdev_io *io, int status)
 {
 	struct chunk *chunk = container_of(io, struct chunk, io);
+	const struct copier_options *options = &chunk->copier->options;
 
+	timer_stop(&chunk->overdue);
+	if (status && io->op != BDEV_READ && options->write_failed)
+		options->write_failed(options->arg, status);
 	chunk->status = status;
 	if (!status && io->op != BDEV_READ)
 		chunk->written += io->length;
 	defer(&chunk->next_write);
+}
+
+static void write_is_overdue(struct timer *timer)
+{
+	const struct copier *copier = container_of(timer, struct chunk, overdue)->copier;
+
+	copier->options.write_failed(copier->options.arg, -ETIMEDOUT);
 }
 
 static void submit(struct chunk *chunk, enum bdev_op op, uint64_t length)
@@ -92,12 +106,16 @@ static void submit(struct chunk *chunk, enum bdev_op op, uint64_t length)
 	chunk->io = (struct bdev_io){
 		.op = op,
 		.flags = zeroes ? BDEV_IO_MAY_UNMAP : 0,
-		.offset = op == BDEV_READ ? chunk->from_offset : chunk->to_offset + chunk->written,
+		.offset = options->start +
+			  (op == BDEV_READ ? chunk->from_offset : chunk->to_offset + chunk->written),
 		.length = length,
 		.iov = &chunk->iov,
 		.iov_count = !zeroes,
 		.done = transferred,
 	};
+	if (op != BDEV_READ && options->write_timeout_us)
+		timer_start(&chunk->overdue,
+			    reactor_now() + env_ticks_from_us(options->write_timeout_us));
 	throttle_source = &chunk->copier->source;
 	bdev_submit(bdev_channel(op == BDEV_READ ? options->from : options->to), &chunk->io);
 	throttle_source = NULL;
@@ -120,6 +138,8 @@ static void write_next(struct deferred *deferred)
 
 	if (chunk->status || chunk->written == chunk->length ||
 	    load_once(chunk->copier->stopping)) {
+		if (chunk->copier->options.lock)
+			range_lock_release(chunk->copier->options.lock, &chunk->hold);
 		gate_leave(&chunk->gate, 1);
 		chunk->message.deliver = take_back;
 		control_post(&chunk->message);
@@ -135,9 +155,17 @@ static void write_next(struct deferred *deferred)
 	submit(chunk, zero ? BDEV_WRITE_ZEROES : BDEV_WRITE, end - chunk->written);
 }
 
+static void read_chunk(struct message *granted)
+{
+	struct chunk *chunk = container_of(granted, struct chunk, hold.granted);
+
+	submit(chunk, BDEV_READ, chunk->length);
+}
+
 static void begin(struct message *message)
 {
 	struct chunk *chunk = container_of(message, struct chunk, message);
+	struct range_lock *lock = chunk->copier->options.lock;
 
 	if (!chunk->has_data) {
 		write_next(&chunk->next_write);
@@ -145,10 +173,16 @@ static void begin(struct message *message)
 	}
 	/* Some devices leave a read's buffer alone. */
 	memset(chunk->buffer, 0, chunk->length);
-	submit(chunk, BDEV_READ, chunk->length);
+	if (!lock || range_lock_take(lock, &chunk->hold))
+		read_chunk(&chunk->hold.granted);
 }
 
 /* In the fiber. */
+
+const struct copier_options *copier_options(const struct copier *copier)
+{
+	return &copier->options;
+}
 
 int copier_open(const struct copier_options *options, struct copier **opened, struct error *err)
 {
@@ -168,7 +202,8 @@ int copier_open(const struct copier_options *options, struct copier **opened, st
 	for (unsigned i = 0; i < CHUNK_COUNT; i++)
 		copier->chunks[i] = (struct chunk){.copier = copier,
 						   .buffer = buffers + i * chunk_bytes,
-						   .next_write.run = write_next};
+						   .next_write.run = write_next,
+ .overdue.expired = write_is_overdue};
 	return 0;
 }
 
@@ -219,16 +254,39 @@ static void touch_buffer(struct chunk *chunk)
 	chunk->touched_bytes = chunk->length;
 }
 
+/*
+ * A change may have filled the hole since it was found. This leaves the chunk with the range held
+ * and only what is still a hole, or else with data to copy.
+ */
+static void confirm_hole_wait(struct chunk *chunk)
+{
+	const struct copier_options *options = &chunk->copier->options;
+	uint64_t length = chunk->length;
+
+	range_lock_take_wait(options->lock, &chunk->hold);
+	if (!bdev_extent_wait(options->from, options->start + chunk->from_offset, &length) &&
+	    (length == chunk->length || length >= COPIER_GRAIN)) {
+		if (length < chunk->length)
+			chunk->length = round_down(length, COPIER_GRAIN);
+		return;
+	}
+	range_lock_release(options->lock, &chunk->hold);
+	chunk->has_data = true;
+	chunk->hold.length = chunk->length = MIN(chunk->length, longest_transfer(chunk->copier));
+}
+
 static int hand_out_wait(struct copier *copier, bool has_data, uint64_t from_offset,
 			 uint64_t to_offset, uint64_t length)
 {
-	struct job *job = copier->options.job;
-	bool transfers = has_data || !bdev_supports(bdev_of(copier->options.to), BDEV_WRITE_ZEROES);
+	const struct copier_options *options = &copier->options;
+	bool transfers = has_data || !bdev_supports(bdev_of(options->to), BDEV_WRITE_ZEROES);
 
 	for (uint64_t at = 0, step; at < length; at += step) {
 		step = MIN(length - at, transfers ? longest_transfer(copier) : ZEROING_BYTES);
-		if (job && transfers)
-			job_pace_wait(job, step, NULL);
+		if (options->lock)
+			step = MIN(step, RANGE_LOCK_ZONE - (to_offset + at) % RANGE_LOCK_ZONE);
+		if (options->job && transfers)
+			job_pace_wait(options->job, step, NULL);
 		if (thin_out_wait(copier, CHUNK_COUNT - 1))
 			break;
 
@@ -238,6 +296,13 @@ static int hand_out_wait(struct copier *copier, bool has_data, uint64_t from_off
 		chunk->from_offset = from_offset + at;
 		chunk->to_offset = to_offset + at;
 		chunk->length = step;
+		chunk->hold = (struct range_hold){.offset = chunk->to_offset,
+						  .length = step,
+						  .granted.deliver = read_chunk,
+						  .tags = options->lock_tags};
+		if (options->lock && !has_data)
+			confirm_hole_wait(chunk);
+		step = chunk->length;
 		touch_buffer(chunk);
 		reactor_post(chunk->reactor, &chunk->message);
 		fiber_share_wait();
@@ -253,7 +318,7 @@ int copier_copy_wait(struct copier *copier, uint64_t from_offset, uint64_t to_of
 
 int copier_zero_wait(struct copier *copier, uint64_t to_offset, uint64_t length)
 {
-	return hand_out_wait(copier, false, 0, to_offset, length);
+	return hand_out_wait(copier, false, to_offset, to_offset, length);
 }
 
 /* A drain lets through what a bdev's rate limit is holding back. */

@@ -15,18 +15,20 @@ struct run {
 };
 
 /* A bdev that cannot answer is read, which fails too if something is wrong with it. */
-static struct run extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t end)
+static struct run extent_wait(const struct copier_options *options, struct bdev_desc *desc,
+			      uint64_t offset, uint64_t end)
 {
 	uint64_t length = end - offset;
-	int mapped = bdev_extent_wait(desc, offset, &length);
+	int mapped = bdev_extent_wait(desc, options->start + offset, &length);
 
 	return (struct run){mapped < 0 ? MIN(end - offset, CHUNK_BYTES) : length, !mapped};
 }
 
-static struct run next_run_wait(struct bdev_desc *desc, uint64_t offset, uint64_t end,
-				uint64_t grain)
+static struct run next_run_wait(const struct copier_options *options, struct bdev_desc *desc,
+				uint64_t offset, uint64_t end)
 {
-	struct run run = extent_wait(desc, offset, end);
+	uint64_t grain = options->grain;
+	struct run run = extent_wait(options, desc, offset, end);
 
 	if (run.length == end - offset)
 		return run;
@@ -37,7 +39,7 @@ static struct run next_run_wait(struct bdev_desc *desc, uint64_t offset, uint64_
 	uint64_t chunk_end = MIN(offset + CHUNK_BYTES, end);
 
 	if (data_end < chunk_end) {
-		struct run rest = extent_wait(desc, data_end, chunk_end);
+		struct run rest = extent_wait(options, desc, data_end, chunk_end);
 
 		if (!rest.is_hole || rest.length < chunk_end - data_end)
 			data_end = chunk_end;
@@ -45,46 +47,65 @@ static struct run next_run_wait(struct bdev_desc *desc, uint64_t offset, uint64_
 	return (struct run){data_end - offset, false};
 }
 
-/* Where the destination has a hole already, there is nothing to do. */
-static int make_hole_wait(struct copier *copier, const struct copier_options *options,
-			  uint64_t offset, uint64_t end)
+static void pass(const struct copier_options *options, uint64_t length)
 {
+	if (options->job)
+		job_advance(options->job, length);
+}
+
+static int go_on_wait(const struct copier_options *options, int rc)
+{
+	fiber_share_wait();
+	return rc || !options->job ? rc : job_check(options->job, NULL);
+}
+
+/* Where the destination has a hole already, there is nothing to do. */
+static int make_hole_wait(struct copier *copier, uint64_t offset, uint64_t end)
+{
+	const struct copier_options *options = copier_options(copier);
 	int rc = 0;
 
 	for (struct run run; offset < end && !rc; offset += run.length) {
-		run = next_run_wait(options->to, offset, end, options->grain);
+		run = next_run_wait(options, options->to, offset, end);
 		if (run.is_hole)
-			job_advance(options->job, run.length);
+			pass(options, run.length);
 		else
 			rc = copier_zero_wait(copier, offset, run.length);
-		fiber_share_wait();
-		rc = rc ?: job_check(options->job, NULL);
+		rc = go_on_wait(options, rc);
+	}
+	return rc;
+}
+
+int copy_range_wait(struct copier *copier, uint64_t offset, uint64_t length, enum copy_holes holes)
+{
+	const struct copier_options *options = copier_options(copier);
+	int rc = 0;
+
+	for (uint64_t end = offset + length; offset < end && !rc;) {
+		struct run run = next_run_wait(options, options->from, offset, end);
+
+		if (!run.is_hole)
+			rc = copier_copy_wait(copier, offset, offset, run.length);
+		else if (holes == COPY_HOLES_AS_ZEROS)
+			rc = make_hole_wait(copier, offset, offset + run.length);
+		else
+			pass(options, run.length);
+		offset += run.length;
+		rc = go_on_wait(options, rc);
 	}
 	return rc;
 }
 
 int copy_bdev_wait(const struct copier_options *options, enum copy_holes holes, struct error *err)
 {
-	uint64_t size = bdev_of(options->from)->size;
+	uint64_t size = options->size ?: bdev_of(options->from)->size;
 	struct copier *copier = NULL;
 	int rc = copier_open(options, &copier, err);
 
 	if (rc)
 		return rc;
 	job_set_total(options->job, size);
-	for (uint64_t offset = 0; offset < size && !rc;) {
-		struct run run = next_run_wait(options->from, offset, size, options->grain);
-
-		if (!run.is_hole)
-			rc = copier_copy_wait(copier, offset, offset, run.length);
-		else if (holes == COPY_HOLES_AS_ZEROS)
-			rc = make_hole_wait(copier, options, offset, offset + run.length);
-		else
-			job_advance(options->job, run.length);
-		offset += run.length;
-		fiber_share_wait();
-		rc = rc ?: job_check(options->job, NULL);
-	}
+	copy_range_wait(copier, 0, size, holes); /* whose failure is also that of the closing */
 	if ((rc = copier_close_wait(copier, err)) < 0)
 		return rc;
 	rc = bdev_io_wait(options->to, BDEV_FLUSH, 0, NULL, 0, 0);

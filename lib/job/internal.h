@@ -25,6 +25,8 @@ struct job {
 	struct list history_link;
 };
 
+const struct copier_options *copier_options(const struct copier *copier);
+
 /* In the order of their ids. */
 extern struct list jobs;
 
