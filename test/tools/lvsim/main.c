@@ -2,7 +2,6 @@
 #include "sim.h"
 
 #include <inttypes.h>
-#include <penstock/env.h>
 #include <stdio.h>
 
 #define CRASHES_PER_STORE 150
@@ -11,25 +10,6 @@ struct tally tally;
 
 static struct bdev *base, *image;
 static struct error err;
-
-/* In place of the set of reactors. */
-
-unsigned reactor_count(void)
-{
-	return 1;
-}
-
-struct reactor *reactor_at(unsigned index)
-{
-	(void)index;
-	return reactor_self();
-}
-
-bool reactors_avoid(cpu_set_t *cores)
-{
-	(void)cores;
-	return false;
-}
 
 /* The clock must not decide anything; see build.mk. */
 
@@ -134,7 +114,7 @@ static void run_until_crash_wait(struct lvstore *store)
 	unsigned pace = 8 << random_below(5);
 
 	device_arm(random_crash(), random_below(random_one_in(200) ? 8000 : 8 << random_below(7)));
-	device_trouble(random_one_in(2) ? 8 << random_below(5) : 0);
+	device_trouble(base, random_one_in(2) ? 8 << random_below(5) : 0);
 	guests_start(store);
 	while (!device_crashed() && !random_one_in(100)) {
 		guests_pass_time_wait(random_below(pace));
@@ -143,7 +123,7 @@ static void run_until_crash_wait(struct lvstore *store)
 	}
 	guests_stop_wait();
 	close_wait(store);
-	device_trouble(0);
+	device_trouble(base, 0);
 	guests_end_doubt();
 	count_crash(false);
 }
@@ -165,6 +145,12 @@ static void empty_and_destroy_wait(struct lvstore *store)
 	CHECK_EQ(lvstore_open_wait(base, LVSTORE_SERVE, &store, &err), -ENOENT);
 }
 
+static void cache_lost(struct bdev *bdev)
+{
+	(void)bdev;
+	guests_lose_cache();
+}
+
 /* Some stores are too small for a thick volume, and fill up all the time. */
 static void live_one_store_wait(void)
 {
@@ -180,12 +166,14 @@ static void live_one_store_wait(void)
 
 	cluster_sectors = options.cluster_size / SECTOR_SIZE;
 	base = device_create_wait(&(struct device_options){
+		.name = "disk",
 		.size = overhead_bytes + (data_clusters + 1) * options.cluster_size,
 		.vouches = !random_one_in(4),
 		.unmap_poisons = random_one_in(4),
 		.has_write_zeroes = !random_one_in(4),
 		.tells_holes = random_one_in(4),
-		.native_fua = random_one_in(2)});
+		.native_fua = random_one_in(2),
+		.cache_lost = cache_lost});
 	image = image_create_wait((uint64_t)VOLUME_CLUSTERS * options.cluster_size);
 	if (lvstore_create_wait(base, &options, &store, &err) < 0)
 		FAIL("%s", err.message);
@@ -196,26 +184,27 @@ static void live_one_store_wait(void)
 	}
 	empty_and_destroy_wait(store);
 	bdev_unregister_wait(image);
-	device_destroy_wait();
+	device_destroy_wait(base);
 }
 
 static int simulate_wait(void *power_cuts)
 {
-	reactor_local.index = 0;
 	while (tally.power_cuts < *(uint64_t *)power_cuts)
 		live_one_store_wait();
 
 	json_auto_t *report = json_object();
 
-#define REPORT(field) json_object_set_new(report, #field, json_integer((json_int_t)tally.field))
+#define REPORT_OF(counts, field) \
+	json_object_set_new(report, #field, json_integer((json_int_t)(counts).field))
+#define REPORT(field) REPORT_OF(tally, field)
 	REPORT(power_cuts);
 	REPORT(in_recovery);
 	REPORT(after_kill);
 	REPORT(kills);
-	REPORT(lost_caches);
-	REPORT(failed_flushes);
-	REPORT(failed_writes);
-	REPORT(full_bases);
+	REPORT_OF(device_tally, lost_caches);
+	REPORT_OF(device_tally, failed_flushes);
+	REPORT_OF(device_tally, failed_writes);
+	REPORT_OF(device_tally, full_bases);
 	REPORT(revivals);
 	REPORT(requests);
 	REPORT(full);
@@ -228,15 +217,5 @@ static int simulate_wait(void *power_cuts)
 
 int main(int argc, char **argv)
 {
-	if (argc != 3)
-		FAIL("usage: lvsim SEED POWER_CUTS");
-
-	uint64_t power_cuts = strtoull(argv[2], NULL, 0);
-
-	random_seed(strtoull(argv[1], NULL, 0));
-	if (env_init(&(struct env_options){.name = "lvsim", .no_huge = true}, &err) < 0)
-		FAIL("%s", err.message);
-	CHECK_EQ(control_run(simulate_wait, &power_cuts), 0);
-	env_fini();
-	return EXIT_SUCCESS;
+	return simulation_main(argc, argv, "lvsim SEED POWER_CUTS", simulate_wait);
 }

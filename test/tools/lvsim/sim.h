@@ -6,86 +6,13 @@
  */
 #pragma once
 
-#include "support/test.h"
+#include "test/tools/simdisk/simdisk.h"
 
-#include <penstock/bdev_module.h>
 #include <penstock/lvstore.h>
-
-#define SECTOR_SIZE 512
-#define POISON UINT64_C(0xdeadbeefdeadbeef)
-
-/* A sector holds one 64-bit stamp over and over: zero, poison, or a write's number and the
- * sector's. */
-static inline uint64_t stamp_of(uint64_t write_number, uint64_t sector)
-{
-	return write_number << 24 | sector;
-}
 
 #define IMAGE_WRITE_NUMBER 1
 
-void sector_fill(void *sector, uint64_t stamp);
-
-/* device.c: a disk with a volatile cache, full of poison, that completes requests in any order. */
-
-struct device_options {
-	uint64_t size;
-	bool vouches;	    /* for its cache */
-	bool unmap_poisons; /* otherwise an unmap does nothing */
-	bool has_write_zeroes;
-	bool tells_holes; /* takes each sector of zeros for one */
-	bool native_fua;
-};
-
-struct bdev *device_create_wait(const struct device_options *options);
-void device_destroy_wait(void);
 struct bdev *image_create_wait(uint64_t size);
-
-enum crash { CRASH_NONE, CRASH_KILL, CRASH_POWER_CUT };
-
-/* Crashes after so many more steps of writes and flushes; then every request fails until a revival.
- */
-void device_arm(enum crash crash, unsigned steps);
-void device_crash(enum crash crash);
-enum crash device_crashed(void);
-void device_revive(void);
-
-/*
- * Trouble that the store outlives, once in so many steps or never (0): a cache that is lost, with a
- * word or with a failed flush; a write that fails; a while with no space.
- */
-void device_trouble(unsigned one_in);
-bool device_had_trouble(void); /* since then */
-void device_hurry(bool hurry); /* complete requests at once */
-
-/* model.c: what each sector of a volume may hold. Times come from model_tick(). */
-
-#define MODEL_VALUES 32
-#define NEVER UINT64_MAX
-
-struct sector {
-	unsigned count;
-	struct value {
-		uint64_t stamp;
-		uint64_t begun, ended; /* the request that brought it */
-		uint64_t replaced;     /* from then on, only a power cut can bring it back */
-		bool failed; /* so a crash may bring it to light, whatever reads have seen */
-	} values[MODEL_VALUES];
-};
-
-uint64_t model_tick(void);
-void model_set(struct sector *sector, uint64_t stamp);
-void model_begin_write(struct sector *sector, uint64_t stamp, uint64_t begun);
-void model_end_write(struct sector *sector, uint64_t begun, uint64_t now, bool surely_written);
-void model_fail_write(struct sector *sector, uint64_t begun);
-void model_add_all(struct sector *sector, const struct sector *from);
-
-/* False where the sector cannot have held that during the read. Otherwise it is taken into account.
- */
-bool model_saw(struct sector *sector, uint64_t stamp, uint64_t begun, uint64_t now);
-void model_forget_replaced(struct sector *sector, uint64_t from, uint64_t before);
-bool model_ever_held(const struct sector *sector, uint64_t stamp);
-void model_lose_cache(struct sector *sector); /* while requests are under way */
-void model_crash(struct sector *sector, enum crash crash);
 
 /* guest.c: volumes, and the requests on them. */
 
@@ -141,8 +68,8 @@ void admin_restore_size_wait(struct volume *volume);
 
 struct tally {
 	uint64_t power_cuts, kills, in_recovery, after_kill;
-	uint64_t lost_caches, failed_flushes, failed_writes, full_bases, revivals;
-	uint64_t requests, full, operations, groups_cut;
+	uint64_t requests, full, operations, revivals, groups_cut;
+
 };
 
 extern struct tally tally;

@@ -2,7 +2,7 @@
  * What a sector may hold, when requests overlap and crashes leave them half done. A value is
  * replaced once a write that began after it had ended has ended too, or a read has seen another.
  */
-#include "sim.h"
+#include "simdisk.h"
 
 uint64_t model_tick(void)
 {
