@@ -32,6 +32,9 @@ struct copier_options {
 	struct range_lock *lock;
 	uint32_t lock_tags;
 
+	/* On a reactor, with the range held: whether `from` still gets every change. */
+	bool (*source_is_current)(const struct copier_options *options);
+
 	/* On a reactor: a write has failed, or (-ETIMEDOUT) has been under way for so long. */
 	void (*write_failed)(void *arg, int status);
 	uint64_t write_timeout_us;

@@ -40,6 +40,15 @@ struct mirror_legs {
 	uint32_t whole;		      /* those of them that have all the data */
 };
 
+#define for_each_leg(leg, mask)                                                      \
+	for (uint32_t rest_ = (mask), leg; rest_ && (leg = __builtin_ctz(rest_), 1); \
+	     rest_ &= rest_ - 1)
+
+static inline bool is_several(uint32_t legs)
+{
+	return legs & (legs - 1);
+}
+
 struct mirror_options {
 	struct bdev *bdev; /* the owner's, not yet registered; this sets up its pieces */
 	unsigned leg_count;
@@ -84,10 +93,11 @@ bool mirror_set_whole(struct mirror *mirror, unsigned leg);
 void mirror_remove_leg_wait(struct mirror *mirror, unsigned leg);
 
 /*
- * For copy_bdev_wait(), or copier_open() and copy_range_wait(): a copy from one leg to another, in
- * turn with the changes. Offsets are the mirror's. `to` fails if it fails a write or stalls.
- * The copy then holds up no change any more, and the owner aborts
- * the job. If `from` is no longer whole at the end, the copy is void. `job` may be NULL for ranges.
+ * For copy_bdev_wait(), or copier_open() and copy_range_wait(): a copy from a whole leg to another,
+ * in turn with the changes. Offsets are the mirror's. `job` may be NULL for ranges.
+ *
+ * `to` fails if it fails a write or stalls. The copy then holds up no change any more, and the owner
+ * aborts the job. If `from` fails, the copy ends with -ESTALE and writes nothing older than `to` has.
  */
 struct copier_options mirror_copier(struct mirror *mirror, unsigned from, unsigned to,
 				    struct job *job);

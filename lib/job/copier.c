@@ -133,13 +133,19 @@ static bool grain_is_zero(const struct chunk *chunk, uint64_t at)
 static void write_next(struct deferred *deferred)
 {
 	struct chunk *chunk = container_of(deferred, struct chunk, next_write);
-	uint64_t grain = chunk->copier->options.grain, end = chunk->length;
+	const struct copier_options *options = &chunk->copier->options;
+	uint64_t grain = options->grain, end = chunk->length;
 	bool zero = !chunk->has_data;
 
+	if (!chunk->status && !chunk->written && options->source_is_current &&
+	    !options->source_is_current(options)) {
+		chunk->io.op = BDEV_READ;
+		chunk->status = -ESTALE;
+	}
 	if (chunk->status || chunk->written == chunk->length ||
 	    load_once(chunk->copier->stopping)) {
-		if (chunk->copier->options.lock)
-			range_lock_release(chunk->copier->options.lock, &chunk->hold);
+		if (options->lock)
+			range_lock_release(options->lock, &chunk->hold);
 		gate_leave(&chunk->gate, 1);
 		chunk->message.deliver = take_back;
 		control_post(&chunk->message);

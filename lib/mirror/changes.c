@@ -16,7 +16,6 @@ struct change {
 	};
 	struct list link;
 	uint32_t legs; /* that it was sent to */
-	bool has_range;
 };
 
 const size_t change_size = sizeof(struct change);
@@ -24,11 +23,6 @@ const size_t change_size = sizeof(struct change);
 static struct change *change_of(struct bdev_piece *piece)
 {
 	return bdev_piece_room(piece);
-}
-
-static bool is_several(uint32_t legs)
-{
-	return legs & (legs - 1);
 }
 
 /* A leg is added only during a pause, so a request that finds one leg never meets a second. */
@@ -59,7 +53,7 @@ static COLD int judge_failure(struct change *change)
 
 static void finish(struct change *change, int status)
 {
-	if (change->has_range)
+	if (change->hold.length)
 		range_lock_release(&change->mirror->lock, &change->hold);
 	change->then(change->piece, status);
 }
@@ -122,10 +116,10 @@ void mirror_send(struct mirror *mirror, struct bdev_piece *piece,
 	change->mirror = mirror;
 	change->piece = piece;
 	change->then = then;
-	change->has_range = piece->length && is_several(mirror_legs(mirror).written);
 	change->hold = (struct range_hold){
 		.offset = piece->offset, .length = piece->length, .granted.deliver = range_granted};
-	if (!change->has_range || range_lock_take(&mirror->lock, &change->hold))
+	/* With one leg too, since a copy to it may be under way. */
+	if (!piece->length || range_lock_take(&mirror->lock, &change->hold))
 		send_to_legs(change);
 }
 

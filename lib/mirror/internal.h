@@ -30,10 +30,6 @@ struct mirror {
 	struct condition changed;
 };
 
-#define for_each_leg(leg, mask)                                                      \
-	for (uint32_t rest_ = (mask), leg; rest_ && (leg = __builtin_ctz(rest_), 1); \
-	     rest_ &= rest_ - 1)
-
 /* changes.c */
 extern const size_t change_size;
 

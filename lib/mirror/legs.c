@@ -117,6 +117,16 @@ static void copy_failed(void *arg, int status)
 	mirror_fail_leg(leg->mirror, leg - leg->mirror->leg, status);
 }
 
+static bool source_is_whole(const struct copier_options *options)
+{
+	const struct mirror *mirror = ((const struct mirror_leg *)options->arg)->mirror;
+
+	for_each_leg(leg, mirror_legs(mirror).whole)
+		if (mirror->leg[leg].desc == options->from)
+			return true;
+	return false;
+}
+
 struct copier_options mirror_copier(struct mirror *mirror, unsigned from, unsigned to,
 				    struct job *job)
 {
@@ -129,6 +139,7 @@ struct copier_options mirror_copier(struct mirror *mirror, unsigned from, unsign
 		.size = mirror->options.bdev->size,
 		.lock = &mirror->lock,
 		.lock_tags = BIT(to),
+		.source_is_current = source_is_whole,
 		.write_failed = copy_failed,
 		.write_timeout_us = mirror->options.timeout_us,
 		.arg = &mirror->leg[to],
