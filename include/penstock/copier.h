@@ -25,9 +25,9 @@ struct copier_options {
 	uint64_t size;	/* what copy_bdev_wait() takes for that of `from` */
 
 	/*
-	 * For two bdevs that both get every change, under this lock. Each chunk holds its range from
-	 * before its read until after its write. A range is zeroed only if `from` still has a hole
-	 * there, and is otherwise copied.
+	 * For two bdevs that both get every change, under this lock. Each chunk holds its range
+	 * from before its read until after its write. A range is zeroed only if `from` still has a
+	 * hole there, and is otherwise copied.
 	 */
 	struct range_lock *lock;
 	uint32_t lock_tags;
@@ -66,8 +66,7 @@ enum copy_holes {
 };
 
 /* As copier_copy_wait(), to the same offset. It needs a grain. */
-int copy_range_wait(struct copier *copier, uint64_t offset, uint64_t length,
-		    enum copy_holes holes);
+int copy_range_wait(struct copier *copier, uint64_t offset, uint64_t length, enum copy_holes holes);
 
 /* Copies `from` onto the start of `to` and flushes that. It needs a job and a grain. */
 int copy_bdev_wait(const struct copier_options *options, enum copy_holes holes, struct error *err);

@@ -96,8 +96,9 @@ void mirror_remove_leg_wait(struct mirror *mirror, unsigned leg);
  * For copy_bdev_wait(), or copier_open() and copy_range_wait(): a copy from a whole leg to another,
  * in turn with the changes. Offsets are the mirror's. `job` may be NULL for ranges.
  *
- * `to` fails if it fails a write or stalls. The copy then holds up no change any more, and the owner
- * aborts the job. If `from` fails, the copy ends with -ESTALE and writes nothing older than `to` has.
+ * `to` fails if it fails a write or stalls. The copy then holds up no change any more, and the
+ * owner aborts the job. If `from` fails, the copy ends with -ESTALE and writes nothing older than
+ * `to` has.
  */
 struct copier_options mirror_copier(struct mirror *mirror, unsigned from, unsigned to,
 				    struct job *job);

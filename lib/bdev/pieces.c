@@ -41,7 +41,7 @@ struct bdev_pieces {
 	struct deferred turn;
 	struct supply supplies[STAGE_COUNT];
 	struct gate abandoned; /* children */
-	struct iovec mapping; /* lazy, and most channels never touch it */
+	struct iovec mapping;  /* lazy, and most channels never touch it */
 };
 
 static struct progress *progress_of(struct bdev_io *parent)
@@ -271,9 +271,9 @@ static size_t lay_out(struct bdev_pieces *pieces, char *mapping)
 		size_t count = usual + (is_module && children > 1 ? SPARE_PIECES : 0);
 		size_t buffers_size =
 			is_module || stage == STAGE_BOUNCE ? count * BDEV_PIECE_BUFFER_SIZE : 0;
-		size_t segments_offset = sizeof(struct bdev_piece) +
-					 children * sizeof(struct bdev_child) +
-					 (is_module ? round_up(bdev->piece_room, sizeof(void *)) : 0);
+		size_t segments_offset =
+			sizeof(struct bdev_piece) + children * sizeof(struct bdev_child) +
+			(is_module ? round_up(bdev->piece_room, sizeof(void *)) : 0);
 		size_t slot_size = segments_offset + BDEV_MAX_SEGMENTS * sizeof(struct iovec);
 
 		if (mapping) {

@@ -106,8 +106,8 @@ static void submit(struct chunk *chunk, enum bdev_op op, uint64_t length)
 	chunk->io = (struct bdev_io){
 		.op = op,
 		.flags = zeroes ? BDEV_IO_MAY_UNMAP : 0,
-		.offset = options->start +
-			  (op == BDEV_READ ? chunk->from_offset : chunk->to_offset + chunk->written),
+		.offset = options->start + (op == BDEV_READ ? chunk->from_offset
+							    : chunk->to_offset + chunk->written),
 		.length = length,
 		.iov = &chunk->iov,
 		.iov_count = !zeroes,
@@ -209,7 +209,7 @@ int copier_open(const struct copier_options *options, struct copier **opened, st
 		copier->chunks[i] = (struct chunk){.copier = copier,
 						   .buffer = buffers + i * chunk_bytes,
 						   .next_write.run = write_next,
- .overdue.expired = write_is_overdue};
+						   .overdue.expired = write_is_overdue};
 	return 0;
 }
 

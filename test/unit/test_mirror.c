@@ -1,4 +1,5 @@
-/* A mirror between two reactors, on model disks. test/tools/movesim tries failures in every order. */
+/* A mirror between two reactors, on model disks. test/tools/movesim tries failures in every order.
+ */
 #include "models/disk.h"
 #include "support/test.h"
 
@@ -59,7 +60,8 @@ static void written(struct bdev_io *io, int status)
 static void write_next(struct message *message)
 {
 	struct writer *writer = container_of(message, struct writer, next);
-	enum bdev_op op = random_one_in(4) ? random_between(BDEV_UNMAP, BDEV_WRITE_ZEROES) : BDEV_WRITE;
+	enum bdev_op op =
+		random_one_in(4) ? random_between(BDEV_UNMAP, BDEV_WRITE_ZEROES) : BDEV_WRITE;
 
 	if (load_once(rig.stopping)) {
 		__atomic_fetch_add(&rig.stopped, 1, __ATOMIC_RELEASE);

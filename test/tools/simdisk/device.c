@@ -1,6 +1,6 @@
 /*
- * The simulated disks. A request takes effect when it completes, which may be long after later ones.
- * A flush covers the writes that had completed when it was submitted.
+ * The simulated disks. A request takes effect when it completes, which may be long after later
+ * ones. A flush covers the writes that had completed when it was submitted.
  */
 #include "simdisk.h"
 
@@ -116,8 +116,8 @@ static void lose_cache(struct device *device)
 				       SECTOR_SIZE);
 	}
 	for (; device->oldest; drop_oldest(device))
-		memcpy(device->view + device->oldest->offset, device->medium + device->oldest->offset,
-		       device->oldest->length);
+		memcpy(device->view + device->oldest->offset,
+		       device->medium + device->oldest->offset, device->oldest->length);
 	device->cache_life++;
 }
 
@@ -253,8 +253,7 @@ static void submit(struct bdev_channel *channel, struct bdev_io *io)
 		carry_out(io);
 		return;
 	}
-	io->scratch[0] =
-		host.round + (random_one_in(SLOW_ONE_IN) ? random_below(SLOW_ROUNDS) : 0);
+	io->scratch[0] = host.round + (random_one_in(SLOW_ONE_IN) ? random_below(SLOW_ROUNDS) : 0);
 	CHECK(host.in_flight_count < MAX_IN_FLIGHT);
 	host.in_flight[host.in_flight_count++] = io;
 	poller_start(&host.poller);
@@ -274,7 +273,8 @@ static bool is_hole(const struct device *device, uint64_t offset)
 {
 	static const char zeros[SECTOR_SIZE];
 
-	return device->options.tells_holes && memcmp(device->view + offset, zeros, SECTOR_SIZE) == 0;
+	return device->options.tells_holes &&
+	       memcmp(device->view + offset, zeros, SECTOR_SIZE) == 0;
 }
 
 static int extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)

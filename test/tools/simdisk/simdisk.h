@@ -1,7 +1,7 @@
 /*
  * What the seeded simulations share: disks that lose writes as real ones may, and a model of what a
- * guest may then read. One thread plays both the control thread and the only reactor, so that a seed
- * always gives the same run. A simulation links `$(call objects,test/tools/simdisk)`.
+ * guest may then read. One thread plays both the control thread and the only reactor, so that a
+ * seed always gives the same run. A simulation links `$(call objects,test/tools/simdisk)`.
  */
 #pragma once
 
