@@ -69,7 +69,6 @@ void admin_restore_size_wait(struct volume *volume);
 struct tally {
 	uint64_t power_cuts, kills, in_recovery, after_kill;
 	uint64_t requests, full, operations, revivals, groups_cut;
-
 };
 
 extern struct tally tally;
