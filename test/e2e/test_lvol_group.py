@@ -39,12 +39,12 @@ def snapshot_group(daemon, names, suffix):
 
 @pytest.mark.slow
 def test_no_snapshot_has_a_write_without_those_that_it_followed(daemon):
-    """Each number goes to a, then b, then c. Slow writes give the guest time between snapshots."""
+    """Each number goes to a, then b, then c. The idle volumes would give it time to get ahead."""
     latencies = {"avg_read_latency": 0, "p99_read_latency": 0}
     latencies |= {"avg_write_latency": 500, "p99_write_latency": 500}
     daemon.rpc("bdev_delay_create", base_bdev_name=open_base(daemon), name="slow", **latencies)
     daemon.rpc("bdev_lvol_create_lvstore", bdev_name="slow", lvs_name="lvs", cluster_sz=65536)
-    rounds, stop, written = 12, threading.Event(), []
+    rounds, stop, written = 3, threading.Event(), []
 
     def count_up(disks):
         for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(1)):
@@ -52,7 +52,8 @@ def test_no_snapshot_has_a_write_without_those_that_it_followed(daemon):
                 disk.write(0, number.to_bytes(512, "little"))
             written.append(number)
 
-    for name in "abc":
+    names = ["a", *(f"idle{number}-" for number in range(16)), "b", "c"]
+    for name in names:
         create_volume(daemon, name, 1)
     with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
         guest = pool.submit(count_up, [stack.enter_context(attached(daemon, n)) for n in "abc"])
@@ -60,7 +61,7 @@ def test_no_snapshot_has_a_write_without_those_that_it_followed(daemon):
             for round_ in range(rounds):
                 written.clear()
                 wait_until(lambda: written, "a round of writes")
-                snapshot_group(daemon, "abc", str(round_))
+                snapshot_group(daemon, names, str(round_))
         finally:
             stop.set()
         guest.result()
