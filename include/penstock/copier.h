@@ -70,3 +70,7 @@ int copy_range_wait(struct copier *copier, uint64_t offset, uint64_t length, enu
 
 /* Copies `from` onto the start of `to` and flushes that. It needs a job and a grain. */
 int copy_bdev_wait(const struct copier_options *options, enum copy_holes holes, struct error *err);
+
+/* Before a copy: activates `to`, and checks that it can take all of `from`. And after one. */
+int copy_prepare_wait(const struct copier_options *options, struct error *err);
+int copy_flush_wait(struct bdev_desc *to, struct error *err);

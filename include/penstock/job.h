@@ -18,6 +18,10 @@ struct job_options {
 	const char *kind;		 /* a literal */
 	const char *src_name, *dst_name; /* copied; either may be NULL */
 	uint64_t mbytes_per_sec;	 /* 0: no limit */
+
+	/* For a job that outlives the daemon: saves a new rate. The job may end meanwhile. */
+	int (*keep_rate_wait)(void *arg, uint64_t mbytes_per_sec, struct error *err);
+	void *arg;
 };
 
 /* For a method that begins a job, whose arguments have a uint64_t of this name. */
@@ -36,9 +40,14 @@ uint64_t job_id(const struct job *job);
 int job_open_wait(struct job *job, struct bdev *bdev, enum bdev_access access,
 		  struct bdev_desc **desc, struct error *err);
 
-/* Holes count as done when they have been passed. */
+/* Holes count as done when they have been passed. A new total starts the count again. */
 void job_set_total(struct job *job, uint64_t bytes);
 void job_advance(struct job *job, uint64_t bytes);
+uint64_t job_bytes_done(const struct job *job);
+
+/* What the operator should know beside its state, such as what it waits for. */
+void job_set_note(struct job *job, const char *format, ...) PRINTF_LIKE(2, 3);
+void job_clear_note(struct job *job);
 
 /* For a job that has caught up, and goes on until the operator completes or cancels it. */
 void job_set_ready(struct job *job);
@@ -48,6 +57,13 @@ void job_abort(struct job *job, int code, const char *format, ...) PRINTF_LIKE(3
 
 /* 0, or the reason for which the job is to stop. */
 int job_check(const struct job *job, struct error *err);
+
+/* By the operator, and not by a stop of the daemon. */
+bool job_is_cancelled(const struct job *job);
+
+/* Returns sooner where the job is to stop, is woken or gets a new rate. */
+void job_sleep_wait(struct job *job, uint64_t us);
+void job_wake(struct job *job);
 
 /* Waits until the job's rate allows so many bytes more, and returns as job_check() does. */
 int job_pace_wait(struct job *job, uint64_t bytes, struct error *err);

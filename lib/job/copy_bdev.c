@@ -7,6 +7,7 @@
  */
 #include "internal.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 struct run {
@@ -96,6 +97,32 @@ int copy_range_wait(struct copier *copier, uint64_t offset, uint64_t length, enu
 	return rc;
 }
 
+static int check_fit(const struct bdev *from, const struct bdev *to, struct error *err)
+{
+	if (to->read_only)
+		return error_set(err, -EROFS, "bdev %s is read-only", to->name);
+	if (to->size < from->size || from->size % to->block_size)
+		return error_set(err, -EINVAL,
+				 "bdev %s must have room for %" PRIu64
+				 " bytes, in whole blocks; it has %" PRIu64 ", in blocks of %u",
+				 to->name, from->size, to->size, to->block_size);
+	return 0;
+}
+
+int copy_prepare_wait(const struct copier_options *options, struct error *err)
+{
+	return bdev_activate_wait(options->to, err)
+		       ?: check_fit(bdev_of(options->from), bdev_of(options->to), err);
+}
+
+int copy_flush_wait(struct bdev_desc *to, struct error *err)
+{
+	int rc = bdev_io_wait(to, BDEV_FLUSH, 0, NULL, 0, 0);
+
+	return rc ? error_set(err, rc, "cannot flush bdev %s: %s", bdev_of(to)->name, strerror(-rc))
+		  : 0;
+}
+
 int copy_bdev_wait(const struct copier_options *options, enum copy_holes holes, struct error *err)
 {
 	uint64_t size = options->size ?: bdev_of(options->from)->size;
@@ -106,10 +133,5 @@ int copy_bdev_wait(const struct copier_options *options, enum copy_holes holes, 
 		return rc;
 	job_set_total(options->job, size);
 	copy_range_wait(copier, 0, size, holes); /* whose failure is also that of the closing */
-	if ((rc = copier_close_wait(copier, err)) < 0)
-		return rc;
-	rc = bdev_io_wait(options->to, BDEV_FLUSH, 0, NULL, 0, 0);
-	return rc ? error_set(err, rc, "cannot flush bdev %s: %s", bdev_of(options->to)->name,
-			      strerror(-rc))
-		  : 0;
+	return copier_close_wait(copier, err) ?: copy_flush_wait(options->to, err);
 }

@@ -18,6 +18,10 @@ struct job {
 	char *src_name, *dst_name;
 	json_t *call_id; /* of the request that began it, or NULL */
 	enum job_state state;
+	bool is_cancelled;
+	char *note;
+	int (*keep_rate_wait)(void *arg, uint64_t mbytes_per_sec, struct error *err);
+	void *arg;
 	uint64_t bytes_done, bytes_total;
 	struct error error;	  /* why it is to stop; once it has ended, why it did */
 	struct condition changed; /* for its own fiber */

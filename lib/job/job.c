@@ -10,6 +10,7 @@
 
 /* A job that was held up for no longer than this makes the time up. */
 #define BURST_US 100000
+#define MAX_NOTE_BYTES 1024
 #define MAX_NAME_BYTES 256 /* as listed, which bounds the history */
 
 struct list jobs = LIST_INIT(jobs);
@@ -38,6 +39,8 @@ struct job *job_begin(const struct job_options *options)
 	ASSERT_CONTROL_THREAD();
 	job->id = ++last_id;
 	job->kind = options->kind;
+	job->keep_rate_wait = options->keep_rate_wait;
+	job->arg = options->arg;
 	job->src_name = copy_name(options->src_name);
 	job->dst_name = copy_name(options->dst_name);
 	if (json_is_number(call_id) ||
@@ -57,6 +60,7 @@ static void forget(struct job *job)
 	json_decref(job->call_id);
 	free(job->src_name);
 	free(job->dst_name);
+	free(job->note);
 	free(job);
 }
 
@@ -90,12 +94,36 @@ uint64_t job_id(const struct job *job)
 void job_set_total(struct job *job, uint64_t bytes)
 {
 	job->bytes_total = bytes;
+	job->bytes_done = 0;
 }
 
 void job_advance(struct job *job, uint64_t bytes)
 {
 	ASSERT_CONTROL_THREAD();
 	job->bytes_done += bytes;
+}
+
+uint64_t job_bytes_done(const struct job *job)
+{
+	return job->bytes_done;
+}
+
+void job_clear_note(struct job *job)
+{
+	free(job->note);
+	job->note = NULL;
+}
+
+void job_set_note(struct job *job, const char *format, ...)
+{
+	char text[MAX_NOTE_BYTES];
+	va_list args;
+
+	va_start(args, format);
+	vsnprintf(text, sizeof(text), format, args);
+	va_end(args);
+	job_clear_note(job);
+	job->note = string_copy(text);
 }
 
 void job_set_ready(struct job *job)
@@ -125,6 +153,22 @@ int job_check(const struct job *job, struct error *err)
 {
 	ASSERT_CONTROL_THREAD();
 	return job->error.code ? error_set(err, job->error.code, "%s", job->error.message) : 0;
+}
+
+bool job_is_cancelled(const struct job *job)
+{
+	return job->is_cancelled;
+}
+
+void job_sleep_wait(struct job *job, uint64_t us)
+{
+	if (!job->error.code)
+		condition_wait(&job->changed, us);
+}
+
+void job_wake(struct job *job)
+{
+	condition_broadcast(&job->changed);
 }
 
 static void bdev_event(struct bdev_desc *desc, enum bdev_event event, void *job)

@@ -40,13 +40,14 @@ static json_t *describe(const struct job *job)
 {
 	static const char *const states[] = {"running", "ready", "done", "failed", "cancelled"};
 
-	return json_pack(
-		"{so ss ss so so so? so so* so* sO*}", "id", rpc_json_u64(job->id), "kind",
-		job->kind, "state", states[job->state], "bytes_done", rpc_json_u64(job->bytes_done),
-		"bytes_total", rpc_json_u64(job->bytes_total), "error",
-		text_or_null(job->state > JOB_DONE ? job->error.message : NULL), "mbytes_per_sec",
-		rpc_json_u64(job->mbytes_per_sec), "src_name", text_or_null(job->src_name),
-		"dst_name", text_or_null(job->dst_name), "call_id", job->call_id);
+	return json_pack("{so ss ss so so so? so so* so* sO* so*}", "id", rpc_json_u64(job->id),
+			 "kind", job->kind, "state", states[job->state], "bytes_done",
+			 rpc_json_u64(job->bytes_done), "bytes_total",
+			 rpc_json_u64(job->bytes_total), "error",
+			 text_or_null(job->state > JOB_DONE ? job->error.message : NULL),
+			 "mbytes_per_sec", rpc_json_u64(job->mbytes_per_sec), "src_name",
+			 text_or_null(job->src_name), "dst_name", text_or_null(job->dst_name),
+			 "call_id", job->call_id, "note", text_or_null(job->note));
 }
 
 static int list(const void *data, json_t **result, struct error *err)
@@ -75,6 +76,7 @@ static int cancel_wait(const void *data, json_t **result, struct error *err)
 	(void)result;
 	if (!job)
 		return err->code;
+	job->is_cancelled = true;
 	job_abort(job, -ECANCELED, "job %" PRIu64 " was cancelled", args->id);
 	while (job_get_live(args->id, NULL))
 		jobs_change_wait();
@@ -84,7 +86,7 @@ static int cancel_wait(const void *data, json_t **result, struct error *err)
 RPC_METHOD(bdev_job_cancel, cancel_wait, struct job_args, RPC_RUNTIME,
 	   "Stops a job, and answers when it has let go of its bdevs.", RPC_REQUIRED(id, ID_HELP));
 
-static int set_rate(const void *data, json_t **result, struct error *err)
+static int set_rate_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct job_args *args = data;
 	struct job *job = job_get_live(args->id, err);
@@ -93,9 +95,9 @@ static int set_rate(const void *data, json_t **result, struct error *err)
 	if (!job)
 		return err->code;
 	job_set_rate(job, args->mbytes_per_sec);
-	return 0;
+	return job->keep_rate_wait ? job->keep_rate_wait(job->arg, args->mbytes_per_sec, err) : 0;
 }
 
-RPC_METHOD(bdev_job_set_rate, set_rate, struct job_args, RPC_RUNTIME,
+RPC_METHOD(bdev_job_set_rate, set_rate_wait, struct job_args, RPC_RUNTIME,
 	   "Changes the rate of a job that is running.", RPC_REQUIRED(id, ID_HELP),
 	   RPC_REQUIRED(mbytes_per_sec, JOB_RATE_HELP, JOB_RATE_RANGE));

@@ -1,23 +1,9 @@
 /* Copying one bdev onto another, which is how a disk gets into the daemon or out of it. */
-#include <inttypes.h>
 #include <penstock/copier.h>
-
-static int check_fit(const struct bdev *from, const struct bdev *to, struct error *err)
-{
-	if (to->read_only)
-		return error_set(err, -EROFS, "bdev %s is read-only", to->name);
-	if (to->size < from->size || from->size % to->block_size)
-		return error_set(err, -EINVAL,
-				 "bdev %s must have room for %" PRIu64
-				 " bytes, in whole blocks; it has %" PRIu64 ", in blocks of %u",
-				 to->name, from->size, to->size, to->block_size);
-	return 0;
-}
 
 static int copy_all_wait(const struct copier_options *copy, struct error *err)
 {
-	if (bdev_activate_wait(copy->to, err) ||
-	    check_fit(bdev_of(copy->from), bdev_of(copy->to), err))
+	if (copy_prepare_wait(copy, err))
 		return err->code;
 	if (copy_bdev_wait(copy, COPY_HOLES_AS_ZEROS, err))
 		return error_prefix(err, "the copy is incomplete");
