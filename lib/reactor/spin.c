@@ -3,6 +3,7 @@
 
 #include <penstock/env.h>
 #include <penstock/spin.h>
+#include <sched.h>
 
 /*
  * What a wake-up is worth: the time of both threads, the guest's exit or the device's interrupt,
@@ -38,6 +39,8 @@ static __thread struct {
 	struct spin crowd;  /* of the events that no source was spinning for */
 	unsigned surprises; /* such events in this round */
 	bool is_wanted;	    /* a source has spun in this round */
+	bool is_forced;	    /* one has done so by the operator's wish, which may be for long */
+	bool shares_core;   /* one has been waiting for a kernel thread */
 	bool stays_awake;   /* as the last round showed */
 } awake;
 
@@ -104,9 +107,11 @@ void spin_found(struct spin *spin)
 bool spin_is_over(struct spin *spin)
 {
 	uint64_t silent_ticks = reactor_now() - spin->since_ticks;
+	bool is_forced = silent_ticks < load_once(spin->least_ticks) || limits.poll_always;
 
-	if (has_credit(spin, wake_up_ticks_of(spin)) ||
-	    silent_ticks < load_once(spin->least_ticks) || limits.poll_always) {
+	awake.shares_core |= spin->shares_core;
+	if (is_forced || has_credit(spin, wake_up_ticks_of(spin))) {
+		awake.is_forced |= is_forced;
 		awake.is_wanted = true;
 		return false;
 	}
@@ -124,5 +129,8 @@ void spin_end_round(bool found_work)
 	}
 	awake.stays_awake =
 		found_work || awake.is_wanted || has_credit(&awake.crowd, wake_up_ticks);
-	awake.is_wanted = false;
+	/* The scheduler may leave that thread waiting until its next tick, milliseconds away. */
+	if (unlikely(!found_work && awake.is_forced && awake.shares_core))
+		sched_yield();
+	awake.is_wanted = awake.is_forced = awake.shares_core = false;
 }

@@ -78,11 +78,22 @@ static struct file_queue *create_queue(void)
 		queue->batch.run = submit_batch;
 		queue->poller.poll = poll_queue;
 		queue->watch.ready = resume_polling;
+		queue->spin.shares_core = true;
 	}
 	return queue;
 }
 
-static void attach_queue(void *cores)
+/*
+ * The kernel's workers may use the spare cores and this reactor's own. The spare ones may be full of
+ * guests' threads, behind which a flush would wait for a tick, while the reactor sleeps.
+ */
+static void place_workers(struct file_queue *queue, cpu_set_t cores)
+{
+	CPU_SET(reactor_core(reactor_self()), &cores);
+	queue->engine->place_workers(queue, &cores);
+}
+
+static void attach_queue(void *spare_cores)
 {
 	struct file_queue *queue = file_queue_self();
 
@@ -90,8 +101,8 @@ static void attach_queue(void *cores)
 		return;
 	/* Without its watch, the queue is polled for as long as anything is in flight. */
 	watch_start(&queue->watch, queue->ready_fd, EPOLLIN | EPOLLET);
-	if (cores && queue->engine->place_workers)
-		queue->engine->place_workers(queue, cores);
+	if (spare_cores && queue->engine->place_workers)
+		place_workers(queue, *(const cpu_set_t *)spare_cores);
 }
 
 void file_queues_start_wait(void)
