@@ -33,6 +33,7 @@ struct vhost_ring {
 	 */
 	unsigned fetch_limit;
 	void (*serve)(struct vhost_ring *ring, struct virtq_request **requests, unsigned count);
+	const void *serve_state; /* the first thing that `serve` reads elsewhere, to prefetch */
 	struct deferred publish;
 	uint64_t rested_ticks; /* when it is next polled */
 	int call_fd, error_fd;

@@ -18,7 +18,7 @@ static ALWAYS_INLINE void enter(struct bdev_channel *channel, struct bdev_io *io
 	gate_enter(&channel->gate, 1);
 }
 
-static ALWAYS_INLINE void leave(struct bdev_channel *channel, const struct bdev_io *io,
+static ALWAYS_INLINE void count(struct bdev_channel *channel, const struct bdev_io *io,
 				uint64_t ticks, int status)
 {
 	ASSERT_ON_CHANNEL(channel);
@@ -35,7 +35,6 @@ static ALWAYS_INLINE void leave(struct bdev_channel *channel, const struct bdev_
 	} else {
 		channel->stats.errors++;
 	}
-	gate_leave(&channel->gate, 1);
 }
 
 static ALWAYS_INLINE bool vouches(const struct bdev_io *io)
@@ -55,7 +54,8 @@ static __attribute__((noinline)) void complete_with_care(struct bdev_io *io, uin
 		if (channel->histogram)
 			histogram_count(channel->histogram, io);
 		barrier_leave(channel, io);
-		leave(channel, io, reactor_now() - io->submitted_ticks, status);
+		count(channel, io, reactor_now() - io->submitted_ticks, status);
+		gate_leave(&channel->gate, 1);
 	}
 	io->done(io, status);
 }
@@ -64,7 +64,7 @@ void bdev_complete(struct bdev_io *io, int status)
 {
 	uint64_t ticks = reactor_now() - io->submitted_ticks;
 
-	if (unlikely(vouches(io) || io->flags & BDEV_IO_BACKGROUND)) {
+	if (unlikely(status || vouches(io) || io->flags & BDEV_IO_BACKGROUND)) {
 		complete_with_care(io, io->depth, status);
 		return;
 	}
@@ -72,12 +72,13 @@ void bdev_complete(struct bdev_io *io, int status)
 		struct bdev_channel *channel = io->path[depth - 1];
 
 		if (unlikely(channel->histogram || channel->gate.drained || channel->barrier)) {
-			complete_with_care(io, depth, status);
+			complete_with_care(io, depth, 0);
 			return;
 		}
-		leave(channel, io, ticks, status);
+		count(channel, io, ticks, 0);
+		store_once(channel->gate.inside, channel->gate.inside - 1); /* nobody drains it */
 	}
-	io->done(io, status);
+	io->done(io, 0);
 }
 
 static bool needs_flush_after(const struct bdev *bdev, const struct bdev_io *io)
@@ -194,7 +195,7 @@ static ALWAYS_INLINE void submit(struct bdev_channel *channel, struct bdev_io *i
 	forward(channel, io);
 }
 
-void bdev_submit(struct bdev_channel *channel, struct bdev_io *io)
+inline void bdev_submit(struct bdev_channel *channel, struct bdev_io *io)
 {
 	debug_assert(!(io->flags & BDEV_IO_FOR_PARENT));
 	io->source = throttle_source;

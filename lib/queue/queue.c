@@ -68,7 +68,7 @@ void queue_wake(struct queue *queue)
 	poller_start(&queue->poller);
 }
 
-void queue_answered(struct queue *queue)
+inline void queue_answered(struct queue *queue)
 {
 	ASSERT_ON_REACTOR(queue->reactor);
 	if (spin_expect(&queue->spin) && !queue_is_polled(queue))

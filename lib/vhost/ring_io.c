@@ -52,7 +52,7 @@ static void gap_ended(struct timer *timer)
 }
 
 /* While the ring is polled, the barrier that makes a "no" final is left to its next empty poll. */
-static void publish(struct vhost_ring *ring)
+static inline void publish(struct vhost_ring *ring)
 {
 	uint32_t count = ring->virtq.unpublished;
 
@@ -130,10 +130,12 @@ static void prefetch_poll(struct poller *poller, bool is_next)
 
 	if (reactor_now() < ring->rested_ticks)
 		return;
-	if (is_next)
+	if (is_next) {
 		virtq_prefetch_request(&ring->virtq);
-	else
+		prefetch_for_read(ring->serve_state);
+	} else {
 		virtq_prefetch_head(&ring->virtq);
+	}
 }
 
 static bool enable_kicks(struct queue *queue)

@@ -176,7 +176,7 @@ static COLD void log_buffers(const struct virtq *queue, const struct virtq_reque
 		guest_memory_mark(queue->memory, request->iov[i].iov_base, request->iov[i].iov_len);
 }
 
-void virtq_complete(struct virtq *queue, struct virtq_request *request, uint32_t written)
+inline void virtq_complete(struct virtq *queue, struct virtq_request *request, uint32_t written)
 {
 	if (unlikely(queue->memory->logging))
 		log_buffers(queue, request);
@@ -189,7 +189,7 @@ void virtq_complete(struct virtq *queue, struct virtq_request *request, uint32_t
 	queue->unpublished++;
 }
 
-void virtq_publish(struct virtq *queue)
+inline void virtq_publish(struct virtq *queue)
 {
 	if (!queue->unpublished)
 		return;

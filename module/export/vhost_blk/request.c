@@ -15,6 +15,7 @@ void blk_attach(struct vhost_ring *vhost_ring)
 	/* A driver that cannot flush is owed a disk with no volatile cache. */
 	ring->write_flags = vhost_ring->features & BIT(VIRTIO_BLK_F_FLUSH) ? 0 : BDEV_IO_FUA;
 	ring->desc = blk->desc;
+	vhost_ring->serve_state = ring->desc ? &ring->desc->channels[reactor_index()] : NULL;
 	if (!ring->desc)
 		ring->plain_types = 0;
 	else if (blk->read_only || ring->write_flags)
@@ -172,11 +173,10 @@ struct __attribute__((packed, may_alias)) shared_header {
  * which of the two it is, since guests mix them.
  */
 static ALWAYS_INLINE bool serve_plain(struct bdev_channel *channel, struct blk_request *request,
-				      uint32_t plain_types)
+				      uint32_t plain_types, unsigned count)
 {
 	const struct virtq_request *chain = &request->request;
 	const struct iovec *iov = chain->iov;
-	unsigned count = chain->count;
 
 	if (unlikely(count < 3 || iov[0].iov_len != HEADER_SIZE || iov[count - 1].iov_len != 1))
 		return false;
@@ -184,7 +184,8 @@ static ALWAYS_INLINE bool serve_plain(struct bdev_channel *channel, struct blk_r
 	const volatile struct shared_header *header = iov[0].iov_base;
 	uint32_t type = header->type, data_count = count - 2;
 	uint64_t sector = header->sector;
-	uint64_t length = chain->readable_bytes + chain->writable_bytes - HEADER_SIZE - 1;
+	uint64_t all_bytes = chain->readable_bytes + chain->writable_bytes;
+	uint64_t length = data_count == 1 ? iov[1].iov_len : all_bytes - HEADER_SIZE - 1;
 
 	if (unlikely(type >= plain_types || chain->readable_count != 1 + type * data_count ||
 		     length >= UINT32_MAX))
@@ -205,9 +206,13 @@ void blk_serve(struct vhost_ring *vhost_ring, struct virtq_request **requests, u
 	for (unsigned i = 0; i < count; i++) {
 		struct blk_request *request =
 			container_of(requests[i], struct blk_request, request);
+		unsigned segments = request->request.count;
 
 		request->ring = ring;
-		if (unlikely(!serve_plain(channel, request, plain_types)))
+		/* The usual count is a constant, for which the compiler makes a shorter path. */
+		if (unlikely(likely(segments == 3)
+				     ? !serve_plain(channel, request, plain_types, 3)
+				     : !serve_plain(channel, request, plain_types, segments)))
 			serve_any(request);
 	}
 }
