@@ -21,8 +21,8 @@ struct spin {
 	bool is_expecting;
 
 	/* The owner's to set. */
-	uint8_t relays;	      /* other threads that its event must wake on the way to the reactor */
-	bool shares_core;     /* its event may need a kernel thread that runs on the reactor's core */
+	uint8_t relays;	  /* other threads that its event must wake on the way to the reactor */
+	bool shares_core; /* its event may need a kernel thread that runs on the reactor's core */
 	uint64_t least_ticks; /* it spins this long, whether that pays or not; from any thread */
 };
 
@@ -37,3 +37,7 @@ void spin_found(struct spin *spin);
 
 /* A poll has found nothing. Returns whether to arm the event and stop polling. */
 bool spin_is_over(struct spin *spin);
+
+/* Whether this reactor has slept or yielded lately, so that another thread on its core would run.
+ */
+bool spin_leaves_core_free(void);

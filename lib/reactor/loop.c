@@ -27,7 +27,16 @@ __thread struct reactor_local reactor_local;
 /* Stands in an empty inbox while the reactor sleeps. Whoever replaces it wakes the reactor. */
 static struct message asleep;
 
-static void run_deferred(void)
+static ALWAYS_INLINE void run_first_deferred(void)
+{
+	struct deferred *deferred =
+		container_of(reactor_local.deferred.next, struct deferred, link);
+
+	list_remove(&deferred->link);
+	deferred->run(deferred);
+}
+
+static void run_deferred_passes(void)
 {
 	struct list *pending = &reactor_local.deferred;
 
@@ -35,15 +44,20 @@ static void run_deferred(void)
 		struct list end;
 
 		list_append(pending, &end);
-		while (pending->next != &end) {
-			struct deferred *deferred =
-				container_of(pending->next, struct deferred, link);
-
-			list_remove(&deferred->link);
-			deferred->run(deferred);
-		}
+		while (pending->next != &end)
+			run_first_deferred();
 		list_remove(&end);
 	}
+}
+
+/* Most polls leave one piece of work, or none. */
+static ALWAYS_INLINE void run_deferred(void)
+{
+	if (list_is_empty(&reactor_local.deferred))
+		return;
+	run_first_deferred();
+	if (!list_is_empty(&reactor_local.deferred))
+		run_deferred_passes();
 }
 
 void poller_start(struct poller *poller)
@@ -282,6 +296,7 @@ static void sleep_until_needed(struct reactor *reactor)
 		replace_inbox(reactor, &asleep, NULL);
 	}
 	advance_clock(reactor, false);
+	spin_gave_way();
 	reactor->looked_ticks = reactor_now();
 }
 

@@ -39,3 +39,4 @@ void loop_destroy(struct reactor *reactor);
 /* spin.c */
 void spin_configure(const struct reactor_options *options);
 void spin_end_round(bool found_work);
+void spin_gave_way(void); /* the reactor has slept */

@@ -36,12 +36,13 @@ static struct {
 } limits;
 
 static __thread struct {
-	struct spin crowd;  /* of the events that no source was spinning for */
-	unsigned surprises; /* such events in this round */
-	bool is_wanted;	    /* a source has spun in this round */
-	bool is_forced;	    /* one has done so by the operator's wish, which may be for long */
-	bool shares_core;   /* one has been waiting for a kernel thread */
-	bool stays_awake;   /* as the last round showed */
+	struct spin crowd;	 /* of the events that no source was spinning for */
+	uint64_t gave_way_ticks; /* when it last slept or yielded */
+	unsigned surprises;	 /* such events in this round */
+	bool is_wanted;		 /* a source has spun in this round */
+	bool is_forced;		 /* one has done so by the operator's wish, which may be for long */
+	bool shares_core;	 /* one has been waiting for a kernel thread */
+	bool stays_awake;	 /* as the last round showed */
 } awake;
 
 void spin_configure(const struct reactor_options *options)
@@ -85,7 +86,7 @@ static inline int64_t wake_up_ticks_of(const struct spin *spin)
 	return limits.wake_up_ticks * (1 + spin->relays);
 }
 
-bool spin_expect(struct spin *spin)
+inline bool spin_expect(struct spin *spin)
 {
 	if (spin->is_expecting)
 		end_gap(spin, wake_up_ticks_of(spin), 0);
@@ -93,7 +94,7 @@ bool spin_expect(struct spin *spin)
 	return spin->balance_ticks >= 0 || load_once(spin->least_ticks);
 }
 
-void spin_found(struct spin *spin)
+inline void spin_found(struct spin *spin)
 {
 	int64_t wake_up_ticks = wake_up_ticks_of(spin);
 
@@ -118,6 +119,16 @@ bool spin_is_over(struct spin *spin)
 	return !awake.stays_awake || silent_ticks > limits.longest_silence_ticks;
 }
 
+void spin_gave_way(void)
+{
+	awake.gave_way_ticks = reactor_now();
+}
+
+bool spin_leaves_core_free(void)
+{
+	return reactor_now() - awake.gave_way_ticks < limits.longest_silence_ticks;
+}
+
 void spin_end_round(bool found_work)
 {
 	int64_t wake_up_ticks = limits.crowd_wake_up_ticks;
@@ -130,7 +141,9 @@ void spin_end_round(bool found_work)
 	awake.stays_awake =
 		found_work || awake.is_wanted || has_credit(&awake.crowd, wake_up_ticks);
 	/* The scheduler may leave that thread waiting until its next tick, milliseconds away. */
-	if (unlikely(!found_work && awake.is_forced && awake.shares_core))
+	if (unlikely(!found_work && awake.is_forced && awake.shares_core)) {
 		sched_yield();
+		spin_gave_way();
+	}
 	awake.is_wanted = awake.is_forced = awake.shares_core = false;
 }

@@ -5,7 +5,7 @@ import os
 import random
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -340,3 +340,20 @@ def test_a_thousand_files_cost_a_descriptor_each(daemon):
         daemon.rpc("bdev_split_create", base_bdev=name, split_count=1)
     assert descriptors() - before < 1020
     assert len(os.listdir(f"/proc/{daemon.pid}/task")) < 20
+
+
+def test_the_kernels_workers_may_use_the_reactors_core(filtered, image):
+    """Confined to cores that guests keep busy, a flush waits for the scheduler's next tick."""
+    daemon = filtered("uring")
+
+    def workers_cores():
+        disk.flush()
+        with suppress(FileNotFoundError, ProcessLookupError):  # an idle worker ends
+            for task in Path(f"/proc/{daemon.pid}/task").iterdir():
+                if (task / "comm").read_text().startswith("iou-wrk"):
+                    return os.sched_getaffinity(int(task.name))
+        return None
+
+    with attach_blk(serve_image(daemon, image)) as disk:
+        (reactor,) = daemon.rpc("framework_get_reactors")["reactors"]
+        assert reactor["lcore"] in wait_until(workers_cores)

@@ -84,8 +84,9 @@ static struct file_queue *create_queue(void)
 }
 
 /*
- * The kernel's workers may use the spare cores and this reactor's own. The spare ones may be full of
- * guests' threads, behind which a flush would wait for a tick, while the reactor sleeps.
+ * The kernel's workers may use the spare cores and this reactor's own. The spare ones may be full
+ * of guests' threads, behind which a flush would wait for a tick, while the reactor sleeps. From
+ * Linux 6.2 on, that leaves them the reactor's core alone, since they inherit its mask as a bound.
  */
 static void place_workers(struct file_queue *queue, cpu_set_t cores)
 {

@@ -92,8 +92,19 @@ static bool uring_submit(struct file_queue *queue)
 	return io_uring_sq_ready(ring) == 0;
 }
 
+/* The kernel's workers may share the reactor's core, and these would compete with it there. */
+static bool suits_helper(const struct image *image, const struct bdev_io *io)
+{
+	if (io->op == BDEV_FLUSH)
+		return !spin_leaves_core_free();
+	return io->length > FILE_MAX_INLINE_BYTES && !image_uses_device(image);
+}
+
 static bool uring_add(struct file_queue *queue, const struct image *image, struct bdev_io *io)
 {
+	if (unlikely(suits_helper(image, io)))
+		return false;
+
 	struct io_uring_sqe *sqe = io_uring_get_sqe(ring_of(queue));
 	bool reads = io->op == BDEV_READ;
 
@@ -112,8 +123,6 @@ static bool uring_add(struct file_queue *queue, const struct image *image, struc
 			io_uring_prep_rw(reads ? IORING_OP_READV : IORING_OP_WRITEV, sqe, image->fd,
 					 io->iov, io->iov_count, io->offset);
 		sqe->rw_flags = image_rw_flags(io);
-		if (unlikely(io->length > FILE_MAX_INLINE_BYTES) && !image_uses_device(image))
-			sqe->flags |= IOSQE_ASYNC;
 	}
 	io_uring_sqe_set_data(sqe, io);
 	return true;
