@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <penstock/app.h>
+#include <penstock/image_lock.h>
 #include <penstock/log.h>
 #include <penstock/lvstore.h>
 #include <penstock/rpc_runtime.h>
@@ -28,12 +29,11 @@ struct job {
 /* Keeps a daemon from changing the store under us. Returns the descriptor that has the lock. */
 static int lock_out_writers(const char *path, struct error *err)
 {
-	struct flock whole_file = {.l_type = F_RDLCK, .l_whence = SEEK_SET};
 	int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
 
 	if (fd < 0)
 		return error_set(err, -errno, "cannot open %s: %m", path);
-	if (fcntl(fd, F_OFD_SETLK, &whole_file) < 0 && (errno == EAGAIN || errno == EACCES)) {
+	if (image_lock_to_read(fd) == -EAGAIN) {
 		close_fd(&fd);
 		return error_set(
 			err, -EBUSY,

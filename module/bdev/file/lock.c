@@ -1,9 +1,9 @@
 /*
  * Being an image's only writer. Everything here blocks.
  *
- * The write lock is an OFD lock on the descriptor that does the I/O. The kernel keeps such a lock
- * until the last request on the descriptor has ended, so whoever gets it next knows that no write
- * of a killed daemon is still to land.
+ * The write lock is on the descriptor that does the I/O. The kernel keeps it until the last request
+ * on that descriptor has ended, so whoever gets it next knows that no write of a killed daemon is
+ * still to land.
  *
  * The kernel's own users of a device take no lock. They claim it, as O_EXCL does: file systems,
  * swap, the device mapper and RAID, on the device or on a partition of it. A claim lasts until its
@@ -15,6 +15,7 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
+#include <penstock/image_lock.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -22,20 +23,6 @@
 /* Another daemon's look at a device, like ours, claims it for a moment. */
 #define LOOKS 3
 #define LOOK_GAP_US 20000
-
-static int set_lock(const struct image *image, short type)
-{
-	struct flock whole_file = {.l_type = type, .l_whence = SEEK_SET};
-
-	return fcntl(image->fd, F_OFD_SETLK, &whole_file) < 0 ? -errno : 0;
-}
-
-static bool is_locked_by_another(const struct image *image)
-{
-	struct flock whole_file = {.l_type = F_RDLCK, .l_whence = SEEK_SET};
-
-	return fcntl(image->fd, F_OFD_GETLK, &whole_file) == 0 && whole_file.l_type != F_UNLCK;
-}
 
 /* `attribute` is /sys/block/NAME/loop/backing_file. A loop device that we may not open counts. */
 static bool is_busy_loop_on(const char *attribute, const struct stat *file)
@@ -93,7 +80,7 @@ bool image_is_used_by_host(const struct image *image)
 
 		close_fd(&fd);
 		/* A daemon's claim will go with its lock, and image_lock() looks again then. */
-		if (rc != -EBUSY || is_locked_by_another(image))
+		if (rc != -EBUSY || image_has_other_daemon(image->fd))
 			return false;
 		usleep(LOOK_GAP_US);
 	}
@@ -102,11 +89,9 @@ bool image_is_used_by_host(const struct image *image)
 
 int image_lock(const struct image *image, int *claim_fd)
 {
-	int rc = set_lock(image, F_WRLCK);
+	int rc = image_lock_to_write(image->fd);
 
-	if (rc < 0)
-		return rc == -EACCES ? -EAGAIN : rc;
-	if ((rc = claim(image, claim_fd)) < 0)
+	if (!rc && (rc = claim(image, claim_fd)) < 0)
 		image_unlock(image, claim_fd);
 	return rc;
 }
@@ -114,5 +99,5 @@ int image_lock(const struct image *image, int *claim_fd)
 void image_unlock(const struct image *image, int *claim_fd)
 {
 	close_fd(claim_fd);
-	set_lock(image, F_UNLCK);
+	image_lock_release(image->fd);
 }
