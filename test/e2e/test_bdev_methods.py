@@ -190,3 +190,12 @@ def test_a_split_is_made_whole_or_not_at_all(daemon):
     assert "not split" in refusal(daemon, "bdev_split_delete", base_bdev=BDEV).message
     assert daemon.rpc("bdev_split_create", **split, split_size_mb=7) == [f"{BDEV}p0", f"{BDEV}p1"]
     assert "already" in refusal(daemon, "bdev_split_create", **split).message
+
+
+def test_interleaving_is_accepted_where_there_is_no_metadata(daemon):
+    """OPI's bridge always asks for it."""
+    params = {"name": "m", "num_blocks": 8, "block_size": 512, "md_interleave": True}
+    with pytest.raises(RpcError, match="'md_size' asks for what Penstock does not support"):
+        daemon.rpc("bdev_malloc_create", md_size=8, **params)
+    daemon.rpc("bdev_malloc_create", md_size=0, **params)
+    assert daemon.rpc("bdev_get_bdevs")[0]["block_size"] == 512

@@ -194,6 +194,7 @@ struct create_args {
 	uint32_t block_size, physical_block_size;
 	uuid_t uuid;
 	int32_t numa_id;
+	bool md_interleave;
 };
 
 static int create_wait(const void *data, json_t **result, struct error *err)
@@ -241,7 +242,7 @@ RPC_METHOD(bdev_malloc_create, create_wait, struct create_args,
 	   RPC_OPTIONAL(uuid, "Random by default"),
 	   RPC_OPTIONAL(numa_id, "The NUMA node to prefer for its memory; -1 for any",
 			RPC_DEFAULT(ENV_ANY_NODE), RPC_RANGE(ENV_ANY_NODE, 1023)),
-	   BDEV_NO_METADATA_PARAMS, RPC_ONLY(md_interleave, false),
-	   RPC_IGNORED(optimal_io_boundary));
+	   RPC_OPTIONAL(md_interleave, "Has no effect, since there is no metadata"),
+	   BDEV_NO_METADATA_PARAMS, RPC_IGNORED(optimal_io_boundary));
 
 BDEV_DELETE_METHOD(bdev_malloc_delete, malloc_ops, "Deletes a malloc bdev, and its data.");

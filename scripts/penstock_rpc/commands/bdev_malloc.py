@@ -23,7 +23,7 @@ COMMANDS = [
         opt("-o --optimal-io-boundary", "ignored", int),
         opt("-n --numa-id", "the NUMA node of the memory; -1 for any", int),
         *PROTECTION,
-        flag("-i --md-interleave", "not supported"),
+        flag("-i --md-interleave", "ignored: there is no metadata"),
         convert=total_size_to_blocks,
         show=as_text,
     ),
