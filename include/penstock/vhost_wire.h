@@ -54,7 +54,8 @@ enum {
 /* In the payload of SET_VRING_KICK, _CALL and _ERR. */
 enum { VHOST_RING_INDEX_MASK = 0xff, VHOST_RING_NO_FD = 0x100 };
 
-#define VHOST_MAX_FDS 8
+/* And regions in one table. The specification says 8, but cloud-hypervisor sends this many. */
+#define VHOST_MAX_FDS 32
 
 struct vhost_header {
 	uint32_t request, flags, size;

@@ -99,6 +99,7 @@ BAD_MESSAGES = {
     "unknown": (message(999), 0, "message 999"),
     "stray descriptors": (message(Message.GET_FEATURES), 3, "3 descriptors"),
     "a flood of descriptors": (message(Message.SET_MEM_TABLE, bytes(8)), 200, "too many"),
+    "33 regions": (message(Message.SET_MEM_TABLE, U64.pack(33) + bytes(33 * 32)), 32, "claims to"),
     "no descriptor": (region_of(PAGE_BYTES), 0, "0 descriptors"),
     "region past its file": (region_of(2 * PAGE_BYTES), 1, "not in a memory file"),
     "ring index": (message(Message.SET_VRING_NUM, VRING_STATE.pack(256, 8)), 0, "no queue 256"),

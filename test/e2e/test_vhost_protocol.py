@@ -56,6 +56,14 @@ def test_each_order_of_messages(daemon, order, options):
     wait_until(lambda: guest_mappings(daemon) == 0, "the guest's memory to be unmapped")
 
 
+def test_a_table_of_32_regions(daemon):
+    """As cloud-hypervisor sends for a guest with that many memory zones."""
+    memory = GuestMemory([Region(index * GIB, MIB) for index in range(32)])
+    with attach_blk(serve_new(daemon), CloudHypervisor, memory=memory) as disk:
+        assert guest_mappings(daemon) == 32
+        Load(disk, size=MIB).run(200)
+
+
 def test_protocol_features(daemon):
     with attach_blk(serve_new(daemon)) as disk:
         needed = (
