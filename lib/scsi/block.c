@@ -151,7 +151,8 @@ enum progress write_same(struct scsi_task *task)
 		task->cdb[1] & NO_DATA_OUT_BUFFER ? 0 : bdev_of(lun_of(task)->desc)->block_size;
 	unsigned may_unmap = task->cdb[1] & SCSI_CDB_UNMAP ? BDEV_IO_MAY_UNMAP : 0;
 
-	if (!check_writable(task) || !check_range(task, range, MAX_WRITE_SAME_BYTES))
+	if (!check_writable(task) ||
+	    !check_range(task, range, MAX_CLEARED_BLOCKS << lun_of(task)->block_shift))
 		return ENDED;
 	if (task_room(task, true) != bytes)
 		return fail(task, SCSI_SENSE_INVALID_FIELD_IN_CDB);
@@ -208,7 +209,7 @@ static bool check_unmap_descriptors(struct scsi_task *task, unsigned count)
 		if (!read_unmap_descriptor(task, i, &range))
 			return false;
 		total += range.count;
-		if (total > MAX_UNMAP_BYTES >> lun_of(task)->block_shift) {
+		if (total > MAX_CLEARED_BLOCKS) {
 			fail_at(task, SCSI_SENSE_INVALID_PARAMETER, unmap_descriptor_offset(i) + 8);
 			return false;
 		}

@@ -10,6 +10,10 @@
 #define MAX_WRITE_SAME_BYTES (2 * GiB)
 #define MAX_UNMAP_BYTES (512 * MiB) /* libiscsi takes more than 2^20 blocks for a mistake */
 #define MAX_UNMAP_DESCRIPTORS 256
+
+/* An unmap or a zeroing moves no data, so it may be as long as on a virtio-blk disk. */
+#define MAX_CLEARED_BLOCKS (UINT64_C(1) << 22)
+
 #define CHUNK_BYTES (256 * KiB) /* what a command on the control thread handles at once */
 
 enum lun_state {

@@ -104,7 +104,8 @@ enum progress write_same_wait(struct scsi_task *task)
 	unsigned shift = lun_of(task)->block_shift;
 	uint64_t offset = range.lba << shift, length = range.count << shift;
 
-	if (!check_range(task, range, longest_command(lun_of(task), BDEV_WRITE, UINT64_MAX)))
+	if (!check_range(task, range,
+			 longest_command(lun_of(task), BDEV_WRITE, MAX_WRITE_SAME_BYTES)))
 		return ENDED;
 
 	AUTO_FREE uint8_t *chunk = allocate_chunks(task, 1);

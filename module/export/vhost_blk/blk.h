@@ -6,7 +6,12 @@
 #include <penstock/vhost.h>
 
 #define SECTOR_SHIFT 9
-#define MAX_RANGE_SECTORS (1U << 22) /* of a discard or a write zeroes: 2 GiB */
+
+/*
+ * Of a discard or a write zeroes: 2 GiB. Windows takes this for a number of blocks, so that many
+ * blocks are accepted.
+ */
+#define MAX_RANGE_SECTORS (1U << 22)
 
 /* Reactors read this. It changes only while the rings are paused. */
 struct blk_controller {

@@ -93,7 +93,10 @@ static int start_range(struct blk_request *request, enum bdev_op op)
 	if (length > sizeof(range) ||
 	    range.flags & ~known_flags) /* we have said one range at most */
 		return VIRTIO_BLK_S_UNSUPP;
-	if (range.num_sectors > MAX_RANGE_SECTORS)
+
+	uint32_t block_sectors = bdev_of(request->ring->desc)->block_size >> SECTOR_SHIFT;
+
+	if (range.num_sectors > MAX_RANGE_SECTORS * block_sectors)
 		return VIRTIO_BLK_S_IOERR;
 	submit(request, op, request->ring->write_flags | (range.flags ? BDEV_IO_MAY_UNMAP : 0),
 	       range.sector, (uint64_t)range.num_sectors << SECTOR_SHIFT);
