@@ -102,6 +102,7 @@ struct vhost_device {
 	struct vhost_coalescing coalescing;
 	struct listener *listener;
 	struct vhost_connection *connection;
+	struct condition disconnected;
 	char *last_error; /* until a ring next starts */
 	struct log_limit log_limit;
 	struct config_object config; /* added by the controller, once it is made */

@@ -148,6 +148,7 @@ static void disconnect_wait(struct vhost_connection *connection)
 		if (connection->rings[i])
 			ring_destroy_wait(connection->rings[i]);
 	device->connection = NULL;
+	condition_broadcast(&device->disconnected);
 	if (device->ops->driver_gone)
 		device->ops->driver_gone(device);
 	vhost_device_unlock(device);

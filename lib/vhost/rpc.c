@@ -1,7 +1,10 @@
 /* The methods that every kind of vhost controller has. Their error codes are SPDK's. */
 #include "internal.h"
 
+#include <penstock/env.h>
 #include <penstock/rpc.h>
+
+#define LEAVING_US (2 * 1000 * 1000)
 
 static const char *ring_state(const struct vhost_ring *ring)
 {
@@ -115,6 +118,21 @@ struct delete_args {
 	const char *ctrlr;
 };
 
+static bool has_front_end(const struct vhost_device *device)
+{
+	return device->connection && connection_is_alive(device->connection);
+}
+
+/* QEMU reports that a device is deleted a moment before it closes the device's socket. */
+static void let_front_end_leave_wait(struct vhost_device *device)
+{
+	uint64_t began_ticks = env_ticks(), waited_us = 0;
+
+	while (has_front_end(device) && waited_us < LEAVING_US &&
+	       !rpc_condition_wait(&device->disconnected, LEAVING_US - waited_us))
+		waited_us = env_ticks_to_ns(env_ticks() - began_ticks) / 1000;
+}
+
 static int delete_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct delete_args *args = data;
@@ -123,7 +141,14 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 	(void)result;
 	if (!device)
 		return RPC_INVALID_PARAMS;
-	if (device->connection && connection_is_alive(device->connection))
+	ref_hold(&device->ref);
+	let_front_end_leave_wait(device);
+	ref_release(&device->ref);
+	if (device->ref.going) {
+		vhost_device_get(args->ctrlr, NULL, err);
+		return RPC_INVALID_PARAMS;
+	}
+	if (has_front_end(device))
 		return error_set(
 			err, RPC_INVALID_PARAMS,
 			"Device or resource busy: a front end is connected to controller %s; detach it first",
@@ -132,10 +157,11 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(vhost_delete_controller, delete_wait, struct delete_args,
-	   RPC_RUNTIME | RPC_DELETES(controller_kind, "ctrlr"),
-	   "Deletes a vhost controller that has no front end, and its socket.",
-	   RPC_REQUIRED(ctrlr, "The controller's name"));
+RPC_METHOD(
+	vhost_delete_controller, delete_wait, struct delete_args,
+	RPC_RUNTIME | RPC_DELETES(controller_kind, "ctrlr"),
+	"Deletes a vhost controller and its socket. A front end has 2 s to leave, or the call fails.",
+	RPC_REQUIRED(ctrlr, "The controller's name"));
 
 struct coalescing_args {
 	const char *ctrlr;
