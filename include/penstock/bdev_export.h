@@ -10,6 +10,8 @@
 #include <penstock/bdev_identity.h>
 #include <penstock/config.h>
 
+#define BDEV_SERIAL_BYTES 20 /* as many as virtio-blk has */
+
 struct bdev_export;
 
 struct bdev_export_ops {
@@ -38,7 +40,8 @@ struct bdev_export_options {
 	const struct config_object *config; /* that saves it */
 
 	const char *bdev_name;
-	json_t *identity; /* from a saved call, or NULL. With it, a missing disk is waited for. */
+	json_t *identity;   /* from a saved call, or NULL. With it, a missing disk is waited for. */
+	const char *serial; /* as the operator gave it, or NULL; copied */
 	bool read_only;
 	bool exclusive; /* claim the disk */
 	bool active;	/* as after bdev_export_activate_wait() */
@@ -76,6 +79,21 @@ static inline const char *bdev_export_disk_name(const struct bdev_export *export
 	return export->waiter.name;
 }
 
+/* NULL until it has had a disk, unless it was given one. */
+static inline const char *bdev_export_serial(const struct bdev_export *export)
+{
+	return export->options.serial ?: export->guest_name;
+}
+
+#define BDEV_SERIAL_PARAM \
+	RPC_OPTIONAL(serial, "Up to 20 printable ASCII characters; by default the bdev's name")
+
+/* `serial` may be NULL. */
+int bdev_check_serial(const char *serial, struct error *err);
+
+/* For `plug_wait`, where a guest sees so many bytes of a serial number. */
+void bdev_export_warn_of_same_serial(const struct bdev_export *export, size_t length);
+
 /* Whether a guest that connected now would miss a disk that it has never been told is gone. */
 static inline bool bdev_export_is_awaited(const struct bdev_export *export)
 {
@@ -83,7 +101,7 @@ static inline bool bdev_export_is_awaited(const struct bdev_export *export)
 }
 
 /* For a call that would export that bdev: true, once, if it has come back to this one by itself. */
-bool bdev_export_takes_back(struct bdev_export *export, const char *bdev_name);
+bool bdev_export_takes_back(struct bdev_export *export, const char *bdev_name, const char *serial);
 
 /* Appends the call that makes it again. Takes over `params`, and adds the identity to them. */
 void bdev_export_save(const struct bdev_export *export, json_t *calls, const char *method,

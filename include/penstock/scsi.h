@@ -14,6 +14,7 @@
 #include <penstock/scsi_wire.h>
 
 #define SCSI_MAX_SENSE_SIZE 20
+#define SCSI_MAX_SERIAL_SIZE 200
 
 struct scsi_lun;
 struct scsi_task;
@@ -63,6 +64,9 @@ unsigned scsi_task_sense(const struct scsi_task *task, uint8_t sense[SCSI_MAX_SE
  * disk's serial number and identifiers come from `name`.
  */
 struct scsi_lun *scsi_lun_create(struct bdev_desc *desc, const char *name);
+
+/* As much of that name as fits, in the characters that are allowed. */
+const char *scsi_lun_serial(const struct scsi_lun *lun);
 
 /*
  * Returns when its commands, and calls below that began earlier, have ended. A reactor may still be

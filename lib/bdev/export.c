@@ -13,6 +13,7 @@ static void release(struct bdev_export *export)
 		return;
 	bdev_waiter_destroy(&export->waiter);
 	free((char *)export->options.user);
+	free((char *)export->options.serial);
 	free(export->guest_name);
 	free(export);
 }
@@ -184,6 +185,7 @@ int bdev_export_open_wait(const struct bdev_export_options *options, struct bdev
 
 	export->options = *options;
 	export->options.user = string_copy(options->user);
+	export->options.serial = options->serial ? string_copy(options->serial) : NULL;
 	export->options.bdev_name = NULL;
 	export->options.identity = NULL;
 	export->waiter = (struct bdev_waiter){.rank = BDEV_RANK_EXPORT,
@@ -241,9 +243,11 @@ void bdev_export_deactivate_wait(struct bdev_export *export)
 		bdev_deactivate_wait(export->desc);
 }
 
-bool bdev_export_takes_back(struct bdev_export *export, const char *bdev_name)
+bool bdev_export_takes_back(struct bdev_export *export, const char *bdev_name, const char *serial)
 {
-	if (!export->has_returned || !export->desc || bdev_of(export->desc) != bdev_find(bdev_name))
+	if (!export->has_returned || !export->desc ||
+	    bdev_of(export->desc) != bdev_find(bdev_name) ||
+	    (serial && strcmp(serial, bdev_export_serial(export))))
 		return false;
 	export->has_returned = false;
 	return true;
@@ -257,6 +261,8 @@ void bdev_export_save(const struct bdev_export *export, json_t *calls, const cha
 
 	if (export->guest_name && strcmp(export->guest_name, export->waiter.name))
 		json_object_set_new(identity, "name", json_string(export->guest_name));
+	if (export->options.serial)
+		json_object_set_new(params, "serial", json_string(export->options.serial));
 	json_object_set_new(params, CONFIG_IDENTITY, identity);
 	config_waiting_call(calls, method, params, why);
 }

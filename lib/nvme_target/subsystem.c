@@ -258,7 +258,7 @@ static int add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name, js
 	/* A script that makes a bdev again goes on to add it again, as SPDK needs. */
 	for_each_export(slot, subsystem)
 		if (!identity && (!ids.nsid || ids.nsid == slot->ids.nsid) &&
-		    bdev_export_takes_back(slot->export, bdev_name))
+		    bdev_export_takes_back(slot->export, bdev_name, NULL))
 			return (int)slot->ids.nsid;
 	if (choose_nsid(subsystem, &ids.nsid, err))
 		return err->code;

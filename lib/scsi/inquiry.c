@@ -6,7 +6,6 @@
 #define REVISION "0001"
 #define NO_UNIT 0x7f /* peripheral qualifier 3, and no device type */
 #define STANDARD_SIZE 96
-#define MAX_SERIAL_SIZE 200
 #define REPLY_SIZE 256
 
 static size_t put_standard(uint8_t *reply)
@@ -27,14 +26,11 @@ static size_t put_standard(uint8_t *reply)
 
 /* The functions below fill in a zeroed page from byte 4 on, and return its whole length. */
 
-/* Its name, in the characters that are allowed. */
 static size_t put_serial(const struct scsi_lun *lun, uint8_t *page)
 {
-	const char *name = lun->serial;
-	size_t length = strnlen(name, MAX_SERIAL_SIZE);
+	size_t length = strlen(lun->serial);
 
-	for (size_t i = 0; i < length; i++)
-		page[4 + i] = name[i] >= ' ' && name[i] <= '~' ? name[i] : '_';
+	memcpy(page + 4, lun->serial, length);
 	return 4 + length;
 }
 

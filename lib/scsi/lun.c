@@ -46,6 +46,21 @@ enum progress release(struct scsi_task *task)
 	return ENDED;
 }
 
+static char *serial_from(const char *name)
+{
+	char *serial = string_printf("%.*s", SCSI_MAX_SERIAL_SIZE, name);
+
+	for (char *c = serial; *c; c++)
+		if (*c < ' ' || *c > '~')
+			*c = '_';
+	return serial;
+}
+
+const char *scsi_lun_serial(const struct scsi_lun *lun)
+{
+	return lun->serial;
+}
+
 struct scsi_lun *scsi_lun_create(struct bdev_desc *desc, const char *name)
 {
 	ASSERT_CONTROL_THREAD();
@@ -55,7 +70,7 @@ struct scsi_lun *scsi_lun_create(struct bdev_desc *desc, const char *name)
 
 	lun->channels = zalloc_aligned(reactor_count() * sizeof(*lun->channels));
 	lun->desc = desc;
-	lun->serial = string_copy(name);
+	lun->serial = serial_from(name);
 	lun->block_shift = __builtin_ctz(bdev->block_size);
 	/* Not from its UUID, which a bdev that is made again by a script does not keep. */
 	uuid_generate_sha1(lun->identity, identity_namespace, name, strlen(name));

@@ -1,6 +1,8 @@
 """The vhost_* methods: their replies, their errors, and the sockets that they make."""
 
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,6 +10,7 @@ from harness.blk import Status, attach_blk
 from harness.daemon import RpcError
 from harness.load import Load
 from harness.serving import BDEV, CONTROLLER, create_bdev, serve_blk, serve_new
+from harness.survival import attach, serve
 from harness.wait import wait_until
 
 INVALID_PARAMS = -32602
@@ -30,12 +33,8 @@ def refused_creation(daemon, **params):
     return error.message
 
 
-def deleted(daemon):
-    """A controller stays busy until the daemon has seen its front end leave."""
-    try:
-        return daemon.rpc("vhost_delete_controller", ctrlr=CONTROLLER)
-    except RpcError:
-        return False
+def delete(daemon):
+    return daemon.rpc("vhost_delete_controller", ctrlr=CONTROLLER)
 
 
 def test_create_get_and_delete(daemon):
@@ -46,6 +45,7 @@ def test_create_get_and_delete(daemon):
     controllers = {each["ctrlr"]: each for each in daemon.rpc("vhost_get_controllers")}
     assert daemon.rpc("vhost_get_controllers", name="other") == [controllers["other"]]
     for name, bdev, readonly in ((CONTROLLER, BDEV, False), ("other", "Other", True)):
+        block = {"readonly": readonly, "bdev": bdev, "transport": "vhost_user_blk", "serial": bdev}
         expected = {
             "ctrlr": name,
             "cpumask": "0x1",
@@ -53,9 +53,7 @@ def test_create_get_and_delete(daemon):
             "iops_threshold": 60000,
             "socket": str(daemon.socket_path(name)),
             "sessions": [],
-            "backend_specific": {
-                "block": {"readonly": readonly, "bdev": bdev, "transport": "vhost_user_blk"}
-            },
+            "backend_specific": {"block": block},
         }
         assert {key: controllers[name].get(key) for key in expected} == expected
         assert daemon.socket_path(name).is_socket()
@@ -112,13 +110,30 @@ def test_unknown_controllers_are_named(daemon):
         assert (error.code, "absent" in error.message) == (code, True), method
 
 
+@pytest.mark.slow
 def test_a_controller_in_use_is_not_deleted(daemon):
-    with attach_blk(serve_new(daemon)) as disk, Load(disk) as load:
-        with pytest.raises(RpcError, match=CONTROLLER) as failure:
-            daemon.rpc("vhost_delete_controller", ctrlr=CONTROLLER)
+    with attach_blk(serve_new(daemon)) as disk:
+        began = time.monotonic()
+        with pytest.raises(RpcError, match=f"busy.*{CONTROLLER}") as failure:
+            delete(daemon)
+        assert time.monotonic() - began > 1.9
         assert failure.value.code == INVALID_PARAMS
-        load.wait_for_progress()
-    wait_until(lambda: deleted(daemon), "the controller to be free")
+        disk.flush()
+    delete(daemon)
+
+
+@pytest.mark.parametrize("protocol", ["blk", "scsi"])
+def test_deleting_waits_for_a_front_end_that_is_leaving(daemon, protocol):
+    path = serve(daemon, protocol, create_bdev(daemon))
+    with ThreadPoolExecutor() as pool:
+        with attach(protocol, path) as disk:
+            calls = [pool.submit(delete, daemon) for _ in range(2)]
+            time.sleep(0.1)
+            disk.flush()
+        outcomes = [str(call.exception() or call.result()) for call in calls]
+    assert outcomes.count("True") == 1
+    assert sum("No such device" in outcome for outcome in outcomes) == 1
+    assert not path.exists()
 
 
 def test_a_controller_outlives_its_bdev(daemon):
@@ -127,7 +142,7 @@ def test_a_controller_outlives_its_bdev(daemon):
     assert daemon.rpc("vhost_get_controllers")[0]["backend_specific"]["block"]["bdev"] is None
     with attach_blk(path) as disk:
         assert disk.status(disk.submit_read(0, 512)) == Status.IOERR
-    wait_until(lambda: deleted(daemon), "the controller to be free")
+    delete(daemon)
 
 
 def test_settings_are_reported_and_saved(daemon):

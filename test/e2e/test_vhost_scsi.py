@@ -270,7 +270,7 @@ def test_refusals_change_nothing(daemon):
             call()
         assert refusal.value.code == -32602
     assert controller(daemon)["backend_specific"]["scsi"] == [
-        {"scsi_dev_num": 0, "id": 0, "target_name": "Target 0",
+        {"scsi_dev_num": 0, "id": 0, "target_name": "Target 0", "serial": BDEV,
          "luns": [{"id": 0, "bdev_name": BDEV}]}
     ]  # fmt: skip
 

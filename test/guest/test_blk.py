@@ -14,6 +14,7 @@ VIRTIO_F_RING_PACKED = 34
 SIZE_MIB = 32
 READ_ONLY_TEXT = "nobody may change this"
 RINGS = ("split", "packed")
+SERIALS = {"packed": "all-of-twenty-bytes."}
 
 
 @dataclass
@@ -38,9 +39,9 @@ class Disk:
         return self.image.stat().st_blocks * 512
 
 
-def serve(daemon, name, image, block_size=512, readonly=False):
+def serve(daemon, name, image, block_size=512, **params):
     daemon.rpc("bdev_uring_create", name=name, filename=str(image), block_size=block_size)
-    daemon.rpc("vhost_create_blk_controller", ctrlr=name, dev_name=name, readonly=readonly)
+    daemon.rpc("vhost_create_blk_controller", ctrlr=name, dev_name=name, **params)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,8 @@ def disks(shared_daemon, tmp_path_factory):
         image.write(READ_ONLY_TEXT)
     for name, disk in disks.items():
         block_size = 4096 if name == "large-blocks" else 512
-        serve(shared_daemon, name, disk.image, block_size, readonly=name == "read-only")
+        params = {"readonly": name == "read-only", "serial": SERIALS.get(name)}
+        serve(shared_daemon, name, disk.image, block_size, **params)
     return disks
 
 
@@ -129,9 +131,9 @@ def test_guest_is_told_to_flush(guest, disk):
     assert guest.output(f"cat {disk.sysfs}/queue/write_cache") == "write back"
 
 
-def test_serial_is_the_bdev_name(guest, disks):
+def test_serial_is_as_given_or_the_bdev_name(guest, disks):
     for name, disk in disks.items():
-        assert guest.output(f"cat {disk.sysfs}/serial") == name
+        assert guest.output(f"cat {disk.sysfs}/serial") == SERIALS.get(name, name)
 
 
 @pytest.mark.parametrize(("name", "block_size"), [("split", 512), ("large-blocks", 4096)])

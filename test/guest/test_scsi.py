@@ -87,6 +87,7 @@ def test_linux_understands_the_disk(guest):
         "unmap",
     ]
     assert guest.output(f"cat {sysfs('split', 0)}/wwid").startswith("t10.PENSTOCK")
+    assert guest.output(f"tail -c +5 {sysfs('split', 0)}/vpd_pg80") == "split512"
     assert guest.output(f"sg_vpd --page=di_lu --quiet {device}").startswith("0x3")
     for mode in ("write through", "write back"):
         assert guest.output(f"cd {folder}; echo {mode} > cache_type; cat cache_type") == mode
@@ -113,8 +114,9 @@ def test_a_target_comes_grows_and_goes_beside_a_busy_one(guest, shared_daemon, r
     name = create_bdev(shared_daemon, "uring", f"{ring}-hot", size=SIZE)
     image = image_path(shared_daemon, name)
     with verifying(guest, shared_daemon, ring) as wait_for_progress:
-        add_target(shared_daemon, name, 200, ring)
+        add_target(shared_daemon, name, 200, ring, serial=f"given-{ring}")
         device = device_of(guest, ring, 200)
+        assert guest.output(f"tail -c +5 {sysfs(ring, 200)}/vpd_pg80") == f"given-{ring}"
         reader = guest.start(f"while dd if={device} of=/dev/null bs=4k iflag=direct; do :; done")
         wait_for_progress()
 

@@ -206,8 +206,10 @@ def serve_scsi(daemon: Daemon, *bdevs: str, controller: str = CONTROLLER, **para
     return daemon.socket_path(controller)
 
 
-def add_target(daemon: Daemon, bdev: str, number: int = -1, controller: str = CONTROLLER) -> int:
-    where = {"ctrlr": controller, "scsi_target_num": number}
+def add_target(
+    daemon: Daemon, bdev: str, number: int = -1, controller: str = CONTROLLER, **params: Any
+) -> int:
+    where = {"ctrlr": controller, "scsi_target_num": number, **params}
     return int(daemon.rpc("vhost_scsi_controller_add_target", bdev_name=bdev, **where))
 
 

@@ -107,9 +107,13 @@ static int plug_wait(struct bdev_export *export, struct error *err)
 	describe_disk(blk);
 	if (device->connection && blk->config.capacity != capacity)
 		vhost_device_config_changed(device);
+	bdev_export_warn_of_same_serial(export, sizeof(blk->serial));
+
+	const char *serial = bdev_export_serial(export);
 
 	vhost_device_pause_wait(device);
-	memcpy(blk->serial, export->guest_name, strnlen(export->guest_name, sizeof(blk->serial)));
+	memset(blk->serial, 0, sizeof(blk->serial));
+	memcpy(blk->serial, serial, strnlen(serial, sizeof(blk->serial)));
 	blk->read_only = !export->writable;
 	blk->desc = export->desc;
 	vhost_device_resume_wait(device);
@@ -143,12 +147,14 @@ static const struct bdev_export_ops export_ops = {
 static void describe(const struct vhost_device *device, json_t *specific)
 {
 	const struct bdev_export *export = blk_of(device)->export;
+	const char *whole = export ? bdev_export_serial(export) : NULL;
+	AUTO_FREE char *serial = whole ? string_printf("%.*s", VIRTIO_BLK_ID_BYTES, whole) : NULL;
 
-	json_object_set_new(specific, "block",
-			    json_pack("{sb ss? ss}", "readonly",
-				      export && export->options.read_only, "bdev",
-				      export && export->desc ? bdev_of(export->desc)->name : NULL,
-				      "transport", TRANSPORT));
+	json_object_set_new(
+		specific, "block",
+		json_pack("{sb ss? ss so?}", "readonly", export && export->options.read_only,
+			  "bdev", export && export->desc ? bdev_of(export->desc)->name : NULL,
+			  "transport", TRANSPORT, "serial", serial ? rpc_json_text(serial) : NULL));
 }
 
 static void describe_missing(const struct vhost_device *device, json_t *disks)
@@ -191,7 +197,7 @@ static const struct vhost_device_ops blk_ops = {
 };
 
 struct create_args {
-	const char *ctrlr, *dev_name, *cpumask, *transport;
+	const char *ctrlr, *dev_name, *cpumask, *transport, *serial;
 	bool readonly, packed_ring;
 	json_t *identity;
 };
@@ -207,6 +213,7 @@ static int open_export_wait(struct blk_controller *blk, const struct create_args
 		.config = &blk->device.config,
 		.bdev_name = args->dev_name,
 		.identity = args->identity,
+		.serial = args->serial,
 		.read_only = args->readonly,
 	};
 
@@ -234,7 +241,7 @@ static int create_again_wait(struct blk_controller *blk, const struct create_arg
 	}
 	if (!device->ref.going && blk->export && CPU_EQUAL(&cores, &device->group.cores) &&
 	    blk->export->options.read_only == args->readonly &&
-	    bdev_export_takes_back(blk->export, args->dev_name))
+	    bdev_export_takes_back(blk->export, args->dev_name, args->serial))
 		return 0;
 	return error_set(err, -EEXIST, "File exists: there is a controller named '%s' already",
 			 device->name);
@@ -247,6 +254,8 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	int rc;
 
 	(void)result;
+	if (bdev_check_serial(args->serial, err))
+		return RPC_INVALID_PARAMS;
 	if (earlier && !args->identity) {
 		vhost_device_lock_wait(earlier);
 		rc = create_again_wait(blk_of(earlier), args, err);
@@ -275,7 +284,7 @@ RPC_METHOD(vhost_create_blk_controller, create_wait, struct create_args,
 	   RPC_REQUIRED(ctrlr, "The controller's name, and its socket's"),
 	   RPC_REQUIRED(dev_name, "The bdev"),
 	   RPC_OPTIONAL(cpumask, "The cores that may serve it; by default every reactor's"),
-	   RPC_OPTIONAL(readonly, "Refuse writes"),
+	   RPC_OPTIONAL(readonly, "Refuse writes"), BDEV_SERIAL_PARAM,
 	   RPC_OPTIONAL(packed_ring, "Has no effect: both kinds of ring are always offered"),
 	   RPC_OPTIONAL(transport, "There is only one", RPC_CHOICES(TRANSPORT)),
 	   RPC_IGNORED(packed_ring_recovery), BDEV_IDENTITY_PARAM);

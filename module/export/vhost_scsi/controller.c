@@ -69,9 +69,10 @@ static void describe(const struct vhost_device *device, json_t *specific)
 	for (unsigned i = 0; i < MAX_TARGETS; i++)
 		if (controller->luns[i] && controller->targets[i])
 			json_array_append_new(
-				targets, json_pack("{si sI so s[{si ss}]}", "scsi_dev_num", i, "id",
-						   (json_int_t)controller->target_ids[i],
+				targets, json_pack("{si sI so ss s[{si ss}]}", "scsi_dev_num", i,
+						   "id", (json_int_t)controller->target_ids[i],
 						   "target_name", json_sprintf("Target %u", i),
+						   "serial", scsi_lun_serial(controller->luns[i]),
 						   "luns", "id", 0, "bdev_name",
 						   bdev_of(controller->targets[i]->desc)->name));
 	json_object_set_new(specific, "scsi", targets);
@@ -211,12 +212,6 @@ RPC_METHOD(vhost_start_scsi_controller, listen_wait, struct start_args,
 	   "Opens the socket of a virtio-scsi controller that was created with `delay`.",
 	   RPC_REQUIRED(ctrlr, "The controller's name"));
 
-struct target_args {
-	const char *ctrlr, *bdev_name;
-	int32_t scsi_target_num;
-	json_t *identity;
-};
-
 #define TARGET_PART .part = "target", .part_param = "scsi_target_num"
 
 static int add_target_wait(const void *data, json_t **result, struct error *err)
@@ -227,8 +222,7 @@ static int add_target_wait(const void *data, json_t **result, struct error *err)
 	if (!controller)
 		return RPC_INVALID_PARAMS;
 
-	int number = target_add_wait(controller, args->scsi_target_num, args->bdev_name,
-				     args->identity, err);
+	int number = target_add_wait(controller, args, err);
 
 	vhost_device_unlock(&controller->device);
 	if (number < 0)
@@ -244,7 +238,7 @@ RPC_METHOD(
 	"Attaches a bdev as LUN 0 of a target, tells a running guest, and returns the target's number.",
 	RPC_REQUIRED(ctrlr, "The controller's name"),
 	RPC_REQUIRED(scsi_target_num, "From 0 to 255, or -1 for the first that is free"),
-	RPC_REQUIRED(bdev_name, "The bdev"), BDEV_IDENTITY_PARAM);
+	RPC_REQUIRED(bdev_name, "The bdev"), BDEV_SERIAL_PARAM, BDEV_IDENTITY_PARAM);
 
 static int remove_target_wait(const void *data, json_t **result, struct error *err)
 {

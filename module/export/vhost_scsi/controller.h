@@ -83,9 +83,15 @@ void serve_management(struct vhost_ring *ring, struct virtq_request **requests, 
 
 /* targets.c, with the device locked. */
 
-/* Returns the target's number, or an error. `wanted` may be -1, for any. */
-int target_add_wait(struct scsi_controller *controller, int32_t wanted, const char *bdev_name,
-		    json_t *identity, struct error *err);
+struct target_args {
+	const char *ctrlr, *bdev_name, *serial;
+	int32_t scsi_target_num; /* -1 for any */
+	json_t *identity;
+};
+
+/* Returns the target's number, or an error. */
+int target_add_wait(struct scsi_controller *controller, const struct target_args *args,
+		    struct error *err);
 void target_remove_and_unlock_wait(struct scsi_controller *controller, unsigned number);
 
 /* Opens the socket if it is wanted, unless a guest that reconnected would miss a target. */

@@ -27,8 +27,10 @@ static int plug_wait(struct bdev_export *target, struct error *err)
 		return err->code;
 	if (bdev->numa_node != ENV_ANY_NODE)
 		controller->device.group.drive_node = bdev->numa_node;
+	bdev_export_warn_of_same_serial(target, SCSI_MAX_SERIAL_SIZE);
 	controller->target_ids[number] = next_id++;
-	store_release(controller->luns[number], scsi_lun_create(target->desc, target->guest_name));
+	store_release(controller->luns[number],
+		      scsi_lun_create(target->desc, bdev_export_serial(target)));
 	announce_wait(controller, number, NEWS_ADDED);
 	return 0;
 }
@@ -108,8 +110,8 @@ static int choose_number(const struct scsi_controller *controller, int32_t wante
 		MAX_TARGETS, name);
 }
 
-static int open_wait(struct scsi_controller *controller, unsigned number, const char *bdev_name,
-		     json_t *identity, struct error *err)
+static int open_wait(struct scsi_controller *controller, unsigned number,
+		     const struct target_args *args, struct error *err)
 {
 	AUTO_FREE char *user =
 		string_printf("target %u of controller %s", number, controller->device.name);
@@ -119,24 +121,31 @@ static int open_wait(struct scsi_controller *controller, unsigned number, const 
 		.number = number,
 		.user = user,
 		.config = &controller->device.config,
-		.bdev_name = bdev_name,
-		.identity = identity,
+		.bdev_name = args->bdev_name,
+		.identity = args->identity,
+		.serial = args->serial,
 		.active = controller->started,
 	};
 
 	return bdev_export_open_wait(&options, &controller->targets[number], err);
 }
 
-int target_add_wait(struct scsi_controller *controller, int32_t wanted, const char *bdev_name,
-		    json_t *identity, struct error *err)
+int target_add_wait(struct scsi_controller *controller, const struct target_args *args,
+		    struct error *err)
 {
+	int32_t wanted = args->scsi_target_num;
+
+	if (bdev_check_serial(args->serial, err))
+		return err->code;
+
 	/* A script that makes a bdev again goes on to add it again, as SPDK needs. */
-	for (int number = 0; number < MAX_TARGETS && !identity; number++)
+	for (int number = 0; number < MAX_TARGETS && !args->identity; number++)
 		if ((wanted < 0 || wanted == number) && controller->targets[number] &&
-		    bdev_export_takes_back(controller->targets[number], bdev_name))
+		    bdev_export_takes_back(controller->targets[number], args->bdev_name,
+					   args->serial))
 			return number;
 
 	int number = choose_number(controller, wanted, err);
 
-	return number < 0 ? number : open_wait(controller, number, bdev_name, identity, err) ?: number;
+	return number < 0 ? number : open_wait(controller, number, args, err) ?: number;
 }

@@ -1,6 +1,6 @@
 """vhost-user-scsi controllers and their targets."""
 
-from penstock_rpc.commands.vhost import CPUMASK, CTRLR
+from penstock_rpc.commands.vhost import CPUMASK, CTRLR, SERIAL
 from penstock_rpc.table import Command, arg, as_json, flag
 
 COMMANDS = [
@@ -18,6 +18,7 @@ COMMANDS = [
         CTRLR,
         arg("scsi_target_num", "from 0 to 255, or -1 for the first that is free", int),
         arg("bdev_name", "the bdev"),
+        SERIAL,
         show=as_json,
     ),
     Command(
