@@ -71,6 +71,15 @@ void bdev_withdraw_wait(struct bdev_declaration *declaration);
 struct bdev_declaration *bdev_declaration_next(const struct bdev_declaration_ops *ops,
 					       const struct bdev_declaration *previous);
 
+/* For a kind with an `only_name`: by any name of its bdev, or by the one that that will have. */
+struct bdev_declaration *bdev_declaration_get(const struct bdev_declaration_ops *ops,
+					      const char *name, struct error *err);
+int bdev_declaration_delete_wait(const struct bdev_declaration_ops *ops, const char *name,
+				 struct error *err);
+
+/* A `base_resized_wait` for one bdev that is as large as its base. */
+void bdev_declaration_follow_size_wait(struct bdev_declaration *declaration);
+
 /* Whether `name` is the one that it gave for its base, or any other name of that bdev. */
 bool bdev_declaration_is_on(const struct bdev_declaration *declaration, const char *name);
 

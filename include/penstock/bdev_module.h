@@ -164,6 +164,7 @@ void bdev_set_origin(struct bdev *bdev, const void *place, size_t size);
 
 /* Whether no bdev has this name, and none that is missing will have it. */
 bool bdev_name_is_free(const char *name);
+int bdev_check_name_is_free(const char *name, struct error *err);
 
 /* The usual delete method: unregisters the bdev of that name if it has these ops. */
 int bdev_delete_wait(const char *name, const struct bdev_ops *ops, struct error *err);

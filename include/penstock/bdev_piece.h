@@ -80,6 +80,9 @@ enum bdev_piece_data {
 void bdev_make_pieces(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary,
 		      enum bdev_piece_data data);
 
+/* The same, in place, for pieces of uneven lengths. Each is started as soon as it is measured. */
+void bdev_make_pieces_at(struct bdev_channel *channel, struct bdev_io *io, bdev_measure *measure);
+
 /* The bdev's `piece_room` bytes, which are not cleared. */
 static inline void *bdev_piece_room(struct bdev_piece *piece)
 {

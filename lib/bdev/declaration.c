@@ -316,6 +316,43 @@ struct bdev_declaration *bdev_declaration_next(const struct bdev_declaration_ops
 	return NULL;
 }
 
+struct bdev_declaration *bdev_declaration_get(const struct bdev_declaration_ops *ops,
+					      const char *name, struct error *err)
+{
+	const struct bdev *bdev = bdev_find(name);
+	struct bdev_declaration *declaration = NULL;
+
+	while ((declaration = bdev_declaration_next(ops, declaration)))
+		if (makes_name(declaration, bdev ? bdev->name : name))
+			return declaration;
+	error_set(err, -ENODEV, "No such device: '%s' is not %s", name, ops->user);
+	return NULL;
+}
+
+int bdev_declaration_delete_wait(const struct bdev_declaration_ops *ops, const char *name,
+				 struct error *err)
+{
+	struct bdev_declaration *declaration = bdev_declaration_get(ops, name, err);
+
+	if (!declaration)
+		return -ENODEV;
+
+	AUTO_FREE char *own_name = string_copy(ops->only_name(declaration));
+
+	bdev_withdraw_wait(declaration);
+	bdev_settings_forget(own_name, 0);
+	return 0;
+}
+
+void bdev_declaration_follow_size_wait(struct bdev_declaration *declaration)
+{
+	struct declared_bdev *disk = list_first(&declaration->bdevs, struct declared_bdev, link);
+	struct error err;
+
+	if (disk && bdev_resize_wait(&disk->bdev, bdev_of(declaration->base)->size, &err))
+		log_error("%s", err.message);
+}
+
 bool bdev_declaration_is_on(const struct bdev_declaration *declaration, const char *name)
 {
 	const struct bdev *base = bdev_find(name);

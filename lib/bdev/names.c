@@ -44,6 +44,13 @@ bool bdev_name_is_free(const char *name)
 	       !declarations_awaited_base(name);
 }
 
+int bdev_check_name_is_free(const char *name, struct error *err)
+{
+	if (bdev_name_is_free(name))
+		return 0;
+	return error_set(err, -EEXIST, "File exists: the name '%s' is taken", name);
+}
+
 struct bdev *bdev_get(const char *name, struct error *err)
 {
 	struct bdev *bdev = bdev_find(name);

@@ -251,6 +251,13 @@ void bdev_make_pieces(struct bdev_channel *channel, struct bdev_io *io, uint64_t
 	      (struct progress){.boundary = boundary, .buffered = buffered});
 }
 
+void bdev_make_pieces_at(struct bdev_channel *channel, struct bdev_io *io, bdev_measure *measure)
+{
+	ASSERT_ON_CHANNEL(channel);
+	assert(channel->bdev->child_count);
+	pieces_begin_measured(channel, STAGE_MODULE, io, measure);
+}
+
 struct iovec bdev_bounce_area(const struct bdev_channel *channel)
 {
 	return (struct iovec){channel->pieces->supplies[STAGE_BOUNCE].buffers,

@@ -40,7 +40,11 @@ class Disk:
 
 
 def serve(daemon, name, image, block_size=512, **params):
-    daemon.rpc("bdev_uring_create", name=name, filename=str(image), block_size=block_size)
+    if name == "emulated":
+        daemon.rpc("bdev_uring_create", name="base", filename=str(image), block_size=4096)
+        daemon.rpc("bdev_512e_create", name=name, base_bdev_name="base")
+    else:
+        daemon.rpc("bdev_uring_create", name=name, filename=str(image), block_size=block_size)
     daemon.rpc("vhost_create_blk_controller", ctrlr=name, dev_name=name, **params)
 
 
@@ -49,7 +53,9 @@ def disks(shared_daemon, tmp_path_factory):
     folder = tmp_path_factory.mktemp("disks")
     disks = {
         name: Disk(name, f"vd{letter}", empty_image(folder / name, SIZE_MIB))
-        for letter, name in zip("abcd", (*RINGS, "large-blocks", "read-only"), strict=True)
+        for letter, name in zip(
+            "abcde", (*RINGS, "large-blocks", "read-only", "emulated"), strict=True
+        )
     }
     with disks["read-only"].image.open("r+") as image:
         image.write(READ_ONLY_TEXT)
@@ -153,6 +159,12 @@ def test_large_blocks_keep_their_data(guest, disks):
     fio_verify(guest, disk.device, disk.image, block_bytes=4096)
 
 
+def test_small_sectors_on_large_blocks_keep_their_data(guest, disks):
+    disk = disks["emulated"]
+    assert guest.output(f"blockdev --getss --getpbsz {disk.device}").split() == ["512", "4096"]
+    fio_verify(guest, disk.device, disk.image)
+
+
 def test_read_only_disk(guest, disks):
     disk = disks["read-only"]
     assert guest.output(f"cat {disk.sysfs}/ro") == "1"
@@ -189,3 +201,13 @@ def test_seabios_boots(daemon, tmp_path, ring):
     )
     boot_firmware(*device, expect=text)
     assert image.read_bytes()[1024:].startswith(text.encode())
+
+
+def test_seabios_boots_from_large_blocks_under_512_byte_sectors(daemon, tmp_path):
+    image, text = tmp_path / "boot", "booted from a disk with 4096-byte blocks"
+    write_boot_disk(image, text)
+    before = image.read_bytes()
+    serve(daemon, "emulated", image)
+    device = system_qemu().vhost_user("blk", daemon.socket_path("emulated"), bootindex=0)
+    boot_firmware(*device, expect=text)
+    assert image.read_bytes() == before[:1024] + before[512:1024] + before[1536:]

@@ -80,7 +80,8 @@ RPC_METHOD(
 static int delete_wait(const void *data, json_t **result, struct error *err)
 {
 	(void)result;
-	return fault_delete_wait(&kind, ((const struct bdev_name_args *)data)->name, err);
+	return bdev_declaration_delete_wait(&kind.declaration,
+					    ((const struct bdev_name_args *)data)->name, err);
 }
 
 RPC_METHOD(bdev_delay_delete, delete_wait, struct bdev_name_args,

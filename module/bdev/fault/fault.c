@@ -1,9 +1,7 @@
 /* What the two kinds of fault bdev share on the control thread. */
 #include "fault.h"
 
-#include <penstock/log.h>
 #include <penstock/rpc.h>
-#include <string.h>
 
 static const struct fault_kind *kind_of(const struct bdev_declaration *declaration)
 {
@@ -30,15 +28,6 @@ int fault_build_wait(struct bdev_declaration *declaration, struct error *err)
 	store_once(fault->letting_go, false);
 	fault_apply_wait(fault);
 	return rc;
-}
-
-void fault_base_resized_wait(struct bdev_declaration *declaration)
-{
-	struct declared_bdev *disk = list_first(&declaration->bdevs, struct declared_bdev, link);
-	struct error err;
-
-	if (disk && bdev_resize_wait(&disk->bdev, bdev_of(declaration->base)->size, &err))
-		log_error("%s", err.message);
 }
 
 void fault_let_go_wait(struct bdev_declaration *declaration)
@@ -71,14 +60,9 @@ void fault_describe(const struct bdev *bdev, json_t *specific)
 
 struct fault *fault_get(const struct fault_kind *kind, const char *name, struct error *err)
 {
-	const struct bdev *bdev = bdev_find(name);
-	struct bdev_declaration *declaration = NULL;
+	struct bdev_declaration *declaration = bdev_declaration_get(&kind->declaration, name, err);
 
-	while ((declaration = bdev_declaration_next(&kind->declaration, declaration)))
-		if (!strcmp(fault_of(declaration)->name, bdev ? bdev->name : name))
-			return fault_of(declaration);
-	error_set(err, -ENODEV, "No such device: '%s' is not %s", name, kind->declaration.user);
-	return NULL;
+	return declaration ? fault_of(declaration) : NULL;
 }
 
 /* A stop drains every queue, and would wait for a request that is held or delayed. */
@@ -105,8 +89,8 @@ int fault_create_wait(const struct fault_kind *kind, const char *name, const cha
 {
 	static bool watching_for_stop;
 
-	if (!bdev_name_is_free(name))
-		return error_set(err, -EEXIST, "File exists: the name '%s' is taken", name);
+	if (bdev_check_name_is_free(name, err))
+		return err->code;
 	if (!watching_for_stop && fiber_spawn(let_go_at_stop_wait, NULL))
 		return error_set(err, -ENOMEM, "no memory is left to make bdev %s", name);
 	watching_for_stop = true;
@@ -117,18 +101,4 @@ int fault_create_wait(const struct fault_kind *kind, const char *name, const cha
 	fault->settings = *settings;
 	uuid_copy(fault->uuid, uuid);
 	return bdev_declare_wait(&fault->declaration, &kind->declaration, base_name, err);
-}
-
-int fault_delete_wait(const struct fault_kind *kind, const char *name, struct error *err)
-{
-	struct fault *fault = fault_get(kind, name, err);
-
-	if (!fault)
-		return -ENODEV;
-
-	AUTO_FREE char *own_name = string_copy(fault->name);
-
-	bdev_withdraw_wait(&fault->declaration);
-	bdev_settings_forget(own_name, 0);
-	return 0;
 }

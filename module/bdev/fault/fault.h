@@ -58,12 +58,11 @@ void fault_apply_wait(struct fault *fault);
 void fault_resume_pending_wait(struct fault *fault);
 
 /* fault.c */
-#define FAULT_DECLARATION_OPS                                                         \
-	.build_wait = fault_build_wait, .base_resized_wait = fault_base_resized_wait, \
+#define FAULT_DECLARATION_OPS                                                                   \
+	.build_wait = fault_build_wait, .base_resized_wait = bdev_declaration_follow_size_wait, \
 	.dismantling_wait = fault_let_go_wait, .only_name = fault_name, .destroy = fault_destroy
 
 int fault_build_wait(struct bdev_declaration *declaration, struct error *err);
-void fault_base_resized_wait(struct bdev_declaration *declaration);
 void fault_let_go_wait(struct bdev_declaration *declaration);
 const char *fault_name(const struct bdev_declaration *declaration);
 void fault_destroy(struct bdev_declaration *declaration);
@@ -74,4 +73,3 @@ int fault_create_wait(const struct fault_kind *kind, const char *name, const cha
 
 /* By any name of its bdev, or by the one that it will have. */
 struct fault *fault_get(const struct fault_kind *kind, const char *name, struct error *err);
-int fault_delete_wait(const struct fault_kind *kind, const char *name, struct error *err);

@@ -5,3 +5,4 @@ $(addprefix $(BUILD)/test/,test_nvme test_bdev_nvme): $(OBJ)/$(HERE)/nvme_model.
 $(addprefix $(BUILD)/test/,test_bdev_children test_bdev_replace): $(addprefix $(OBJ)/$(HERE)/,disk.o filter.o load.o)
 $(BUILD)/test/test_bdev_replace: $(call objects,module/bdev/split)
 $(addprefix $(BUILD)/test/,test_wake_up_nvme test_wake_up_vhost): $(OBJ)/$(HERE)/restless_guest.o
+$(BUILD)/test/test_bdev_512e: $(OBJ)/$(HERE)/disk.o $(call objects,module/bdev/512e)
