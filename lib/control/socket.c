@@ -2,18 +2,11 @@
 #include "internal.h"
 
 #include <penstock/env.h>
+#include <penstock/socket_rights.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
-
-/* The most that Linux passes in one message. */
-#define FDS_MAX 253
-
-union rights {
-	struct cmsghdr header;
-	char space[CMSG_SPACE(FDS_MAX * sizeof(int))];
-};
 
 /* Given the errno of a failed transfer, returns 0 once it is worth trying again. */
 static int retry_wait(int fd, int error, uint32_t events, uint64_t deadline_ticks)
@@ -82,7 +75,7 @@ int socket_receive_wait(int fd, void *data, size_t length, int *fds, unsigned *f
 	int rc = 0;
 
 	for (size_t done = 0; done < length && !rc;) {
-		union rights rights;
+		union socket_rights rights;
 		struct iovec iov = {(char *)data + done, length - done};
 		struct msghdr message = {.msg_iov = &iov,
 					 .msg_iovlen = 1,
@@ -104,7 +97,8 @@ int socket_receive_wait(int fd, void *data, size_t length, int *fds, unsigned *f
 	return rc;
 }
 
-static void attach_fds(struct msghdr *message, union rights *rights, const int *fds, unsigned count)
+static void attach_fds(struct msghdr *message, union socket_rights *rights, const int *fds,
+		       unsigned count)
 {
 	memset(rights, 0, sizeof(*rights));
 	rights->header.cmsg_len = CMSG_LEN(count * sizeof(int));
@@ -121,9 +115,9 @@ int socket_send_wait(int fd, const void *data, size_t length, const int *fds, un
 	uint64_t deadline_ticks = deadline_after(timeout_us);
 	int rc = 0;
 
-	assert(fd_count <= FDS_MAX && (length || !fd_count));
+	assert(fd_count <= SOCKET_MAX_FDS && (length || !fd_count));
 	for (size_t done = 0; done < length && !rc;) {
-		union rights rights;
+		union socket_rights rights;
 		struct iovec iov = {(char *)data + done, length - done};
 		struct msghdr message = {.msg_iov = &iov, .msg_iovlen = 1};
 		ssize_t count;

@@ -12,6 +12,7 @@ void group_set_pin(struct queue_group *group, unsigned index, struct reactor *re
 /* queue.c: takes over a hold on the queue from its caller. */
 int queue_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us);
 
+unsigned queue_poll(struct poller *poller);    /* what its poller does */
 void queue_apply_poll_us(struct queue *queue); /* paused or not */
 
 /* trim.c: on the reactor of a queue that parks. Unlinking `untrimmed_link` cancels it. */

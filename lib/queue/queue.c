@@ -35,7 +35,7 @@ static void review_bar(struct timer *timer)
 	queue_wake(container_of(timer, struct queue, bar_review));
 }
 
-static unsigned poll_queue(struct poller *poller)
+unsigned queue_poll(struct poller *poller)
 {
 	struct queue *queue = container_of(poller, struct queue, poller);
 
@@ -241,7 +241,7 @@ void queue_init(struct queue *queue, struct queue_group *group, unsigned index,
 {
 	ASSERT_CONTROL_THREAD();
 	*queue = (struct queue){
-		.poller.poll = poll_queue,
+		.poller.poll = queue_poll,
 		.ops = ops,
 		.source.debt = &group->debt,
 		.kick.ready = kicked,
