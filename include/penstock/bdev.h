@@ -318,6 +318,10 @@ void bdev_lease_wait(struct bdev_desc *desc, struct bdev_lease lease);
 /* On the channel's reactor. */
 void bdev_submit(struct bdev_channel *channel, struct bdev_io *io);
 
+/* For a request that a queue submits outside its poll. */
+void bdev_submit_from(struct bdev_channel *channel, struct bdev_io *io,
+		      struct throttle_source *source);
+
 /* With BDEV_IO_SEQUEL. `source` stays as it is: NULL, or what the first part left there. */
 void bdev_submit_sequel(struct bdev_channel *channel, struct bdev_io *io);
 
@@ -392,6 +396,26 @@ void bdev_barrier_wait(struct bdev_desc *desc);
  * is all mapped.
  */
 int bdev_extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t *length);
+
+/*
+ * The same, for whether the block may differ (1) from that of `since`, which reads as zeros past
+ * its end. -EXDEV where the two cannot be compared, as when either can still be written.
+ */
+int bdev_changed_wait(struct bdev_desc *desc, struct bdev *since, uint64_t offset,
+		      uint64_t *length);
+
+/*
+ * A lost cache fails the next flush of a descriptor. Where writers that do not know each other
+ * share one, each keeps this, and passes the results of its flushes through it, so that each is
+ * told.
+ */
+struct bdev_writer {
+	uint64_t heard_ticks, fails_until_ticks;
+};
+
+void bdev_writer_init(struct bdev_writer *writer, const struct bdev_desc *desc);
+int bdev_writer_flushed(struct bdev_writer *writer, const struct bdev_desc *desc,
+			const struct bdev_io *flush, int status);
 
 /*
  * Names the present life of the device's volatile cache. Whoever later gets the same `id`, in any

@@ -94,6 +94,9 @@ struct bdev_ops {
 	void (*deactivate_wait)(struct bdev *bdev);
 
 	int (*extent_wait)(struct bdev *bdev, uint64_t offset, uint64_t *length);
+	/* See bdev_changed_wait(). `since` has the same ops and is held, but may not be open. */
+	int (*changed_wait)(struct bdev *bdev, struct bdev *since, uint64_t offset,
+			    uint64_t *length);
 
 	/* See bdev_cache_id(). A bdev that only passes requests on gives its base's answer. */
 	bool (*cache_id)(const struct bdev *bdev, uuid_t id);

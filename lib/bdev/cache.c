@@ -157,6 +157,29 @@ static bool flush_is_void(struct bdev *bdev, const struct bdev_io *io)
 	return true;
 }
 
+void bdev_writer_init(struct bdev_writer *writer, const struct bdev_desc *desc)
+{
+	uint64_t until_ticks = load_once(bdev_of(desc)->flushes_fail_until_ticks);
+
+	*writer = (struct bdev_writer){.heard_ticks = until_ticks == UNTIL_TOLD ? 0 : until_ticks};
+}
+
+/* The time at which the first writer was told stands for that loss. */
+int bdev_writer_flushed(struct bdev_writer *writer, const struct bdev_desc *desc,
+			const struct bdev_io *flush, int status)
+{
+	uint64_t until_ticks = load_once(bdev_of(desc)->flushes_fail_until_ticks);
+
+	if (status && status != -ENOTRECOVERABLE)
+		return status;
+	if (until_ticks > writer->heard_ticks) {
+		writer->fails_until_ticks = reactor_now();
+		if (until_ticks != UNTIL_TOLD)
+			writer->heard_ticks = until_ticks;
+	}
+	return flush->submitted_ticks <= writer->fails_until_ticks ? -ENOTRECOVERABLE : status;
+}
+
 /* The loss may have come between the change and the flush that stands in for its FUA. */
 static bool fua_is_void(const struct bdev *device, const struct bdev_io *io)
 {

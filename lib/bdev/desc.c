@@ -224,21 +224,39 @@ void bdev_deactivate_wait(struct bdev_desc *desc)
 	ref_unlock(&bdev->ref);
 }
 
-int bdev_extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t *length)
+/* About extents or, with `since`, about changes. */
+static int query_wait(struct bdev *bdev, struct bdev *since, uint64_t offset, uint64_t *length)
 {
-	struct bdev *bdev = desc->bdev;
-
 	if (offset >= bdev->size)
 		return -ERANGE;
 	*length = MIN(*length, bdev->size - offset);
 	bdev_hold(bdev);
 	bdev->queries++;
 
-	int rc = bdev->ops->extent_wait ? bdev->ops->extent_wait(bdev, offset, length) : 1;
+	int rc = since			  ? bdev->ops->changed_wait(bdev, since, offset, length)
+		 : bdev->ops->extent_wait ? bdev->ops->extent_wait(bdev, offset, length)
+					  : 1;
 
 	bdev->queries--;
 	condition_broadcast(&bdev->queries_ended);
 	bdev_release(bdev);
+	return rc;
+}
+
+int bdev_extent_wait(struct bdev_desc *desc, uint64_t offset, uint64_t *length)
+{
+	return query_wait(desc->bdev, NULL, offset, length);
+}
+
+int bdev_changed_wait(struct bdev_desc *desc, struct bdev *since, uint64_t offset, uint64_t *length)
+{
+	if (!since->ops->changed_wait || since->ops != desc->bdev->ops)
+		return -EXDEV;
+	bdev_hold(since);
+
+	int rc = query_wait(desc->bdev, since, offset, length);
+
+	bdev_release(since);
 	return rc;
 }
 

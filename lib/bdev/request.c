@@ -202,6 +202,13 @@ inline void bdev_submit(struct bdev_channel *channel, struct bdev_io *io)
 	submit(channel, io);
 }
 
+void bdev_submit_from(struct bdev_channel *channel, struct bdev_io *io,
+		      struct throttle_source *source)
+{
+	io->source = source;
+	submit(channel, io);
+}
+
 void bdev_submit_sequel(struct bdev_channel *channel, struct bdev_io *io)
 {
 	io->flags |= BDEV_IO_SEQUEL;

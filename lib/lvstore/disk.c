@@ -90,6 +90,7 @@ const struct bdev_ops disk_ops = {
 	.activate_wait = activate_wait,
 	.deactivate_wait = deactivate_wait,
 	.extent_wait = disk_extent_wait,
+	.changed_wait = disk_changed_wait,
 	.cache_id = cache_id,
 	.describe_wait = disk_describe_wait,
 	.destroy_wait = destroy_wait,

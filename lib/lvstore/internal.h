@@ -645,6 +645,7 @@ void disk_drop_image_wait(struct lvol *volume);
 
 bool volume_begins_with_zeros(const struct lvol *volume, uint64_t length);
 int disk_extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length);
+int disk_changed_wait(struct bdev *bdev, struct bdev *since, uint64_t offset, uint64_t *length);
 void disk_describe_wait(struct bdev *bdev, json_t *specific);
 
 /* copy.c */

@@ -320,18 +320,34 @@ bool volume_begins_with_zeros(const struct lvol *volume, uint64_t length)
 	return true;
 }
 
+/* Whether the granule at `offset` has changed. *length is cut to the run of which that is true. */
+static bool measure_run_wait(const struct lvol *from, const struct lvol *to, uint64_t offset,
+			     uint64_t *length)
+{
+	const struct lvstore *store = to->store;
+	bool changed = granules_changed(from, to, offset >> store->cluster_shift) &
+		       granules_touched(store, offset, 1);
+	uint64_t next_granule = round_down(offset, store->granule_size) + store->granule_size;
+
+	*length = seek_wait(from, to, next_granule, offset + *length, !changed) - offset;
+	return changed;
+}
+
 /* The caller has the bdev open, so the volume stays and does not shrink. */
 int disk_extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
 {
-	const struct lvol *volume = container_of(bdev, struct disk, bdev)->volume;
-	const struct lvstore *store = volume->store;
-
 	fiber_share_wait();
+	return measure_run_wait(NULL, container_of(bdev, struct disk, bdev)->volume, offset,
+				length);
+}
 
-	bool mapped = granules_changed(NULL, volume, offset >> store->cluster_shift) &
-		      granules_touched(store, offset, 1);
-	uint64_t next_granule = round_down(offset, store->granule_size) + store->granule_size;
+/* A volume outlasts its bdev, and so `since` keeps the earlier one until the walk has given up. */
+int disk_changed_wait(struct bdev *bdev, struct bdev *since, uint64_t offset, uint64_t *length)
+{
+	const struct lvol *from = container_of(since, struct disk, bdev)->volume;
+	const struct lvol *to = container_of(bdev, struct disk, bdev)->volume;
 
-	*length = seek_wait(NULL, volume, next_granule, offset + *length, !mapped) - offset;
-	return mapped;
+	if (from->store != to->store || !lvol_is_read_only(from) || !lvol_is_read_only(to))
+		return -EXDEV;
+	return measure_run_wait(from, to, offset, length);
 }
