@@ -112,6 +112,7 @@ struct vhost_device {
 
 /* Where the sockets go. The default is the working directory. */
 void vhost_set_socket_dir(const char *dir);
+char *vhost_socket_path(const char *path); /* absolute, with a relative one in that folder */
 
 /*
  * Takes a name for a controller, and returns `size` zeroed bytes that begin with its device,

@@ -71,7 +71,8 @@ void rpc_count_guests_disk(const char *method, const json_t *params, int change)
 	const struct rpc_effect *effect = effect_of(method);
 	const json_t *identity = json_object_get(params, CONFIG_IDENTITY);
 
-	if (!effect->for_guest || json_is_true(effect_param(params, effect->read_only_param)))
+	if (!effect->for_guest || json_is_true(effect_param(params, effect->read_only_param)) ||
+	    (effect->writable_param && !json_is_true(effect_param(params, effect->writable_param))))
 		return;
 	count_key(json_object_get(identity, "uuid") ?: effect_param(params, effect->disk_param),
 		  change);

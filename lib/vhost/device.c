@@ -18,6 +18,14 @@ void vhost_set_socket_dir(const char *dir)
 		*dir ? string_printf("%s%s", dir, dir[strlen(dir) - 1] == '/' ? "" : "/") : NULL;
 }
 
+char *vhost_socket_path(const char *path)
+{
+	AUTO_FREE char *joined =
+		string_printf("%s%s", socket_dir && *path != '/' ? socket_dir : "", path);
+
+	return path_absolute(joined);
+}
+
 struct vhost_device *device_next(const struct vhost_device *previous)
 {
 	struct list *node = previous ? previous->link.next : devices.next;

@@ -21,6 +21,8 @@ _GUESTS_DISKS = {
     "vhost_create_blk_controller": ["dev_name"],
     "vhost_scsi_controller_add_target": ["bdev_name"],
     "nvmf_subsystem_add_ns": ["namespace", "bdev_name"],
+    "nbd_create_export": ["bdev_name"],
+    "nbd_start_disk": ["bdev_name"],
 }
 
 
@@ -141,6 +143,8 @@ def _guests_disk(call: Params) -> str | None:
     """The bdev that this call lets a guest write, if there is one."""
     value = call.get("params")
     if call["method"] not in _GUESTS_DISKS or (value and value.get("readonly")):
+        return None
+    if call["method"] == "nbd_create_export" and not (value and value.get("writable")):
         return None
     for key in _GUESTS_DISKS[call["method"]]:
         value = value.get(key) if isinstance(value, dict) else None

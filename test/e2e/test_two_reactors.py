@@ -4,6 +4,8 @@ Each reactor has a guest of its own, with its own part of the disk. ThreadSaniti
 order that a guest gives to two reactors' use of one buffer, and would call that a race.
 """
 
+import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -13,6 +15,7 @@ from harness.host import CORES, mask
 from harness.load import Load
 from harness.lvol import attached, clone, create_store, create_volume, snapshot
 from harness.memory import KIB, MIB
+from harness.nbd import ALLOCATION, Client, Command, export
 from harness.nvme_host import MODES, controllers, serve_nvme
 from harness.serving import create_bdev, serve_blk
 from harness.survival import TWO_REACTORS
@@ -83,3 +86,43 @@ def test_our_nvme_driver_and_target_each_use_both(start_daemon, mode, queue_coun
             assert used == set(CORES[:queue_count])
             daemon.rpc("bdev_nvme_reset_controller", name="N")
         progress()
+
+
+def write_and_check(client, number, rounds=100):
+    """Its 100 bytes share a block with its neighbours', and the rest is its own."""
+    chance, own = random.Random(number), (1 + number) * PART_BYTES
+    for _ in range(rounds):
+        writes = {100 * number: chance.randbytes(100), own: chance.randbytes(64 * KIB)}
+        client.call(Command.TRIM, own, PART_BYTES)
+        for offset, data in writes.items():
+            client.submit(Command.WRITE, offset, len(data), data)
+        client.submit(Command.BLOCK_STATUS, 0, MIB)
+        client.submit(Command.FLUSH)
+        assert len({client.reply()[0] for _ in range(4)}) == 4
+        assert {offset: client.read(offset, len(data)) for offset, data in writes.items()} == writes
+
+
+def test_nbd_connections_share_a_block_and_move_while_the_store_changes(start_daemon):
+    daemon = start_daemon(*TWO_REACTORS)
+    create_store(daemon, cluster_sz=64 * KIB)
+    export(daemon, create_volume(daemon, "v", 2), writable=True)
+    with ExitStack() as stack:
+        clients = [stack.enter_context(Client(daemon).go("e", ALLOCATION)) for _ in range(3)]
+        pool = stack.enter_context(ThreadPoolExecutor())
+        for client in clients:
+            client.flush()
+        writers = [pool.submit(write_and_check, client, n) for n, client in enumerate(clients)]
+        turn = 0
+        while turn < 2 or not all(writer.done() for writer in writers):
+            for queue in range(len(clients)):
+                core = CORES[(queue + turn) % len(CORES)]
+                daemon.rpc("queue_move", ctrlr="nbd:e", queue=queue, lcore=core)
+            snapshot(daemon, "v", "s")
+            look(daemon, "nbd_get_exports", "queue_get_stats")
+            daemon.rpc("bdev_lvol_delete", name="lvs/s")
+            turn += 1
+        for writer in writers:
+            writer.result()
+        for client in clients:
+            client.submit(Command.READ, 0, 2 * MIB)
+        daemon.rpc("nbd_delete_export", name="e")
