@@ -157,6 +157,9 @@ struct rpc_effect {
 #define RPC_UNSETS(kind, ...) RPC_EFFECT(RPC_VERB_UNSET, kind, __VA_ARGS__)
 #define RPC_DELETES(kind, ...) RPC_EFFECT(RPC_VERB_DELETE, kind, __VA_ARGS__)
 
+/* From a remote call: the peer has answered, so the call is not tried again until somebody asks. */
+#define RPC_PEER_LACKS_IT (-ENOMEDIUM)
+
 bool rpc_always_remote(const json_t *params);
 
 /*

@@ -25,9 +25,10 @@ struct config_entry {
 
 	/* pending.c's. The lock is held while its calls are tried. */
 	struct ref ref;
-	bool is_retried; /* by a fiber of its own */
-	bool is_awaited; /* by another entry */
-	json_t *undo;	 /* the call that deleted it while it was being tried */
+	bool is_retried;    /* by a fiber of its own */
+	bool is_awaited;    /* by another entry */
+	bool peer_lacks_it; /* at the last attempt; see RPC_PEER_LACKS_IT */
+	json_t *undo;	    /* the call that deleted it while it was being tried */
 };
 
 static inline const char *call_method(const json_t *call)

@@ -114,15 +114,18 @@ static int check_turn(const struct config_entry *entry, const json_t *call, stru
 	return error_set(err, -EAGAIN, "it waits for %s %s", effect->needs->name, name);
 }
 
-static void note_failure(const struct config_entry *entry, json_t *call, const struct error *err)
+static void note_failure(struct config_entry *entry, json_t *call, const struct error *err)
 {
 	json_auto_t *why = rpc_json_text(err->message);
 
+	if (call == json_array_get(entry->pending, 0))
+		entry->peer_lacks_it = err->code == RPC_PEER_LACKS_IT;
 	if (err->code != -EAGAIN && !json_equal(why, json_object_get(call, CALL_ERROR)))
 		log_error("state file: %s failed, and is kept: %s; %s", call_method(call),
 			  err->message,
-			  entry->is_retried ? "it is tried until it succeeds or is deleted"
-					    : "cure that and call framework_retry_state");
+			  entry->is_retried && !entry->peer_lacks_it
+				  ? "it is tried until it succeeds or is deleted"
+				  : "cure that and call framework_retry_state");
 	json_object_set(call, CALL_ERROR, why);
 }
 
@@ -167,7 +170,8 @@ static bool is_remote(const struct config_entry *entry)
 	const json_t *first = json_array_get(entry->pending, 0);
 	const struct rpc_effect *effect = first ? effect_of(call_method(first)) : NULL;
 
-	return effect && effect->is_remote && effect->is_remote(call_params(first));
+	return effect && !entry->peer_lacks_it && effect->is_remote &&
+	       effect->is_remote(call_params(first));
 }
 
 static void keep_trying_wait(void *arg)
@@ -239,6 +243,7 @@ int pending_retry_wait(const bool *cancel)
 		fiber_yield_wait();
 		if (!*cancel && !(*entry)->is_retried) {
 			attempt_wait(*entry);
+			pending_retry_in_background(*entry);
 		} else if (!*cancel) { /* its fiber has the lock by now */
 			ref_lock_wait(&(*entry)->ref);
 			ref_unlock(&(*entry)->ref);

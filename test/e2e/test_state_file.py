@@ -357,7 +357,8 @@ def test_every_saved_call_declares_its_object():
             for key in ("name", "part", "disk", "needs") & effect.keys()
         }
         assert named <= params, method["name"]
-        assert ("disk" in effect) == ("identity" in params), method["name"]
+        needs_disk = "disk" in effect or ("filename" in params and "remote" in effect)
+        assert needs_disk == ("identity" in params), method["name"]
     sources = (path.read_text() for top in ("lib", "module") for path in (ROOT / top).rglob("*.c"))
     saved = {name for text in sources for name in re.findall(r'\bcalls,\s+"(\w+)"', text)}
     declared = {method["name"] for method in schema if "effect" in method}

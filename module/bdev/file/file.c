@@ -220,6 +220,7 @@ static void save_config(const struct bdev *bdev, json_t *calls)
 		json_object_set_new(params, "readonly", json_boolean(disk->opened_read_only));
 	if (aio)
 		json_object_set_new(params, "fallocate", json_boolean(disk->aio_fallocate));
+	file_note_network(disk, params);
 	config_call(calls, aio ? "bdev_aio_create" : "bdev_uring_create", params);
 }
 
@@ -264,7 +265,7 @@ const struct bdev_ops file_uring_ops = FILE_OPS;
 const struct bdev_ops file_aio_ops = FILE_OPS;
 
 struct opening {
-	struct image *image;
+	struct file_disk *disk;
 	const struct file_options *options;
 	struct error *err;
 };
@@ -273,10 +274,16 @@ static int open_image(void *arg)
 {
 	const struct opening *opening = arg;
 	const struct file_options *options = opening->options;
-	int rc = image_open(opening->image, options->filename, options->readonly,
-			    options->block_size, opening->err);
+	struct image *image = &opening->disk->image;
+	int rc = file_was_on_network(options->identity)
+			 ? file_check_mounted(options->filename, opening->err)
+			 : 0;
 
-	if (rc == 0 && !options->readonly && image_is_used_by_host(opening->image))
+	if (rc == 0)
+		rc = image_open(image, options->filename, options->readonly, options->block_size,
+				opening->err);
+	opening->disk->is_on_network = rc == 0 && image_is_on_network(image);
+	if (rc == 0 && !options->readonly && image_is_used_by_host(image))
 		return refuse_used(options->filename, opening->err);
 	return rc;
 }
@@ -308,7 +315,7 @@ int file_create_wait(const struct file_options *options, const struct bdev_ops *
 		     struct error *err)
 {
 	struct file_disk *disk = zalloc(sizeof(*disk));
-	struct opening opening = {&disk->image, options, err};
+	struct opening opening = {disk, options, err};
 	struct bdev *bdev = &disk->bdev;
 
 	disk->image.fd = disk->claim_fd = -1;

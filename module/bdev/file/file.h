@@ -74,7 +74,7 @@ struct file_disk {
 	struct bdev bdev;
 	struct image image;
 	char *path;
-	bool opened_read_only;
+	bool opened_read_only, is_on_network;
 	bool block_size_given, aio_fallocate; /* only to be shown as they were given */
 	int claim_fd;
 
@@ -102,12 +102,19 @@ struct file_options {
 	uint32_t block_size;
 	uuid_t uuid;
 	bool readonly, fallocate;
+	json_t *identity; /* from a saved call, or NULL */
 };
 
 int file_create_wait(const struct file_options *options, const struct bdev_ops *ops,
 		     struct error *err);
 int file_rescan_wait(struct bdev *bdev, struct error *err);
 int file_clear_failure_wait(struct bdev *bdev, struct error *err);
+
+/* network.c. The first two may block. */
+bool image_is_on_network(const struct image *image);
+int file_check_mounted(const char *path, struct error *err); /* for a file that was on one */
+void file_note_network(const struct file_disk *disk, json_t *params);
+bool file_was_on_network(const json_t *identity);
 
 /* flush_failure.c */
 

@@ -26,8 +26,10 @@ static int rescan_wait(const struct bdev_name_args *args, const struct bdev_ops 
 
 static int uring_create_wait(const void *args, json_t **result, struct error *err)
 {
+	int rc = create_wait(args, &file_uring_ops, result, err);
+
 	/* SPDK has one code for every failure of this method. */
-	return create_wait(args, &file_uring_ops, result, err) < 0 ? RPC_INTERNAL_ERROR : 0;
+	return rc < 0 && rc != RPC_PEER_LACKS_IT ? RPC_INTERNAL_ERROR : rc;
 }
 
 static int aio_create_wait(const void *args, json_t **result, struct error *err)
@@ -58,20 +60,26 @@ static int clear_flush_failure_wait(const void *args, json_t **result, struct er
 	return file_clear_failure_wait(bdev, err);
 }
 
+static bool is_remote(const json_t *params)
+{
+	return file_was_on_network(json_object_get(params, CONFIG_IDENTITY));
+}
+
 #define CREATE_PARAMS                                                                      \
 	RPC_REQUIRED(name, "The new bdev's name"),                                         \
 		RPC_REQUIRED(filename, "The path of a raw image or a block device"),       \
 		RPC_OPTIONAL(block_size,                                                   \
 			     "In bytes; by default a device's own, and 512 for an image"), \
 		RPC_OPTIONAL(readonly, "Opens the file only for reading"),                 \
-		RPC_OPTIONAL(uuid, "Random by default")
+		RPC_OPTIONAL(uuid, "Random by default"),                                   \
+		RPC_SAVED(identity, "Says that the file was on a network file system")
 
 RPC_METHOD(bdev_uring_create, uring_create_wait, struct file_options,
-	   RPC_RUNTIME | RPC_MAKES(bdev_kind, "name"),
+	   RPC_RUNTIME | RPC_MAKES(bdev_kind, "name", .is_remote = is_remote),
 	   "Creates a bdev on a file or a block device, and returns its name.", CREATE_PARAMS);
 
 RPC_METHOD(bdev_aio_create, aio_create_wait, struct file_options,
-	   RPC_RUNTIME | RPC_MAKES(bdev_kind, "name"),
+	   RPC_RUNTIME | RPC_MAKES(bdev_kind, "name", .is_remote = is_remote),
 	   "Creates the same kind of bdev as bdev_uring_create does, and returns its name.",
 	   CREATE_PARAMS,
 	   RPC_OPTIONAL(fallocate, "Has no effect: unmap and write zeroes always work"),
