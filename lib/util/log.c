@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <syslog.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -35,6 +36,22 @@ static struct {
 
 static const char *const level_names[] = {"error", "warning", "notice", "info", "debug"};
 
+static const int priorities[] = {LOG_ERR, LOG_WARNING, LOG_NOTICE, LOG_INFO, LOG_DEBUG};
+static bool goes_to_journal;
+
+/* The variable is inherited by programs whose standard error has since been sent elsewhere. */
+static CONSTRUCTOR void look_for_journal(void)
+{
+	const char *stream = getenv("JOURNAL_STREAM");
+	struct stat file;
+	char ours[48];
+
+	if (!stream || fstat(STDERR_FILENO, &file))
+		return;
+	snprintf(ours, sizeof(ours), "%ju:%ju", (uintmax_t)file.st_dev, (uintmax_t)file.st_ino);
+	goes_to_journal = !strcmp(stream, ours);
+}
+
 /* Loading the time zone allocates, so it must not be left to a reactor's first message. */
 static CONSTRUCTOR void load_time_zone(void)
 {
@@ -51,15 +68,18 @@ enum log_level log_get_level(void)
 	return load_once(threshold);
 }
 
-static size_t format_time(char *to, size_t size)
+/* The journal keeps the time itself, and takes a priority off the start of a line. */
+static size_t begin_line(char *to, size_t size, enum log_level level)
 {
 	struct timespec now;
 	struct tm local;
 	size_t length;
 
+	if (goes_to_journal)
+		return snprintf(to, size, "<%d>", priorities[level]);
 	clock_gettime(CLOCK_REALTIME, &now);
 	length = strftime(to, size, "[%F %T", localtime_r(&now.tv_sec, &local));
-	return length + snprintf(to + length, size - length, ".%06ld]", now.tv_nsec / 1000);
+	return length + snprintf(to + length, size - length, ".%06ld] ", now.tv_nsec / 1000);
 }
 
 /* Not by setting O_NONBLOCK, which would be set for everybody who shares the descriptor. */
@@ -97,9 +117,9 @@ static bool report_dropped_lines(void)
 	char line[256] = "\n";
 	size_t length = output.in_line;
 
-	length += format_time(line + length, 64);
+	length += begin_line(line + length, 64, LOG_LEVEL_WARNING);
 	length += sprintf(line + length,
-			  " warning: %" PRIu64
+			  "warning: %" PRIu64
 			  " lines of the log were dropped, as nothing read them\n",
 			  output.dropped - output.reported);
 	if (!write_if_room(line, length))
@@ -108,15 +128,16 @@ static bool report_dropped_lines(void)
 	return true;
 }
 
-static void write_line(const char *label, uint32_t dropped, const char *format, va_list args)
+static void write_line(enum log_level level, const char *label, uint32_t dropped,
+		       const char *format, va_list args)
 {
 	char message[MESSAGE_SIZE] = "", line[LINE_SIZE];
 	int saved_errno = errno;
 	size_t length;
 
 	vsnprintf(message, sizeof(message), format, args);
-	length = format_time(line, 64);
-	length += sprintf(line + length, " %.64s: ", label);
+	length = begin_line(line, 64, level);
+	length += sprintf(line + length, "%.64s: ", label);
 	length += text_escape(line + length, sizeof(line) - length - LINE_TAIL_SIZE, message);
 	if (dropped)
 		length += sprintf(line + length, " (%u like it were dropped)", dropped);
@@ -137,7 +158,7 @@ void log_write(enum log_level level, const char *format, ...)
 	if (level > log_get_level())
 		return;
 	va_start(args, format);
-	write_line(level_names[level], 0, format, args);
+	write_line(level, level_names[level], 0, format, args);
 	va_end(args);
 }
 
@@ -166,8 +187,8 @@ void log_limited(struct log_limit *limit, enum log_level level, const char *form
 		return;
 	}
 	va_start(args, format);
-	write_line(level_names[level], __atomic_exchange_n(&limit->dropped, 0, __ATOMIC_RELAXED),
-		   format, args);
+	write_line(level, level_names[level],
+		   __atomic_exchange_n(&limit->dropped, 0, __ATOMIC_RELAXED), format, args);
 	va_end(args);
 }
 
@@ -176,7 +197,7 @@ void log_topic(const struct log_flag *flag, const char *format, ...)
 	va_list args;
 
 	va_start(args, format);
-	write_line(flag->name, 0, format, args);
+	write_line(LOG_LEVEL_DEBUG, flag->name, 0, format, args);
 	va_end(args);
 }
 

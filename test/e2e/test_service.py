@@ -8,8 +8,8 @@ import stat
 import pytest
 
 from harness.daemon import DaemonError
-from harness.serving import serve_new
-from harness.wait import TIMEOUT_S
+from harness.serving import serve_blk, serve_new
+from harness.wait import TIMEOUT_S, wait_until
 
 
 def test_readiness_is_reported_when_the_disks_are_served(new_daemon, monkeypatch):
@@ -30,6 +30,26 @@ def test_readiness_is_reported_when_the_disks_are_served(new_daemon, monkeypatch
         assert manager.recv(100) == b"READY=1"
     assert daemon.socket_path("c").is_socket()
     assert daemon.rpc("framework_wait_init")
+
+
+@pytest.mark.parametrize("is_inherited", [False, True], ids=["its own", "another's"])
+def test_lines_have_a_priority_only_on_the_journals_stream(new_daemon, monkeypatch, is_inherited):
+    daemon = new_daemon()
+    stream = (daemon.dir if is_inherited else daemon.log_path).stat()
+    monkeypatch.setenv("JOURNAL_STREAM", f"{stream.st_dev}:{stream.st_ino}")
+    daemon.start()
+    daemon.rpc("log_set_flag", flag="rpc")
+    daemon.rpc("bdev_null_create", name="x\n<0>y", num_blocks=8, block_size=512)
+    with socket.socket(socket.AF_UNIX) as front_end:
+        front_end.connect(str(serve_blk(daemon, "x\n<0>y", "c")))
+        front_end.sendall(bytes(12))
+        wait_until(lambda: "dropped the front end" in daemon.log, "an error")
+    daemon.rpc("bdev_null_delete", name="x\n<0>y")
+    starts = {line.partition(":")[0] for line in daemon.log.splitlines()}
+    if is_inherited:
+        assert all(start.startswith("[") for start in starts)
+    else:
+        assert starts - {"<4>warning"} == {"<3>error", "<5>notice", "<7>rpc"}
 
 
 def test_guests_sockets_get_the_owner_and_mode_and_the_rpc_socket_does_not(start_daemon):
