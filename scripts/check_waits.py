@@ -16,6 +16,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from penstock_rpc.program import exit_status
+
 ROOT = Path(__file__).resolve().parent.parent
 FOLDERS = ("include", "lib", "module", "app")
 
@@ -233,4 +235,4 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(exit_status(lambda: main(sys.argv[1:])))

@@ -5,8 +5,11 @@ import argparse
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
+
+from penstock_rpc.program import exit_status
 
 ROOT = Path(__file__).resolve().parents[1]
 Entry = dict[str, Any]
@@ -88,7 +91,7 @@ def render(methods: list[Entry]) -> str:
     return "\n\n".join(paragraphs) + "\n"
 
 
-def main() -> None:
+def main() -> int:
     binary = ROOT / os.environ.get("PENSTOCK_BUILD", "build") / "bin" / "penstock"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=ROOT / "doc" / "rpc.md")
@@ -97,7 +100,8 @@ def main() -> None:
         parser.error(f"{binary} does not exist; run make first")
     schema = json.loads(subprocess.check_output([binary, "--rpc-schema"]))
     args.output.write_text(render(schema["methods"]))
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(exit_status(main))

@@ -16,6 +16,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from penstock_rpc.program import exit_status
+
 from .guests import accelerator
 from .model import ROOT, Bench, BenchError, Setting, is_pci_address
 from .process import output_of
@@ -220,14 +222,18 @@ def _run(options: argparse.Namespace, scratch: Path) -> int:
 
 
 def main() -> int:
+    return exit_status(_parse_and_run)
+
+
+def _parse_and_run() -> int:
     options = _parser().parse_args()
     # So that targets are ended and the scratch folder is removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with tempfile.TemporaryDirectory(prefix="bench", dir=options.scratch.resolve()) as scratch:
             return _run(options, Path(scratch))
+    except BrokenPipeError:
+        raise
     except (BenchError, OSError) as error:
         print(f"bench.py: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130

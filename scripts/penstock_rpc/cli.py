@@ -9,9 +9,7 @@ from __future__ import annotations
 
 import argparse
 import difflib
-import os
 import shlex
-import signal
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,6 +25,7 @@ from .client import (
     Params,
     RpcError,
 )
+from .program import exit_status
 from .progress import call_as_job
 from .table import Command, Parser, as_json, positive_number
 from .text import printable, printable_lines
@@ -37,16 +36,7 @@ MAX_TIMEOUT_S = 1e9
 
 def main(words: Sequence[str]) -> int:
     """Runs one command line and returns its exit status."""
-    try:
-        status = _run(words)
-        sys.stdout.flush()
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain at its final flush.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    return status
+    return exit_status(lambda: _run(words))
 
 
 def _run(words: Sequence[str], *, serving: bool = False) -> int:
