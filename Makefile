@@ -42,6 +42,7 @@ CCACHE := $(if $(findstring ccache,$(CC)),,$(shell command -v ccache))
 CLANG_TIDY := clang-tidy
 BINDIR := $(DESTDIR)$(PREFIX)/bin
 DATADIR := $(DESTDIR)$(PREFIX)/share
+PAGES := README.md $(wildcard doc/*.md)
 
 $(OBJ)/lib/env/%: private CPPFLAGS += $(DPDK_CFLAGS)
 $(OBJ)/test/%: private CPPFLAGS += -I. -Itest/unit $(CUNIT_CFLAGS)
@@ -93,7 +94,8 @@ $(UNIT_TESTS): $(BUILD)/test/%: $(OBJ)/test/unit/%.o $(call objects,test/unit/su
 
 install: all
 	install -D -t $(BINDIR) $(PROGRAMS)
-	install -D -m 644 -t $(DATADIR)/doc/penstock LICENSE $(wildcard README.md doc/*.md)
+	install -D -m 644 -t $(DATADIR)/doc/penstock LICENSE $(PAGES)
+	cd $(DATADIR)/doc/penstock && sed -i -f $(CURDIR)/scripts/installed_pages.sed $(notdir $(PAGES))
 	install -D -m 644 -t $(DATADIR)/doc/penstock/plots doc/plots/*.svg
 
 clean:

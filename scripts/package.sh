@@ -16,6 +16,7 @@ stage_files() {
 	rm -rf "$root"
 	make --silent --jobs "$(nproc)" BUILD=$build V=1 install DESTDIR="$root"
 	mv "$root"/usr/share/doc/penstock/{LICENSE,copyright}
+	sed -i 's/](LICENSE)/](copyright)/' "$root/usr/share/doc/penstock/README.md"
 	sed -i '1s|^#!/usr/bin/env python3|#!/usr/bin/python3|' "$root"/usr/bin/penstock-{rpc,top}
 	local page
 	for page in "$root"/usr/share/man/man8/penstock-*.8; do
