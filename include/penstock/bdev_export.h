@@ -57,6 +57,7 @@ struct bdev_export {
 
 	struct bdev_waiter waiter;
 	struct ref ref;
+	struct list link;
 };
 
 /*
@@ -68,6 +69,9 @@ int bdev_export_open_wait(const struct bdev_export_options *options, struct bdev
 
 /* Returns when the export's requests have ended. The owner may be gone by then. */
 void bdev_export_close_and_unlock_wait(struct bdev_export *export);
+
+/* In the order of their opening; NULL gives the first. Good until the next wait. Needs no lock. */
+const struct bdev_export *bdev_export_next(const struct bdev_export *previous);
 
 /* Around the time in which the guest may write; see bdev_activate_wait(). They outlast the disk. */
 int bdev_export_activate_wait(struct bdev_export *export, struct error *err);

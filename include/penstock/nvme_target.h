@@ -124,5 +124,7 @@ void nvmet_resume_wait(struct nvmet_controller *controller);
 /* For a level-triggered interrupt: whether completions wait, and the host has not masked it. */
 bool nvmet_interrupt_asserted(const struct nvmet_controller *controller);
 
+const char *nvmet_controller_state(const struct nvmet_controller *controller); /* as a word */
+
 /* A new object: its ID, its state, its doorbell mode, and its queues with their counters. */
 json_t *nvmet_controller_describe(const struct nvmet_controller *controller);

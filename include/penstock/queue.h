@@ -23,6 +23,8 @@ struct queue_group {
 	uint32_t poll_us; /* each is polled for this long after its last work, whether that pays or
 			     not */
 	struct config_object *config; /* its controller's, which saves its pins and polling */
+	/* May be NULL. Its controller's state, in the word that the controller's own method has. */
+	const char *(*state)(const struct queue_group *group);
 	struct throttle_debt debt;
 	struct list queues;
 	struct list pins; /* by index, so they outlast a connection */

@@ -135,6 +135,13 @@ static inline bool range_fits(uint64_t offset, uint64_t length, uint64_t size)
 	return offset <= size && length <= size - offset;
 }
 
+static inline bool bytes_are_zero(const void *start, size_t length)
+{
+	const char *bytes = start;
+
+	return !length || (!bytes[0] && !__builtin_memcmp(bytes, bytes + 1, length - 1));
+}
+
 static inline void free_pointee(void *pointer)
 {
 	free(*(void **)pointer);

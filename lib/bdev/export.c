@@ -7,6 +7,8 @@
 #include <penstock/rpc.h>
 #include <string.h>
 
+static struct list exports = LIST_INIT(exports);
+
 static void release(struct bdev_export *export)
 {
 	if (!ref_release(&export->ref))
@@ -169,6 +171,7 @@ static void take_wait(struct bdev_waiter *waiter, struct bdev *bdev)
 static void retire(struct bdev_export *export)
 {
 	ref_retire(&export->ref);
+	list_remove(&export->link);
 	bdev_waiter_stop(&export->waiter);
 	config_changed(export->options.config);
 	if (!export->desc)
@@ -192,6 +195,7 @@ int bdev_export_open_wait(const struct bdev_export_options *options, struct bdev
 					      .take_wait = take_wait,
 					      .writes_for_guest = !options->read_only};
 	ref_hold(&export->ref);
+	list_append(&exports, &export->link);
 
 	int rc = bdev_waiter_init(&export->waiter, options->bdev_name, options->identity, err);
 	struct bdev *bdev = rc ? NULL : bdev_waiter_find(&export->waiter);
@@ -226,6 +230,14 @@ void bdev_export_close_and_unlock_wait(struct bdev_export *export)
 	else
 		unlock_owner(export);
 	release(export);
+}
+
+const struct bdev_export *bdev_export_next(const struct bdev_export *previous)
+{
+	struct list *node = previous ? previous->link.next : exports.next;
+
+	ASSERT_CONTROL_THREAD();
+	return node == &exports ? NULL : container_of(node, struct bdev_export, link);
 }
 
 int bdev_export_activate_wait(struct bdev_export *export, struct error *err)

@@ -326,24 +326,29 @@ static json_t *describe_queue(const struct nvmet_cq *cq)
 						    cq->ring.size, "running", cq->running));
 }
 
-json_t *nvmet_controller_describe(const struct nvmet_controller *controller)
+const char *nvmet_controller_state(const struct nvmet_controller *controller)
 {
 	static const char *const states[] = {"disabled", "running", "shut_down"};
+	json_auto_t *missing = json_array();
+
+	nvmet_describe_missing(controller->subsystem, missing);
+	if (load_once(controller->failed))
+		return "failed";
+	return json_array_size(missing) ? "disk_missing" : states[controller->state];
+}
+
+json_t *nvmet_controller_describe(const struct nvmet_controller *controller)
+{
 	const char *doorbells = controller->host->doorbells	? "mapped"
 				: controller->shadow.configured ? "shadow"
 								: "trapped";
 	json_t *queues = json_array();
-	json_auto_t *missing = json_array();
 
-	nvmet_describe_missing(controller->subsystem, missing);
 	for (unsigned id = 1; id < NVMET_MAX_QUEUES; id++)
 		if (controller->cqs[id])
 			json_array_append_new(queues, describe_queue(controller->cqs[id]));
 	return json_pack("{si ss ss sI sI so}", "cntlid", controller->id, "state",
-			 load_once(controller->failed) ? "failed"
-			 : json_array_size(missing)    ? "disk_missing"
-						       : states[controller->state],
-			 "doorbells", doorbells, "doorbell_writes",
-			 (json_int_t)controller->doorbell_writes, "num_io_qpairs",
-			 (json_int_t)json_array_size(queues), "queues", queues);
+			 nvmet_controller_state(controller), "doorbells", doorbells,
+			 "doorbell_writes", (json_int_t)controller->doorbell_writes,
+			 "num_io_qpairs", (json_int_t)json_array_size(queues), "queues", queues);
 }

@@ -114,6 +114,11 @@ static bool has_message(const struct vhost_connection *connection)
 	return recv(connection->fd, &byte, 1, MSG_PEEK | MSG_DONTWAIT) > 0;
 }
 
+static uint64_t silence_limit_us(const struct vhost_connection *connection)
+{
+	return connection->start_failed || connection->sharing_unchecked ? RETRY_US : WAIT_FOREVER;
+}
+
 /* Returns false where the front end has gone instead. */
 static bool arrival_wait(struct vhost_connection *connection)
 {
@@ -121,7 +126,11 @@ static bool arrival_wait(struct vhost_connection *connection)
 	int events;
 
 	while (!(events = fd_wait(connection->fd, POLLIN | POLLRDHUP,
-				  connection->start_failed ? RETRY_US : WAIT_FOREVER))) {
+				  silence_limit_us(connection)))) {
+		if (connection->sharing_unchecked)
+			unshared_check(connection);
+		if (!connection->start_failed)
+			continue;
 		vhost_device_lock_wait(device);
 		connection->start_failed = false;
 		vhost_device_resume_wait(device);

@@ -95,6 +95,11 @@ static int check_name(const char *name, struct error *err)
 	return 0;
 }
 
+static const char *group_state(const struct queue_group *group)
+{
+	return device_state(container_of(group, struct vhost_device, group));
+}
+
 void *vhost_device_create_wait(size_t size, const struct vhost_device_ops *ops, const char *name,
 			       const char *cpumask, struct error *err)
 {
@@ -114,6 +119,7 @@ void *vhost_device_create_wait(size_t size, const struct vhost_device_ops *ops, 
 	}
 	device->ops = ops;
 	device->group.config = &device->config;
+	device->group.state = group_state;
 	device->path = string_printf("%s%s", socket_dir ? socket_dir : "", name);
 	device->coalescing.iops_threshold = DEFAULT_IOPS_THRESHOLD;
 	list_append(&devices, &device->link);

@@ -18,6 +18,7 @@ struct vhost_connection {
 	bool device_started; /* its start_wait has succeeded, and its stop_wait has not run */
 	bool start_failed;   /* and is to be tried again */
 	bool config_stale;   /* the front end may hold an older configuration space than ours */
+	bool sharing_unchecked, seems_unshared; /* see unshared.c */
 	struct vhost_ring *rings[VHOST_MAX_RINGS];
 };
 
@@ -64,6 +65,9 @@ void device_report(struct vhost_device *device, const struct error *err);
 /* In the order of their creation; NULL gives the first. */
 struct vhost_device *device_next(const struct vhost_device *previous);
 
+/* rpc.c: the word that vhost_get_controllers has. */
+const char *device_state(const struct vhost_device *device);
+
 /* connection.c */
 void connection_serve_wait(int fd, void *arg); /* `arg` is the device */
 bool connection_is_alive(const struct vhost_connection *connection);
@@ -96,6 +100,10 @@ void ring_run_wait(struct vhost_ring *ring); /* as far as what the front end has
 void ring_stop_wait(struct vhost_ring *ring);
 void ring_close(struct vhost_ring *ring);
 void ring_destroy_wait(struct vhost_ring *ring);
+
+/* unshared.c. The check is for a front end that has started a ring, and then fallen silent. */
+void unshared_check(struct vhost_connection *connection);
+bool unshared_is_evident(const struct vhost_connection *connection);
 
 /* ring_io.c */
 #define RECHECK_PERIOD_US 1000 /* of a parked ring that gets no kicks */

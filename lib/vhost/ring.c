@@ -112,6 +112,7 @@ static int open_wait(struct vhost_ring *ring, struct error *err)
 	struct virtq_areas areas;
 	int rc = find_areas(ring, options.size, options.packed, &areas, err);
 
+	connection->sharing_unchecked = true;
 	if (!rc)
 		rc = start_device_wait(connection, err);
 	if (!rc)

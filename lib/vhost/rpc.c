@@ -35,14 +35,19 @@ static json_t *describe_rings(const struct vhost_device *device)
 	return queues;
 }
 
-static const char *device_state(const struct vhost_device *device, const json_t *missing_disks)
+const char *device_state(const struct vhost_device *device)
 {
+	json_auto_t *missing_disks = json_array();
+
+	if (device->connection && unshared_is_evident(device->connection))
+		return "memory_not_shared";
 	for (unsigned i = 0; i < VHOST_MAX_RINGS; i++) {
 		const struct vhost_ring *ring = vhost_device_ring(device, i);
 
 		if (ring && load_once(ring->fault))
 			return "failed";
 	}
+	device->ops->describe_missing(device, missing_disks);
 	if (json_array_size(missing_disks))
 		return "disk_missing";
 	if (!device->connection)
@@ -85,7 +90,7 @@ static json_t *describe(const struct vhost_device *device)
 			 (json_int_t)device->coalescing.delay_base_us, "iops_threshold",
 			 (json_int_t)device->coalescing.iops_threshold, "socket",
 			 rpc_json_text(device->path), "sessions", describe_sessions(device),
-			 "backend_specific", specific, "state", device_state(device, missing),
+			 "backend_specific", specific, "state", device_state(device),
 			 "missing_disks", json_array_size(missing) ? missing : NULL, "last_error",
 			 device->last_error ? rpc_json_text(device->last_error) : NULL, "queues",
 			 describe_rings(device));

@@ -97,6 +97,13 @@ static const struct vfio_user_ops function_ops = {
 	.intx_asserted = intx_asserted,
 };
 
+static const char *group_state(const struct queue_group *group)
+{
+	const struct endpoint *endpoint = container_of(group, struct endpoint, group);
+
+	return endpoint->controller ? nvmet_controller_state(endpoint->controller) : "listening";
+}
+
 static void free_endpoint(struct endpoint *endpoint)
 {
 	free((char *)endpoint->server.path);
@@ -133,6 +140,7 @@ struct endpoint *nvmf_endpoint_open(struct nvmet_subsystem *target, const char *
 	endpoint->trsvcid = string_copy(trsvcid);
 	if (!queue_group_init(&endpoint->group, endpoint->server.path, NULL, err)) {
 		endpoint->group.config = target->options.config;
+		endpoint->group.state = group_state;
 		if (!nvmf_endpoint_listen(endpoint, err))
 			return endpoint;
 		queue_group_destroy(&endpoint->group);

@@ -11,4 +11,9 @@ COMMANDS = [
         show=as_json,
     ),
     Command("metrics_stop", "Stop serving metrics."),
+    Command(
+        "metrics_get_controllers",
+        "List the controllers of every kind, each with its state and its disks.",
+        show=as_json,
+    ),
 ]
