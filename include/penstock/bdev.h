@@ -96,10 +96,17 @@ struct bdev_op_stats {
 	uint64_t ticks, min_ticks, max_ticks;
 };
 
+/* Why a request is held back, where its device is not to blame. */
+enum bdev_stall { BDEV_STALL_LIMIT, BDEV_STALL_SPACE, BDEV_STALL_COUNT };
+
 struct bdev_stats {
 	struct bdev_op_stats op[BDEV_OP_COUNT];
 	uint64_t errors;
-	uint64_t fua_count; /* requests that came with BDEV_IO_FUA */
+	uint64_t fua_count;			/* requests that came with BDEV_IO_FUA */
+	uint64_t stall_ticks[BDEV_STALL_COUNT]; /* summed over the requests */
+
+	/* Requests at this moment, so no reset changes these. */
+	uint32_t inside, stalled[BDEV_STALL_COUNT];
 };
 
 /* What a device cannot take. Zero means no limit; sizes are multiples of the block size. */
@@ -186,6 +193,9 @@ struct bdev *bdev_next(const struct bdev *previous);
 
 /* NULL after the last. The UUID is among them, unless it is the name. */
 const char *bdev_alias_at(const struct bdev *bdev, unsigned index);
+
+/* The alias by which people know it, such as pool/vm1; or NULL. It is never the UUID. */
+const char *bdev_alias(const struct bdev *bdev);
 
 /* Waits for a bdev to appear, and returns as bdev_get() does. */
 struct bdev *bdev_get_wait(const char *name, uint64_t timeout_us, struct error *err);

@@ -52,6 +52,7 @@ struct bdev_channel {
 	uint32_t background_count; /* requests inside with BDEV_IO_BACKGROUND */
 	struct bdev_io_list held;  /* arrived during a pause, or after the lease had run out */
 	struct bdev_lease lease;
+	uint64_t stalls_settled_ticks; /* `stats` has the stalls' time up to then */
 };
 
 #define ASSERT_ON_CHANNEL(channel) ASSERT_ON_REACTOR(reactor_at((channel)->owner))
@@ -144,6 +145,9 @@ void bdev_bounce(struct bdev_channel *channel, struct bdev_io *io);
 
 /* Where a channel's bounce buffers lie, for a device that must be told of memory beforehand. */
 struct iovec bdev_bounce_area(const struct bdev_channel *channel);
+
+/* For the counters: so many more requests, or fewer, are now held back on this channel. */
+void bdev_stall_count(struct bdev_channel *channel, enum bdev_stall cause, int change);
 
 /* Life cycle, in a fiber. */
 

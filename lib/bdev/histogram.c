@@ -28,11 +28,13 @@ void histogram_count(struct bdev_histogram *histogram, const struct bdev_io *io)
 	if (!(histogram->options.ops & BIT(io->op)))
 		return;
 
-	uint64_t now = env_ticks();
-	size_t bucket = histogram_bucket_of(histogram, now - MIN(io->submitted_ticks, now));
-	uint64_t *count = &histogram->counts[reactor_index() * histogram->stride + bucket];
+	uint64_t now = env_ticks(), ticks = now - MIN(io->submitted_ticks, now);
+	uint64_t *counts = &histogram->counts[reactor_index() * histogram->stride];
+	uint64_t *count = &counts[histogram_bucket_of(histogram, ticks)];
+	uint64_t *total_ticks = &counts[histogram->bucket_count];
 
 	store_once(*count, *count + 1);
+	store_once(*total_ticks, *total_ticks + ticks);
 }
 
 uint64_t histogram_sum(const struct bdev_histogram *histogram, size_t bucket)
@@ -42,6 +44,11 @@ uint64_t histogram_sum(const struct bdev_histogram *histogram, size_t bucket)
 	for (unsigned i = 0; i < reactor_count(); i++)
 		sum += load_once(histogram->counts[i * histogram->stride + bucket]);
 	return sum;
+}
+
+uint64_t histogram_total_ticks(const struct bdev_histogram *histogram)
+{
+	return histogram_sum(histogram, histogram->bucket_count);
 }
 
 static unsigned range_of_nsec(uint64_t nsec, unsigned granularity)
@@ -64,7 +71,7 @@ static struct bdev_histogram *create(const struct histogram_options *options)
 	histogram->max_range = range_of_nsec(options->max_nsec, options->granularity);
 	histogram->bucket_count = (size_t)(histogram->max_range - histogram->min_range + 1)
 				  << options->granularity;
-	histogram->stride = round_up(histogram->bucket_count, CACHE_LINE / sizeof(uint64_t));
+	histogram->stride = round_up(histogram->bucket_count + 1, CACHE_LINE / sizeof(uint64_t));
 	histogram->counts = lazy_map(counts_size(histogram));
 	if (histogram->counts)
 		return histogram;

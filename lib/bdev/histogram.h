@@ -18,7 +18,7 @@ struct bdev_histogram {
 	unsigned min_range, max_range;
 	size_t bucket_count;
 	size_t stride;	  /* between the parts of `counts` */
-	uint64_t *counts; /* by reactor, then by bucket */
+	uint64_t *counts; /* by reactor, then by bucket; after the buckets, the sum of the ticks */
 };
 
 /* The caller holds the bdev. NULL options turn it off; the same options again keep the counts. */
@@ -32,4 +32,5 @@ void histogram_destroy(struct bdev_histogram *histogram);
 void histogram_count(struct bdev_histogram *histogram, const struct bdev_io *io);
 
 uint64_t histogram_sum(const struct bdev_histogram *histogram, size_t bucket);
+uint64_t histogram_total_ticks(const struct bdev_histogram *histogram);
 size_t histogram_bucket_of(const struct bdev_histogram *histogram, uint64_t ticks);

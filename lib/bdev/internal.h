@@ -45,6 +45,9 @@ const struct bdev_io *request_parent(const struct bdev_io *io);
 /* children.c: NULL for a request that is nobody's child. */
 const struct bdev_piece *piece_of_child(const struct bdev_io *io);
 
+/* stall.c: brings the channel's `stall_ticks` up to the present. */
+void stalls_settle(struct bdev_channel *channel);
+
 /* stages.c */
 void stage_split(struct bdev_channel *channel, struct bdev_io *io); /* to the device's limits */
 bdev_piece_step stage_start_piece;
@@ -104,6 +107,7 @@ void cache_forget_guests(struct bdev *bdev); /* when it is unregistered */
 /* stats.c */
 void stats_init(struct bdev_stats *stats);
 void stats_add(struct bdev_stats *sum, const struct bdev_stats *part);
+void stats_add_channel(struct bdev_stats *sum, struct bdev_channel *channel); /* on its reactor */
 
 /* desc.c: the caller holds the bdev. */
 void descs_notify_wait(struct bdev *bdev, enum bdev_event event);

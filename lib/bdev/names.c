@@ -81,6 +81,17 @@ const char *bdev_alias_at(const struct bdev *bdev, unsigned index)
 	return name ? name->text : NULL;
 }
 
+const char *bdev_alias(const struct bdev *bdev)
+{
+	char uuid[UUID_STR_LEN];
+
+	uuid_unparse_lower(bdev->uuid, uuid);
+	for (const struct bdev_name *name = bdev->names; name; name = name->next)
+		if (name != bdev->names && strcmp(name->text, uuid) != 0)
+			return name->text;
+	return NULL;
+}
+
 int bdev_add_alias(struct bdev *bdev, const char *alias, struct error *err)
 {
 	ASSERT_CONTROL_THREAD();

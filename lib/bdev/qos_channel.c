@@ -63,6 +63,24 @@ static void pass_on_credit(struct qos_queue *queue, struct bdev_io *io)
 	request_route(queue->channel, io);
 }
 
+/*
+ * A wait counts for every bdev that the request has entered, so that a guest's disk shows a limit
+ * that lies under it. Its parent may have entered the channels of another reactor.
+ */
+static void count_waiting(const struct bdev_io *io, int change)
+{
+	for (; io; io = request_parent(io))
+		for (unsigned i = 0; i < io->depth; i++)
+			bdev_stall_count(io->path[i]->bdev->channels[reactor_index()],
+					 BDEV_STALL_LIMIT, change);
+}
+
+static struct bdev_io *take_held(struct bdev_io_list *list)
+{
+	count_waiting(list->first, -1);
+	return bdev_io_list_take(list);
+}
+
 static void release_awaited(struct qos_queue *queue)
 {
 	struct bdev_io_list all = queue->waiting, awaited = {0};
@@ -71,8 +89,8 @@ static void release_awaited(struct qos_queue *queue)
 	queue->waiting = (struct bdev_io_list){0};
 	while ((io = bdev_io_list_take(&all)))
 		bdev_io_list_append(is_awaited(io) ? &awaited : &queue->waiting, io);
-	while ((io = bdev_io_list_take(&awaited)))
-		pass_on_credit(queue, io);
+	while (awaited.first)
+		pass_on_credit(queue, take_held(&awaited));
 }
 
 static void schedule(struct qos_queue *queue)
@@ -100,7 +118,7 @@ static void take_turn(struct timer *timer)
 	for (unsigned i = 0;
 	     i < RELEASES_PER_TURN && queue->waiting.first && admit(queue, queue->waiting.first);
 	     i++)
-		request_route(queue->channel, bdev_io_list_take(&queue->waiting));
+		request_route(queue->channel, take_held(&queue->waiting));
 	if (reactor_now() >= queue->review_ticks) {
 		put_off_review(queue);
 		release_awaited(queue);
@@ -115,6 +133,7 @@ static void hold(struct qos_queue *queue, struct bdev_io *io)
 
 	if (source)
 		store_once(source->met_limit, true);
+	count_waiting(io, 1);
 	bdev_io_list_append(&queue->waiting, io);
 	if (is_first) {
 		put_off_review(queue);

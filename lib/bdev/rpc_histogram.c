@@ -27,6 +27,12 @@ static unsigned ops_named(const char *name)
 	return 0;
 }
 
+/* NULL where all are counted. */
+static const char *opc_of(const struct histogram_options *options)
+{
+	return options->ops == ALL_OPS ? NULL : op_names[__builtin_ctz(options->ops)];
+}
+
 struct enable_args {
 	const char *name, *opc;
 	json_t *identity;
@@ -182,7 +188,9 @@ static int get_borders(const void *data, json_t **result, struct error *err)
 			below += histogram_sum(histogram, bucket++);
 		json_array_append_new(counts, rpc_json_u64(below));
 	}
-	*result = json_pack("{so}", "borders_count", counts);
+	*result = json_pack("{so so ss*}", "borders_count", counts, "total_ticks",
+			    rpc_json_u64(histogram_total_ticks(histogram)), "opc",
+			    opc_of(&histogram->options));
 	return 0;
 }
 
@@ -202,8 +210,7 @@ json_t *histogram_saved_params(const struct histogram_options *options)
 	if (!options->ops)
 		return NULL;
 
-	const char *opc = options->ops == ALL_OPS ? NULL : op_names[__builtin_ctz(options->ops)];
-	json_t *params = json_pack("{sb ss*}", "enable", true, "opc", opc);
+	json_t *params = json_pack("{sb ss*}", "enable", true, "opc", opc_of(options));
 
 	put_unless_default(params, "granularity", options->granularity, DEFAULT_GRANULARITY);
 	put_unless_default(params, "min_nsec", options->min_nsec, DEFAULT_MIN_NSEC);

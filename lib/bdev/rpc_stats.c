@@ -32,6 +32,13 @@ static void put_op(json_t *object, const char *verb, const char *participle,
 	    stats->min_ticks == UINT64_MAX ? 0 : stats->min_ticks);
 }
 
+static void put_stall(json_t *object, const char *word, const struct bdev_stats *stats,
+		      enum bdev_stall cause)
+{
+	put(object, "", word, "_wait_ticks", stats->stall_ticks[cause]);
+	put(object, "num_waiting_for_", word, "", stats->stalled[cause]);
+}
+
 /* Returns `object`. */
 static json_t *put_stats(json_t *object, const struct bdev_stats *stats)
 {
@@ -43,6 +50,9 @@ static json_t *put_stats(json_t *object, const struct bdev_stats *stats)
 	put_op(object, "write_zeroes", "zeroed", &stats->op[BDEV_WRITE_ZEROES]);
 	put_op(object, "flush", NULL, &stats->op[BDEV_FLUSH]);
 	put(object, "num_", "fua", "_ops", stats->fua_count);
+	put(object, "num_", "in_flight", "", stats->inside);
+	put_stall(object, "limit", stats, BDEV_STALL_LIMIT);
+	put_stall(object, "space", stats, BDEV_STALL_SPACE);
 	/* There is no copy request, but scripts for SPDK read its counters. */
 	put_op(object, "copy", "copied", &(struct bdev_op_stats){0});
 	if (stats->errors)
@@ -123,7 +133,8 @@ static void read_channel(void *arg)
 {
 	struct channel_reading *reading = arg;
 
-	reading->stats = reading->bdev->channels[reactor_index()]->stats;
+	stats_init(&reading->stats);
+	stats_add_channel(&reading->stats, reading->bdev->channels[reactor_index()]);
 }
 
 static json_t *channel_stats_wait(struct bdev *bdev)
@@ -149,9 +160,13 @@ static json_t *bdev_stats_list_wait(const struct selection *selection, enum bdev
 		struct bdev *bdev = selection->bdevs[i];
 		struct bdev_stats stats;
 
+		fiber_share_wait();
 		bdev_stats_wait(bdev, &stats, reset);
-		json_array_append_new(list,
-				      put_stats(json_pack("{s:s}", "name", bdev->name), &stats));
+
+		json_t *names =
+			json_pack("{s:s, s:s*}", "name", bdev->name, "alias", bdev_alias(bdev));
+
+		json_array_append_new(list, put_stats(names, &stats));
 	}
 	return list;
 }

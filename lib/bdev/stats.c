@@ -1,6 +1,8 @@
 /* Reading and resetting the counters that each channel keeps for itself. */
 #include "internal.h"
 
+#include <string.h>
+
 struct reading {
 	struct bdev *bdev;
 	struct bdev_stats sum;
@@ -10,7 +12,7 @@ struct reading {
 static void reset_stats(struct bdev_stats *stats, enum bdev_stats_reset reset)
 {
 	if (reset == BDEV_STATS_RESET_ALL)
-		*stats = (struct bdev_stats){0};
+		memset(stats, 0, offsetof(struct bdev_stats, inside));
 	if (reset == BDEV_STATS_RESET_ERRORS)
 		stats->errors = 0;
 	if (reset != BDEV_STATS_RESET_ALL && reset != BDEV_STATS_RESET_EXTREMES)
@@ -23,7 +25,8 @@ static void reset_stats(struct bdev_stats *stats, enum bdev_stats_reset reset)
 
 void stats_init(struct bdev_stats *stats)
 {
-	reset_stats(stats, BDEV_STATS_RESET_ALL);
+	*stats = (struct bdev_stats){0};
+	reset_stats(stats, BDEV_STATS_RESET_EXTREMES);
 }
 
 void stats_add(struct bdev_stats *sum, const struct bdev_stats *part)
@@ -40,19 +43,26 @@ void stats_add(struct bdev_stats *sum, const struct bdev_stats *part)
 	}
 	sum->errors += part->errors;
 	sum->fua_count += part->fua_count;
+	for (enum bdev_stall cause = 0; cause < BDEV_STALL_COUNT; cause++) {
+		sum->stall_ticks[cause] += part->stall_ticks[cause];
+		sum->stalled[cause] += part->stalled[cause];
+	}
 }
 
-static void take(struct reading *reading, struct bdev_stats *stats)
+void stats_add_channel(struct bdev_stats *sum, struct bdev_channel *channel)
 {
-	stats_add(&reading->sum, stats);
-	reset_stats(stats, reading->reset);
+	stalls_settle(channel);
+	stats_add(sum, &channel->stats);
+	sum->inside += channel->gate.inside;
 }
 
 static void take_from_channel(void *arg)
 {
 	struct reading *reading = arg;
+	struct bdev_channel *channel = reading->bdev->channels[reactor_index()];
 
-	take(reading, &reading->bdev->channels[reactor_index()]->stats);
+	stats_add_channel(&reading->sum, channel);
+	reset_stats(&channel->stats, reading->reset);
 }
 
 void bdev_stats_wait(struct bdev *bdev, struct bdev_stats *stats, enum bdev_stats_reset reset)
@@ -62,7 +72,8 @@ void bdev_stats_wait(struct bdev *bdev, struct bdev_stats *stats, enum bdev_stat
 	stats_init(&reading.sum);
 	bdev_hold(bdev);
 	mutex_lock_wait(&bdev->channels_lock);
-	take(&reading, &bdev->past_stats);
+	stats_add(&reading.sum, &bdev->past_stats);
+	reset_stats(&bdev->past_stats, reset);
 	if (bdev->channels)
 		reactors_call_wait(take_from_channel, &reading);
 	mutex_unlock(&bdev->channels_lock);

@@ -10,13 +10,15 @@ import time
 from collections.abc import Sequence
 
 from penstock_rpc.client import DEFAULT_ADDRESS, Client, ClientError
+from penstock_rpc.program import exit_status
 from penstock_rpc.table import positive_number
 from penstock_rpc.text import printable_lines
 
-from .tables import Interval, Reading, Table, read
+from .readings import Reading, read
+from .tables import Interval, Table
 
 KEYS = "q quit  a all  d disks  g guests  s sort  up/down scroll"
-VIEWS = {"a": (0, 1, 2), "d": (1,), "g": (2,)}
+VIEWS = {"a": "", "d": "DISK", "g": "GUEST"}  # the first heading of the one table to show
 FIRST_INTERVAL_S = 0.2
 TIMEOUT_S = 5.0
 
@@ -54,7 +56,7 @@ class Top:
         lines = [(f"penstock-top  {self._address}", curses.A_BOLD), (KEYS, curses.A_DIM)]
         if not self._tables:
             return lines + [(line, curses.A_NORMAL) for line in ["", *self._problem.splitlines()]]
-        tables = [self._tables[index].lines(self._by_name) for index in self._view]
+        tables = [t.lines(self._by_name) for t in self._tables if self._view in ("", t.headings[0])]
         shares = share_out([len(t) - 1 for t in tables], height - len(lines) - 2 * len(tables))
         hidden = [len(table) - 1 - share for table, share in zip(tables, shares)]
         self._scroll = max(0, min(self._scroll, max(hidden)))
@@ -104,6 +106,10 @@ class Top:
 
 
 def main(words: Sequence[str]) -> int:
+    return exit_status(lambda: _run(words))
+
+
+def _run(words: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Keys: {KEYS}.")
     parser.add_argument(
         "-s", dest="socket", default=DEFAULT_ADDRESS, help="the daemon's RPC socket"

@@ -5,40 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from penstock_rpc.client import Client, Params
+from penstock_rpc.client import Params
+
+from .readings import Activity, Reading, growth
+from .states import UNTROUBLED, disk_state, guest_state, store_state
 
 NAME_WIDTH = 36  # a UUID
 BAR_WIDTH = 20
-
-
-@dataclass
-class Reading:
-    tick_rate: int
-    ticks: int
-    reactors: dict[int, Params]
-    disks: dict[str, Params]
-    queues: dict[str, dict[int, Params]]
-
-
-def read(client: Client) -> Reading:
-    iostat, reactors, controllers = client.call_batch(
-        [("bdev_get_iostat", {}), ("framework_get_reactors", {}), ("queue_get_stats", {})]
-    )
-    for disk in iostat["bdevs"]:
-        disk["errors"] = sum(disk["io_error"].values())
-    return Reading(
-        iostat["tick_rate"],
-        iostat["ticks"],
-        {reactor["lcore"]: reactor for reactor in reactors["reactors"]},
-        {disk["name"]: disk for disk in iostat["bdevs"]},
-        {each["ctrlr"]: {q["index"]: q for q in each["queues"]} for each in controllers},
-    )
-
-
-def growth(new: Params, old: Params | None, counter: str) -> int:
-    """A counter that has gone back was reset, or belongs to a new object of the same name."""
-    before = old[counter] if old else 0
-    return int(new[counter] - before if new[counter] >= before else new[counter])
+TEXT_COLUMNS = ("STATE", "DISK", "COPIES", "FROM", "TO")  # which stand to the left, like the first
 
 
 def short(number: float) -> str:
@@ -50,13 +24,29 @@ def short(number: float) -> str:
     return f"{number:.0f}T"
 
 
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.1f}{unit}"
+        count /= 1024
+    return f"{count:.1f}TiB"
+
+
 def duration(seconds: float) -> str:
     if seconds < 1e-6:
         return "<1us"
-    for unit, size in (("us", 1e-6), ("ms", 1e-3)):
-        if seconds < 999.5 * size:
-            return f"{seconds / size:.0f}{unit}"
+    for unit, length in (("us", 1e-6), ("ms", 1e-3)):
+        if seconds < 999.5 * length:
+            return f"{seconds / length:.0f}{unit}"
     return f"{seconds:.1f}s"
+
+
+def mean(seconds: float, count: int) -> str:
+    return duration(seconds / count) if count else "-"
+
+
+def bar(share: float) -> list[str]:
+    return [f"{share:.0%}", ("#" * round(share * BAR_WIDTH)).ljust(BAR_WIDTH, ".")]
 
 
 def printable(name: str) -> str:
@@ -66,17 +56,30 @@ def printable(name: str) -> str:
 
 
 @dataclass
+class Row:
+    cells: list[str]
+    load: float
+    is_troubled: bool = False
+
+
+@dataclass
 class Table:
     headings: Sequence[str]
-    rows: list[tuple[float, list[str]]]  # each with how busy it is
+    rows: list[Row]
 
     def lines(self, by_name: bool) -> list[str]:
-        """The headings, then the rows."""
-        ordered = sorted(self.rows, key=lambda row: row[1][0] if by_name else -row[0])
-        cells = [list(self.headings), *(row for _, row in ordered)]
+        """The headings, then the rows: those in trouble first, and then the busiest."""
+        ordered = sorted(
+            self.rows, key=lambda row: row.cells[0] if by_name else (not row.is_troubled, -row.load)
+        )
+        cells = [self.headings, *(row.cells for row in ordered)]
         widths = [max(6, *(len(cell) for cell in column)) for column in zip(*cells)]
+        pads = [
+            str.ljust if heading in (self.headings[0], *TEXT_COLUMNS) else str.rjust
+            for heading in self.headings
+        ]
         return [
-            " ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            " ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths)).rstrip()
             for row in cells
         ]
 
@@ -87,51 +90,95 @@ class Interval:
     def __init__(self, old: Reading, new: Reading) -> None:
         self._old, self._new = old, new
         self._seconds = max(new.ticks - old.ticks, 1) / new.tick_rate
+        self._activities = {
+            name: Activity.between(old.disks.get(name), disk, self._seconds, new.tick_rate)
+            for name, disk in new.disks.items()
+        }
 
     def tables(self) -> list[Table]:
-        reactors = [self._reactor(core) for core in self._new.reactors]
-        disks = [self._disk(name) for name in self._new.disks]
-        guests = [self._guest(name) for name in self._new.queues]
+        new = self._new
+        rates = ("READ/s", "WRITE/s", "R B/s", "W B/s", "R LAT", "W LAT", "ERRORS")
+        queues = ("QUEUES", "CORES", "REQ/s", "DEPTH", "LAT", "KICK/s", "IRQ/s")
+        others = [
+            Table(("STORE", "STATE", "USED", "", "FREE", "SIZE"), [*map(_store, new.stores)]),
+            Table(("MIRROR", "STATE", "COPIES"), [*map(_mirror, new.mirrors)]),
+            Table(("JOB", "STATE", "DONE", "", "FROM", "TO"), [*map(self._job, new.jobs)]),
+        ]
         return [
-            Table(("REACTOR", "BUSY", "", "QUEUES"), reactors),
-            Table(
-                ("DISK", "READ/s", "WRITE/s", "R B/s", "W B/s", "R LAT", "W LAT", "ERRORS"), disks
-            ),
-            Table(("GUEST", "QUEUES", "CORES", "REQ/s", "DEPTH", "KICK/s", "IRQ/s"), guests),
+            Table(("REACTOR", "BUSY", "", "QUEUES"), [*map(self._reactor, new.reactors)]),
+            *(table for table in others if table.rows),
+            Table(("DISK", "STATE", *rates), [*map(self._disk, new.disks)]),
+            Table(("GUEST", "STATE", "DISK", *queues), [*map(self._guest, new.queues)]),
         ]
 
-    def _reactor(self, core: int) -> tuple[float, list[str]]:
+    def _name(self, bdev: str) -> str:
+        return printable(self._new.disks.get(bdev, {}).get("alias", bdev))
+
+    def _reactor(self, core: int) -> Row:
         new, old = self._new.reactors[core], self._old.reactors.get(core)
         busy, idle = growth(new, old, "busy"), growth(new, old, "idle")
-        share = busy / max(busy + idle, 1)
         queues = [q for each in self._new.queues.values() for q in each.values()]
-        bar = ("#" * round(share * BAR_WIDTH)).ljust(BAR_WIDTH, ".")
         here = sum(queue.get("lcore") == core for queue in queues)
-        return -core, [f"core {core:>2}", f"{share:.0%}", bar, str(here)]
+        return Row([f"core {core:>2}", *bar(busy / max(busy + idle, 1)), str(here)], -core)
 
-    def _disk(self, name: str) -> tuple[float, list[str]]:
+    def _job(self, job: Params) -> Row:
+        share = job["bytes_done"] / max(job["bytes_total"], 1)
+        ends = [self._name(job.get(end, "-")) for end in ("src_name", "dst_name")]
+        return Row([f"{job['id']} {job['kind']}", job["state"], *bar(share), *ends], -job["id"])
+
+    def _disk(self, name: str) -> Row:
         new, old = self._new.disks[name], self._old.disks.get(name)
 
         def latency(op: str) -> str:
-            count, ticks = (
-                growth(new, old, f"num_{op}_ops"),
-                growth(new, old, f"{op}_latency_ticks"),
-            )
-            return duration(ticks / count / self._new.tick_rate) if count else "-"
+            seconds = growth(new, old, f"{op}_latency_ticks") / self._new.tick_rate
+            return mean(seconds, growth(new, old, f"num_{op}_ops"))
 
         counters = ("num_read_ops", "num_write_ops", "bytes_read", "bytes_written")
         rates = [growth(new, old, counter) / self._seconds for counter in counters]
         cells = [*map(short, rates), latency("read"), latency("write"), short(new["errors"])]
-        return rates[0] + rates[1], [printable(name), *cells]
+        state = disk_state(self._activities[name])
+        return Row([self._name(name), state, *cells], rates[0] + rates[1], state not in UNTROUBLED)
 
-    def _guest(self, name: str) -> tuple[float, list[str]]:
+    def _guest(self, name: str) -> Row:
         new, old = self._new.queues[name], self._old.queues.get(name, {})
 
         def rate(counter: str) -> float:
             return sum(growth(new[i], old.get(i), counter) for i in new) / self._seconds
 
+        controller = self._new.controllers.get(name, {"state": "-", "disks": []})
+        disks = sorted(controller["disks"], key=lambda disk: not disk["missing"])
+        served = [disk["bdev_name"] for disk in disks if not disk["missing"]]
+        activities = [self._activities[bdev] for bdev in served if bdev in self._activities]
+        state = guest_state(controller["state"], activities)
+        first = self._name(disks[0]["bdev_name"]) if disks else "-"
         cores = {queue["lcore"] for queue in new.values() if "lcore" in queue}
-        depth = sum(queue["depth"] for queue in new.values())
-        numbers = [rate("requests"), depth, rate("kicks"), rate("interrupts")]
-        where = ",".join(map(str, sorted(cores))) or "-"
-        return numbers[0], [printable(name), str(len(new)), where, *map(short, numbers)]
+        cells = [
+            printable(name),
+            state,
+            f"{first} +{len(disks) - 1}" if len(disks) > 1 else first,
+            str(len(new)),
+            ",".join(map(str, sorted(cores))) or "-",
+            short(rate("requests")),
+            short(sum(queue["depth"] for queue in new.values())),
+            mean(sum(a.latency_s for a in activities), sum(a.requests for a in activities)),
+            short(rate("kicks")),
+            short(rate("interrupts")),
+        ]
+        return Row(cells, rate("requests"), state not in UNTROUBLED)
+
+
+def _store(store: Params) -> Row:
+    total, free = store["total_data_clusters"], store["free_clusters"]
+    used = 1 - free / max(total, 1)
+    state = store_state(store)
+    sizes = [size(clusters * store["cluster_size"]) for clusters in (free, total)]
+    return Row([printable(store["name"]), state, *bar(used), *sizes], used, state not in UNTROUBLED)
+
+
+def _mirror(mirror: Params) -> Row:
+    legs = ", ".join(
+        f"{printable(leg['name'] or '-')} {leg['state'].replace('_', ' ')}"
+        for leg in mirror["base_bdevs_list"]
+    )
+    state = mirror["health"]
+    return Row([printable(mirror["name"]), state, legs], 0, state not in UNTROUBLED)

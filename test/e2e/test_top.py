@@ -1,15 +1,20 @@
 """penstock-top, in a real terminal and in a pipe."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
 from harness.blk import attach_blk
 from harness.daemon import ROOT
 from harness.load import Load
+from harness.lvol import create_store, create_volume
 from harness.serving import create_bdev, serve_blk
+from harness.survival import delay
 from harness.wait import wait_until
 
 TOP = [sys.executable, str(ROOT / "scripts/top.py")]
@@ -50,8 +55,8 @@ def test_it_follows_the_daemon_and_the_keys(daemon, terminal):
         Load(disk),
     ):
         terminal.wait_for(r"^core +\d+ +\d+% [#.]{20} +1$")
-        terminal.wait_for(r"^DISK .*\nWorking +[1-9]")
-        terminal.wait_for(r"^vm1 +1 +\d+ +[1-9]")
+        terminal.wait_for(r"^DISK .*\nWorking +(ok|slow disk) +[1-9]")
+        terminal.wait_for(r"^vm1 +(ok|slow disk) +Working +1 +\d+ +[1-9]")
 
         terminal.tmux("send-keys", "d", "s")
         terminal.wait_for(r"^1-16 of 31:\nDISK .*\nIdle00 ")
@@ -75,9 +80,83 @@ def test_in_a_pipe_it_prints_once_with_no_control_characters(daemon):
     create_bdev(daemon, "null", "Red\x1b[31m")
     command = [*TOP, "-s", str(daemon.rpc_socket), "-d", "0.01"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert re.search(r"^Red\?\[31m +0 ", done.stdout, re.MULTILINE)
+    assert re.search(r"^Red\?\[31m +idle +0 ", done.stdout, re.MULTILINE)
 
     daemon.stop()
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 1
     assert "Is the daemon running?" in done.stderr
+
+
+@pytest.mark.slow
+def test_it_tells_why_each_guest_is_slow(daemon):
+    create_store(daemon, "malloc")
+    disks = {name: create_volume(daemon, name, 2) for name in ("well", "limited", "gone", "off")}
+    disks["slow"] = delay(daemon, create_bdev(daemon, name="Old"), 30_000, 30_000)
+    for name in ("hung", "failing"):
+        disks[name] = f"EE_{create_bdev(daemon, name=name)}"
+        daemon.rpc("bdev_error_create", base_name=name)
+    sockets = {name: serve_blk(daemon, bdev, name) for name, bdev in disks.items()}
+    expected = {
+        "well": "ok",
+        "limited": "throttled",
+        "slow": "slow disk",
+        "hung": "no answer",
+        "failing": "errors",
+        "gone": "disk missing",
+        "off": "no guest",
+    }
+    with ExitStack() as stack:
+        guests = {n: stack.enter_context(attach_blk(sockets[n])) for n in disks if n != "off"}
+        daemon.rpc("bdev_set_qos_limit", name="lvs/limited", rw_ios_per_sec=1000)
+        daemon.rpc("bdev_lvol_delete", name="lvs/gone")
+        for name, kind in (("hung", "pending"), ("failing", "failure")):
+            error = {"io_type": "read", "error_type": kind, "num": 1 << 30}
+            daemon.rpc("bdev_error_inject_error", name=disks[name], **error)
+        stack.callback(daemon.rpc, "bdev_error_resume_pending", name=disks["hung"])
+        guests["hung"].submit_read(0, 512)
+
+        def tells_them_apart():
+            command = [*TOP, "-s", str(daemon.rpc_socket), "--once", "-d", "0.3"]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as top:
+                while top.poll() is None:
+                    batch = [
+                        (guests[name], guests[name].submit_read(0, 512))
+                        for name in ("well", "slow", "failing", *["limited"] * 60)
+                    ]
+                    for guest, request in batch:
+                        guest.status(request)
+                print(screen := top.stdout.read())
+            assert re.search(r"^well .* lvs/well ", screen, re.MULTILINE)
+            assert re.search(r"^lvs +ok +0% ", screen, re.MULTILINE)
+            rows = screen.partition("\nGUEST ")[2].splitlines()[1:]
+            states = {row.split()[0]: row.split(maxsplit=1)[1] for row in rows}
+            return all(states[name].startswith(state) for name, state in expected.items())
+
+        wait_until(tells_them_apart, "each guest to have its own state")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        "top.py -s {socket} --once -d 0.01",
+        "top.py --help",
+        "rpc.py -s {socket} rpc_get_methods",
+        "rpc.py --help",
+        "bench.py --help",
+        "gen_rpc_doc.py --help",
+        "check_waits.py {faulty}",
+    ],
+)
+def test_no_program_complains_when_its_reader_has_left(daemon, words):
+    faulty = daemon.dir / "faulty.c"
+    faulty.write_text("void f(void)\n{\n\tg_wait();\n}\n")
+    script, *arguments = words.format(socket=daemon.rpc_socket, faulty=faulty).split()
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        command = [sys.executable, "-E", ROOT / "scripts" / script, *arguments]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, check=False)
+    assert done.stderr == b""
+    assert done.returncode in (0, 128 + signal.SIGPIPE)  # argparse ignores the error itself
