@@ -153,7 +153,7 @@ struct bdev {
 	struct bdev_identity identity;
 
 	/* The bdev layer's, and atomic; see bdev_cache_lost(). */
-	uint64_t cache_lost_ticks, flushes_fail_until_ticks;
+	uint64_t cache_lost_ticks, flushes_fail_until_ticks, flush_failed_ticks;
 	unsigned drains; /* pauses, and calls of bdev_drain_wait(), that are under way */
 
 	/* The bdev layer's, on the control thread. */

@@ -212,7 +212,13 @@ int bdev_last_flush_wait(struct bdev *bdev, uint64_t unflushed, struct error *er
 /* From `cache_lost` in bdev_open_options, for each bdev that keeps its data on that base. */
 void bdev_pass_cache_loss(struct bdev *bdev);
 
-/* The part of that for the guests that a stop has already taken off the bdevs above this one. */
+/*
+ * For a device whose flushes have all failed since that time, and are about to succeed again: tells
+ * the users of each bdev above it that has sent none meanwhile.
+ */
+void bdev_tell_unaware_users(const struct bdev *bdev, uint64_t since_ticks);
+
+/* Tells the guests that a stop has already taken off the bdevs above this one. */
 void bdev_tell_parted_guests(const struct bdev *bdev);
 
 /* Only a module that watches for other bdevs, or has state beyond its own bdevs, needs this. */

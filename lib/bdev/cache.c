@@ -108,6 +108,14 @@ void bdev_pass_cache_loss(struct bdev *bdev)
 	}
 }
 
+void bdev_tell_unaware_users(const struct bdev *bdev, uint64_t since_ticks)
+{
+	for (struct bdev *top = bdev_next(NULL); top; top = bdev_next(top))
+		if (top != bdev && bdev_stands_on(top, bdev) &&
+		    load_once(top->flush_failed_ticks) < since_ticks)
+			bdev_pass_cache_loss(top);
+}
+
 void bdev_cache_lost(struct bdev *bdev, uint64_t unflushed, const char *why)
 {
 	ASSERT_CONTROL_THREAD();

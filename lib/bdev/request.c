@@ -53,6 +53,8 @@ static __attribute__((noinline)) void complete_with_care(struct bdev_io *io, uin
 
 		if (channel->histogram)
 			histogram_count(channel->histogram, io);
+		if (status && io->op == BDEV_FLUSH)
+			store_once(channel->bdev->flush_failed_ticks, env_ticks());
 		barrier_leave(channel, io);
 		count(channel, io, reactor_now() - io->submitted_ticks, status);
 		gate_leave(&channel->gate, 1);

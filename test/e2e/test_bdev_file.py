@@ -245,6 +245,25 @@ def test_a_failure_is_marked_before_its_flush_is_answered(filtered, daemon, imag
     assert flush_status(serve_image(daemon, image)) == Status.OK
 
 
+def test_clearing_a_failure_tells_the_guests_that_have_not_met_it(filtered):
+    daemon = filtered("aio", "fdatasync")
+    parts = daemon.rpc("bdev_split_create", base_bdev=create_bdev(daemon, "aio"), split_count=2)
+    sockets = [serve_blk(daemon, part, part) for part in parts]
+
+    def flush(disk, error=0):
+        request = disk.submit_flush()
+        daemon.next_call("fdatasync").answer(-error)
+        return disk.status(request)
+
+    with attach_blk(sockets[0]) as told, attach_blk(sockets[1]) as unaware:
+        unaware.write(0, b"x" * 512)
+        assert flush(told, errno.EIO) == Status.IOERR
+        daemon.rpc("bdev_clear_flush_failure", name=BDEV)
+        assert flush(told) == Status.OK
+        assert [flush(unaware), flush(unaware)] == [Status.IOERR, Status.OK]
+        daemon.kill()
+
+
 def test_a_failure_that_cannot_be_marked_keeps_the_lock(filtered, image):
     daemon = filtered("aio", "fdatasync", forbid=["fsetxattr", "mknodat"])
     with attach_blk(serve_image(daemon, image)) as disk:

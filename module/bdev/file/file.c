@@ -97,6 +97,8 @@ int file_clear_failure_wait(struct bdev *bdev, struct error *err)
 	struct file_disk *disk = file_disk_of(bdev);
 
 	bdev_pause_wait(bdev);
+	if (load_once(disk->sync_failed))
+		bdev_tell_unaware_users(bdev, load_once(disk->failed_ticks));
 
 	int rc = blocking_call_wait(clear_failure, disk);
 

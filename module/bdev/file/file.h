@@ -80,8 +80,9 @@ struct file_disk {
 
 	/* Atomic; see flush_failure.c. */
 	bool sync_failed;
-	bool failure_marked; /* where the next writer will find it */
-	bool failure_told;   /* a flush has been answered with it */
+	uint64_t failed_ticks; /* when that was set */
+	bool failure_marked;   /* where the next writer will find it */
+	bool failure_told;     /* a flush has been answered with it */
 	uint32_t clearing_count;
 
 	/* Shared by the reactors; see channel.c. */

@@ -12,6 +12,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/fs.h>
+#include <penstock/env.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
@@ -65,9 +66,20 @@ static bool is_marked(const struct image *image)
 	return fgetxattr(image->fd, MARK_ATTRIBUTE, NULL, 0) >= 0 || has_host_mark(image);
 }
 
+/* Returns whether that is news. */
+static bool set_failed(struct file_disk *disk)
+{
+	uint64_t ticks = env_ticks();
+	bool is_news = !__atomic_exchange_n(&disk->sync_failed, true, __ATOMIC_RELAXED);
+
+	if (is_news)
+		store_once(disk->failed_ticks, ticks);
+	return is_news;
+}
+
 void file_sync_failed(struct file_disk *disk, int status)
 {
-	if (!__atomic_exchange_n(&disk->sync_failed, true, __ATOMIC_RELAXED))
+	if (set_failed(disk))
 		log_error("bdev %s: cannot flush %s: %s; " UNTIL_CLEARED, disk->bdev.name,
 			  disk->path, strerror(-status));
 }
@@ -127,8 +139,7 @@ static void note_clearing(struct file_disk *disk)
 void file_inherit_failure(struct file_disk *disk)
 {
 	count_clearings(disk);
-	if (is_marked(&disk->image) &&
-	    !__atomic_exchange_n(&disk->sync_failed, true, __ATOMIC_RELAXED))
+	if (is_marked(&disk->image) && set_failed(disk))
 		log_error("bdev %s: an earlier writer could not flush %s; " UNTIL_CLEARED,
 			  disk->bdev.name, disk->path);
 }
