@@ -55,7 +55,7 @@ trap 'exit 143' TERM
 : "${image:=$(realpath "$build")/disk.img}"
 [[ -e $image ]] || truncate --size 1G "$image"
 
-"$build/bin/penstock" -S "$folder" -r "$folder/rpc.sock" &
+"$build/bin/penstock" --protect -S "$folder" -r "$folder/rpc.sock" &
 daemon=$!
 rpc() {
 	local reply

@@ -1,5 +1,6 @@
 """Fixtures for every test that runs the daemon."""
 
+import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -51,3 +52,22 @@ def daemon(start_daemon: Callable[..., Daemon]) -> Daemon:
 def packed(request: pytest.FixtureRequest) -> bool:
     """Runs the test once on each kind of ring."""
     return bool(request.param)
+
+
+@pytest.fixture
+def small_folder(tmp_path: Path) -> Iterator[Path]:
+    """A file system of 12 MiB, mounted in a name space that ends with the test."""
+    script = 'mount -t tmpfs -o size=12m none "$0" && echo mounted && read -r _'
+    command: list[str | Path] = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        script,
+        tmp_path,
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout
+        assert holder.stdout.readline() == b"mounted\n"
+        yield Path(f"/proc/{holder.pid}/root{tmp_path}")

@@ -2,6 +2,7 @@
 #include "flags.h"
 #include "socket_access.h"
 
+#include <penstock/guard.h>
 #include <sys/stat.h>
 
 #define DEFAULT_RPC_SOCKET "/var/tmp/spdk.sock"
@@ -9,6 +10,7 @@
 
 enum {
 	KEY_NO_RPC_SERVER = FLAG_FIRST_LONG,
+	KEY_PROTECT,
 	KEY_RPC_SCHEMA,
 	KEY_SOCKET_MODE,
 	KEY_SOCKET_OWNER,
@@ -24,6 +26,7 @@ static const struct flag table[] = {
 	{'r', "rpc-socket", "PATH", "serve JSON-RPC here (default: " DEFAULT_RPC_SOCKET ")"},
 	{KEY_NO_RPC_SERVER, "no-rpc-server", NULL, "serve no JSON-RPC"},
 	{KEY_STATE_FILE, "state-file", "FILE", "save every change here, and load it at start"},
+	{KEY_PROTECT, "protect", NULL, "refuse likely slips; let writes wait for space"},
 	{KEY_STOP_TIMEOUT, "stop-timeout", "SECONDS",
 	 "wait so long for a hung device (default: 20)"},
 	{KEY_WAIT_FOR_RPC, "wait-for-rpc", NULL, "stay in start-up until framework_start_init"},
@@ -70,6 +73,9 @@ static int apply(void *arg, int key, const char *value, struct error *err)
 		break;
 	case KEY_STATE_FILE:
 		app->state_path = value;
+		break;
+	case KEY_PROTECT:
+		guard_protects = true;
 		break;
 	case KEY_STOP_TIMEOUT:
 		return parse_stop_timeout(value, &app->stop_timeout_s, err);

@@ -31,9 +31,10 @@ enum bdev_io_flag {
 	BDEV_IO_MAY_UNMAP = 1 << 1, /* write zeroes may free the space */
 	BDEV_IO_PAUSER = 1 << 2,    /* comes from the fiber that has paused this bdev, and passes */
 	BDEV_IO_SEQUEL = 1 << 3,    /* pays a rate limit without waiting: a command's later part */
-	BDEV_IO_FOR_PARENT = 1 << 4, /* set by bdev_submit_for() */
-	BDEV_IO_BACKGROUND = 1 << 6, /* a barrier on its first bdev does not wait for it */
-	BDEV_IO_LESSEE = 1 << 7,     /* comes from the fiber that renews its lease, and passes */
+	BDEV_IO_FOR_PARENT = 1 << 4,   /* set by bdev_submit_for() */
+	BDEV_IO_AWAITS_SPACE = 1 << 5, /* comes back with -ENOSPC; see bdev_await_space() */
+	BDEV_IO_BACKGROUND = 1 << 6,   /* a barrier on its first bdev does not wait for it */
+	BDEV_IO_LESSEE = 1 << 7,       /* comes from the fiber that renews its lease, and passes */
 };
 
 struct bdev_channel;
@@ -131,6 +132,12 @@ struct bdev_identity {
 	uuid_t origin; /* where its data lies, from bdev_set_origin(); or null */
 };
 
+/* Of a bdev with no base. While two exist, they share data if these and their sizes say so. */
+struct bdev_place {
+	uuid_t medium; /* left null, it is the identity's origin */
+	uint64_t offset;
+};
+
 struct bdev {
 	/* Set by the module before bdev_register_wait(), and constant after that. */
 	const struct bdev_ops *ops;
@@ -151,6 +158,7 @@ struct bdev {
 	unsigned piece_room;	      /* bytes that each has for the module */
 	struct bdev_limits limits;
 	struct bdev_identity identity;
+	struct bdev_place place;
 
 	/* The bdev layer's, and atomic; see bdev_cache_lost(). */
 	uint64_t cache_lost_ticks, flushes_fail_until_ticks, flush_failed_ticks;
@@ -178,6 +186,7 @@ struct bdev {
 	unsigned queries; /* calls of bdev_extent_wait() that are under way */
 	struct condition queries_ended;
 	bool in_replacement;
+	bool has_twin; /* another bdev has shared its place */
 };
 
 /* Finding bdevs. The pointers are good until the next wait, or while they are held. */
@@ -218,6 +227,9 @@ static inline bool bdev_supports(const struct bdev *bdev, enum bdev_op op)
 
 /* Whether `top` is that bdev, or forwards to it, by way of any others. */
 bool bdev_stands_on(const struct bdev *top, const struct bdev *bdev);
+
+/* Looks at the size of each device under it again. What follows its base grows with that. */
+int bdev_rescan_wait(struct bdev *bdev, struct error *err);
 
 /* Using one. */
 
@@ -342,6 +354,20 @@ void bdev_submit_sequel(struct bdev_channel *channel, struct bdev_io *io);
 void bdev_submit_for(struct bdev_channel *channel, struct bdev_io *io,
 		     const struct bdev_io *parent);
 
+/*
+ * For a front end whose source has `awaits_space`. A request of its that fails for lack of space
+ * may be meant to wait for some. It is then outside the bdev, and `step` runs later on the same
+ * reactor. That starts the request afresh; but with `must_end` a drain is waiting, and it hands the
+ * request back in such a way that the guest sees no error.
+ */
+typedef void bdev_space_step(struct bdev_io *io, bool must_end);
+void bdev_await_space(const struct bdev_desc *desc, struct bdev_io *io, bdev_space_step *step);
+
+static inline bool bdev_io_awaits_space(const struct bdev_io *io, int status)
+{
+	return status == -ENOSPC && io->flags & BDEV_IO_AWAITS_SPACE;
+}
+
 /* The most bytes that one command should move, for its rate limits not to make others time out. */
 uint64_t bdev_longest_command(const struct bdev *bdev, enum bdev_op op);
 
@@ -352,7 +378,10 @@ uint64_t bdev_longest_command(const struct bdev *bdev, enum bdev_op op);
 int bdev_io_wait(struct bdev_desc *desc, enum bdev_op op, unsigned flags, void *buffer,
 		 uint64_t offset, uint64_t length);
 
-/* The same, as bdev_submit_for(). Of `parent`, only `source` and `submitted_ticks` need be set. */
+/*
+ * The same, as bdev_submit_for(). Of `parent`, only `source` and `submitted_ticks` need be set.
+ * -EAGAIN means that the parent is to wait for space.
+ */
 int bdev_io_for_wait(const struct bdev_io *parent, struct bdev_desc *desc, enum bdev_op op,
 		     unsigned flags, void *buffer, uint64_t offset, uint64_t length);
 

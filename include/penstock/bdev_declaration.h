@@ -65,7 +65,9 @@ static inline const char *bdev_declaration_base_name(const struct bdev_declarati
 /* Builds the bdevs now, if the base exists. On failure the declaration is destroyed. */
 int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_declaration_ops *ops,
 		      const char *base_name, struct error *err);
-void bdev_withdraw_wait(struct bdev_declaration *declaration);
+
+/* Fails only where a guard rail refuses. */
+int bdev_withdraw_wait(struct bdev_declaration *declaration, struct error *err);
 
 /* Those of one kind, the oldest first; NULL gives the first. */
 struct bdev_declaration *bdev_declaration_next(const struct bdev_declaration_ops *ops,

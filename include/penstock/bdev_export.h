@@ -67,6 +67,9 @@ struct bdev_export {
 int bdev_export_open_wait(const struct bdev_export_options *options, struct bdev_export **export,
 			  struct error *err);
 
+/* A guard rail (guard.h) against taking its disk from a running guest. `export` may be NULL. */
+int bdev_export_guard_close(const struct bdev_export *export, struct error *err);
+
 /* Returns when the export's requests have ended. The owner may be gone by then. */
 void bdev_export_close_and_unlock_wait(struct bdev_export *export);
 

@@ -31,6 +31,14 @@ static inline struct bdev_io *bdev_io_list_take(struct bdev_io_list *list)
 	return io;
 }
 
+/* See bdev_await_space(). */
+struct bdev_space_line {
+	struct bdev_io_list requests;
+	struct timer timer;
+	uint64_t retry_ticks;
+	bool was_refused; /* any request, since the last retry */
+};
+
 /* The bdev layer's state for one bdev on one reactor. A module reads only `bdev`. */
 struct bdev_channel {
 	void (*submit)(struct bdev_channel *channel, struct bdev_io *io);
@@ -53,6 +61,7 @@ struct bdev_channel {
 	struct bdev_io_list held;  /* arrived during a pause, or after the lease had run out */
 	struct bdev_lease lease;
 	uint64_t stalls_settled_ticks; /* `stats` has the stalls' time up to then */
+	struct bdev_space_line space_line;
 };
 
 #define ASSERT_ON_CHANNEL(channel) ASSERT_ON_REACTOR(reactor_at((channel)->owner))
@@ -75,6 +84,9 @@ struct bdev_ops {
 
 	void (*start_piece)(struct bdev_piece *piece); /* see bdev_make_pieces() */
 
+	/* On a reactor, as a guest's request fails with -ENOSPC: whether it is to wait instead. */
+	bool (*awaits_space)(struct bdev_channel *channel);
+
 	/*
 	 * The descriptors that a stacked bdev sends requests to, with NULL after the last. If one
 	 * of them comes to have a cache, by a replacement, `submit` gets flushes from then on.
@@ -93,6 +105,9 @@ struct bdev_ops {
 	/* Around the time in which any descriptor is active; see bdev_activate_wait(). */
 	int (*activate_wait)(struct bdev *bdev, struct error *err);
 	void (*deactivate_wait)(struct bdev *bdev);
+
+	/* Resizes the held bdev to its device, where that may change without a word. */
+	int (*rescan_wait)(struct bdev *bdev, struct error *err);
 
 	int (*extent_wait)(struct bdev *bdev, uint64_t offset, uint64_t *length);
 	/* See bdev_changed_wait(). `since` has the same ops and is held, but may not be open. */

@@ -17,7 +17,7 @@ struct bdev_name_args {
 		return bdev_delete_wait(((const struct bdev_name_args *)args)->name, &(ops), err); \
 	}                                                                                          \
 	RPC_METHOD(method, method##_wait, struct bdev_name_args,                                   \
-		   RPC_RUNTIME | RPC_DELETES(bdev_kind, "name"), text,                             \
+		   RPC_RUNTIME | RPC_GUARDED | RPC_DELETES(bdev_kind, "name"), text,               \
 		   RPC_REQUIRED(name, "The bdev"))
 
 /* SPDK's parameters for metadata and protection information, which no bdev has. */

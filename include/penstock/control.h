@@ -45,6 +45,10 @@ void fiber_share_wait(void);
 void *fiber_client(void);
 void fiber_set_client(void *client);
 
+/* Likewise, the call of a method that it is carrying out. */
+void *fiber_call(void);
+void fiber_set_call(void *call);
+
 #define WAIT_FOREVER UINT64_MAX
 
 /* Fibers that wait for something to change. All zeros to begin with. */

@@ -7,7 +7,8 @@
 #include <penstock/bdev.h>
 
 #define LVSTORE_DEFAULT_CLUSTER_SIZE (1 << 20)
-#define LVSTORE_NAME_SIZE 64 /* of a store or a volume, with its final zero */
+#define LVSTORE_DEFAULT_SPACE_WAIT_S 60 /* with --protect */
+#define LVSTORE_NAME_SIZE 64		/* of a store or a volume, with its final zero */
 
 struct job;
 struct lvstore;
@@ -55,6 +56,9 @@ int lvstore_destroy_wait(struct lvstore *store, struct error *err);
 int lvstore_rename_wait(struct lvstore *store, const char *name, struct error *err);
 int lvstore_grow_wait(struct lvstore *store, struct error *err); /* to the size of its base */
 
+/* For how long guests' writes wait for space: 0 for not at all, and -1 for the daemon's default. */
+int lvstore_set_space_timeout_wait(struct lvstore *store, int32_t timeout_s, struct error *err);
+
 /* Makes a store that could not write its metadata writable again, while its volumes stay in use. */
 int lvstore_revive_wait(struct lvstore *store, struct error *err);
 
@@ -67,8 +71,15 @@ int lvstore_checkpoint_wait(struct lvstore *store, struct error *err);
 const char *lvstore_name(const struct lvstore *store);
 const unsigned char *lvstore_uuid(const struct lvstore *store);
 
+enum lvstore_space {
+	LVSTORE_SPACE_OK,
+	LVSTORE_SPACE_FULL,
+	LVSTORE_SPACE_WAITING,	 /* guests' writes are, for space in the store or on its base */
+	LVSTORE_SPACE_TIMED_OUT, /* so they fail, until there is some */
+};
+
 struct lvstore_info {
-	const struct bdev *base;
+	struct bdev *base;
 	uint32_t version, block_size, cluster_size, granule_size;
 	uint64_t total_clusters;    /* for data */
 	uint64_t free_clusters;	    /* neither used nor promised to a thick volume */
@@ -77,6 +88,10 @@ struct lvstore_info {
 	uint32_t replayed_blocks, dropped_blocks; /* of the journal, when it was opened */
 	unsigned damage_count;			  /* each has been logged */
 	bool read_only;
+	enum lvstore_space space;
+	unsigned fill_warning; /* the percentage that it has warned of, or 0 */
+	uint32_t space_timeout_s;
+	uint64_t space_wait_us; /* in which some write has waited */
 };
 
 struct lvstore_info lvstore_info(const struct lvstore *store);

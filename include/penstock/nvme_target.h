@@ -69,6 +69,9 @@ bool nvmet_subsystem_is_complete(const struct nvmet_subsystem *subsystem);
 /* Appends an object for each namespace whose disk is missing. */
 void nvmet_describe_missing(const struct nvmet_subsystem *subsystem, json_t *disks);
 
+/* A guard rail (guard.h) against taking them from a running host. */
+int nvmet_guard_namespaces(const struct nvmet_subsystem *subsystem, struct error *err);
+
 /* Its controllers have been destroyed. */
 void nvmet_subsystem_destroy_wait(struct nvmet_subsystem *subsystem);
 

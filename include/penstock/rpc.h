@@ -123,6 +123,7 @@ enum rpc_flags {
 	 * many clients do not each hold a list that is half built.
 	 */
 	RPC_LISTS = 8,
+	RPC_GUARDED = 16, /* takes `force`, and --protect may refuse it; see guard.h */
 	RPC_ANYTIME = RPC_STARTUP | RPC_RUNTIME,
 	RPC_CHANGES = 4, /* may change the configuration, so its answer waits for the state file */
 };

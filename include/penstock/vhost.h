@@ -168,3 +168,6 @@ static ALWAYS_INLINE void vhost_ring_complete(struct vhost_ring *ring,
 		defer(&ring->publish);
 	virtq_complete(&ring->virtq, request, written);
 }
+
+/* In place of vhost_ring_complete(), for a drain: the request is served again when the ring is. */
+void vhost_ring_put_back(struct vhost_ring *ring, const struct virtq_request *request);

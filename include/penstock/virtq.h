@@ -88,8 +88,11 @@ struct virtq {
 	/* Why fetching has stopped, or NULL. */
 	const char *fault;
 
-	struct virtq_replay *replay; /* a predecessor's requests */
+	/* A predecessor's requests, and those that were put back: a checked, private copy. */
+	struct virtq_record *replay_slots;
+	uint16_t *replay_heads; /* the slots that head a request; the last is fetched first */
 	uint32_t replays_left;
+	bool has_put_back;    /* some of them */
 	uint16_t *next_slots; /* packed: links the slots of a request that takes several */
 	struct iovec (*medium_iovs)[VIRTQ_MEDIUM_SEGMENTS];
 	struct iovec (*long_iovs)[2 * VIRTQ_MAX_SEGMENTS]; /* with room for a slice */
@@ -136,6 +139,12 @@ unsigned virtq_slice(struct virtq *queue, const struct virtq_request *request, u
 /* Ends a request, of which `written` bytes were written. The driver learns of it on publication. */
 void virtq_complete(struct virtq *queue, struct virtq_request *request, uint32_t written);
 void virtq_publish(struct virtq *queue);
+
+/* In place of its completion: has a request fetched again, before any new one. */
+void virtq_put_back(struct virtq *queue, const struct virtq_request *request);
+
+/* With no other request out: leaves those in the ring, as if they had never been fetched. */
+void virtq_rewind(struct virtq *queue);
 
 /*
  * Whether to interrupt the driver for what has been published. A "no" holds only where `last` is

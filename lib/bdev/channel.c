@@ -63,7 +63,8 @@ static void stop(void *arg)
 	struct bdev *bdev = arg;
 	struct bdev_channel *channel = own_channel(bdev);
 
-	assert(!channel->gate.inside && !channel->held.first);
+	assert(!channel->gate.inside && !channel->held.first &&
+	       !channel->space_line.requests.first);
 	pieces_stop(channel->pieces);
 	if (bdev->ops->channel_stop)
 		bdev->ops->channel_stop(channel);
@@ -149,6 +150,7 @@ static void hold_requests(void *bdev)
 {
 	own_channel(bdev)->paused = true;
 	configure(bdev);
+	space_pause(own_channel(bdev));
 }
 
 void channel_release_held(struct bdev_channel *channel)

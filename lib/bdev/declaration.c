@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <penstock/bdev_declaration.h>
+#include <penstock/bdev_guard.h>
 #include <penstock/log.h>
 #include <string.h>
 
@@ -289,7 +290,7 @@ int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_de
 	return rc;
 }
 
-void bdev_withdraw_wait(struct bdev_declaration *declaration)
+static void withdraw_wait(struct bdev_declaration *declaration)
 {
 	bdev_declaration_lock_wait(declaration);
 	/* What guests wrote through its bdevs stays on the base. */
@@ -298,6 +299,17 @@ void bdev_withdraw_wait(struct bdev_declaration *declaration)
 	dismantle_wait(declaration);
 	retire(declaration);
 	bdev_declaration_unlock(declaration);
+}
+
+int bdev_withdraw_wait(struct bdev_declaration *declaration, struct error *err)
+{
+	const struct declared_bdev *disk;
+
+	list_for_each(disk, &declaration->bdevs, link)
+		if (bdev_guard_removal(&disk->bdev, err))
+			return -EACCES;
+	withdraw_wait(declaration);
+	return 0;
 }
 
 /* With no `ops`, of any kind. */
@@ -339,7 +351,8 @@ int bdev_declaration_delete_wait(const struct bdev_declaration_ops *ops, const c
 
 	AUTO_FREE char *own_name = string_copy(ops->only_name(declaration));
 
-	bdev_withdraw_wait(declaration);
+	if (bdev_withdraw_wait(declaration, err))
+		return err->code;
 	bdev_settings_forget(own_name, 0);
 	return 0;
 }
@@ -376,7 +389,7 @@ const char *declarations_awaited_base(const char *name)
 static void shutdown_wait(void)
 {
 	while (!list_is_empty(&declarations))
-		bdev_withdraw_wait(bdev_declaration_next(NULL, NULL));
+		withdraw_wait(bdev_declaration_next(NULL, NULL));
 }
 
 static struct bdev_module module = {.shutdown_wait = shutdown_wait};

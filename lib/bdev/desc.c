@@ -325,7 +325,7 @@ static void fiber_io_done(struct bdev_io *io, int status)
 {
 	struct fiber_io *call = container_of(io, struct fiber_io, io);
 
-	call->status = status;
+	call->status = bdev_io_awaits_space(io, status) ? -EAGAIN : status;
 	completion_signal(&call->finished);
 }
 

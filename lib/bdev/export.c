@@ -3,6 +3,7 @@
 #include "settings.h"
 
 #include <penstock/bdev_export.h>
+#include <penstock/guard.h>
 #include <penstock/log.h>
 #include <penstock/rpc.h>
 #include <string.h>
@@ -119,7 +120,9 @@ static int plug_wait(struct bdev_export *export, struct bdev *bdev, struct error
 
 	if (rc)
 		return rc;
-	if (options->active && writable)
+	if (writable && !export->has_returned)
+		rc = guard_new_writer(desc, err);
+	if (!rc && options->active && writable)
 		rc = bdev_activate_wait(desc, err);
 	if (!rc && export->may_have_lost_writes)
 		bdev_pass_cache_loss(bdev_of(desc));
@@ -220,6 +223,14 @@ int bdev_export_open_wait(const struct bdev_export_options *options, struct bdev
 		release(unwanted);
 	}
 	return rc;
+}
+
+int bdev_export_guard_close(const struct bdev_export *export, struct error *err)
+{
+	if (!export || !export->desc || !export->options.active)
+		return 0;
+	return guard_check(err, "%s, which serves %s to a running guest, would lose that disk",
+			   export->options.user, guard_name_of(bdev_of(export->desc)));
 }
 
 void bdev_export_close_and_unlock_wait(struct bdev_export *export)

@@ -48,6 +48,9 @@ const struct bdev_piece *piece_of_child(const struct bdev_io *io);
 /* stall.c: brings the channel's `stall_ticks` up to the present. */
 void stalls_settle(struct bdev_channel *channel);
 
+/* qos_channel.c: the request that this one serves, by way of any others; or else itself. */
+const struct bdev_io *request_root(const struct bdev_io *io);
+
 /* stages.c */
 void stage_split(struct bdev_channel *channel, struct bdev_io *io); /* to the device's limits */
 bdev_piece_step stage_start_piece;
@@ -104,6 +107,12 @@ void cache_settle_mark(struct bdev *bdev);
 void cache_inherit_untold_loss(struct bdev *bdev);
 void cache_forget_guests(struct bdev *bdev); /* when it is unregistered */
 
+/* space.c: for a request that is failing with -ENOSPC. Returns whether it is to wait. */
+bool space_mark_if_awaited(struct bdev_io *io);
+
+/* space.c: sends the requests that wait again, so that the pause holds them like any other. */
+void space_pause(struct bdev_channel *channel);
+
 /* stats.c */
 void stats_init(struct bdev_stats *stats);
 void stats_add(struct bdev_stats *sum, const struct bdev_stats *part);
@@ -141,6 +150,11 @@ void stack_update_above(const struct bdev *changed, bool stays_exclusive);
 
 /* registry.c: as bdev_next(), but with those that are being removed. */
 struct bdev *registry_next(const struct bdev *previous);
+
+/* guard.c: for one that is about to be registered, and for an export that has just been opened. */
+int guard_new_bdev(struct bdev *bdev, struct error *err);
+int guard_new_writer(const struct bdev_desc *desc, struct error *err);
+const char *guard_name_of(const struct bdev *bdev);
 
 /* names.c */
 int names_add_all(struct bdev *bdev, struct error *err);

@@ -34,7 +34,7 @@ static uint64_t bytes_of(const struct qos_queue *queue, const struct bdev_io *io
 	return MIN(io->length, throttle_bytes_within(&queue->account, MOST_ZEROS_US));
 }
 
-static const struct bdev_io *root_of(const struct bdev_io *io)
+const struct bdev_io *request_root(const struct bdev_io *io)
 {
 	for (const struct bdev_io *parent; (parent = request_parent(io));)
 		io = parent;
@@ -44,7 +44,7 @@ static const struct bdev_io *root_of(const struct bdev_io *io)
 /* A request inside a paused bdev is the pauser's own, or one that the pauser waits for. */
 static bool is_awaited(const struct bdev_io *io)
 {
-	const struct throttle_source *source = root_of(io)->source;
+	const struct throttle_source *source = request_root(io)->source;
 
 	for (; io; io = request_parent(io))
 		for (unsigned i = 0; i < io->depth; i++)
@@ -55,7 +55,7 @@ static bool is_awaited(const struct bdev_io *io)
 
 static void pass_on_credit(struct qos_queue *queue, struct bdev_io *io)
 {
-	const struct bdev_io *root = root_of(io);
+	const struct bdev_io *root = request_root(io);
 
 	throttle_overdraw(&queue->account, bytes_of(queue, io), reactor_now());
 	if (root->source)
@@ -128,7 +128,7 @@ static void take_turn(struct timer *timer)
 
 static void hold(struct qos_queue *queue, struct bdev_io *io)
 {
-	struct throttle_source *source = root_of(io)->source;
+	struct throttle_source *source = request_root(io)->source;
 	bool is_first = !queue->waiting.first;
 
 	if (source)

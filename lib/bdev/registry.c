@@ -3,6 +3,7 @@
 #include "settings.h"
 
 #include <inttypes.h>
+#include <penstock/bdev_guard.h>
 
 static struct list bdevs = LIST_INIT(bdevs);
 static struct condition bdev_gone;
@@ -109,6 +110,8 @@ int bdev_register_wait(struct bdev *bdev, struct error *err)
 		rc = check_limits(bdev, err);
 	if (!rc)
 		rc = names_add_all(bdev, err);
+	if (!rc && (rc = guard_new_bdev(bdev, err)))
+		names_remove_all(bdev);
 	if (rc)
 		return rc;
 	list_init(&bdev->descs);
@@ -169,6 +172,8 @@ int bdev_delete_wait(const char *name, const struct bdev_ops *ops, struct error 
 
 	if (!bdev)
 		return -ENODEV;
+	if (bdev_guard_removal(bdev, err))
+		return -EACCES;
 
 	AUTO_FREE char *own_name = string_copy(bdev->name);
 

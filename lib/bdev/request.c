@@ -62,12 +62,29 @@ static __attribute__((noinline)) void complete_with_care(struct bdev_io *io, uin
 	io->done(io, status);
 }
 
+/* One that is to wait has neither failed nor ended, so it is not counted. */
+static COLD __attribute__((noinline)) void complete_without_space(struct bdev_io *io)
+{
+	if (!space_mark_if_awaited(io)) {
+		complete_with_care(io, io->depth, -ENOSPC);
+		return;
+	}
+	for (uint32_t depth = io->depth; depth--;) {
+		barrier_leave(io->path[depth], io);
+		gate_leave(&io->path[depth]->gate, 1);
+	}
+	io->done(io, -ENOSPC);
+}
+
 void bdev_complete(struct bdev_io *io, int status)
 {
 	uint64_t ticks = reactor_now() - io->submitted_ticks;
 
 	if (unlikely(status || vouches(io) || io->flags & BDEV_IO_BACKGROUND)) {
-		complete_with_care(io, io->depth, status);
+		if (status == -ENOSPC)
+			complete_without_space(io);
+		else
+			complete_with_care(io, io->depth, status);
 		return;
 	}
 	for (uint32_t depth = io->depth; depth; depth--) {

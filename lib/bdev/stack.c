@@ -68,6 +68,20 @@ bool bdev_stands_on(const struct bdev *top, const struct bdev *bdev)
 	return distance(top, bdev) >= 0;
 }
 
+/* One that fails does not keep the others from being looked at. */
+int bdev_rescan_wait(struct bdev *bdev, struct error *err)
+{
+	int rc = 0;
+
+	bdev_hold(bdev);
+	for_each_base(base, bdev)
+		rc = bdev_rescan_wait(base->bdev, err) ?: rc;
+	if (!bdev->ref.going && bdev->ops->rescan_wait)
+		rc = bdev->ops->rescan_wait(bdev, err) ?: rc;
+	bdev_release(bdev);
+	return rc;
+}
+
 int bdev_check_new_base(const struct bdev *bdev, const struct bdev *base, struct error *err)
 {
 	if (bdev_stands_on(base, bdev))

@@ -40,7 +40,7 @@ struct context {
 struct fiber {
 	struct context context;
 	void (*run_wait)(void *arg);
-	void *arg, *client;
+	void *arg, *client, *call;
 	bool finished;
 	struct deferred resume;
 	struct timer timeout;
@@ -172,7 +172,7 @@ int fiber_spawn(void (*run_wait)(void *arg), void *arg)
 	}
 	fiber->run_wait = run_wait;
 	fiber->arg = arg;
-	fiber->client = NULL;
+	fiber->client = fiber->call = NULL;
 	fiber->finished = false;
 	list_append(&live, &fiber->link);
 	fiber_wake(fiber);
@@ -194,6 +194,16 @@ void *fiber_client(void)
 void fiber_set_client(void *client)
 {
 	fiber_self()->client = client;
+}
+
+void *fiber_call(void)
+{
+	return current ? current->call : NULL;
+}
+
+void fiber_set_call(void *call)
+{
+	fiber_self()->call = call;
 }
 
 void fiber_wake(struct fiber *fiber)

@@ -59,6 +59,7 @@ void change_end(struct change *change, int status)
 	if (!was_abandoned) {
 		if (status && is_cluster(change->record.source))
 			space_soil(mapper->store, change->record.source);
+		mapper->fullness.has_filled |= !status && is_cluster(change->record.source);
 		change_drop_claim(change);
 	}
 	pool_put(&mapper->change_pool, change);
@@ -285,10 +286,11 @@ static bool find_space(struct mapper *mapper, const struct plan *plan, bool take
 	} else if (fits || store->pending_cluster_count) {
 		bdev_io_list_append(&mapper->starved, request);
 	} else {
-		log_limited(
-			&mapper->full_log_limit, LOG_LEVEL_ERROR,
-			"volume store %s is full: a write to %s failed; delete or unmap something, or grow the store",
-			store->super.name, plan->volume->state.name);
+		if (!store_holds_writes(store))
+			log_limited(
+				&mapper->full_log_limit, LOG_LEVEL_ERROR,
+				"volume store %s is full: a write to %s failed; delete or unmap something, or grow the store",
+				store->super.name, plan->volume->state.name);
 		bdev_hop_complete(request, -ENOSPC);
 	}
 	return false;

@@ -85,6 +85,7 @@ const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct disk_channel),
 	.submit = disk_submit,
 	.start_piece = disk_start_flush,
+	.awaits_space = disk_awaits_space,
 	.base = base_at,
 	.channel_start = channel_start,
 	.activate_wait = activate_wait,

@@ -51,7 +51,9 @@ struct superblock {
 	char name[LVSTORE_NAME_SIZE];
 	char base_name[256];
 	struct journal_place journal;
-	char unused[3624];
+	uint32_t space_timeout; /* seconds for which writes wait for space, plus 1; 0 for the
+				   default */
+	char unused[3620];
 };
 
 /* Where a granule's data is: one of these, or at the same place in the cluster of that number. */

@@ -442,6 +442,13 @@ int64_t space_spare(const struct lvstore *store, uint64_t more_records, uint64_t
 /* clear.c: clears some free clusters. It takes no hold, and only one fiber runs it at a time. */
 void clear_round_wait(struct lvstore *store);
 
+/* fullness.c: from any thread. */
+
+uint32_t store_space_timeout_s(const struct lvstore *store);
+bool store_holds_writes(const struct lvstore *store);
+bool disk_awaits_space(struct bdev_channel *channel);
+void store_describe_fullness(const struct lvstore *store, struct lvstore_info *info);
+
 /* reserve.c */
 
 bool reserve_is_wanted(const struct lvstore *store);

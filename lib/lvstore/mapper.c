@@ -194,6 +194,7 @@ static void take_turn(struct deferred *turn)
 
 	if (mapper->hold == HOLD_GRANTED)
 		return;
+	fullness_review(mapper); /* before any request can take the space that has come free */
 	if (mapper->hold == HOLD_NONE || mapper->slow_change_count)
 		begin_requests(mapper);
 	batch_begin(mapper);
@@ -356,6 +357,7 @@ static void leave_reactor(void *arg)
 
 	timer_stop(&mapper->settle_timer);
 	timer_stop(&mapper->clearing_rest);
+	timer_stop(&mapper->fullness.timer);
 	defer_cancel(&mapper->turn);
 }
 

@@ -69,6 +69,19 @@ struct chore {
 	bool is_called;
 };
 
+/* The reactor's, and any thread may load the first four. */
+struct fullness {
+	enum lvstore_space state; /* never LVSTORE_SPACE_FULL */
+	unsigned warning_percent;
+	uint64_t waited_ticks;
+	uint64_t refused_ticks; /* when a write was last told to wait; any reactor stores it */
+	uint64_t began_ticks, counted_ticks;
+	bool was_full;	 /* since the wait began */
+	bool has_filled; /* a change has, since the last review */
+	struct timer timer;
+	struct log_limit log_limit;
+};
+
 enum hold { HOLD_NONE, HOLD_WANTED, HOLD_GRANTED };
 
 /* One lazy mapping. */
@@ -101,6 +114,7 @@ struct mapper {
 	struct bdev_io_list awaiting_room; /* for metadata on the base; until upkeep has tried */
 	struct bdev_io_list fenced;	   /* by a merge, or for a hold; until the next release */
 	struct log_limit full_log_limit;
+	struct fullness fullness;
 
 	struct chore chores[CHORE_COUNT];
 	struct timer settle_timer, clearing_rest;
@@ -157,6 +171,10 @@ void chores_plan(struct mapper *mapper);
 
 /* Whether clusters are on their way to being free, in the store and on its base. */
 bool chores_will_free_space(struct mapper *mapper);
+
+/* fullness.c */
+
+void fullness_review(struct mapper *mapper);
 
 /* clear.c */
 

@@ -5,6 +5,7 @@
 #include "operations.h"
 
 #include <inttypes.h>
+#include <penstock/bdev_guard.h>
 #include <penstock/job.h>
 #include <stdio.h>
 #include <string.h>
@@ -205,6 +206,8 @@ int lvol_delete_wait(struct lvol *volume, struct error *err)
 	size_t cursor = 0, child_count = 0;
 	int rc = store_check_writable(store, err) ?: disk_check_not_image(volume, err);
 
+	if (rc == 0 && lvol_bdev(volume))
+		rc = bdev_guard_users(lvol_bdev(volume), "lose that disk and its data", err);
 	if (rc < 0)
 		return rc;
 
@@ -291,6 +294,21 @@ static int resize_wait(struct lvol *volume, struct volume_record *state, struct 
 	return rc;
 }
 
+/* One that is open cannot shrink in any case. */
+static int guard_size(const struct lvol *volume, uint32_t cluster_count, struct error *err)
+{
+	const struct lvstore *store = volume->store;
+	const struct bdev *bdev = lvol_bdev(volume);
+
+	if (cluster_count >= volume->state.cluster_count || (bdev && !list_is_empty(&bdev->descs)))
+		return 0;
+	return guard_check(err,
+			   "volume %s/%s would shrink from %" PRIu64 " MiB to %" PRIu64
+			   " MiB, and lose all that lies beyond",
+			   store->super.name, volume->state.name, volume_size(volume) / MiB,
+			   ((uint64_t)cluster_count << store->cluster_shift) / MiB);
+}
+
 int lvol_resize_wait(struct lvol *volume, uint64_t size, struct error *err)
 {
 	struct volume_record state = volume->state;
@@ -298,7 +316,7 @@ int lvol_resize_wait(struct lvol *volume, uint64_t size, struct error *err)
 	if (state.flags & VOLUME_READ_ONLY)
 		return volume_refuse(volume, err, -EPERM, "is read-only; resize a clone of it");
 	return set_size(volume->store, &state, size, err)
-		       ?: change_wait(volume, resize_wait, &state, err);
+		       ?: guard_size(volume, state.cluster_count, err) ?: change_wait(volume, resize_wait, &state, err);
 }
 
 /* The bdev comes first, so that no write follows the record. */
@@ -326,6 +344,9 @@ int lvol_set_read_only_wait(struct lvol *volume, struct error *err)
 			return volume_refuse(
 				volume, err, -EBUSY,
 				"holds an open volume store, which must be able to write");
+	if (lvol_bdev(volume) && !lvol_bdev(volume)->read_only &&
+	    bdev_guard_users(lvol_bdev(volume), "never be able to write to it again", err))
+		return -EACCES;
 	state.flags |= VOLUME_READ_ONLY;
 	return change_wait(volume, freeze_wait, &state, err);
 }
@@ -340,7 +361,9 @@ static int revert_wait(struct lvol *volume, struct volume_record *state, struct 
 	int rc = disk_check_not_image(volume, err);
 
 	if (rc == 0 && bdev)
-		rc = bdev_check_may_change(bdev, err);
+		rc = bdev_check_may_change(bdev, err)
+			     ?: bdev_guard_users(bdev, "lose what was written since the snapshot",
+						 err);
 	if (rc == 0 && bdev && state->image_clusters && !volume->state.image_clusters)
 		rc = disk_take_image_wait(volume, state, err);
 	if (rc < 0 && err)

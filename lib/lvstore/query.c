@@ -23,8 +23,7 @@ struct lvstore_info lvstore_info(const struct lvstore *store)
 {
 	ASSERT_CONTROL_THREAD();
 	int64_t spare = space_spare(store, 0, load_once(store->promised_count));
-
-	return (struct lvstore_info){
+	struct lvstore_info info = {
 		.base = bdev_of(store->base),
 		.version = store->super.version,
 		.block_size = store->super.block_size,
@@ -39,6 +38,9 @@ struct lvstore_info lvstore_info(const struct lvstore *store)
 		.damage_count = store->damage_count,
 		.read_only = load_once(store->read_only),
 	};
+
+	store_describe_fullness(store, &info);
+	return info;
 }
 
 struct lvstore *lvol_store(const struct lvol *volume)

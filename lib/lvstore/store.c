@@ -3,6 +3,7 @@
 #include "internal.h"
 
 #include <inttypes.h>
+#include <penstock/bdev_guard.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -166,6 +167,8 @@ int lvstore_destroy_wait(struct lvstore *store, struct error *err)
 	for (size_t i = 0; i < store->volume_count; i++)
 		if (disk_check_not_image(store->volumes[i], err) < 0)
 			return -EBUSY;
+	if (bdev_guard_users(bdev_of(store->base), "lose that disk and its data", err))
+		return -EACCES;
 	withdraw_volumes_wait(store);
 	chores_stop_wait(store);
 	mapper_hold_wait(store);
@@ -392,6 +395,8 @@ int lvstore_create_wait(struct bdev *base, const struct lvstore_options *options
 		rc = lay_out(store, options, err);
 	if (rc == 0 && !options->force)
 		rc = check_unused_wait(store, err);
+	if (rc == 0)
+		rc = bdev_guard_overwrite_wait(store->base, BDEV_KNOWN_DATA, err);
 	if (rc == 0)
 		rc = claim_wait(store, options->force, err);
 	if (rc == 0 && !options->force) /* another daemon may have been quicker */

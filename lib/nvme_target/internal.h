@@ -53,7 +53,8 @@ struct nvmet_request {
 	struct bdev_io io;
 	struct nvmet_sq *sq;
 	uint16_t cid;
-	uint16_t nsid, next_range, range_count; /* of a deallocation */
+	uint16_t nsid, next_range, range_count; /* the last two of a deallocation */
+	uint64_t offset;			/* as submitted */
 	struct iovec short_iov[2];
 };
 
@@ -175,7 +176,7 @@ static inline uint32_t ring_distance(const struct nvmet_ring *ring, uint32_t fro
 static inline uint16_t nvmet_status_field(int status)
 {
 	bool transient = status == NVME_SUCCESS || status == NVME_ABORT_REQUESTED ||
-			 status == NVME_INTERNAL_ERROR;
+			 status == NVME_INTERNAL_ERROR || status == NVME_NAMESPACE_NOT_READY;
 
 	return status | (transient ? 0 : NVME_STATUS_DNR);
 }

@@ -29,12 +29,28 @@ static COLD void fail(struct nvmet_request *request, int error)
 	nvmet_complete(request, status);
 }
 
+/* A host repeats a command that ends so. Its buffers could not outlast a change of memory here. */
+static void retry_or_end(struct bdev_io *io, bool must_end)
+{
+	struct nvmet_request *request = container_of(io, struct nvmet_request, io);
+
+	if (must_end) {
+		nvmet_complete(request, NVME_NAMESPACE_NOT_READY);
+		return;
+	}
+	io->flags &= BDEV_IO_FUA | BDEV_IO_MAY_UNMAP;
+	io->offset = request->offset;
+	bdev_submit(bdev_channel(request->sq->cq->paths[request->nsid - 1].desc), io);
+}
+
 void nvmet_io_done(struct bdev_io *io, int status)
 {
 	struct nvmet_request *request = container_of(io, struct nvmet_request, io);
 
 	if (likely(!status))
 		nvmet_complete(request, NVME_SUCCESS);
+	else if (bdev_io_awaits_space(io, status))
+		bdev_await_space(request->sq->cq->paths[request->nsid - 1].desc, io, retry_or_end);
 	else
 		fail(request, status);
 }
@@ -51,7 +67,7 @@ static int submit(struct nvmet_request *request, const struct nvmet_path *path, 
 	}
 	io->op = op;
 	io->flags = flags;
-	io->offset = nvmet_block_offset(path, block);
+	io->offset = request->offset = nvmet_block_offset(path, block);
 	io->length = blocks << path->block_shift;
 	if (op == BDEV_UNMAP && request->next_range > 1)
 		bdev_submit_sequel(bdev_channel(path->desc), io);
@@ -95,7 +111,6 @@ static int start_dataset(struct nvmet_request *request, const struct nvme_comman
 	 */
 	iov_gather(request->io.iov, request->io.iov_count, 0, nvmet_overflow_of(request)->ranges,
 		   length);
-	request->nsid = command->nsid;
 	request->next_range = 0;
 	request->range_count = count;
 	request->io.done = deallocate_next;
@@ -117,6 +132,7 @@ static int start(struct nvmet_request *request, const struct nvme_command *comma
 
 	const struct nvmet_path *path = &cq->paths[command->nsid - 1];
 
+	request->nsid = command->nsid;
 	request->io.iov_count = 0;
 	request->io.done = nvmet_io_done;
 

@@ -177,11 +177,12 @@ static ALWAYS_INLINE bool start_plain(struct nvmet_cq *cq, struct nvmet_request 
 
 	struct bdev_io *io = &request->io;
 
+	request->nsid = command->nsid;
 	request->short_iov[0] = (struct iovec){data, length};
 	io->op = op;
 	io->flags = 0;
 	io->iov_count = 1;
-	io->offset = nvmet_block_offset(path, command->slba);
+	io->offset = request->offset = nvmet_block_offset(path, command->slba);
 	io->length = length;
 	io->iov = request->short_iov;
 	io->done = nvmet_io_done;

@@ -178,6 +178,7 @@ int nvmet_create_cq(struct nvmet_admin *admin)
 	pool_init(&cq->pool, cq->requests, sizeof(*cq->requests), ring.size);
 	list_init(&cq->sqs);
 	queue_init(&cq->queue, controller->host->group, ring.id, &nvmet_queue_ops);
+	cq->queue.source.awaits_space = true;
 	/* A doorbell comes by way of the front end and the control thread. */
 	cq->queue.spin.relays = 2;
 	/* Without a descriptor to spare, the queue is polled always. */

@@ -304,11 +304,26 @@ int nvmet_namespace_remove_wait(struct nvmet_subsystem *subsystem, uint32_t nsid
 	ref_lock_wait(&subsystem->ref);
 	if (nsid - 1 < subsystem->options.max_namespaces &&
 	    subsystem->namespaces[nsid - 1].export) {
-		remove_and_unlock_wait(subsystem, &subsystem->namespaces[nsid - 1]);
-		return 0;
+		int rc = bdev_export_guard_close(subsystem->namespaces[nsid - 1].export, err);
+
+		if (rc)
+			unlock(&subsystem->ref);
+		else
+			remove_and_unlock_wait(subsystem, &subsystem->namespaces[nsid - 1]);
+		return rc;
 	}
 	unlock(&subsystem->ref);
 	return error_set(err, -ENOENT, "it has no namespace %u", nsid);
+}
+
+int nvmet_guard_namespaces(const struct nvmet_subsystem *subsystem, struct error *err)
+{
+	const struct nvmet_namespace *namespace;
+
+	for_each_export(namespace, subsystem)
+		if (bdev_export_guard_close(namespace->export, err))
+			return -EACCES;
+	return 0;
 }
 
 /* For controllers. */

@@ -219,7 +219,7 @@ static int make_call_wait(const struct rpc_config *config, const struct call *ca
 	rpc_count_guests_disk(call->method->name, params, -1);
 	fiber_set_client(NULL);
 
-	int rc = rpc_call_wait(call->method->name, params, &result, err);
+	int rc = rpc_call_from_wait(RPC_FROM_CONFIG, call->method->name, params, &result, err);
 
 	fiber_set_client(client);
 	return rc;

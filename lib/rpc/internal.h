@@ -21,8 +21,21 @@ static inline const struct rpc_method *rpc_signature(const struct rpc_method *me
 	return method->like ? method->like : method;
 }
 
-/* rpc_call_wait(), leaving the state file alone. */
-int rpc_call_unsaved_wait(const char *name, json_t *params, json_t **result, struct error *err);
+#define RPC_FORCE "force" /* the parameter of a method with RPC_GUARDED */
+
+enum rpc_origin { RPC_FROM_CLIENT, RPC_FROM_CONFIG, RPC_FROM_STATE };
+
+/* What a fiber is doing, through fiber_call(). */
+struct rpc_call {
+	const struct rpc_method *method;
+	const json_t *params;
+	enum rpc_origin origin;
+	bool is_refused; /* by a guard rail */
+};
+
+/* As rpc_call_wait(), which is for a client. A call from the state file leaves that file alone. */
+int rpc_call_from_wait(enum rpc_origin origin, const char *name, json_t *params, json_t **result,
+		       struct error *err);
 
 /* subsystem.c */
 

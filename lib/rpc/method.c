@@ -9,6 +9,27 @@ LOG_FLAG(rpc);
 
 struct list rpc_methods = LIST_INIT(rpc_methods);
 
+static void add_force(struct rpc_method *method)
+{
+	size_t count = 0;
+
+	for (; method->params[count].name; count++)
+		if (!strcmp(method->params[count].name, RPC_FORCE))
+			return;
+
+	struct rpc_param *params = zalloc((count + 2) * sizeof(*params));
+
+	memcpy(params, method->params, count * sizeof(*params));
+	params[count] = (struct rpc_param){
+		.name = RPC_FORCE,
+		.help = "Do it even where [--protect](protect.md) would refuse",
+		.type = RPC_TYPE_BOOL,
+		.offset = method->args_size,
+	};
+	method->params = params;
+	method->args_size += sizeof(bool);
+}
+
 void rpc_method_register(struct rpc_method *method)
 {
 	struct list *place = &rpc_methods;
@@ -22,6 +43,8 @@ void rpc_method_register(struct rpc_method *method)
 	list_insert_after(place, &method->link);
 	if (method->flags & RPC_LISTS)
 		method->turn = zalloc(sizeof(*method->turn));
+	if (method->flags & RPC_GUARDED)
+		add_force(method);
 }
 
 static bool is_allowed(const struct rpc_method *method)
@@ -133,15 +156,21 @@ static void report_ignored(const struct rpc_method *method, const json_t *params
 		log_notice("%s: ignoring what only tunes SPDK: %s", method->name, names);
 }
 
-static int run_wait(const struct rpc_method *method, const void *args, json_t **result,
-		    struct error *err)
+static int run_wait(struct rpc_call *call, const void *args, json_t **result, struct error *err)
 {
 	json_auto_t *value = NULL;
+	void *outer = fiber_call();
 
 	*err = (struct error){0};
+	fiber_set_call(call);
 
-	int rc = method->run_wait ? method->run_wait(args, &value, err) : 0;
+	int rc = call->method->run_wait ? call->method->run_wait(args, &value, err) : 0;
 
+	fiber_set_call(outer);
+	if (rc && call->is_refused) {
+		error_prefix(err, "refused by --protect");
+		rc = -EACCES;
+	}
 	if (rc && !*err->message)
 		error_set(err, rc, "%s",
 			  rc == RPC_INVALID_PARAMS ? "Invalid parameters" : strerror(-rc));
@@ -151,7 +180,8 @@ static int run_wait(const struct rpc_method *method, const void *args, json_t **
 	return 0;
 }
 
-int rpc_call_unsaved_wait(const char *name, json_t *params, json_t **result, struct error *err)
+static int call_unsaved_wait(enum rpc_origin origin, const char *name, json_t *params,
+			     json_t **result, struct error *err)
 {
 	const struct rpc_method *method;
 	AUTO_FREE void *args = NULL;
@@ -171,7 +201,8 @@ int rpc_call_unsaved_wait(const char *name, json_t *params, json_t **result, str
 	activity_begin(&call, method->name, object);
 	if (turn)
 		mutex_lock_wait(turn);
-	rc = run_wait(method, args, result, err);
+	rc = run_wait(&(struct rpc_call){.method = method, .params = params, .origin = origin},
+		      args, result, err);
 	if (turn)
 		mutex_unlock(turn);
 	activity_end(&call);
@@ -179,18 +210,24 @@ int rpc_call_unsaved_wait(const char *name, json_t *params, json_t **result, str
 	return rc;
 }
 
-int rpc_call_wait(const char *name, json_t *params, json_t **result, struct error *err)
+int rpc_call_from_wait(enum rpc_origin origin, const char *name, json_t *params, json_t **result,
+		       struct error *err)
 {
 	ASSERT_CONTROL_THREAD();
 
 	const struct rpc_method *method;
 	json_auto_t *value = NULL;
 	bool changes = !find(name, &method, err) && rpc_signature(method)->flags & RPC_CHANGES;
-	int rc = rpc_call_unsaved_wait(name, params, &value, err);
+	int rc = call_unsaved_wait(origin, name, params, &value, err);
 
-	if (changes)
+	if (changes && origin != RPC_FROM_STATE)
 		rc = state_record_wait(name, params, rc, err);
 	if (!rc)
 		*result = value ? json_incref(value) : json_true();
 	return rc;
+}
+
+int rpc_call_wait(const char *name, json_t *params, json_t **result, struct error *err)
+{
+	return rpc_call_from_wait(RPC_FROM_CLIENT, name, params, result, err);
 }

@@ -134,15 +134,15 @@ static void try_call_wait(struct config_entry *entry, json_t *call)
 	json_auto_t *result = NULL, *undone = NULL;
 	struct error err;
 
-	if (check_turn(entry, call, &err) ||
-	    rpc_call_unsaved_wait(call_method(call), call_params(call), &result, &err)) {
+	if (check_turn(entry, call, &err) || rpc_call_from_wait(RPC_FROM_STATE, call_method(call),
+								call_params(call), &result, &err)) {
 		if (is_pending(entry, call))
 			note_failure(entry, call, &err);
 		return;
 	}
 	entry_drop_call(entry, call);
-	if (entry->undo && rpc_call_unsaved_wait(call_method(entry->undo), call_params(entry->undo),
-						 &undone, &err))
+	if (entry->undo && rpc_call_from_wait(RPC_FROM_STATE, call_method(entry->undo),
+					      call_params(entry->undo), &undone, &err))
 		log_error("%s: %s", call_method(entry->undo), err.message);
 	if (entry->is_awaited)
 		condition_broadcast(&retry_now);

@@ -152,6 +152,7 @@ void task_finish(struct scsi_task *task);
  */
 enum progress task_start_io(struct scsi_task *task, enum bdev_op op, unsigned flags,
 			    uint64_t offset, uint64_t length, void (*done)(struct bdev_io *, int));
+void task_await_space(struct scsi_task *task); /* and then start again */
 void task_io_done(struct bdev_io *io, int status);
 enum progress task_flush(struct scsi_task *task);
 

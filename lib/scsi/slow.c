@@ -11,7 +11,12 @@
 
 static void back_on_reactor(struct message *message)
 {
-	task_finish(container_of(message, struct scsi_task, io.hop.message));
+	struct scsi_task *task = container_of(message, struct scsi_task, io.hop.message);
+
+	if (task->status == SCSI_BUSY)
+		task_await_space(task);
+	else
+		task_finish(task);
 }
 
 /* Once the last task is posted, the LUN lasts only until this fiber next waits. */
@@ -62,7 +67,12 @@ static bool transfer_wait(struct scsi_task *task, enum bdev_op op, unsigned flag
 	int status =
 		bdev_io_for_wait(&command, lun_of(task)->desc, op, flags, buffer, offset, length);
 
-	if (status)
+	/* A comparison cannot be made again once some of its blocks may have been overwritten. */
+	if (status == -EAGAIN && flags & BDEV_IO_PAUSER && length >> lun_of(task)->block_shift > 1)
+		status = -ENOSPC;
+	if (status == -EAGAIN)
+		task->status = SCSI_BUSY;
+	else if (status)
 		fail_io(task, op, status);
 	return !status;
 }

@@ -24,10 +24,29 @@ void task_finish(struct scsi_task *task)
 	finish(task);
 }
 
+static void retry_or_end(struct bdev_io *io, bool must_end)
+{
+	struct scsi_task *task = container_of(io, struct scsi_task, io);
+
+	task->status = must_end ? SCSI_BUSY : SCSI_GOOD;
+	task->moved_bytes = 0;
+	if (must_end || command_start(task) == ENDED)
+		finish(task);
+}
+
+void task_await_space(struct scsi_task *task)
+{
+	bdev_await_space(task->channel->desc, &task->io, retry_or_end);
+}
+
 void task_io_done(struct bdev_io *io, int status)
 {
 	struct scsi_task *task = container_of(io, struct scsi_task, io);
 
+	if (unlikely(bdev_io_awaits_space(io, status))) {
+		task_await_space(task);
+		return;
+	}
 	if (unlikely(status))
 		fail_io(task, io->op, status);
 	finish(task);

@@ -90,6 +90,7 @@ void throttle_drain_wait(struct throttle_source *source, struct reactor *reactor
 	struct timeout timeout = {.timer.expired = give_up, .gate = gate, .us = timeout_us};
 	struct throttle_debt *debt = source->debt;
 
+	store_once(source->drains, source->drains + 1);
 	if (!debt->drains++)
 		store_once(debt->lends_from_ticks, env_ticks() + env_ticks_from_us(GRACE_US));
 	if (timeout_us != WAIT_FOREVER)
@@ -97,6 +98,7 @@ void throttle_drain_wait(struct throttle_source *source, struct reactor *reactor
 	gate_drain_wait(reactor, gate);
 	if (timeout_us != WAIT_FOREVER)
 		reactor_call_wait(reactor, stop_timeout, &timeout);
+	store_once(source->drains, source->drains - 1);
 	if (!--debt->drains)
 		store_once(debt->lends_from_ticks, 0);
 }

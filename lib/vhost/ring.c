@@ -174,6 +174,8 @@ void ring_stop_wait(struct vhost_ring *ring)
 	ring->started = false;
 	store_once(ring->fault, NULL);
 	close_fd(&ring->queue.kick_fd);
+	if (ring->virtq.has_put_back && !peer_is_lost(ring->peer) && !remap(ring, NULL))
+		virtq_rewind(&ring->virtq);
 	if (ring->open)
 		ring->base = virtq_base(&ring->virtq);
 

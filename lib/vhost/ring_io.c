@@ -69,6 +69,13 @@ static void end_batch(struct deferred *deferred)
 	publish(ring);
 }
 
+void vhost_ring_put_back(struct vhost_ring *ring, const struct virtq_request *request)
+{
+	virtq_put_back(&ring->virtq, request);
+	queue_wake(&ring->queue);
+	gate_leave(&ring->queue.gate, 1);
+}
+
 static COLD void report_fault(struct vhost_ring *ring)
 {
 	store_once(ring->fault, ring->virtq.fault);
@@ -178,8 +185,10 @@ static void attach(struct queue *queue)
 	log_ring(&ring->virtq);
 	ring->device->ops->attach(ring);
 	/* All at once: a stop could not tell the front end which of these were still to do. */
+	throttle_source = &queue->source;
 	while (ring->virtq.replays_left && serve_batch(ring))
 		continue;
+	throttle_source = NULL;
 }
 
 /* Whoever serves the ring next will expect kicks. */
@@ -214,6 +223,7 @@ void ring_io_init(struct vhost_ring *ring)
 {
 	ring->fetch_limit = VIRTQ_BATCH;
 	ring->serve = ring->device->ops->serve;
+	ring->queue.source.awaits_space = true;
 	ring->queue.poller.prefetch = prefetch_poll;
 	ring->publish.run = end_batch;
 	ring->spacing.timer.expired = gap_ended;

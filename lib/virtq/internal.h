@@ -65,12 +65,6 @@ struct virtq_records {
 
 _Static_assert(sizeof(struct virtq_record) == 32 && sizeof(struct virtq_records) == 64, "fixed");
 
-/* A checked, private copy of what a predecessor left. */
-struct virtq_replay {
-	struct virtq_record *slots;
-	uint16_t heads[]; /* the slots that head a request, the latest first */
-};
-
 struct virtq_used {
 	uint64_t rest; /* as in struct descriptor */
 	uint16_t index;
@@ -259,6 +253,8 @@ bool split_replay(struct virtq *queue, struct virtq_request *request);
 bool packed_replay(struct virtq *queue, struct virtq_request *request);
 void split_complete(struct virtq *queue, const struct virtq_request *request, uint32_t written);
 void packed_complete(struct virtq *queue, const struct virtq_request *request, uint32_t written);
+void split_offer(struct virtq *queue, uint16_t position, uint16_t id);
+void packed_offer(struct virtq *queue, uint16_t position, struct descriptor descriptor);
 void split_publish(struct virtq *queue);
 void packed_publish(struct virtq *queue);
 bool split_wants_interrupt(const struct virtq *queue);

@@ -148,7 +148,7 @@ unsigned packed_fetch(struct virtq *queue, struct virtq_request **requests, unsi
 
 bool packed_replay(struct virtq *queue, struct virtq_request *request)
 {
-	const struct virtq_record *slots = queue->replay->slots;
+	const struct virtq_record *slots = queue->replay_slots;
 	uint16_t slot = request->slot;
 
 	chain_begin(request);
@@ -159,6 +159,16 @@ bool packed_replay(struct virtq *queue, struct virtq_request *request)
 		request->id = packed_id_of(slots[slot].descriptor);
 	}
 	return true;
+}
+
+void packed_offer(struct virtq *queue, uint16_t position, struct descriptor descriptor)
+{
+	struct descriptor *place = place_at(queue, position);
+	uint64_t rest = descriptor.rest & ~((uint64_t)(AVAIL | USED) << 48);
+
+	store_once(place->address, descriptor.address);
+	store_release(place->rest, rest | (uint64_t)available_flags(position) << 48);
+	guest_memory_written(queue->memory, place, sizeof(*place));
 }
 
 /* The driver polls the line that these go to, so they are kept back and written in one burst. */

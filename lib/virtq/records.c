@@ -68,7 +68,7 @@ static bool was_published(const struct virtq *queue, uint64_t settled, uint64_t 
  */
 static bool take_slots(struct virtq *queue, uint16_t slot, bool *taken)
 {
-	const struct virtq_record *slots = queue->replay->slots;
+	const struct virtq_record *slots = queue->replay_slots;
 	uint16_t span = slots[slot].span;
 
 	if (!span ||
@@ -95,21 +95,22 @@ static int latest_first(const void *a, const void *b, void *slots)
 /* Lists the outstanding requests. Returns how many places they take in the ring, or -1. */
 static int gather(struct virtq *queue, uint64_t last_batch, bool *taken)
 {
-	struct virtq_replay *replay = queue->replay;
 	int places = 0;
 
-	memcpy(replay->slots, queue->records->slots, queue->size * sizeof(*replay->slots));
+	memcpy(queue->replay_slots, queue->records->slots,
+	       queue->size * sizeof(*queue->replay_slots));
 	for (uint32_t slot = 0; slot < queue->size; slot++) {
-		if (replay->slots[slot].batch <= last_batch)
+		if (queue->replay_slots[slot].batch <= last_batch)
 			continue;
 		if (!take_slots(queue, slot, taken))
 			return -1;
-		replay->heads[queue->replays_left++] = slot;
-		places += replay->slots[slot].span;
+		queue->replay_heads[queue->replays_left++] = slot;
+		places += queue->replay_slots[slot].span;
 	}
-	qsort_r(replay->heads, queue->replays_left, sizeof(uint16_t), latest_first, replay->slots);
+	qsort_r(queue->replay_heads, queue->replays_left, sizeof(uint16_t), latest_first,
+		queue->replay_slots);
 	if (queue->replays_left)
-		queue->order = replay->slots[replay->heads[0]].order + 1;
+		queue->order = queue->replay_slots[queue->replay_heads[0]].order + 1;
 	return places;
 }
 
@@ -148,7 +149,7 @@ static int take_over(struct virtq *queue, uint16_t position, bool *taken, struct
 	store_release(records->settled, settled);
 	store_release(records->intended, settled);
 	for (uint32_t i = 0; i < queue->replays_left; i++)
-		store_release(records->slots[queue->replay->heads[i]].batch, IN_FLIGHT);
+		store_release(records->slots[queue->replay_heads[i]].batch, IN_FLIGHT);
 	return 0;
 }
 
@@ -169,8 +170,6 @@ int records_open(struct virtq *queue, uint16_t position, struct error *err)
 
 	AUTO_FREE bool *taken = zalloc(queue->size);
 
-	queue->replay = zalloc(sizeof(*queue->replay) + queue->size * sizeof(uint16_t));
-	queue->replay->slots = zalloc(queue->size * sizeof(struct virtq_record));
 	return take_over(queue, position, taken, err);
 }
 

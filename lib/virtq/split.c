@@ -129,8 +129,16 @@ unsigned split_fetch(struct virtq *queue, struct virtq_request **requests, unsig
 
 bool split_replay(struct virtq *queue, struct virtq_request *request)
 {
-	request->id = queue->replay->slots[request->slot].descriptor.address;
+	request->id = queue->replay_slots[request->slot].descriptor.address;
 	return take_any(queue, request, read_descriptor(queue->areas.descriptors, request->id));
+}
+
+void split_offer(struct virtq *queue, uint16_t position, uint16_t id)
+{
+	uint16_t *entry = &avail_of(queue)->ring[position & (queue->size - 1)];
+
+	store_once(*entry, id);
+	guest_memory_written(queue->memory, entry, sizeof(*entry));
 }
 
 void split_complete(struct virtq *queue, const struct virtq_request *request, uint32_t written)

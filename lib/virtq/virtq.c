@@ -40,6 +40,8 @@ static size_t lay_out(struct virtq *queue, char *base)
 	queue->requests = carve(base, &used, size * queue->request_size);
 	queue->staged = carve(base, &used, size * sizeof(*queue->staged));
 	queue->records = carve(base, &used, virtq_records_size(size));
+	queue->replay_slots = carve(base, &used, size * sizeof(*queue->replay_slots));
+	queue->replay_heads = carve(base, &used, size * sizeof(*queue->replay_heads));
 	queue->medium_iovs = carve(base, &used, size * sizeof(*queue->medium_iovs));
 	queue->long_iovs = carve(base, &used, size * sizeof(*queue->long_iovs));
 	return used;
@@ -98,9 +100,6 @@ int virtq_start(struct virtq *queue, const struct virtq_options *options, struct
 
 void virtq_stop(struct virtq *queue)
 {
-	if (queue->replay)
-		free(queue->replay->slots);
-	free(queue->replay);
 	lazy_unmap(queue->mapping, queue->mapping_size);
 	*queue = (struct virtq){0};
 }
@@ -147,13 +146,14 @@ static COLD unsigned fetch_replays(struct virtq *queue, struct virtq_request **r
 
 	while (taken < max && queue->replays_left) {
 		struct virtq_request *request =
-			request_in(queue, queue->replay->heads[queue->replays_left - 1]);
+			request_in(queue, queue->replay_heads[queue->replays_left - 1]);
 
 		if (!(queue->packed ? packed_replay(queue, request) : split_replay(queue, request)))
 			break;
 		queue->replays_left--;
 		requests[taken++] = request;
 	}
+	queue->has_put_back &= queue->replays_left != 0;
 	return taken;
 }
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from . import syntax
@@ -93,6 +93,14 @@ def load_subsystem(client: Client, subsystem: Any) -> list[str]:
     _check_methods(client, calls, include_aliases=False)
     allowed = _methods(client, include_aliases=False, current=True)
     return _names(_send_allowed(client, calls, allowed))
+
+
+def force(subsystems: Any, methods: Container[str]) -> None:
+    """Sets `force` in each call of those methods. What is no list of subsystems is left alone."""
+    for subsystem in subsystems if isinstance(subsystems, list) else ():
+        for call in _calls_of(subsystem):
+            if call["method"] in methods:
+                call["params"] = {**(call.get("params") or {}), "force": True}
 
 
 def _calls_of(subsystem: Any) -> list[Params]:

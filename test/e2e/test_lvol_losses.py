@@ -1,10 +1,7 @@
 """A base that loses writes, fails or is full. test/tools/lvsim tries these in every order."""
 
 import contextlib
-import errno
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -19,8 +16,10 @@ from harness.lvol import (
     create_faulty_store,
     create_store,
     create_volume,
+    fill_folder,
     losing_writes,
     open_base,
+    open_pool,
     snapshot,
     store_info,
     store_tool,
@@ -207,29 +206,6 @@ def test_one_call_revives_a_store_under_its_guests(daemon):
 # A full file system.
 
 
-@pytest.fixture
-def small_folder(tmp_path):
-    """A file system of 12 MiB, mounted in a name space that ends with the test."""
-    script = 'mount -t tmpfs -o size=12m none "$0" && echo mounted && read -r _'
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        assert holder.stdout.readline() == b"mounted\n"
-        yield Path(f"/proc/{holder.pid}/root{tmp_path}")
-
-
-def fill(folder):
-    with (folder / "filler").open("ab", buffering=0) as filler, pytest.raises(OSError) as failure:
-        while True:
-            filler.write(bytes(64 * KIB))
-    assert failure.value.errno == errno.ENOSPC
-
-
-def open_pool(daemon, folder):
-    with (folder / "pool").open("ab") as pool:
-        pool.truncate(1024 * MIB)
-    daemon.rpc("bdev_aio_create", name=BDEV, filename=str(folder / "pool"), block_size=512)
-
-
 @pytest.mark.parametrize("method", ["unmap", "none"])
 @pytest.mark.parametrize("stop", [None, "stop", "kill"])
 @pytest.mark.slow
@@ -243,11 +219,11 @@ def test_a_full_file_system_fails_only_what_needs_space(daemon, small_folder, st
         for cluster in range(64):
             disk.write(cluster * MIB, SECRET)
     for _ in range(3 if stop else 0):
-        fill(small_folder)
+        fill_folder(small_folder)
         getattr(daemon, stop)()
         daemon.start()
         open_pool(daemon, small_folder)
-    fill(small_folder)
+    fill_folder(small_folder)
 
     with attached(daemon, "neighbour") as disk:
         with pytest.raises(DiskError):
@@ -275,7 +251,7 @@ def test_a_journal_that_cannot_grow_starts_again_and_room_is_used_when_it_comes(
     create_volume(daemon, "v", 64)
     with attached(daemon, "v") as disk:
         disk.write(0, b"a" * 3 * MIB)
-        fill(small_folder)
+        fill_folder(small_folder)
         before = iostat(daemon)["num_write_ops"]
         for granule in range(192):
             if granule % 64:

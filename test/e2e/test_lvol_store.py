@@ -68,11 +68,11 @@ def test_simulated_power_cuts(power_cuts):
         "after_kill",
         "operations",
         "lost_caches",
-        "failed_flushes",
+        "space_waits",
         "full_bases",
     )
     assert min(tally[what] for what in often) > power_cuts / 10
-    assert min(tally["failed_writes"], tally["revivals"]) > power_cuts / 50
+    assert min(tally["failed_flushes"], tally["failed_writes"], tally["revivals"]) > power_cuts / 50
 
 
 @pytest.mark.slow

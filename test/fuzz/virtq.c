@@ -1,7 +1,8 @@
 /*
  * Split and packed rings, and their in-flight records. The input plays a driver that offers chains,
  * sound or not, and scribbles on all that it shares; and it chooses when the device fetches,
- * completes, publishes and is killed. Each shared area is a block of its own, with red zones.
+ * completes, puts back, publishes and is killed. Each shared area is a block of its own, with red
+ * zones.
  */
 #include "support/fuzz.h"
 
@@ -177,6 +178,18 @@ static void complete(struct rig *rig)
 	*place = rig->out[--rig->out_count];
 }
 
+static void put_back(struct rig *rig)
+{
+	bool rewinds = fuzz_below(rig->input, 2);
+
+	for (unsigned keep = rewinds ? 0 : fuzz_below(rig->input, MAX_SIZE); rig->out_count > keep;)
+		virtq_put_back(&rig->queue, rig->out[--rig->out_count]);
+	if (rewinds) {
+		virtq_publish(&rig->queue);
+		virtq_rewind(&rig->queue);
+	}
+}
+
 static void start(struct rig *rig)
 {
 	struct virtq_areas areas = {rig->areas[DESCRIPTORS].iov_base, rig->areas[DRIVER].iov_base,
@@ -231,7 +244,8 @@ static void allocate(struct rig *rig)
 void fuzz_one_wait(struct fuzz_input *input)
 {
 	static void (*const steps[])(struct rig *) = {
-		offer, offer, fetch, complete, complete, notify, scribble, kill_and_restart,
+		offer,	  offer, fetch, complete, complete, notify, scribble, kill_and_restart,
+		put_back,
 	};
 	char log_bits[1] = {0};
 	struct peer_mapping log = {.data = log_bits, .size = sizeof(log_bits)};

@@ -45,3 +45,12 @@ def test_pages_that_change_in_flight_can_be_read_from_btrfs(inside, attribute, b
 
 def test_a_device_that_needs_stable_pages_gets_them(inside):
     assert inside.run("device_that_needs_stable_pages") == [True, False]
+
+
+def test_a_partition_its_disk_and_a_loop_devices_file_are_known_as_one(inside):
+    assert inside.run("twins") == [True, True, True, False]
+
+
+def test_a_store_grows_with_its_device(inside):
+    before, after = inside.run("store_on_a_device_that_grows")
+    assert after == before + 64

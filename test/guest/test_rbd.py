@@ -64,6 +64,16 @@ def test_a_guest_verifies_its_data_and_sees_resizes(ceph, daemon, boot):
         daemon.rpc("bdev_rbd_resize", name=bdev, new_size=8)
 
 
+def test_a_store_grows_with_its_image_which_gets_no_second_bdev(ceph, start_daemon):
+    daemon, image = start_daemon("--protect"), ceph.create_image("pool", 16)
+    bdev = create(daemon, image, config=options(ceph))
+    with pytest.raises(RpcError, match=f"share its data with bdev {bdev}"):
+        create(daemon, image, config=options(ceph))
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name=bdev, lvs_name="lvs")
+    ceph.rbd("resize", "--no-progress", image, "--size", "32")
+    daemon.rpc("bdev_lvol_grow_lvstore", lvs_name="lvs", must_grow=True)
+
+
 def test_a_paused_osd_holds_up_only_its_own_requests(ceph, daemon):
     image, other = ceph.create_image("paused", 8), ceph.create_image("other", 8)
     bdev = create(daemon, image, cluster_name=register(daemon, ceph))

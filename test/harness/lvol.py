@@ -1,5 +1,6 @@
 """Shorthand for tests of volume stores. The store is "lvs", on the bdev BDEV."""
 
+import errno
 import itertools
 import struct
 import subprocess
@@ -117,3 +118,20 @@ def losing_writes(path: Path) -> Iterator[None]:
     with path.open("r+b") as image:
         image.seek(data_offset)
         image.write(before[data_offset:])
+
+
+def fill_folder(folder: Path) -> None:
+    """Fills its file system with a file called "filler"."""
+    try:
+        with (folder / "filler").open("ab", buffering=0) as filler:
+            while True:
+                filler.write(bytes(64 * KIB))
+    except OSError as failure:
+        if failure.errno != errno.ENOSPC:
+            raise
+
+
+def open_pool(daemon: Daemon, folder: Path) -> None:
+    with (folder / "pool").open("ab") as pool:
+        pool.truncate(1024 * MIB)
+    daemon.rpc("bdev_aio_create", name=BDEV, filename=str(folder / "pool"), block_size=512)

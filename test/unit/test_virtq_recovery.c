@@ -18,14 +18,14 @@
 __attribute__((weak)) void __lsan_disable(void);
 __attribute__((weak)) void __lsan_enable(void);
 
-enum phase { STARTING, FETCHING, COMPLETING, PUBLISHING, PHASE_COUNT };
+enum phase { STARTING, FETCHING, COMPLETING, PUBLISHING, REWINDING, PHASE_COUNT };
 
 static struct driver *driver;
 static struct virtq queue;
 static struct virtq_request *held[VIRTQ_MAX_SIZE];
 static unsigned held_count;
 static uint64_t next_serial; /* no request before this one is fetched again by this device */
-static bool running;
+static bool running, puts_back;
 
 static sigjmp_buf crash;
 static volatile unsigned faults_left;
@@ -49,6 +49,23 @@ static void on_fault(int signal, siginfo_t *info, void *context)
 	mprotect(driver->shared + round_down(offset, page), page, PROT_READ | PROT_WRITE);
 }
 
+/* The next device may get the base alone. */
+static void put_back_and_perhaps_stop(void)
+{
+	bool stops = random_one_in(2);
+
+	for (unsigned keep = stops ? 0 : random_below(held_count + 1); held_count > keep;)
+		virtq_put_back(&queue, held[--held_count]);
+	if (!stops)
+		return;
+	phase = REWINDING;
+	virtq_rewind(&queue);
+	driver->options.base = virtq_base(&queue);
+	virtq_retire_records(&queue);
+	virtq_stop(&queue);
+	running = false;
+}
+
 static void step_device(void)
 {
 	unsigned count;
@@ -65,7 +82,7 @@ static void step_device(void)
 	while (count--) {
 		uint64_t serial = driver_check_request(driver, held[held_count++])->serial;
 
-		CHECK(serial >= next_serial);
+		CHECK(serial >= next_serial || puts_back);
 		next_serial = serial + 1;
 	}
 	phase = COMPLETING;
@@ -77,6 +94,8 @@ static void step_device(void)
 	}
 	phase = PUBLISHING;
 	virtq_publish(&queue);
+	if (puts_back && random_one_in(4))
+		put_back_and_perhaps_stop();
 }
 
 static void kill_device(void)
@@ -128,12 +147,12 @@ static void finish_wait(void)
 	driver_destroy_wait(driver);
 }
 
-static void crash_at_random(bool packed)
+static void crash_at_random(bool packed, int rounds)
 {
 	struct sigaction action = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO};
 
 	CHECK_EQ(sigaction(SIGSEGV, &action, NULL), 0);
-	for (int round = 0; round < 100; round++) {
+	for (int round = 0; round < rounds; round++) {
 		create_driver(packed);
 		for (int step = 0; step < 150; step++) {
 			for (uint64_t n = random_below(8); n && driver_offer_random(driver); n--)
@@ -149,17 +168,25 @@ static void crash_at_random(bool packed)
 		finish_wait();
 	}
 	for (enum phase each = 0; each < PHASE_COUNT; each++)
-		CHECK(crashes[each] > 0);
+		CHECK(crashes[each] > 0 || (each == REWINDING && !puts_back));
 }
 
 TEST(split_requests_complete_exactly_once_across_crashes)
 {
-	crash_at_random(false);
+	crash_at_random(false, 100);
 }
 
 TEST(packed_requests_complete_exactly_once_across_crashes)
 {
-	crash_at_random(true);
+	crash_at_random(true, 100);
+}
+
+TEST(requests_that_are_put_back_complete_exactly_once)
+{
+	puts_back = true;
+	crash_at_random(false, 30);
+	crash_at_random(true, 30);
+	puts_back = false;
 }
 
 static void leave_requests_in_flight(bool packed)

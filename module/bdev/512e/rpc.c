@@ -105,5 +105,5 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(bdev_512e_delete, delete_wait, struct bdev_name_args,
-	   RPC_RUNTIME | RPC_DELETES(emulation_kind, "name"),
+	   RPC_RUNTIME | RPC_GUARDED | RPC_DELETES(emulation_kind, "name"),
 	   "Deletes a 512e bdev. Its data stays on its base.", RPC_REQUIRED(name, "The 512e bdev"));

@@ -1,9 +1,10 @@
 /* Copying one bdev onto another, which is how a disk gets into the daemon or out of it. */
+#include <penstock/bdev_guard.h>
 #include <penstock/copier.h>
 
 static int copy_all_wait(const struct copier_options *copy, struct error *err)
 {
-	if (copy_prepare_wait(copy, err))
+	if (copy_prepare_wait(copy, err) || bdev_guard_overwrite_wait(copy->to, BDEV_ANY_DATA, err))
 		return err->code;
 	if (copy_bdev_wait(copy, COPY_HOLES_AS_ZEROS, err))
 		return error_prefix(err, "the copy is incomplete");
@@ -40,7 +41,7 @@ static int copy_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(
-	bdev_copy, copy_wait, struct copy_args, RPC_RUNTIME,
+	bdev_copy, copy_wait, struct copy_args, RPC_RUNTIME | RPC_GUARDED,
 	"Copies a whole bdev onto the start of another, as a job, and answers when the copy is durable.",
 	RPC_REQUIRED(src_name, "The bdev to read, which nobody may have open for writing"),
 	RPC_REQUIRED(dst_name,

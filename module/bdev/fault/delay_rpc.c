@@ -85,7 +85,7 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(bdev_delay_delete, delete_wait, struct bdev_name_args,
-	   RPC_RUNTIME | RPC_DELETES(delay_kind, "name"),
+	   RPC_RUNTIME | RPC_GUARDED | RPC_DELETES(delay_kind, "name"),
 	   "Deletes a delay bdev. Requests that it is delaying go on at once.",
 	   RPC_REQUIRED(name, "The delay bdev"));
 

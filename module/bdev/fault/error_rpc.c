@@ -69,7 +69,7 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(bdev_error_delete, delete_wait, struct bdev_name_args,
-	   RPC_RUNTIME | RPC_DELETES(error_kind, "name"),
+	   RPC_RUNTIME | RPC_GUARDED | RPC_DELETES(error_kind, "name"),
 	   "Deletes an error bdev. Requests that it holds go on first.",
 	   RPC_REQUIRED(name, "The error bdev"));
 

@@ -260,7 +260,8 @@ static void destroy_wait(struct bdev *bdev)
 		.open_wait = open_wait, .channel_start = file_channel_start,                  \
 		.activate_wait = activate_wait, .deactivate_wait = deactivate_wait,           \
 		.extent_wait = extent_wait, .describe = describe, .save_config = save_config, \
-		.cache_id = cache_id, .destroy_wait = destroy_wait,                           \
+		.cache_id = cache_id, .rescan_wait = file_rescan_wait,                        \
+		.destroy_wait = destroy_wait,                                                 \
 	}
 
 const struct bdev_ops file_uring_ops = FILE_OPS;
@@ -287,6 +288,8 @@ static int open_image(void *arg)
 	opening->disk->is_on_network = rc == 0 && image_is_on_network(image);
 	if (rc == 0 && !options->readonly && image_is_used_by_host(image))
 		return refuse_used(options->filename, opening->err);
+	if (rc == 0)
+		image_find_place(image, &opening->disk->bdev.place);
 	return rc;
 }
 
@@ -337,7 +340,7 @@ int file_create_wait(const struct file_options *options, const struct bdev_ops *
 	int rc = blocking_call_wait(open_image, &opening);
 
 	if (rc == 0)
-		rc = measure_wait(disk, &bdev->size, err);
+		rc = file_guard_format_wait(disk, err) ?: measure_wait(disk, &bdev->size, err);
 	if (rc == 0) {
 		describe_image(bdev, &disk->image);
 		rc = bdev_register_wait(bdev, err);

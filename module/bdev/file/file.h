@@ -59,6 +59,9 @@ int image_execute(const struct image *image, const struct bdev_io *io);
 int image_sync(const struct image *image);
 int image_extent(const struct image *image, uint64_t offset, uint64_t *length);
 
+/* place.c. It blocks too. `place` is all zeros to begin with. */
+void image_find_place(const struct image *image, struct bdev_place *place);
+
 /* lock.c. These block too. */
 
 /* Whether it is mounted, is swap, or is under another block device. */
@@ -116,6 +119,9 @@ bool image_is_on_network(const struct image *image);
 int file_check_mounted(const char *path, struct error *err); /* for a file that was on one */
 void file_note_network(const struct file_disk *disk, json_t *params);
 bool file_was_on_network(const json_t *identity);
+
+/* format.c: a guard rail (guard.h) against an image that is not raw. */
+int file_guard_format_wait(const struct file_disk *disk, struct error *err);
 
 /* flush_failure.c */
 

@@ -75,11 +75,11 @@ static bool is_remote(const json_t *params)
 		RPC_SAVED(identity, "Says that the file was on a network file system")
 
 RPC_METHOD(bdev_uring_create, uring_create_wait, struct file_options,
-	   RPC_RUNTIME | RPC_MAKES(bdev_kind, "name", .is_remote = is_remote),
+	   RPC_RUNTIME | RPC_GUARDED | RPC_MAKES(bdev_kind, "name", .is_remote = is_remote),
 	   "Creates a bdev on a file or a block device, and returns its name.", CREATE_PARAMS);
 
 RPC_METHOD(bdev_aio_create, aio_create_wait, struct file_options,
-	   RPC_RUNTIME | RPC_MAKES(bdev_kind, "name", .is_remote = is_remote),
+	   RPC_RUNTIME | RPC_GUARDED | RPC_MAKES(bdev_kind, "name", .is_remote = is_remote),
 	   "Creates the same kind of bdev as bdev_uring_create does, and returns its name.",
 	   CREATE_PARAMS,
 	   RPC_OPTIONAL(fallocate, "Has no effect: unmap and write zeroes always work"),

@@ -1,9 +1,12 @@
 /* Finding stores, and the methods on a store as a whole. Stores are on disk, so none is saved. */
 #include "lvol.h"
 
+#include <inttypes.h>
 #include <penstock/bdev_module.h>
 #include <penstock/log.h>
 #include <string.h>
+
+#define MAX_SPACE_TIMEOUT_S 86400
 
 static void report_opening(const struct lvstore *store)
 {
@@ -98,17 +101,20 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	return rc < 0 ? rc : adopt(store, args->bdev_name, result);
 }
 
-RPC_METHOD(bdev_lvol_create_lvstore, create_wait, struct create_args, RPC_RUNTIME | RPC_CHANGES,
-	   "Creates a volume store on a bdev, and returns its UUID.",
-	   RPC_REQUIRED(bdev_name, "The base bdev"), RPC_REQUIRED(lvs_name, "The store's name"),
-	   RPC_OPTIONAL(cluster_sz,
-			"The unit of allocation in bytes: a power of two, 4 KiB to 1 GiB",
-			RPC_DEFAULT(LVSTORE_DEFAULT_CLUSTER_SIZE)),
-	   RPC_OPTIONAL(clear_method,
-			"What is done on the base to space that comes free; unmap by default",
-			RPC_CHOICES("unmap", "none", "write_zeroes")),
-	   RPC_OPTIONAL(force, "Overwrite a store that is there, ours or SPDK's"),
-	   RPC_IGNORED(num_md_pages_per_cluster_ratio), RPC_IGNORED(md_page_size));
+RPC_METHOD(
+	bdev_lvol_create_lvstore, create_wait, struct create_args,
+	RPC_RUNTIME | RPC_GUARDED | RPC_CHANGES,
+	"Creates a volume store on a bdev, and returns its UUID.",
+	RPC_REQUIRED(bdev_name, "The base bdev"), RPC_REQUIRED(lvs_name, "The store's name"),
+	RPC_OPTIONAL(cluster_sz, "The unit of allocation in bytes: a power of two, 4 KiB to 1 GiB",
+		     RPC_DEFAULT(LVSTORE_DEFAULT_CLUSTER_SIZE)),
+	RPC_OPTIONAL(clear_method,
+		     "What is done on the base to space that comes free; unmap by default",
+		     RPC_CHOICES("unmap", "none", "write_zeroes")),
+	RPC_OPTIONAL(
+		force,
+		"Overwrite a store that is there, ours or SPDK's, or what [--protect](protect.md) would keep"),
+	RPC_IGNORED(num_md_pages_per_cluster_ratio), RPC_IGNORED(md_page_size));
 
 struct take_args {
 	const char *bdev_name;
@@ -169,17 +175,62 @@ static int delete_wait(const void *args, json_t **result, struct error *err)
 	return with_store_wait(args, destroy_wait, err);
 }
 
-RPC_METHOD(bdev_lvol_delete_lvstore, delete_wait, struct store_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_lvol_delete_lvstore, delete_wait, struct store_args,
+	   RPC_RUNTIME | RPC_GUARDED | RPC_CHANGES,
 	   "Destroys a volume store, with all of its volumes and their data.", STORE_PARAMS);
 
-static int grow_wait(const void *args, json_t **result, struct error *err)
+struct grow_args {
+	const char *uuid, *lvs_name;
+	bool must_grow;
+};
+
+/* Sets `idle`, and returns 0, where there was nothing to gain. */
+static int rescan_and_grow_wait(struct lvstore *store, struct error *idle, struct error *err)
 {
-	(void)result;
-	return with_store_wait(args, lvstore_grow_wait, err);
+	struct lvstore_info before = lvstore_info(store);
+	struct error unseen = {.message = "enlarge that, or the device under it, first"};
+
+	bdev_rescan_wait(before.base, &unseen);
+
+	int rc = lvstore_grow_wait(store, err);
+	struct lvstore_info after = lvstore_info(store);
+
+	if (rc == 0 && after.total_clusters == before.total_clusters)
+		error_set(idle, -ENOSPC,
+			  "volume store %s has not grown, since it fills the %" PRIu64
+			  " MiB of bdev %s already: %s",
+			  lvstore_name(store), after.base->size / MiB, after.base->name,
+			  unseen.message);
+	else if (rc == 0)
+		log_notice("volume store %s has grown from %" PRIu64 " to %" PRIu64 " clusters",
+			   lvstore_name(store), before.total_clusters, after.total_clusters);
+	return rc;
 }
 
-RPC_METHOD(bdev_lvol_grow_lvstore, grow_wait, struct store_args, RPC_RUNTIME,
-	   "Grows a volume store to the size of its base.", STORE_PARAMS);
+static int grow_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct grow_args *args = data;
+	struct error idle = {0};
+	struct lvstore *store;
+	int rc = store_get_locked_wait(args->uuid, args->lvs_name, &store, err);
+
+	(void)result;
+	if (rc < 0)
+		return rc;
+	rc = rescan_and_grow_wait(store, &idle, err);
+	lvstore_unlock(store);
+	if (idle.code && args->must_grow)
+		return error_set(err, idle.code, "%s", idle.message);
+	if (idle.code)
+		log_warning("%s", idle.message);
+	return rc;
+}
+
+RPC_METHOD(bdev_lvol_grow_lvstore, grow_wait, struct grow_args, RPC_RUNTIME,
+	   "Looks at the size of a volume store's base again, and grows the store to that.",
+	   STORE_PARAMS,
+	   RPC_OPTIONAL(must_grow,
+			"Fail where there is nothing to gain, and do not only log that"));
 
 static int revive_wait(const void *args, json_t **result, struct error *err)
 {
@@ -190,6 +241,32 @@ static int revive_wait(const void *args, json_t **result, struct error *err)
 RPC_METHOD(
 	bdev_lvol_revive_lvstore, revive_wait, struct store_args, RPC_RUNTIME,
 	"Makes a volume store that could not write its metadata writable again, under its guests.",
+	STORE_PARAMS);
+
+struct timeout_args {
+	const char *uuid, *lvs_name;
+	int32_t timeout_sec;
+};
+
+static int set_timeout_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct timeout_args *args = data;
+	struct lvstore *store;
+	int rc = store_get_locked_wait(args->uuid, args->lvs_name, &store, err);
+
+	(void)result;
+	if (rc < 0)
+		return rc;
+	rc = lvstore_set_space_timeout_wait(store, args->timeout_sec, err);
+	lvstore_unlock(store);
+	return rc;
+}
+
+RPC_METHOD(
+	bdev_lvol_set_space_timeout, set_timeout_wait, struct timeout_args, RPC_RUNTIME,
+	"Sets for how long a guest's write waits when a store has no space. The store keeps this.",
+	RPC_REQUIRED(timeout_sec, "0 fails it at once; -1 gives 60 with --protect, and 0 without",
+		     RPC_RANGE(-1, MAX_SPACE_TIMEOUT_S)),
 	STORE_PARAMS);
 
 struct rename_args {
@@ -217,16 +294,21 @@ RPC_METHOD(bdev_lvol_rename_lvstore, rename_wait, struct rename_args, RPC_RUNTIM
 
 static json_t *describe(const struct lvstore *store)
 {
+	static const char *const space_states[] = {"ok", "full", "waiting", "timed_out"};
 	struct lvstore_info info = lvstore_info(store);
 
 	return json_pack(
-		"{s:o, s:s, s:s, s:o, s:o, s:i, s:i, s:o, s:o, s:b, s:b}", "uuid",
-		rpc_json_uuid(lvstore_uuid(store)), "name", lvstore_name(store), "base_bdev",
-		info.base->name, "total_data_clusters", rpc_json_u64(info.total_clusters),
-		"free_clusters", rpc_json_u64(info.free_clusters), "block_size", info.block_size,
-		"cluster_size", info.cluster_size, "max_growable_size", rpc_json_u64(info.max_size),
+		"{s:o, s:s, s:s, s:o, s:o, s:i, s:i, s:o, s:o, s:b, s:b, s:i, s:s, s:i, s:o}",
+		"uuid", rpc_json_uuid(lvstore_uuid(store)), "name", lvstore_name(store),
+		"base_bdev", info.base->name, "total_data_clusters",
+		rpc_json_u64(info.total_clusters), "free_clusters",
+		rpc_json_u64(info.free_clusters), "block_size", info.block_size, "cluster_size",
+		info.cluster_size, "max_growable_size", rpc_json_u64(info.max_size),
 		"clusters_to_clear", rpc_json_u64(info.clusters_to_clear), "read_only",
-		info.read_only, "damaged", info.damage_count != 0);
+		info.read_only, "damaged", info.damage_count != 0, "fill_warning",
+		info.fill_warning, "space_state", space_states[info.space],
+		"space_wait_timeout_sec", info.space_timeout_s, "space_wait_us",
+		rpc_json_u64(info.space_wait_us));
 }
 
 static int list(const void *data, json_t **result, struct error *err)

@@ -191,7 +191,8 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 	return reply(store, rc, NULL, result);
 }
 
-RPC_METHOD(bdev_lvol_delete, delete_wait, struct volume_args, RPC_RUNTIME | RPC_CHANGES,
+RPC_METHOD(bdev_lvol_delete, delete_wait, struct volume_args,
+	   RPC_RUNTIME | RPC_GUARDED | RPC_CHANGES,
 	   "Deletes a volume, or a snapshot whatever its clones.", RPC_REQUIRED(name, VOLUME_HELP));
 
 static int set_read_only_wait(const void *data, json_t **result, struct error *err)
@@ -204,7 +205,7 @@ static int set_read_only_wait(const void *data, json_t **result, struct error *e
 }
 
 RPC_METHOD(bdev_lvol_set_read_only, set_read_only_wait, struct volume_args,
-	   RPC_RUNTIME | RPC_CHANGES, "Makes a volume read-only for good.",
+	   RPC_RUNTIME | RPC_GUARDED | RPC_CHANGES, "Makes a volume read-only for good.",
 	   RPC_REQUIRED(name, VOLUME_HELP));
 
 static int run_job_wait(const char *kind,
@@ -254,7 +255,7 @@ static int resize_wait(const void *data, json_t **result, struct error *err)
 	return reply(store, lvol_resize_wait(volume, args->size_in_mib * MiB, err), NULL, result);
 }
 
-RPC_METHOD(bdev_lvol_resize, resize_wait, struct volume_args, RPC_RUNTIME,
+RPC_METHOD(bdev_lvol_resize, resize_wait, struct volume_args, RPC_RUNTIME | RPC_GUARDED,
 	   "Resizes a volume. One that is open can only grow.", RPC_REQUIRED(name, VOLUME_HELP),
 	   RPC_REQUIRED(size_in_mib, SIZE_HELP, SIZE_RANGE));
 
@@ -296,7 +297,8 @@ static int revert_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(
-	bdev_lvol_revert, revert_wait, struct snapshot_args, RPC_RUNTIME | RPC_CHANGES,
+	bdev_lvol_revert, revert_wait, struct snapshot_args,
+	RPC_RUNTIME | RPC_GUARDED | RPC_CHANGES,
 	"Replaces the contents of a volume that no guest is using with a snapshot's. It keeps its UUID.",
 	RPC_REQUIRED(lvol_name, VOLUME_HELP),
 	RPC_REQUIRED(snapshot_name, "The snapshot's UUID, or store/snapshot"));

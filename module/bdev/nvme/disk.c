@@ -1,6 +1,7 @@
 /* A namespace as a bdev, and keeping a drive's bdevs in line with its namespaces. */
 #include "drive.h"
 
+#include <penstock/bdev_guard.h>
 #include <penstock/rpc.h>
 #include <stdio.h>
 #include <string.h>
@@ -337,6 +338,16 @@ int disks_scan_wait(struct drive *drive, bool first, struct error *err)
 
 	mutex_unlock(&drive->disks_lock);
 	return status;
+}
+
+int disks_guard_removal(const struct drive *drive, struct error *err)
+{
+	const struct disk *disk;
+
+	list_for_each(disk, &drive->disks, link)
+		if (bdev_guard_removal(&disk->bdev, err))
+			return -EACCES;
+	return 0;
 }
 
 void disks_remove_wait(struct drive *drive)

@@ -139,6 +139,7 @@ void disk_flush_wait(struct bdev *bdev);
 
 /* Brings the disks into line with the namespaces. After the `first` time, it logs what it skips. */
 int disks_scan_wait(struct drive *drive, bool first, struct error *err);
+int disks_guard_removal(const struct drive *drive, struct error *err); /* see guard.h */
 void disks_remove_wait(struct drive *drive);
 
 /* keeper.c */

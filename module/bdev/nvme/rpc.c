@@ -75,13 +75,15 @@ static int detach_wait(const void *data, json_t **result, struct error *err)
 		return error_set(err, -ENXIO,
 				 "NVMe controller %s is at %s %s, not where trtype and traddr say",
 				 args->name, drive->settings.trtype, drive->info->link->address);
+	if (disks_guard_removal(drive, err))
+		return err->code;
 	config_remove(&drive->config);
 	drive_detach_wait(drive);
 	return 0;
 }
 
 RPC_METHOD(bdev_nvme_detach_controller, detach_wait, struct drive_settings,
-	   RPC_RUNTIME | RPC_DELETES(drive_kind, "name"),
+	   RPC_RUNTIME | RPC_GUARDED | RPC_DELETES(drive_kind, "name"),
 	   "Removes a controller's bdevs, and shuts it down.", RPC_REQUIRED(name, "The controller"),
 	   RPC_OPTIONAL(trtype, "Detach it only if it has this transport"),
 	   RPC_OPTIONAL(traddr, "Detach it only if it has this address"), FABRIC_ADDRESS_PARAMS);

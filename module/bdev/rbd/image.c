@@ -63,6 +63,12 @@ static int resize_wait(struct image *image, handle_job *job, uint64_t size, stru
 	return rc;
 }
 
+/* Ceph tells us of a change, but perhaps not before the operator who made it does. */
+static int rescan_wait(struct bdev *bdev, struct error *err)
+{
+	return resize_wait(image_of(bdev), stat_job, 0, err);
+}
+
 static void follow_change_wait(struct message *message)
 {
 	struct image *image = container_of(message, struct image, changed.message);
@@ -159,6 +165,7 @@ static void destroy_wait(struct bdev *bdev)
 
 static const struct bdev_ops image_ops = {
 	.submit = image_submit,
+	.rescan_wait = rescan_wait,
 	.activate_wait = activate_wait,
 	.deactivate_wait = deactivate_wait,
 	.describe = describe,
@@ -254,8 +261,9 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 
 RPC_METHOD(
 	bdev_rbd_create, create_wait, struct create_args,
-	RPC_RUNTIME | RPC_MAKES(bdev_kind, "name", .needs = &cluster_kind,
-				.needs_param = "cluster_name", .is_remote = rpc_always_remote),
+	RPC_RUNTIME | RPC_GUARDED |
+		RPC_MAKES(bdev_kind, "name", .needs = &cluster_kind, .needs_param = "cluster_name",
+			  .is_remote = rpc_always_remote),
 	"Creates a bdev on a Ceph RBD image, and returns its name.",
 	RPC_OPTIONAL(name, "The new bdev's name; Ceph0, Ceph1 and so on by default"),
 	RPC_REQUIRED(pool_name, "The image's pool"), RPC_REQUIRED(rbd_name, "The image"),

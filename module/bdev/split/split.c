@@ -240,12 +240,13 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 
 	AUTO_FREE char *base_name = string_copy(bdev_declaration_base_name(split));
 
-	bdev_withdraw_wait(split);
+	if (bdev_withdraw_wait(split, err))
+		return err->code;
 	bdev_settings_forget(base_name, 'p');
 	return 0;
 }
 
 RPC_METHOD(bdev_split_delete, delete_wait, struct split_args,
-	   RPC_RUNTIME | RPC_DELETES(split_kind, "base_bdev"),
+	   RPC_RUNTIME | RPC_GUARDED | RPC_DELETES(split_kind, "base_bdev"),
 	   "Deletes the parts of a split bdev. The data stays on the base.",
 	   RPC_REQUIRED(base_bdev, "The bdev that was split"));

@@ -1,6 +1,7 @@
 /* The virtio initiator's methods, and its part of the configuration. */
 #include "initiator.h"
 
+#include <penstock/bdev_guard.h>
 #include <penstock/bdev_identity.h>
 #include <penstock/pci.h>
 #include <penstock/rpc.h>
@@ -64,6 +65,16 @@ struct detach_args {
 	const char *name;
 };
 
+static int guard_disks(const struct initiator *initiator, struct error *err)
+{
+	const struct initiator_disk *disk;
+
+	list_for_each(disk, &initiator->disks, link)
+		if (bdev_guard_removal(&disk->bdev, err))
+			return -EACCES;
+	return 0;
+}
+
 static int detach_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct detach_args *args = data;
@@ -71,6 +82,8 @@ static int detach_wait(const void *data, json_t **result, struct error *err)
 	(void)result;
 	for (struct initiator *each = initiator_next(NULL); each; each = initiator_next(each))
 		if (!strcmp(each->options.name, args->name)) {
+			if (guard_disks(each, err))
+				return err->code;
 			initiator_detach_wait(each);
 			return 0;
 		}
@@ -81,7 +94,7 @@ static int detach_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(bdev_virtio_detach_controller, detach_wait, struct detach_args,
-	   RPC_RUNTIME | RPC_DELETES(initiator_kind, "name"),
+	   RPC_RUNTIME | RPC_GUARDED | RPC_DELETES(initiator_kind, "name"),
 	   "Removes a virtio controller and its bdevs.", RPC_REQUIRED(name, "The controller"));
 
 static int get_devices_wait(const void *args, json_t **result, struct error *err)

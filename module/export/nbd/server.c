@@ -306,8 +306,9 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 
 RPC_METHOD(
 	nbd_create_export, create_wait, struct create_args,
-	RPC_RUNTIME | RPC_MAKES(export_kind, "name", .disk_param = "bdev_name", .for_guest = true,
-				.writable_param = "writable"),
+	RPC_RUNTIME | RPC_GUARDED |
+		RPC_MAKES(export_kind, "name", .disk_param = "bdev_name", .for_guest = true,
+			  .writable_param = "writable"),
 	"Serves a bdev over NBD, on a UNIX socket that only the daemon's user can open.",
 	RPC_REQUIRED(name, "The export's name, which clients ask for"),
 	RPC_REQUIRED(bdev_name, "The bdev"),

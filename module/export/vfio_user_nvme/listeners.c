@@ -69,6 +69,8 @@ static int remove_listener_wait(struct subsystem *subsystem, const void *args, j
 		AUTO_FREE char *folder = path_absolute(endpoint->traddr);
 
 		if (!strcmp(folder, wanted)) {
+			if (endpoint->controller && nvmet_guard_namespaces(subsystem->target, err))
+				return err->code;
 			nvmf_endpoint_close_wait(endpoint);
 			return 0;
 		}
@@ -89,7 +91,7 @@ SUBSYSTEM_METHOD(nvmf_subsystem_add_listener, add_listener, struct listener_args
 		 RPC_IGNORED(sock_impl), RPC_IGNORED(numa_id));
 
 SUBSYSTEM_METHOD(nvmf_subsystem_remove_listener, remove_listener_wait, struct listener_args,
-		 RPC_UNSETS(subsystem_kind, "nqn", LISTENER_PART),
+		 RPC_GUARDED | RPC_UNSETS(subsystem_kind, "nqn", LISTENER_PART),
 		 "Removes a subsystem's socket, and drops its client.", ADDRESS_PARAM);
 
 static int get_controllers(const void *data, json_t **result, struct error *err)

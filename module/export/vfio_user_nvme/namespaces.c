@@ -88,9 +88,9 @@ static int add_wait(struct subsystem *subsystem, const void *data, json_t **resu
 }
 
 SUBSYSTEM_METHOD(nvmf_subsystem_add_ns, add_wait, struct namespace_args,
-		 RPC_SETS(subsystem_kind, "nqn", .part = "namespace",
-			  .part_param = "namespace.nsid", .disk_param = "namespace.bdev_name",
-			  .for_guest = true),
+		 RPC_GUARDED | RPC_SETS(subsystem_kind, "nqn", .part = "namespace",
+					.part_param = "namespace.nsid",
+					.disk_param = "namespace.bdev_name", .for_guest = true),
 		 "Claims a bdev as a namespace of a subsystem, and returns its NSID.",
 		 RPC_REQUIRED(namespace, "An object with `bdev_name`, and perhaps `nsid`, `uuid`, "
 					 "`nguid` and `eui64`"),
@@ -106,6 +106,7 @@ static int remove_wait(struct subsystem *subsystem, const void *data, json_t **r
 }
 
 SUBSYSTEM_METHOD(nvmf_subsystem_remove_ns, remove_wait, struct namespace_args,
-		 RPC_UNSETS(subsystem_kind, "nqn", .part = "namespace", .part_param = "nsid"),
+		 RPC_GUARDED | RPC_UNSETS(subsystem_kind, "nqn", .part = "namespace",
+					  .part_param = "nsid"),
 		 "Removes a namespace, once its requests have finished. Its bdev stays.",
 		 RPC_REQUIRED(nsid, "The namespace"));

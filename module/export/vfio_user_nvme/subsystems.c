@@ -109,7 +109,9 @@ static int delete_wait(struct subsystem *subsystem, const void *args, json_t **r
 {
 	struct endpoint *endpoint;
 
-	(void)args, (void)result, (void)err;
+	(void)args, (void)result;
+	if (nvmet_guard_namespaces(subsystem->target, err))
+		return err->code;
 	list_remove(&subsystem->link);
 	config_remove(&subsystem->config);
 	ref_retire(&subsystem->ref);
@@ -120,7 +122,7 @@ static int delete_wait(struct subsystem *subsystem, const void *args, json_t **r
 }
 
 SUBSYSTEM_METHOD(nvmf_delete_subsystem, delete_wait, struct subsystem_args,
-		 RPC_DELETES(subsystem_kind, "nqn"),
+		 RPC_GUARDED | RPC_DELETES(subsystem_kind, "nqn"),
 		 "Deletes a subsystem with its sockets, and drops their clients. Its bdevs stay.");
 
 /* The parameters that would create it. */

@@ -278,8 +278,9 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(vhost_create_blk_controller, create_wait, struct create_args,
-	   RPC_RUNTIME | RPC_MAKES(blk_kind, "ctrlr", .disk_param = "dev_name", .for_guest = true,
-				   .read_only_param = "readonly"),
+	   RPC_RUNTIME | RPC_GUARDED |
+		   RPC_MAKES(blk_kind, "ctrlr", .disk_param = "dev_name", .for_guest = true,
+			     .read_only_param = "readonly"),
 	   "Serves a bdev as a virtio-blk disk, on a socket in the folder that -S sets.",
 	   RPC_REQUIRED(ctrlr, "The controller's name, and its socket's"),
 	   RPC_REQUIRED(dev_name, "The bdev"),

@@ -31,12 +31,27 @@ static ALWAYS_INLINE void finish(struct blk_request *request, uint8_t status, ui
 	vhost_ring_complete(&request->ring->ring, &request->request, filled + 1);
 }
 
+static void serve_any(struct blk_request *request);
+
+/* virtio-blk has no answer that makes a driver try again. */
+static void retry_or_end(struct bdev_io *io, bool must_end)
+{
+	struct blk_request *request = container_of(io, struct blk_request, io);
+
+	if (must_end)
+		vhost_ring_put_back(&request->ring->ring, &request->request);
+	else
+		serve_any(request);
+}
+
 static void io_done(struct bdev_io *io, int status)
 {
 	struct blk_request *request = container_of(io, struct blk_request, io);
 
 	if (likely(!status))
 		finish(request, VIRTIO_BLK_S_OK, request->request.writable_bytes - 1);
+	else if (bdev_io_awaits_space(io, status))
+		bdev_await_space(request->ring->desc, io, retry_or_end);
 	else
 		finish(request, VIRTIO_BLK_S_IOERR, 0);
 }

@@ -233,8 +233,9 @@ static int add_target_wait(const void *data, json_t **result, struct error *err)
 
 RPC_METHOD(
 	vhost_scsi_controller_add_target, add_target_wait, struct target_args,
-	RPC_RUNTIME | RPC_SETS(scsi_kind, "ctrlr", TARGET_PART, .disk_param = "bdev_name",
-			       .for_guest = true),
+	RPC_RUNTIME | RPC_GUARDED |
+		RPC_SETS(scsi_kind, "ctrlr", TARGET_PART, .disk_param = "bdev_name",
+			 .for_guest = true),
 	"Attaches a bdev as LUN 0 of a target, tells a running guest, and returns the target's number.",
 	RPC_REQUIRED(ctrlr, "The controller's name"),
 	RPC_REQUIRED(scsi_target_num, "From 0 to 255, or -1 for the first that is free"),
@@ -255,13 +256,17 @@ static int remove_target_wait(const void *data, json_t **result, struct error *e
 			"No such device: controller %s has no target %d; vhost_get_controllers lists them",
 			args->ctrlr, args->scsi_target_num);
 	}
+	if (bdev_export_guard_close(controller->targets[args->scsi_target_num], err)) {
+		vhost_device_unlock(&controller->device);
+		return err->code;
+	}
 	target_remove_and_unlock_wait(controller, args->scsi_target_num);
 	return 0;
 }
 
 RPC_METHOD(
 	vhost_scsi_controller_remove_target, remove_target_wait, struct target_args,
-	RPC_RUNTIME | RPC_UNSETS(scsi_kind, "ctrlr", TARGET_PART),
+	RPC_RUNTIME | RPC_GUARDED | RPC_UNSETS(scsi_kind, "ctrlr", TARGET_PART),
 	"Detaches a target, tells a running guest, and returns when the target's commands have ended.",
 	RPC_REQUIRED(ctrlr, "The controller's name"),
 	RPC_REQUIRED(scsi_target_num, "The target's number", RPC_RANGE(0, MAX_TARGETS - 1)));

@@ -1,6 +1,6 @@
 """Bdevs with 512-byte sectors on a base with larger blocks."""
 
-from penstock_rpc.table import Command, arg, as_text
+from penstock_rpc.table import Command, arg, as_text, force
 
 COMMANDS = [
     Command(
@@ -10,5 +10,10 @@ COMMANDS = [
         arg("name", "the new bdev's name"),
         show=as_text,
     ),
-    Command("bdev_512e_delete", "Delete a 512e bdev.", arg("name", "the 512e bdev")),
+    Command(
+        "bdev_512e_delete",
+        "Delete a 512e bdev.",
+        arg("name", "the 512e bdev"),
+        force("even while a controller serves it"),
+    ),
 ]

@@ -1,6 +1,6 @@
 """Bdevs that inject errors or add latency."""
 
-from penstock_rpc.table import Command, arg, as_text, opt
+from penstock_rpc.table import Command, arg, as_text, force, opt
 
 ERROR_BDEV = arg("name", "the error bdev")
 
@@ -13,7 +13,12 @@ COMMANDS = [
         opt("--uuid", "the new bdev's UUID"),
         show=as_text,
     ),
-    Command("bdev_error_delete", "Delete an error bdev.", ERROR_BDEV),
+    Command(
+        "bdev_error_delete",
+        "Delete an error bdev.",
+        ERROR_BDEV,
+        force("even while a controller serves it"),
+    ),
     Command(
         "bdev_error_inject_error",
         "Fail, hold or corrupt the next requests of a type.",
@@ -56,7 +61,12 @@ COMMANDS = [
         ),
         show=as_text,
     ),
-    Command("bdev_delay_delete", "Delete a delay bdev.", arg("name", "the delay bdev")),
+    Command(
+        "bdev_delay_delete",
+        "Delete a delay bdev.",
+        arg("name", "the delay bdev"),
+        force("even while a controller serves it"),
+    ),
     Command(
         "bdev_delay_update_latency",
         "Change one of a delay bdev's latencies.",

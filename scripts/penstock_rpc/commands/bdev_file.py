@@ -8,6 +8,7 @@ from penstock_rpc.table import (
     as_text,
     byte_count,
     flag,
+    force,
 )
 
 
@@ -27,10 +28,16 @@ def _commands(prefix: str, *options: Argument) -> list[Command]:
             UUID,
             flag("-r --readonly", "open the file for reading only"),
             *options,
+            force("even on another bdev's file, or on an image that is not raw"),
             show=as_text,
         ),
         Command(f"{prefix}_rescan", "Follow a change in the file's size.", NAME, show=as_text),
-        Command(f"{prefix}_delete", "Delete a file bdev. The file stays.", NAME),
+        Command(
+            f"{prefix}_delete",
+            "Delete a file bdev. The file stays.",
+            NAME,
+            force("even while a controller serves it"),
+        ),
     ]
 
 

@@ -1,6 +1,6 @@
 """Copying one bdev onto another, and the jobs that such long commands begin."""
 
-from penstock_rpc.table import JOB_RATE, Command, arg, as_json, mebibytes
+from penstock_rpc.table import JOB_RATE, Command, arg, as_json, force, mebibytes
 
 JOB = arg("id", "the job's id", int)
 
@@ -11,6 +11,7 @@ COMMANDS = [
         arg("src_name", "the bdev to read"),
         arg("dst_name", "the bdev to overwrite"),
         JOB_RATE,
+        force("even over data"),
         is_job=True,
     ),
     Command(

@@ -12,6 +12,7 @@ from penstock_rpc.table import (
     as_words,
     byte_count,
     flag,
+    force,
     mebibytes,
     opt,
 )
@@ -39,7 +40,7 @@ COMMANDS = [
         arg("lvs_name", "the store's name"),
         opt("-c --cluster-sz", "the unit of allocation in bytes (default: 1 MiB)", byte_count),
         opt("--clear-method", "for space that comes free: unmap (default), none or write_zeroes"),
-        flag("--force", "overwrite a store that is there, ours or SPDK's"),
+        force("overwrite another store, a file system or a partition table"),
         opt(
             "-m --md-pages-per-cluster-ratio",
             "ignored",
@@ -62,10 +63,25 @@ COMMANDS = [
         arg("new_name", "its new name"),
     ),
     Command(
-        "bdev_lvol_grow_lvstore", "Grow a store to the size of its base.", *STORE, show=as_json
+        "bdev_lvol_grow_lvstore",
+        "Grow a store to the size of its base.",
+        *STORE,
+        flag("--must-grow", "fail where there is nothing to gain"),
+        show=as_json,
+    ),
+    Command(
+        "bdev_lvol_set_space_timeout",
+        "Set for how long a guest's write waits when a store has no space.",
+        arg("timeout_sec", "in seconds; 0 for not at all, -1 for the daemon's default", int),
+        *STORE,
     ),
     Command("bdev_lvol_revive_lvstore", "Make a store that has failed writable again.", *STORE),
-    Command("bdev_lvol_delete_lvstore", "Destroy a volume store and all of its data.", *STORE),
+    Command(
+        "bdev_lvol_delete_lvstore",
+        "Destroy a volume store and all of its data.",
+        *STORE,
+        force("even while a controller serves a volume"),
+    ),
     Command("bdev_lvol_get_lvstores", "List volume stores.", *STORE, show=as_json),
     Command(
         "bdev_lvol_create",
@@ -117,8 +133,13 @@ COMMANDS = [
         arg("old_name", VOLUME_HELP),
         arg("new_name", "its new name, without the store's"),
     ),
-    Command("bdev_lvol_resize", "Resize a volume.", VOLUME, SIZE),
-    Command("bdev_lvol_set_read_only", "Make a volume read-only for good.", VOLUME),
+    Command("bdev_lvol_resize", "Resize a volume.", VOLUME, SIZE, force("even to a smaller size")),
+    Command(
+        "bdev_lvol_set_read_only",
+        "Make a volume read-only for good.",
+        VOLUME,
+        force("even while a controller serves it"),
+    ),
     Command(
         "bdev_lvol_inflate", "Make a volume thick and independent.", VOLUME, JOB_RATE, is_job=True
     ),
@@ -129,12 +150,18 @@ COMMANDS = [
         JOB_RATE,
         is_job=True,
     ),
-    Command("bdev_lvol_delete", "Delete a volume or a snapshot.", VOLUME),
+    Command(
+        "bdev_lvol_delete",
+        "Delete a volume or a snapshot.",
+        VOLUME,
+        force("even while a controller serves it"),
+    ),
     Command(
         "bdev_lvol_revert",
         "Replace a volume's contents with a snapshot's.",
         arg("lvol_name", VOLUME_HELP),
         arg("snapshot_name", "the snapshot's UUID, or store/snapshot"),
+        force("even while a controller serves it"),
     ),
     Command(
         "bdev_lvol_get_lvols",

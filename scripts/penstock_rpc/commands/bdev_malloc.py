@@ -6,6 +6,7 @@ from penstock_rpc.table import (
     arg,
     as_text,
     flag,
+    force,
     fractional_mebibytes,
     opt,
     total_size_to_blocks,
@@ -27,5 +28,10 @@ COMMANDS = [
         convert=total_size_to_blocks,
         show=as_text,
     ),
-    Command("bdev_malloc_delete", "Delete a malloc bdev and its data.", NAME),
+    Command(
+        "bdev_malloc_delete",
+        "Delete a malloc bdev and its data.",
+        NAME,
+        force("even while a controller serves it"),
+    ),
 ]

@@ -5,6 +5,7 @@ from penstock_rpc.table import (
     Command,
     arg,
     as_text,
+    force,
     mebibytes,
     opt,
     total_size_to_blocks,
@@ -35,5 +36,7 @@ COMMANDS = [
         arg("new_size", "the new size in MiB", mebibytes),
         show=as_text,
     ),
-    Command("bdev_null_delete", "Delete a null bdev.", NAME),
+    Command(
+        "bdev_null_delete", "Delete a null bdev.", NAME, force("even while a controller serves it")
+    ),
 ]

@@ -1,6 +1,6 @@
 """NVMe controllers, whose namespaces become bdevs."""
 
-from penstock_rpc.table import Command, arg, as_json, as_words, comma_list, flag, opt, toggle
+from penstock_rpc.table import Command, arg, as_json, as_words, comma_list, flag, force, opt, toggle
 
 RECONNECTION = [
     opt("-l --ctrlr-loss-timeout-sec", "ignored", int),
@@ -68,6 +68,7 @@ COMMANDS = [
         opt("-n --subnqn", "ignored"),
         opt("-i --hostaddr", "ignored"),
         opt("-c --hostsvcid", "ignored"),
+        force("even while its disks are served"),
     ),
     Command(
         "bdev_nvme_get_controllers",

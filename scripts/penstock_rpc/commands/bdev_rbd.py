@@ -10,6 +10,7 @@ from penstock_rpc.table import (
     as_json,
     as_text,
     flag,
+    force,
     mebibytes,
     opt,
 )
@@ -43,10 +44,16 @@ COMMANDS = [
         opt("--config", OPTION_HELP, repeat=True),
         UUID,
         flag("-r --readonly", "refuse writes", param="read_only"),
+        force("even if another bdev has the image"),
         convert=pairs_to_object("config"),
         show=as_text,
     ),
-    Command("bdev_rbd_delete", "Delete an RBD bdev. The image stays.", NAME),
+    Command(
+        "bdev_rbd_delete",
+        "Delete an RBD bdev. The image stays.",
+        NAME,
+        force("even while a controller serves it"),
+    ),
     Command(
         "bdev_rbd_resize",
         "Make an RBD bdev's image larger.",

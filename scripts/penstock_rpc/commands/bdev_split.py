@@ -1,6 +1,6 @@
 """Split bdevs, which are equal parts of another."""
 
-from penstock_rpc.table import Command, arg, as_words, byte_count, mebibytes, opt
+from penstock_rpc.table import Command, arg, as_words, byte_count, force, mebibytes, opt
 
 BASE = arg("base_bdev", "the bdev that is split")
 
@@ -14,5 +14,10 @@ COMMANDS = [
         opt("--split-size-bytes", "the same in bytes", byte_count),
         show=as_words,
     ),
-    Command("bdev_split_delete", "Delete the parts of a split bdev.", BASE),
+    Command(
+        "bdev_split_delete",
+        "Delete the parts of a split bdev.",
+        BASE,
+        force("even while a controller serves a part"),
+    ),
 ]

@@ -1,6 +1,6 @@
 """Bdevs on virtio-blk and virtio-scsi devices."""
 
-from penstock_rpc.table import Command, arg, as_json, as_words, flag, opt, toggle
+from penstock_rpc.table import Command, arg, as_json, as_words, flag, force, opt, toggle
 
 NAME = arg("name", "the controller's name")
 
@@ -18,7 +18,12 @@ COMMANDS = [
         opt("--reconnect-timeout-sec", "how long requests wait for it (default: 30)", int),
         show=as_words,
     ),
-    Command("bdev_virtio_detach_controller", "Remove a virtio controller and its bdevs.", NAME),
+    Command(
+        "bdev_virtio_detach_controller",
+        "Remove a virtio controller and its bdevs.",
+        NAME,
+        force("even while its disks are served"),
+    ),
     Command("bdev_virtio_scsi_get_devices", "List the virtio-scsi controllers.", show=as_json),
     Command(
         "bdev_virtio_blk_set_hotplug",

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from penstock_rpc import config
+from penstock_rpc import commands, config
 from penstock_rpc.client import Client, ClientError, Params
-from penstock_rpc.table import Command, comma_list, flag, opt, toggle
+from penstock_rpc.table import Command, comma_list, flag, force, opt, toggle
 
 
 def _write(saved: Params, params: Params) -> None:
@@ -42,17 +42,32 @@ def _save_subsystem(client: Client, params: Params) -> None:
     _write(config.save_subsystem(client, params["name"], with_batches=with_batches), params)
 
 
+def _guarded_methods() -> set[str]:
+    return {
+        command.method
+        for command in commands.by_name().values()
+        if any(argument.param == "force" for argument in command.arguments)
+    }
+
+
 def _load(client: Client, params: Params) -> None:
-    _report(config.load(client, _read(params), include_aliases="include_aliases" in params))
+    loaded = _read(params)
+    if "force" in params and isinstance(loaded, dict):
+        config.force(loaded.get("subsystems"), _guarded_methods())
+    _report(config.load(client, loaded, include_aliases="include_aliases" in params))
 
 
 def _load_subsystem(client: Client, params: Params) -> None:
-    _report(config.load_subsystem(client, _read(params)))
+    loaded = _read(params)
+    if "force" in params:
+        config.force([loaded], _guarded_methods())
+    _report(config.load_subsystem(client, loaded))
 
 
 INDENT = opt("-i --indent", "spaces per level; negative for one line (default: 2)", int, default=2)
 WITH_BATCHES = toggle("--with-batches", "keep calls that the daemon groups in their groups")
 SOURCE = opt("-j --json-conf", "a file, or the JSON itself (default: standard input)")
+FORCE = force("also what --protect would refuse, as a start with -c does")
 
 COMMANDS = [
     Command(
@@ -68,6 +83,7 @@ COMMANDS = [
         "Load a configuration, and end --wait-for-rpc.",
         flag("-i --include-aliases", "accept methods under their former names"),
         SOURCE,
+        FORCE,
         run=_load,
     ),
     Command(
@@ -82,6 +98,7 @@ COMMANDS = [
         "load_subsystem_config",
         "Load what save_subsystem_config printed.",
         SOURCE,
+        FORCE,
         run=_load_subsystem,
     ),
 ]

@@ -1,6 +1,6 @@
 """NBD exports on UNIX sockets, and bdevs as the kernel's /dev/nbdN."""
 
-from penstock_rpc.table import Command, arg, as_json, flag, opt
+from penstock_rpc.table import Command, arg, as_json, flag, force, opt
 
 EXPORT = arg("name", "the export's name, which clients ask for")
 BDEV = arg("bdev_name", "the bdev")
@@ -14,6 +14,7 @@ COMMANDS = [
         arg("socket", "the socket's path; a relative one lies in the daemon's socket folder"),
         flag("-w --writable", "take writes, and be the bdev's only writer"),
         opt("-c --changed-since", "a snapshot; offer what differs from it as a dirty bitmap"),
+        force("even as a second writer, by way of another bdev"),
     ),
     Command("nbd_delete_export", "Delete an NBD export, and disconnect its clients.", EXPORT),
     Command(

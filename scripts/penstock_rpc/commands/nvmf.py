@@ -8,6 +8,7 @@ from penstock_rpc.table import (
     as_json,
     comma_list,
     flag,
+    force,
     opt,
 )
 
@@ -101,7 +102,13 @@ COMMANDS = [
         opt("--max-write-zeroes-size", "ignored", int, param="max_write_zeroes_size_kib"),
         *ignored_numbers("--dmrsl", "--wzsl"),
     ),
-    Command("nvmf_delete_subsystem", "Delete a subsystem with its sockets.", NQN, TARGET),
+    Command(
+        "nvmf_delete_subsystem",
+        "Delete a subsystem with its sockets.",
+        NQN,
+        TARGET,
+        force("even under a running guest"),
+    ),
     Command(
         "nvmf_get_subsystems",
         "List the NVMe subsystems.",
@@ -123,6 +130,7 @@ COMMANDS = [
         flag("-i --no-auto-visible", UNSUPPORTED, param="namespace.no_auto_visible"),
         opt("-a --anagrpid", "ignored", int, param="namespace.anagrpid"),
         flag("-N --hide-metadata", "ignored", param="namespace.hide_metadata"),
+        force("even as a second writer"),
     ),
     Command(
         "nvmf_subsystem_remove_ns",
@@ -130,6 +138,7 @@ COMMANDS = [
         NQN,
         arg("nsid", "the namespace", int),
         TARGET,
+        force("even from a running guest"),
     ),
     Command(
         "nvmf_subsystem_add_listener",
@@ -146,6 +155,7 @@ COMMANDS = [
         "Remove a subsystem's socket, and drop its client.",
         NQN,
         *ADDRESS,
+        force("even from a running guest"),
     ),
     Command(
         "nvmf_subsystem_get_controllers",

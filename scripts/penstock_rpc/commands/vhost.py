@@ -1,6 +1,6 @@
 """vhost-user-blk controllers, and the commands that serve every kind of vhost controller."""
 
-from penstock_rpc.table import Command, arg, as_json, flag, opt
+from penstock_rpc.table import Command, arg, as_json, flag, force, opt
 
 CTRLR = arg("ctrlr", "the controller's name, which is also its socket's")
 CPUMASK = opt("--cpumask", "the cores that may serve it, as 0x3 or [0,2-3]")
@@ -17,6 +17,7 @@ COMMANDS = [
         opt("--transport", "only vhost_user_blk is supported"),
         flag("-r --readonly", "refuse the guest's writes"),
         flag("-p --packed-ring", "ignored: packed rings are always offered"),
+        force("even as a second writer"),
     ),
     Command(
         "vhost_get_controllers",

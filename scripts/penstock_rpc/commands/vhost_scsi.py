@@ -1,7 +1,7 @@
 """vhost-user-scsi controllers and their targets."""
 
 from penstock_rpc.commands.vhost import CPUMASK, CTRLR, SERIAL
-from penstock_rpc.table import Command, arg, as_json, flag
+from penstock_rpc.table import Command, arg, as_json, flag, force
 
 COMMANDS = [
     Command(
@@ -19,6 +19,7 @@ COMMANDS = [
         arg("scsi_target_num", "from 0 to 255, or -1 for the first that is free", int),
         arg("bdev_name", "the bdev"),
         SERIAL,
+        force("even as a second writer"),
         show=as_json,
     ),
     Command(
@@ -26,5 +27,6 @@ COMMANDS = [
         "Detach a target from a controller.",
         CTRLR,
         arg("scsi_target_num", "the target's number", int),
+        force("even from a running guest"),
     ),
 ]

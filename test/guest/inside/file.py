@@ -4,7 +4,7 @@ import atexit
 import functools
 import os
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from harness.blk import Status, attach_blk
@@ -199,3 +199,33 @@ def device_that_needs_stable_pages():
             with served(device):
                 details = daemon(0).rpc("bdev_get_bdevs", name="f")[0]["driver_specific"]["uring"]
             yield details.get("bounced", False)
+
+
+def twins():
+    """For each pair of paths, whether a daemon with --protect refuses a bdev on the second."""
+    server = Daemon("--protect")
+    with closing(server), loop_device("-P") as disk:
+        server.start()
+        sh(f"printf ',8M\\n,8M\\n' | sfdisk -q {disk}; cp -a {disk} /dev/alias")
+        first, second, file = f"{disk}p1", f"{disk}p2", "/run/backing"
+        for pair in [(disk, first), (second, file), (disk, "/dev/alias"), (first, second)]:
+            server.rpc("bdev_aio_create", name="a", filename=pair[0])
+            try:
+                server.rpc("bdev_aio_create", name="b", filename=pair[1])
+                server.rpc("bdev_aio_delete", name="b")
+                yield False
+            except RpcError as error:
+                yield "share its data" in error.message
+            server.rpc("bdev_aio_delete", name="a")
+
+
+def store_on_a_device_that_grows():
+    with loop_device() as device:
+        server = daemon(0)
+        server.rpc("bdev_aio_create", name="base", filename=device)
+        server.rpc("bdev_lvol_create_lvstore", bdev_name="base", lvs_name="lvs")
+        for size in ("128M", "192M"):
+            sh(f"truncate -s {size} /run/backing; losetup -c {device}")
+            server.rpc("bdev_lvol_grow_lvstore", lvs_name="lvs")
+            yield server.rpc("bdev_lvol_get_lvstores")[0]["total_data_clusters"]
+        server.rpc("bdev_aio_delete", name="base")

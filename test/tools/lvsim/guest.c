@@ -90,6 +90,8 @@ void volume_open_wait(struct volume *volume)
 void volume_close_wait(struct volume *volume)
 {
 	volume->closing = true;
+	if (volume->in_flight)
+		space_review(volume, true);
 	while (volume->in_flight)
 		condition_wait(&progress, WAIT_FOREVER);
 	if (volume->desc)
@@ -140,6 +142,26 @@ void volume_verify_wait(struct volume *volume)
 	check_data(volume, 0, used_sectors(), data, begun);
 }
 
+static void submit(struct request *request, struct volume *volume);
+
+static void leave(struct request *request)
+{
+	request->volume->in_flight--;
+	request->volume = NULL;
+	condition_broadcast(&progress);
+}
+
+/* To the model, each attempt is a request of its own. */
+static void retry_or_end(struct bdev_io *io, bool must_end)
+{
+	struct request *request = container_of(io, struct request, io);
+	struct volume *volume = request->volume;
+
+	leave(request);
+	if (!must_end && !volume->closing && !device_crashed())
+		submit(request, volume);
+}
+
 static void done(struct bdev_io *io, int status)
 {
 	struct request *request = container_of(io, struct request, io);
@@ -170,8 +192,11 @@ static void done(struct bdev_io *io, int status)
 		forget(volume, 0, used_sectors(), 0, request->begun);
 	if (acknowledged && request->flags & BDEV_IO_FUA)
 		forget(volume, request->first, request->count, now, now + 1);
-	volume->in_flight--;
-	condition_broadcast(&progress);
+	request->volume = volume;
+	if (space_is_awaited(io, status) && !volume->closing)
+		bdev_await_space(volume->desc, io, retry_or_end);
+	else
+		leave(request);
 }
 
 /* Mostly small, and often whole clusters, since only those free space. */
@@ -258,7 +283,7 @@ static void submit(struct request *request, struct volume *volume)
 				       .iov_count = op <= BDEV_WRITE ? 2 : 0,
 				       .done = done};
 	volume->in_flight++;
-	bdev_submit(bdev_channel(volume->desc), &request->io);
+	space_submit(volume, &request->io);
 }
 
 static unsigned submit_one(struct poller *poller)
@@ -270,6 +295,8 @@ static unsigned submit_one(struct poller *poller)
 	watch_for_repair();
 	if (random_one_in(ROUNDS_PER_SECOND))
 		running_store->mapper->settle_timer.expired(&running_store->mapper->settle_timer);
+	if (volume->desc && volume->in_flight && random_one_in(8))
+		space_review(volume, random_one_in(4));
 	if (!request->volume && volume->desc && !volume->closing && !device_crashed() &&
 	    (!volume->read_only || random_one_in(4)))
 		submit(request, volume);
@@ -279,6 +306,7 @@ static unsigned submit_one(struct poller *poller)
 void guests_start(const struct lvstore *store)
 {
 	running_store = store;
+	space_choose();
 	depth = random_between(1, MAX_DEPTH);
 	flush_one_in = 4 << random_below(6);
 	submitter.poll = submit_one;

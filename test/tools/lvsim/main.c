@@ -208,6 +208,7 @@ static int simulate_wait(void *power_cuts)
 	REPORT(revivals);
 	REPORT(requests);
 	REPORT(full);
+	REPORT(space_waits);
 	REPORT(operations);
 	REPORT(groups_cut);
 	json_dumpf(report, stdout, 0);

@@ -62,13 +62,19 @@ void guests_stop_wait(void);
 void guests_end_doubt(void); /* once the store has been closed */
 void guests_pass_time_wait(unsigned rounds);
 
+/* space.c */
+void space_choose(void); /* whether writes wait, with no request under way */
+void space_submit(const struct volume *volume, struct bdev_io *io);
+bool space_is_awaited(const struct bdev_io *io, int status);
+void space_review(const struct volume *volume, bool drains);
+
 /* admin.c */
 void admin_act_wait(struct lvstore *store, struct bdev *image);
 void admin_restore_size_wait(struct volume *volume);
 
 struct tally {
 	uint64_t power_cuts, kills, in_recovery, after_kill;
-	uint64_t requests, full, operations, revivals, groups_cut;
+	uint64_t requests, full, space_waits, operations, revivals, groups_cut;
 };
 
 extern struct tally tally;
