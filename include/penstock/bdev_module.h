@@ -236,8 +236,12 @@ void bdev_tell_unaware_users(const struct bdev *bdev, uint64_t since_ticks);
 /* Tells the guests that a stop has already taken off the bdevs above this one. */
 void bdev_tell_parted_guests(const struct bdev *bdev);
 
+enum bdev_news { BDEV_HAS_COME, BDEV_IS_GOING, BDEV_HAS_NEW_SIZE };
+
 /* Only a module that watches for other bdevs, or has state beyond its own bdevs, needs this. */
 struct bdev_module {
+	/* Of every bdev, before anybody else is told. */
+	void (*note)(const struct bdev *bdev, enum bdev_news news);
 	/* Every new bdev, held, before it is offered to those that wait for it. */
 	void (*appeared_wait)(struct bdev *bdev);
 	/* A new bdev that nobody has claimed, held, where examining is on or was asked for. */

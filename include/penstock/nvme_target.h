@@ -131,3 +131,15 @@ const char *nvmet_controller_state(const struct nvmet_controller *controller); /
 
 /* A new object: its ID, its state, its doorbell mode, and its queues with their counters. */
 json_t *nvmet_controller_describe(const struct nvmet_controller *controller);
+
+/* A new array, with `cntlid`, `qid` and `state` for each submission queue. */
+json_t *nvmet_controller_list_pairs(const struct nvmet_controller *controller);
+
+/* Of all controllers, since the daemon started. */
+struct nvmet_totals {
+	uint64_t admin_queues, io_queues;
+	uint64_t present_admin_queues, present_io_queues;
+	uint64_t commands; /* that have been taken from I/O queues */
+};
+
+struct nvmet_totals nvmet_totals(void);

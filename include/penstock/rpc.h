@@ -205,6 +205,12 @@ int rpc_condition_wait(struct condition *condition, uint64_t timeout_us);
 /* The same for a call that changes nothing. It also ends when nobody is left to hear the answer. */
 int rpc_query_wait(struct condition *condition, uint64_t timeout_us);
 
+/*
+ * Adds words of SPDK's that its clients look for, unless the message has them. Those for a
+ * handler's errno value, returned or left in `err`, are added without this.
+ */
+void rpc_error_mention(struct error *err, const char *phrase);
+
 /* The id of the request that this fiber is answering, borrowed; or NULL. */
 json_t *rpc_call_id(void);
 
@@ -240,6 +246,7 @@ struct rpc_subsystem {
 /* Values for replies. Each is a new reference, to suit json_pack()'s "o". */
 
 json_t *rpc_json_uuid(const uuid_t uuid);
+json_t *rpc_json_thread_name(unsigned reactor_index);
 json_t *rpc_json_cores(const cpu_set_t *cores, const char *prefix); /* "0x" or "", then the mask */
 json_t *rpc_json_u64(uint64_t value);	 /* stops at INT64_MAX, the most that jansson holds */
 json_t *rpc_json_text(const char *text); /* bytes that are not UTF-8 become '?' */

@@ -131,6 +131,10 @@ void vhost_device_delete_wait(struct vhost_device *device);
 struct vhost_device *vhost_device_get(const char *name, const struct vhost_device_ops *ops,
 				      struct error *err);
 
+/* Those of one kind, in the order of their creation; NULL gives the first. Good until a wait. */
+struct vhost_device *vhost_device_next(const struct vhost_device *previous,
+				       const struct vhost_device_ops *ops);
+
 /*
  * The lock is held for every message and every change. Waiting for it keeps the device's memory,
  * but the device may have been closed by then; see `ref.going`.

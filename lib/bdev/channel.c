@@ -233,6 +233,7 @@ int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err)
 	if (changes) {
 		config_changed(&bdev->config);
 		waiters_wake();
+		modules_note(bdev, BDEV_HAS_NEW_SIZE);
 		descs_notify_wait(bdev, BDEV_EVENT_RESIZE);
 	}
 	bdev_release(bdev);

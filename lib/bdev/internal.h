@@ -190,3 +190,4 @@ extern const struct config_kind examined_names_kind;
 
 /* The caller holds the bdev. */
 void modules_announce_wait(struct bdev *bdev);
+void modules_note(const struct bdev *bdev, enum bdev_news news);

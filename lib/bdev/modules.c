@@ -62,6 +62,15 @@ void modules_announce_wait(struct bdev *bdev)
 	examine_wait(bdev, true);
 }
 
+void modules_note(const struct bdev *bdev, enum bdev_news news)
+{
+	const struct bdev_module *module;
+
+	list_for_each(module, &modules, link)
+		if (module->note)
+			module->note(bdev, news);
+}
+
 static void save_names(const struct config_object *object, json_t *calls)
 {
 	const char *name;

@@ -120,6 +120,7 @@ int bdev_register_wait(struct bdev *bdev, struct error *err)
 	if (bdev->ops->save_config)
 		config_add(&bdev->config, &bdev_kind, bdev->name);
 
+	modules_note(bdev, BDEV_HAS_COME);
 	bdev_hold(bdev);
 	modules_announce_wait(bdev);
 	bdev_release(bdev);
@@ -134,6 +135,7 @@ void bdev_unregister_wait(struct bdev *bdev)
 	stop_await_exports_wait(bdev);
 	if (!ref_retire(&bdev->ref))
 		return;
+	modules_note(bdev, BDEV_IS_GOING);
 	config_remove(&bdev->config);
 	settings_keep(bdev);
 	qos_lift_wait(bdev);

@@ -37,6 +37,14 @@ void nvmet_fail(struct nvmet_controller *controller, const char *format, ...)
 		    controller->host->name, cause);
 }
 
+static void set_state(struct nvmet_controller *controller, enum nvmet_state state)
+{
+	nvmet_running_totals.present_admin_queues -= controller->state == NVMET_RUNNING;
+	nvmet_running_totals.present_admin_queues += state == NVMET_RUNNING;
+	nvmet_running_totals.admin_queues += state == NVMET_RUNNING;
+	controller->state = state;
+}
+
 static void enable_wait(struct nvmet_controller *controller)
 {
 	struct error err;
@@ -49,7 +57,7 @@ static void enable_wait(struct nvmet_controller *controller)
 		 nvmet_writer_join_wait(controller->subsystem, &err))
 		nvmet_fail(controller, "%s", err.message);
 	else
-		controller->state = NVMET_RUNNING;
+		set_state(controller, NVMET_RUNNING);
 }
 
 static void shut_down_wait(struct nvmet_controller *controller)
@@ -61,7 +69,7 @@ static void shut_down_wait(struct nvmet_controller *controller)
 	if (rc)
 		nvmet_fail(controller, "a flush failed during its shutdown: %s", strerror(-rc));
 	nvmet_writer_leave_wait(controller->subsystem);
-	controller->state = NVMET_SHUT_DOWN;
+	set_state(controller, NVMET_SHUT_DOWN);
 }
 
 static void disable_wait(struct nvmet_controller *controller)
@@ -69,7 +77,7 @@ static void disable_wait(struct nvmet_controller *controller)
 	nvmet_queues_destroy_wait(controller);
 	if (controller->state == NVMET_RUNNING)
 		nvmet_writer_leave_wait(controller->subsystem);
-	controller->state = NVMET_DISABLED;
+	set_state(controller, NVMET_DISABLED);
 	controller->reset_wanted = false;
 	controller->interrupt_mask = 0;
 	store_once(controller->failed, false);

@@ -285,3 +285,6 @@ static inline uint64_t nvmet_block_offset(const struct nvmet_path *path, uint64_
 {
 	return MIN(block, UINT64_MAX >> path->block_shift) << path->block_shift;
 }
+
+/* totals.c: its `commands` are those of queues that have gone. */
+extern struct nvmet_totals nvmet_running_totals;

@@ -135,6 +135,7 @@ static size_t mapping_size(const struct nvmet_cq *cq)
 static void destroy_cq_wait(struct nvmet_cq *cq)
 {
 	cq->controller->cqs[cq->ring.id] = NULL;
+	nvmet_running_totals.commands += load_once(cq->queue.stats.requests);
 	queue_destroy_wait(&cq->queue);
 	close_fd(&cq->queue.kick_fd);
 	lazy_unmap(cq->requests, mapping_size(cq));
@@ -211,6 +212,8 @@ int nvmet_create_sq_wait(struct nvmet_admin *admin)
 	halt_wait(cq);
 	list_append(&cq->sqs, &sq->link);
 	controller->sqs[ring.id] = sq;
+	nvmet_running_totals.io_queues++;
+	nvmet_running_totals.present_io_queues++;
 	run_wait(cq);
 	return NVME_SUCCESS;
 }
@@ -220,6 +223,7 @@ static void destroy_sq_wait(struct nvmet_sq *sq)
 {
 	halt_wait(sq->cq);
 	sq->cq->controller->sqs[sq->ring.id] = NULL;
+	nvmet_running_totals.present_io_queues--;
 	list_remove(&sq->link);
 	free(sq);
 }

@@ -212,3 +212,6 @@ bool rpc_reader_is_spent(const struct rpc_reader *reader);
 
 /* Drops what the peer is still sending, for a short while. */
 void rpc_discard_wait(struct rpc_reader *reader);
+
+/* phrases.c */
+void rpc_error_mention_code(struct error *err, int code);

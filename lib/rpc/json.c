@@ -12,6 +12,11 @@ json_t *rpc_json_uuid(const uuid_t uuid)
 	return json_string(text);
 }
 
+json_t *rpc_json_thread_name(unsigned reactor_index)
+{
+	return json_sprintf("reactor_%u", reactor_core(reactor_at(reactor_index)));
+}
+
 json_t *rpc_json_cores(const cpu_set_t *cores, const char *prefix)
 {
 	char mask[ENV_MASK_SIZE];

@@ -174,8 +174,11 @@ static int run_wait(struct rpc_call *call, const void *args, json_t **result, st
 	if (rc && !*err->message)
 		error_set(err, rc, "%s",
 			  rc == RPC_INVALID_PARAMS ? "Invalid parameters" : strerror(-rc));
-	if (rc)
+	if (rc) {
+		rpc_error_mention_code(err, err->code);
+		rpc_error_mention_code(err, rc);
 		return err->code = rc;
+	}
 	*result = value ? json_incref(value) : json_true();
 	return 0;
 }

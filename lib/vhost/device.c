@@ -206,9 +206,10 @@ void vhost_save_settings(const struct vhost_device *device, json_t *calls)
 				      (json_int_t)coalescing->iops_threshold));
 }
 
-static bool kind_exists(const struct vhost_device_ops *ops)
+struct vhost_device *vhost_device_next(const struct vhost_device *previous,
+				       const struct vhost_device_ops *ops)
 {
-	const struct vhost_device *device = device_next(NULL);
+	struct vhost_device *device = device_next(previous);
 
 	while (device && device->ops != ops)
 		device = device_next(device);
@@ -238,6 +239,6 @@ void vhost_shutdown_wait(const struct vhost_device_ops *ops)
 		crew_add_wait(&crew, stop_wait, device);
 		device = device_next(NULL);
 	}
-	while (kind_exists(ops))
+	while (vhost_device_next(NULL, ops))
 		condition_wait(&device_gone, WAIT_FOREVER);
 }

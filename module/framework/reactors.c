@@ -2,8 +2,9 @@
  * Methods that report on the reactors. SPDK runs lightweight threads on its reactors and we have
  * none, so each reactor is shown with one thread, which has all of its time.
  */
-#include <penstock/control.h>
+#include <penstock/bdev.h>
 #include <penstock/env.h>
+#include <penstock/queue.h>
 #include <penstock/rpc.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -20,7 +21,7 @@ static json_t *identify_thread(unsigned index)
 
 	CPU_ZERO(&cores);
 	CPU_SET(core, &cores);
-	return json_pack("{so si so}", "name", json_sprintf("reactor_%u", core), "id", index + 1,
+	return json_pack("{so si so}", "name", rpc_json_thread_name(index), "id", index + 1,
 			 "cpumask", rpc_json_cores(&cores, ""));
 }
 
@@ -106,3 +107,102 @@ static int get_thread_stats_wait(const void *data, json_t **result, struct error
 
 RPC_METHOD(thread_get_stats, get_thread_stats_wait, RPC_NO_ARGS, RPC_RUNTIME,
 	   "Lists one thread for each reactor, with its busy and idle ticks and its pollers.");
+
+static json_t *describe_poller(const struct queue *queue, size_t id)
+{
+	uint64_t requests = load_once(queue->stats.requests);
+	AUTO_FREE char *name = string_printf("%s/%u", queue->group->name, queue->index);
+
+	return json_pack("{so so ss so so}", "name", rpc_json_text(name), "id", rpc_json_u64(id),
+			 "state", "waiting", "run_count", rpc_json_u64(requests), "busy_count",
+			 rpc_json_u64(requests));
+}
+
+static json_t *describe_pollers(unsigned index)
+{
+	json_t *pollers = json_array();
+	const struct queue *queue;
+
+	for (const struct queue_group *group = NULL; (group = queue_group_next(group));)
+		list_for_each(queue, &group->queues, link)
+			if (!queue->pauses && queue->reactor == reactor_at(index))
+				json_array_append_new(
+					pollers,
+					describe_poller(queue, json_array_size(pollers) + 1));
+	return json_pack("{so si so s[] s[]}", "name", rpc_json_thread_name(index), "id", index + 1,
+			 "active_pollers", pollers, "timed_pollers", "paused_pollers");
+}
+
+static json_t *describe_channels(unsigned index)
+{
+	json_t *channels = json_array();
+	const struct bdev_desc *desc;
+
+	for (const struct bdev *bdev = NULL; (bdev = bdev_next(bdev));) {
+		int users = 0;
+
+		list_for_each(desc, &bdev->descs, link)
+			users++;
+		if (users)
+			json_array_append_new(channels,
+					      json_pack("{so si}", "name",
+							json_sprintf("bdev_%s", bdev->name), "ref",
+							users));
+	}
+	return json_pack("{so so}", "name", rpc_json_thread_name(index), "io_channels", channels);
+}
+
+static json_t *list_threads(json_t *(*describe)(unsigned index))
+{
+	json_t *threads = json_array();
+
+	for (unsigned i = 0; i < reactor_count(); i++)
+		json_array_append_new(threads, describe(i));
+	return json_pack("{so so}", "tick_rate", rpc_json_u64(env_ticks_per_second()), "threads",
+			 threads);
+}
+
+static int get_pollers(const void *data, json_t **result, struct error *err)
+{
+	(void)data, (void)err;
+	*result = list_threads(describe_pollers);
+	return 0;
+}
+
+RPC_METHOD(thread_get_pollers, get_pollers, RPC_NO_ARGS, RPC_RUNTIME,
+	   "Lists the queues on each reactor as its active pollers. Polls are not counted, so "
+	   "`run_count` and `busy_count` both give a queue's requests.");
+
+static int get_channels(const void *data, json_t **result, struct error *err)
+{
+	(void)data, (void)err;
+	*result = list_threads(describe_channels);
+	return 0;
+}
+
+RPC_METHOD(thread_get_io_channels, get_channels, RPC_NO_ARGS, RPC_RUNTIME,
+	   "Lists each reactor's channels: one for every open bdev, with its users in `ref`.");
+
+static int get_scheduler(const void *data, json_t **result, struct error *err)
+{
+	(void)data, (void)err;
+	*result = json_pack("{ss si ss si}", "scheduler_name", "static", "scheduler_period", 0,
+			    "isolated_core_mask", "0", "scheduling_core",
+			    reactor_core(reactor_at(0)));
+	return 0;
+}
+
+RPC_METHOD(
+	framework_get_scheduler, get_scheduler, RPC_NO_ARGS, RPC_RUNTIME,
+	"Returns the scheduler `static`, since no thread leaves its reactor. Queues do move; see "
+	"queue_get_stats.");
+
+static int get_governor(const void *data, json_t **result, struct error *err)
+{
+	(void)data, (void)err;
+	*result = json_object();
+	return 0;
+}
+
+RPC_METHOD(framework_get_governor, get_governor, RPC_NO_ARGS, RPC_RUNTIME,
+	   "Returns an empty object, since the cores' frequencies are left to the kernel.");

@@ -204,9 +204,10 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 		return error_set(err, RPC_INVALID_PARAMS,
 				 "give split_size_mb or split_size_bytes, not both");
 	if (find_split(args->base_bdev))
-		return error_set(err, RPC_INVALID_PARAMS,
-				 "bdev %s is split already; call bdev_split_delete first",
-				 args->base_bdev);
+		return error_set(
+			err, RPC_INVALID_PARAMS,
+			"File exists: bdev %s is split already; call bdev_split_delete first",
+			args->base_bdev);
 
 	struct split *split = zalloc(sizeof(*split));
 
@@ -234,9 +235,10 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 
 	(void)result;
 	if (!split)
-		return error_set(err, RPC_INVALID_PARAMS,
-				 "bdev %s is not split; give the name of the base, not of a part",
-				 args->base_bdev);
+		return error_set(
+			err, RPC_INVALID_PARAMS,
+			"No such file or directory: bdev %s is not split; give the name of the base, not of a part",
+			args->base_bdev);
 
 	AUTO_FREE char *base_name = string_copy(bdev_declaration_base_name(split));
 

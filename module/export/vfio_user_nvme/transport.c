@@ -43,8 +43,11 @@ static int create_transport(const void *data, json_t **result, struct error *err
 	(void)result;
 	if (nvmf_check_trtype(args->trtype, err))
 		return err->code;
-	if (nvmf_transport.exists)
-		return error_set(err, RPC_INTERNAL_ERROR, "transport " TRTYPE " exists already");
+	if (nvmf_transport.exists) {
+		error_set(err, RPC_INTERNAL_ERROR, "transport " TRTYPE " exists already");
+		rpc_error_mention(err, "Transport type '" TRTYPE "' already exists");
+		return err->code;
+	}
 	nvmf_transport = (struct transport){
 		.exists = true,
 		.maps_doorbells = !args->disable_mappable_bar0,

@@ -290,6 +290,25 @@ RPC_METHOD(vhost_create_blk_controller, create_wait, struct create_args,
 	   RPC_OPTIONAL(transport, "There is only one", RPC_CHOICES(TRANSPORT)),
 	   RPC_IGNORED(packed_ring_recovery), BDEV_IDENTITY_PARAM);
 
+struct transport_args {
+	const char *name;
+};
+
+static int get_transports(const void *data, json_t **result, struct error *err)
+{
+	const char *name = ((const struct transport_args *)data)->name;
+
+	if (name && strcasecmp(name, TRANSPORT))
+		return error_set(err, -ENODEV, "the only transport is " TRANSPORT ", not '%.64s'",
+				 name);
+	*result = json_pack("[{ss}]", "name", TRANSPORT);
+	return 0;
+}
+
+RPC_METHOD(virtio_blk_get_transports, get_transports, struct transport_args, RPC_RUNTIME,
+	   "Lists the one transport of virtio-blk controllers.",
+	   RPC_OPTIONAL(name, "Only this one"));
+
 static void shutdown_wait(void)
 {
 	vhost_shutdown_wait(&blk_ops);

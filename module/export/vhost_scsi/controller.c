@@ -271,6 +271,29 @@ RPC_METHOD(
 	RPC_REQUIRED(ctrlr, "The controller's name"),
 	RPC_REQUIRED(scsi_target_num, "The target's number", RPC_RANGE(0, MAX_TARGETS - 1)));
 
+static int get_devices(const void *data, json_t **result, struct error *err)
+{
+	(void)data, (void)err;
+	*result = json_array();
+	for (const struct vhost_device *device = NULL;
+	     (device = vhost_device_next(device, &scsi_ops));) {
+		const struct scsi_controller *controller = controller_of(device);
+
+		for (unsigned i = 0; i < MAX_TARGETS; i++)
+			if (controller->luns[i] && controller->targets[i])
+				json_array_append_new(
+					*result,
+					json_pack("{so so}", "id",
+						  rpc_json_u64(controller->target_ids[i]),
+						  "device_name", json_sprintf("Target %u", i)));
+	}
+	return 0;
+}
+
+RPC_METHOD(
+	scsi_get_devices, get_devices, RPC_NO_ARGS, RPC_RUNTIME,
+	"Lists the targets of all SCSI controllers, by the `id` that vhost_get_controllers gives.");
+
 static void shutdown_wait(void)
 {
 	vhost_shutdown_wait(&scsi_ops);
