@@ -144,6 +144,15 @@ int lvol_resize_wait(struct lvol *volume, uint64_t size, struct error *err);
 int lvol_set_read_only_wait(struct lvol *volume, struct error *err);
 int lvol_revert_wait(struct lvol *volume, struct lvol *snapshot, struct error *err);
 
+#define LVOL_MAX_DESCENDANTS 1024
+
+/*
+ * These change what a thin volume reads in the clusters that are not its own, and so what its
+ * descendants read. All of them are paused meanwhile. -EEXIST where it has that parent already.
+ */
+int lvol_set_parent_wait(struct lvol *volume, struct lvol *parent, struct error *err);
+int lvol_set_image_wait(struct lvol *volume, struct bdev *image, struct error *err);
+
 /*
  * The next two unlock the store while they copy, and the volume is busy meanwhile: it may be read,
  * cloned and deleted, but not changed or given a snapshot. After a failure it may be gone.
@@ -155,6 +164,13 @@ int lvol_inflate_wait(struct lvol *volume, struct job *job, struct error *err);
 
 /* Gives it its parent's parent; or, where it has only an image, its own copy of that. */
 int lvol_decouple_wait(struct lvol *volume, struct job *job, struct error *err);
+
+/*
+ * Begins a job that frees a volume and its ancestors from their image. The store remembers it, and
+ * begins it again whenever it is opened, until it is done or cancelled. It makes no volume busy.
+ */
+int lvol_start_stream_wait(struct lvol *volume, uint64_t mbytes_per_sec, struct error *err);
+uint64_t lvol_stream_job(const struct lvol *volume); /* its id, or 0 */
 
 struct lvol_info {
 	uint64_t size;
@@ -179,6 +195,12 @@ int lvol_usage_wait(struct lvol *volume, struct lvol_usage *usage);
 
 /* Those whose parent it is, from *cursor on, which starts at 0. */
 struct lvol *lvol_next_child(const struct lvol *volume, size_t *cursor);
+
+/*
+ * A bit for each of the 64 clusters from 64 * `index` on that is the volume's own: where it differs
+ * from its parent, by data or by zeros. All of a thick volume's are.
+ */
+uint64_t lvol_own_clusters(const struct lvol *volume, uint32_t index);
 
 struct lvol_range {
 	uint64_t offset, length;

@@ -177,19 +177,23 @@ static void read_old_data(struct bdev_io *io, int status)
 		uint32_t entry = place_of(store->arena, volume, cluster).entry;
 		uint32_t source = source_at(store->arena, entry, granule);
 		bool stored = is_cluster(source);
+		uint64_t offset = (stored ? cluster_offset(store, source)
+					  : (uint64_t)cluster << store->cluster_shift) +
+				  (granule << store->granule_shift);
 
 		change->to_merge &= ~BIT(granule);
 		change->iov[0] = (struct iovec){buffer_of(change, granule), store->granule_size};
 		/* Also before a read: some devices leave the buffer alone. */
 		memset(change->iov[0].iov_base, 0, store->granule_size);
-		if (is_zeros(volume, cluster, source))
+		if (!stored)
+			change->iov[0].iov_len =
+				length_in_image(volume, offset, store->granule_size);
+		if (is_zeros(volume, cluster, source) || !change->iov[0].iov_len)
 			continue;
 		*io = (struct bdev_io){
 			.op = BDEV_READ,
-			.offset = (stored ? cluster_offset(store, source)
-					  : (uint64_t)cluster << store->cluster_shift) +
-				  (granule << store->granule_shift),
-			.length = store->granule_size,
+			.offset = offset,
+			.length = change->iov[0].iov_len,
 			.iov = change->iov,
 			.iov_count = 1,
 			.done = read_old_data,

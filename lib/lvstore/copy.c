@@ -4,10 +4,11 @@
  * The copier reads the volume and writes the same bytes back, through a second bdev that has no
  * name in the registry, so that the guest's limits, counters and read-only flag do not apply. That
  * bdev's extents are what is left to copy, and the mapper drops its writes to anything else. A
- * guest's write in between therefore wins: what a volume owns stays its own, since it has no
- * snapshot taken while it is busy, and a merge fences what it pins.
+ * guest's write in between therefore wins. Nothing brings the image back; and where what is shared
+ * is copied too, what a volume owns stays its own, since it has no snapshot taken while it is busy,
+ * and a merge fences what it pins.
  */
-#include "internal.h"
+#include "operations.h"
 
 #include <penstock/copier.h>
 
@@ -16,6 +17,7 @@
 struct copy_in {
 	struct disk disk; /* for the second bdev; its image stays the volume's */
 	bool shared_too;
+	const bool *gives_way;
 	uint32_t cache_losses; /* at its start */
 };
 
@@ -28,6 +30,11 @@ static struct copy_in *copy_in_of(const struct bdev *bdev)
 static bool is_void(const struct copy_in *copy)
 {
 	return store_cache_losses(copy->disk.volume->store) != copy->cache_losses;
+}
+
+static bool must_give_way(const struct copy_in *copy)
+{
+	return copy->gives_way && load_once(*copy->gives_way);
 }
 
 uint64_t copy_in_granules(const struct copy_in *copy, const struct layout *layout)
@@ -50,7 +57,9 @@ static void submit(struct bdev_channel *base, struct bdev_io *io)
 	struct disk_channel *channel = disk_channel_of(base);
 	uint32_t cluster_size = channel->store->cluster_size;
 
-	if (io->op == BDEV_READ || io->op == BDEV_FLUSH)
+	if (must_give_way(channel->copy_in))
+		bdev_complete(io, -EIO);
+	else if (io->op == BDEV_READ || io->op == BDEV_FLUSH)
 		disk_submit(base, io);
 	else if (io->offset % cluster_size + io->length > cluster_size)
 		bdev_divide(base, io, cluster_size);
@@ -98,6 +107,7 @@ static enum origin pass_run(const struct copy_in *copy, uint64_t *offset)
 static int extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
 {
 	const struct copy_in *copy = copy_in_of(bdev);
+	const struct lvol *volume = copy->disk.volume;
 	uint64_t end = offset;
 	enum origin origin = pass_run(copy, &end);
 
@@ -109,15 +119,18 @@ static int extent_wait(struct bdev *bdev, uint64_t offset, uint64_t *length)
 		end = next;
 	}
 	*length = MIN(*length, end - offset);
-	if (origin == ORIGIN_IMAGE)
-		return bdev_extent_wait(copy->disk.volume->disk->image, offset, length);
-	return origin == ORIGIN_SHARED;
+	if (must_give_way(copy))
+		return -EIO;
+	if (origin != ORIGIN_IMAGE || !length_in_image(volume, offset, *length))
+		return origin == ORIGIN_SHARED;
+	*length = length_in_image(volume, offset, *length);
+	return bdev_extent_wait(volume->disk->image, offset, length);
 }
 
 static const struct bdev_ops copy_in_ops = {
 	.channel_size = sizeof(struct disk_channel),
 	.submit = submit,
-	.start_piece = disk_start_flush,
+	.start_piece = disk_start_piece,
 	.channel_start = channel_start,
 	.extent_wait = extent_wait,
 };
@@ -140,7 +153,8 @@ static int64_t count_needed_wait(const struct copy_in *copy, struct bdev_desc *d
 	const struct lvstore *store = volume->store;
 	int64_t needed = 0;
 
-	for (uint64_t offset = 0; offset < volume_size(volume) && !job_check(job, NULL);) {
+	for (uint64_t offset = 0;
+	     offset < volume_size(volume) && !job_check(job, NULL) && !must_give_way(copy);) {
 		uint64_t length =
 			MIN(volume_size(volume) - offset,
 			    (uint64_t)STEPS_PER_EXTENT * NODE_SLOTS << store->cluster_shift);
@@ -178,7 +192,8 @@ static int check_space_wait(const struct copy_in *copy, struct bdev_desc *desc,
 		store->super.name, volume->state.name);
 }
 
-int copy_in_wait(struct lvol *volume, bool shared_too, struct job *job, struct error *err)
+int copy_in_wait(struct lvol *volume, bool shared_too, struct job *job, const bool *gives_way,
+		 struct error *err)
 {
 	const struct lvstore *store = volume->store;
 	const struct bdev *bdev = &volume->disk->bdev;
@@ -192,6 +207,7 @@ int copy_in_wait(struct lvol *volume, bool shared_too, struct job *job, struct e
 				  .native_ops = bdev->native_ops,
 				  .child_count = 1}},
 		.shared_too = shared_too,
+		.gives_way = gives_way,
 		.cache_losses = store->losses_absorbed,
 	};
 	struct copier_options options = {

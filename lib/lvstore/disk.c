@@ -1,8 +1,9 @@
 /*
  * Volumes as bdevs. A volume has one whenever its store is served and its image, if it needs one,
- * is there. None of this takes a store's lock, since stores may be stacked on each other's volumes.
+ * is there. Their coming and going never takes a store's lock, since stores may be stacked on each
+ * other's volumes.
  */
-#include "internal.h"
+#include "operations.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -37,8 +38,10 @@ static void channel_start(struct bdev_channel *base)
 static struct bdev_desc *base_at(const struct bdev *bdev, unsigned index)
 {
 	const struct disk *disk = disk_of(bdev);
+	struct bdev_desc *bases[] = {disk->volume->store->base, disk->image ?: disk->spare_image,
+				     disk->image ? disk->spare_image : NULL};
 
-	return index == 0 ? disk->volume->store->base : index == 1 ? disk->image : NULL;
+	return index < ARRAY_SIZE(bases) ? bases[index] : NULL;
 }
 
 static int activate_wait(struct bdev *bdev, struct error *err)
@@ -58,23 +61,34 @@ static bool cache_id(const struct bdev *bdev, uuid_t id)
 	return bdev_cache_id(bdev_of(disk_of(bdev)->volume->store->base), id);
 }
 
-void disk_drop_image_wait(struct lvol *volume)
+/* The spare image, or none, takes the other's place. */
+static void switch_image(struct disk *disk)
 {
-	struct disk *disk = volume->disk;
-	struct bdev_desc *image = disk ? disk->image : NULL;
+	struct bdev_desc *old = disk->image;
 
-	if (!image)
-		return;
-	disk->image = NULL;
+	disk->image = disk->spare_image;
+	disk->spare_image = old;
 	list_remove(&disk->image_link);
-	bdev_close_wait(image);
+	if (disk->image)
+		list_append(&with_image, &disk->image_link);
+}
+
+static void close_spare_image_wait(struct disk *disk)
+{
+	struct bdev_desc *spare = disk->spare_image;
+
+	disk->spare_image = NULL;
+	if (spare)
+		bdev_close_wait(spare);
 }
 
 static void destroy_wait(struct bdev *bdev)
 {
 	struct disk *disk = disk_of(bdev);
 
-	disk_drop_image_wait(disk->volume);
+	close_spare_image_wait(disk);
+	switch_image(disk);
+	close_spare_image_wait(disk);
 	disk->volume->disk = NULL;
 	condition_broadcast(&disk->volume->changed);
 	free(disk->alias);
@@ -84,7 +98,7 @@ static void destroy_wait(struct bdev *bdev)
 const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct disk_channel),
 	.submit = disk_submit,
-	.start_piece = disk_start_flush,
+	.start_piece = disk_start_piece,
 	.awaits_space = disk_awaits_space,
 	.base = base_at,
 	.channel_start = channel_start,
@@ -192,7 +206,18 @@ int disk_check_not_image(const struct lvol *volume, struct error *err)
 	return 0;
 }
 
-int disk_check_image(const struct lvstore *store, const struct bdev *image, uint32_t cluster_count,
+int disk_check_holds_no_store(const struct lvol *volume, struct error *err)
+{
+	for (const struct lvstore *inner = NULL;
+	     lvol_bdev(volume) && (inner = lvstore_next(inner));)
+		if (bdev_stands_on(bdev_of(inner->base), lvol_bdev(volume)))
+			return volume_refuse(
+				volume, err, -EBUSY,
+				"holds an open volume store, whose base must stay as it is");
+	return 0;
+}
+
+int disk_check_image(const struct lvstore *store, const struct bdev *image, uint64_t size,
 		     struct error *err)
 {
 	if (image->ops == &disk_ops && disk_of(image)->volume->store == store)
@@ -203,7 +228,14 @@ int disk_check_image(const struct lvstore *store, const struct bdev *image, uint
 		return error_set(err, -EINVAL,
 				 "bdev %s has blocks of %u bytes, larger than the store's %u",
 				 image->name, image->block_size, store->super.block_size);
-	if (image->size >> store->cluster_shift < cluster_count)
+	if (!size)
+		return error_set(err, -EINVAL, "bdev %s is empty", image->name);
+	if (size % image->block_size)
+		return error_set(
+			err, -EINVAL,
+			"bdev %s has larger blocks than when it was cloned; create it with blocks of %d bytes",
+			image->name, MIN_BLOCK_SIZE);
+	if (image->size < size)
 		return error_set(err, -ERANGE, "bdev %s has shrunk to %" PRIu64 " bytes",
 				 image->name, image->size);
 	if (image->height + 1 >= BDEV_MAX_HEIGHT)
@@ -222,6 +254,8 @@ static void image_event_wait(struct bdev_desc *desc, enum bdev_event event, void
 {
 	struct lvol *volume = arg;
 
+	if (event == BDEV_EVENT_REPLACE)
+		image_moved_wait(volume->store);
 	if (event != BDEV_EVENT_REMOVE)
 		return;
 	disk_lock_wait(volume);
@@ -232,42 +266,65 @@ static void image_event_wait(struct bdev_desc *desc, enum bdev_event event, void
 	disk_unlock(volume);
 }
 
-static int open_image_wait(struct disk *disk, const struct volume_record *state, struct error *err)
+/* Whatever its other clones read, so that all of them follow a move that is under way. */
+static struct bdev *find_image(const uuid_t uuid, const char *text)
 {
-	struct lvol *volume = disk->volume;
+	struct bdev *bdev = bdev_find(text);
+	const struct disk *disk;
+
+	list_for_each(disk, &with_image, image_link)
+		if (bdev && uuid_compare(disk->volume->state.image_uuid, uuid) == 0)
+			return bdev_of(disk->image);
+	return bdev;
+}
+
+int disk_open_spare_image_wait(struct lvol *volume, const struct volume_record *state,
+			       struct error *err)
+{
+	struct disk *disk = volume->disk;
 	struct bdev_open_options options = {
 		.access = BDEV_ACCESS_CLAIM_READ,
 		.user = "a volume that is its clone",
 		.event_wait = image_event_wait,
+		.may_replace_wait = image_may_move,
 		.arg = volume,
 	};
 	char uuid[UUID_STR_LEN];
 
+	if (!disk || !state->image_clusters)
+		return 0;
 	uuid_unparse_lower(state->image_uuid, uuid);
 
-	struct bdev *image = bdev_find(uuid);
+	struct bdev *image = find_image(state->image_uuid, uuid);
 
 	if (!image)
 		return error_set(err, -ENODEV, "it waits for its image, the bdev with UUID %s",
 				 uuid);
 
-	int rc = disk_check_image(volume->store, image, state->image_clusters, err);
+	int rc =
+		disk_check_image(volume->store, image, state_image_size(volume->store, state), err);
 
 	if (rc == 0 && lvol_bdev(volume))
 		rc = bdev_check_new_base(&disk->bdev, image, err);
-	if (rc < 0 || (rc = bdev_open_wait(image, &options, &disk->image, err)) < 0)
-		return rc;
-	list_append(&with_image, &disk->image_link);
-	return 0;
+	if (rc == 0 && (rc = bdev_open_wait(image, &options, &disk->spare_image, err)) == 0 &&
+	    lvol_bdev(volume))
+		bdev_bases_changed(&disk->bdev);
+	return rc;
 }
 
-int disk_take_image_wait(struct lvol *volume, const struct volume_record *state, struct error *err)
+void disk_switch_image(struct lvol *volume)
 {
-	int rc = open_image_wait(volume->disk, state, err);
+	if (volume->disk && (volume->disk->spare_image || !volume->state.image_clusters))
+		switch_image(volume->disk);
+}
 
-	if (rc == 0)
-		bdev_bases_changed(&volume->disk->bdev);
-	return rc;
+void disk_end_change_wait(struct lvol *volume)
+{
+	if (volume->disk)
+		close_spare_image_wait(volume->disk);
+	if (lvol_bdev(volume))
+		bdev_bases_changed(lvol_bdev(volume));
+	disk_register_wait(volume);
 }
 
 /* Coming and going. */
@@ -304,15 +361,20 @@ void disk_register_wait(struct lvol *volume)
 	if (volume->disk || volume->ref.going)
 		return;
 
+	list_remove(&volume->awaiting_link); /* it may have another image by now */
+
 	struct disk *disk = volume->disk = new_disk(volume);
 	char *name = disk->bdev.name;
 	struct error err;
-	int rc = volume->state.image_clusters ? open_image_wait(disk, &volume->state, &err) : 0;
+	int rc = disk_open_spare_image_wait(volume, &volume->state, &err);
 
-	if (rc < 0)
+	switch_image(disk);
+	if (rc < 0) {
 		await_image(volume);
-	else if ((rc = bdev_register_wait(&disk->bdev, &err)) == 0)
+	} else if ((rc = bdev_register_wait(&disk->bdev, &err)) == 0) {
+		streams_wake();
 		return;
+	}
 	log_write(rc == -ENODEV ? LOG_LEVEL_NOTICE : LOG_LEVEL_ERROR,
 		  "volume %s/%s has no bdev: %s", volume->store->super.name, volume->state.name,
 		  err.message);
@@ -339,6 +401,7 @@ void disk_offer_wait(struct lvol *volume)
 void disk_withdraw_wait(struct lvol *volume)
 {
 	ref_retire(&volume->ref);
+	stream_abort(volume);
 	disk_lock_wait(volume);
 	disk_unregister_wait(volume);
 	disk_unlock(volume);

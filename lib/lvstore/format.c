@@ -10,6 +10,10 @@ static const uint16_t record_lengths[RECORD_TYPE_END] = {
 	[RECORD_MAP] = sizeof(struct map_record),
 	[RECORD_SAFE_MAP] = sizeof(struct map_record),
 	[RECORD_SNAPSHOT] = sizeof(struct snapshot_record),
+	[RECORD_STREAM] = sizeof(struct stream_record),
+	[RECORD_INHERIT] = sizeof(struct inherit_record),
+	[RECORD_GRAFT] = sizeof(struct graft_record),
+	[RECORD_IMAGE] = sizeof(struct image_record),
 	[RECORD_MERGE] = sizeof(struct merge_record),
 	[RECORD_ROOT] = sizeof(struct root_record),
 	[RECORD_LEAF] = sizeof(struct node_record),
@@ -51,7 +55,7 @@ static bool geometry_is_valid(const struct superblock *super)
 	uint64_t journal_end = JOURNAL_OFFSET + (uint64_t)super->journal_blocks * META_BLOCK_SIZE;
 	uint64_t data_size = (uint64_t)super->cluster_count * super->cluster_size;
 
-	return is_power_of_two(super->block_size) && super->block_size >= 512 &&
+	return is_power_of_two(super->block_size) && super->block_size >= MIN_BLOCK_SIZE &&
 	       super->block_size <= META_BLOCK_SIZE && cluster_size_is_valid(super->cluster_size) &&
 	       super->cluster_count <= MAX_CLUSTERS &&
 	       super->journal_blocks >= MIN_JOURNAL_BLOCKS && super->data_offset >= journal_end &&

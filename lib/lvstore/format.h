@@ -14,6 +14,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the structures are us
 #define SUPERBLOCK_SPACING (64 * KiB) /* so that no device's page holds both copies */
 #define JOURNAL_OFFSET (2 * SUPERBLOCK_SPACING)
 
+#define MIN_BLOCK_SIZE 512
 #define MIN_JOURNAL_BLOCKS 16
 #define MIN_CLUSTER_SIZE META_BLOCK_SIZE
 #define MAX_CLUSTER_SIZE (1U << 30)
@@ -108,6 +109,10 @@ enum record_type {
 	/* In the journal only, from version 2 on. */
 	RECORD_SAFE_MAP, /* a map record that needs no commit */
 	RECORD_SNAPSHOT,
+	RECORD_STREAM,
+	RECORD_INHERIT,
+	RECORD_GRAFT,
+	RECORD_IMAGE,
 	RECORD_TYPE_END
 };
 
@@ -123,17 +128,20 @@ enum volume_flags {
 	VOLUME_ALL_FLAGS = 7
 };
 
+#define STREAM_NO_LIMIT UINT16_MAX
+
 /* Makes a volume, or replaces its attributes. */
 struct volume_record {
 	struct record head;
 	uint32_t parent; /* a label: no read ever goes there */
 	uint32_t family; /* the volume from which snapshots and clones have led to this one */
-	uint32_t flags;
+	uint16_t flags;
+	uint16_t stream_rate; /* in MiB a second; 0 unless it is to be streamed */
 	uint32_t cluster_count;
 	uint32_t image_clusters;
-	uint32_t map_from;     /* in the journal: it takes a copy of that volume's map */
-	uint32_t root_records; /* in a checkpoint: how many follow */
-	uint32_t unused;
+	uint32_t map_from;	  /* in the journal: it takes a copy of that volume's map */
+	uint32_t root_records;	  /* in a checkpoint: how many follow */
+	uint32_t image_shortfall; /* the bytes that the image lacks of its last cluster */
 	uuid_t uuid, image_uuid;
 	char name[LVSTORE_NAME_SIZE];
 };
@@ -144,6 +152,32 @@ struct snapshot_record {
 	uint32_t of, unused;
 	uuid_t uuid;
 	char name[LVSTORE_NAME_SIZE];
+};
+
+/* Sets a volume's `stream_rate`. */
+struct stream_record {
+	struct record head;
+	uint16_t rate, unused[3];
+};
+
+/* Sets a volume's `image_uuid`. */
+struct image_record {
+	struct record head;
+	uuid_t uuid;
+};
+
+/* In those leaves, a volume takes its parent's sources wherever it reads its image. */
+struct inherit_record {
+	struct record head;
+	uint32_t first_leaf, end_leaf;
+};
+
+/* A volume gets another parent, or none and an image; graft.c says what becomes of the maps. */
+struct graft_record {
+	struct record head;
+	uint32_t parent, unused;
+	uint64_t image_size;
+	uuid_t image_uuid;
 };
 
 /* Some granules of a volume's cluster get a new source. */
@@ -174,7 +208,11 @@ struct node_record {
 _Static_assert(sizeof(struct superblock) == META_BLOCK_SIZE, "on disk");
 _Static_assert(sizeof(struct meta_block) == META_BLOCK_SIZE, "on disk");
 _Static_assert(sizeof(struct volume_record) == 136, "on disk");
-_Static_assert(sizeof(struct snapshot_record) == 96, "on disk");
+_Static_assert(sizeof(struct snapshot_record) == 96 && sizeof(struct graft_record) == 40,
+	       "on disk");
+_Static_assert(sizeof(struct image_record) == 24, "on disk");
+_Static_assert(sizeof(struct stream_record) == 16 && sizeof(struct inherit_record) == 16,
+	       "on disk");
 _Static_assert(sizeof(struct map_record) == 24 && sizeof(struct merge_record) == 24, "on disk");
 _Static_assert(sizeof(struct root_record) == 272 && sizeof(struct node_record) == 264, "on disk");
 

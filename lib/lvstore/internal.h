@@ -145,8 +145,10 @@ struct lvol {
 	/* The control thread's. */
 	struct ref ref; /* its lock is over the coming and going of `disk`, and over operations */
 	struct condition changed;
-	struct list awaiting_link; /* while its image is missing */
-	bool busy;		   /* see lvol_is_busy() */
+	struct list awaiting_link;  /* while its image is missing */
+	bool busy;		    /* see lvol_is_busy() */
+	struct stream *stream;	    /* that was begun on it */
+	struct stream *streamed_by; /* that copies into it: its own, or a descendant's */
 };
 
 /* A volume as a bdev. */
@@ -154,7 +156,8 @@ struct disk {
 	struct bdev bdev;
 	struct lvol *volume;
 	struct bdev_desc *image;
-	struct list image_link; /* while it has one */
+	struct bdev_desc *spare_image; /* during a change: the next one, and then the last */
+	struct list image_link;	       /* while it has one */
 	char *alias;
 	bool active;
 };
@@ -244,6 +247,20 @@ static inline uint64_t volume_size(const struct lvol *volume)
 	return (uint64_t)volume->state.cluster_count << volume->store->cluster_shift;
 }
 
+static inline uint64_t state_image_size(const struct lvstore *store,
+					const struct volume_record *state)
+{
+	return ((uint64_t)state->image_clusters << store->cluster_shift) - state->image_shortfall;
+}
+
+/* How much of a stretch lies within the volume's image. What lies beyond reads as zeros. */
+static inline uint64_t length_in_image(const struct lvol *volume, uint64_t offset, uint64_t length)
+{
+	uint64_t size = state_image_size(volume->store, &volume->state);
+
+	return MIN(length, size - MIN(size, offset));
+}
+
 /* A thick volume shares nothing, and is promised a cluster wherever it has none yet. */
 static inline bool is_promised_space(const struct volume_record *state)
 {
@@ -275,6 +292,14 @@ static inline uint64_t granules_covered(const struct lvstore *store, uint64_t of
 	offset &= store->cluster_size - 1;
 	return bit_range((offset + store->granule_size - 1) >> store->granule_shift,
 			 (offset + length) >> store->granule_shift);
+}
+
+/* Of any volume or none, at any index. */
+static inline uint32_t leaf_of(const struct lvol *volume, uint32_t index)
+{
+	return volume && index < leaves_for(volume->state.cluster_count)
+		       ? load_acquire(volume->root[index])
+		       : LEAF_EMPTY;
 }
 
 /* The way to one cluster of a volume. */
@@ -365,6 +390,12 @@ uint64_t node_slots_with(const struct node *node, uint32_t value);
 void map_init(struct lvstore *store);
 void map_adopt_node(struct lvstore *store, uint32_t id, enum node_kind kind);
 void map_forget_node(struct lvstore *store, uint32_t id);
+
+/* For a replay. A running store never comes near these limits. */
+bool map_is_overgrown(const struct lvstore *store);
+
+/* A node that counts what it names. Something must name it before the writer waits. */
+uint32_t map_make_node(struct lvstore *store, enum node_kind kind, const struct node *slots);
 
 /* Adds two nodes at most. */
 void map_set(struct lvol *volume, uint32_t cluster, uint64_t granules, uint32_t source);
@@ -457,6 +488,12 @@ int reserve_wait(struct lvstore *store); /* takes its own holds */
 /* volumes.c: the list of volumes, and the effect of each record. */
 
 struct lvol *volume_by_id(const struct lvstore *store, uint32_t id);
+struct lvol *volume_parent(const struct lvol *volume); /* or NULL */
+uint32_t *volume_new_root(uint32_t cluster_count);     /* NULL for lack of memory */
+
+/* Of an image that is larger than the volume, the rest is left out. A size of 0 is for none. */
+void state_set_image(const struct lvstore *store, struct volume_record *state, const uuid_t uuid,
+		     uint64_t size);
 uint32_t volume_promise(const struct lvol *volume, const struct volume_record *state);
 void volume_update_promise(struct lvol *volume);
 void volumes_free(struct lvstore *store);
@@ -467,7 +504,7 @@ int record_apply(struct lvstore *store, const struct record *record);
 /* io.c */
 
 void disk_submit(struct bdev_channel *base, struct bdev_io *io);
-void disk_start_flush(struct bdev_piece *piece);
+void disk_start_piece(struct bdev_piece *piece);
 
 /* Takes up a request that the mapper has found to need no change of the map, or to need dividing.
  */
@@ -541,6 +578,9 @@ static inline void volume_note_uncommitted(struct lvol *volume)
  * pending. Records that name new data fail (-ESTALE) if the base has lost its cache.
  */
 int journal_commit_wait(struct lvstore *store, const struct meta_block *records, struct error *err);
+
+/* The same, for a caller that applies them itself. */
+int journal_write_wait(struct lvstore *store, const struct meta_block *records, struct error *err);
 
 /* lvstore_settle_wait(), for a fiber that holds the mapper. */
 int journal_settle_wait(struct lvstore *store, struct error *err);
@@ -638,16 +678,6 @@ bool disk_is_blank(const struct bdev *bdev); /* a volume with nothing in the sup
 int disk_check_alias(const char *store_name, const char *volume_name, struct error *err);
 int disk_check_not_image(const struct lvol *volume, struct error *err);
 
-/* Whether a bdev can be the image of a volume of so many clusters. */
-int disk_check_image(const struct lvstore *store, const struct bdev *image, uint32_t cluster_count,
-		     struct error *err);
-
-/* Opens the image that a volume with a bdev and no image is about to have. Needs the lock. */
-int disk_take_image_wait(struct lvol *volume, const struct volume_record *state, struct error *err);
-
-/* Closes the image of a volume that no longer reads it. */
-void disk_drop_image_wait(struct lvol *volume);
-
 /* query.c */
 
 bool volume_begins_with_zeros(const struct lvol *volume, uint64_t length);
@@ -657,19 +687,10 @@ void disk_describe_wait(struct bdev *bdev, json_t *specific);
 
 /* copy.c */
 
-/*
- * Gives a volume its own copy of what it reads from its image and, if asked, of what it shares. The
- * caller has made it busy and has its bdev open, and needs no lock.
- */
-int copy_in_wait(struct lvol *volume, bool shared_too, struct job *job, struct error *err);
-
 /* Those of a cluster's granules that are still to be copied. */
 uint64_t copy_in_granules(const struct copy_in *copy, const struct layout *layout);
 
 /* merge.c */
-
-/* Joins those of a volume's clusters whose granules in use would fit in one. */
-int merge_wait(struct lvol *volume, struct error *err);
 
 /* Whether changes to this cluster of the volume must wait for the mapper's next release. */
 bool merge_is_fencing(const struct slice *slice, uint32_t cluster);

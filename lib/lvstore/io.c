@@ -10,6 +10,7 @@
 #include "internal.h"
 
 #include <penstock/bdev_piece.h>
+#include <string.h>
 
 static ALWAYS_INLINE void forward_to(struct disk_channel *channel, struct bdev_io *io,
 				     uint32_t source)
@@ -25,6 +26,35 @@ static bool crosses(const struct bdev_io *io, uint64_t boundary)
 	return (io->offset & (boundary - 1)) + io->length > boundary;
 }
 
+static void read_image(struct disk_channel *channel, struct bdev_io *io)
+{
+	const struct lvol *volume = channel->volume;
+
+	if (length_in_image(volume, io->offset, io->length) == io->length)
+		bdev_forward(bdev_channel(volume->disk->image), io);
+	else
+		bdev_make_pieces(&channel->base, io, 0, BDEV_PIECE_BUFFERED);
+}
+
+/* An image may end within one of the store's blocks. The piece's buffer begins as zeros. */
+static void read_end_of_image(struct bdev_piece *piece)
+{
+	const struct lvol *volume = disk_channel_of(piece->channel)->volume;
+	struct iovec iov = {piece->buffer, length_in_image(volume, piece->offset, piece->length)};
+
+	if (!iov.iov_len) {
+		bdev_piece_end(piece, 0);
+		return;
+	}
+
+	struct bdev_io *child = bdev_child_prepare(piece, 0, volume->disk->image);
+
+	_Static_assert(sizeof(iov) <= sizeof(piece->scratch), "it must last");
+	child->iov = memcpy(piece->scratch, &iov, sizeof(iov));
+	child->length = iov.iov_len;
+	bdev_children_submit(piece, bdev_piece_end_as_children);
+}
+
 static void read_from(struct disk_channel *channel, struct bdev_io *io, uint32_t source)
 {
 	const struct lvol *volume = channel->volume;
@@ -34,7 +64,7 @@ static void read_from(struct disk_channel *channel, struct bdev_io *io, uint32_t
 	} else if (source == SOURCE_LOST) {
 		bdev_complete(io, -EIO);
 	} else if (is_from_image(volume, io->offset >> channel->store->cluster_shift, source)) {
-		bdev_forward(bdev_channel(volume->disk->image), io);
+		read_image(channel, io);
 	} else {
 		iov_zero(io->iov, io->iov_count, 0, io->length);
 		bdev_complete(io, 0);
@@ -178,8 +208,12 @@ static void flush_done(struct bdev_piece *piece)
 	bdev_piece_end(piece, status);
 }
 
-void disk_start_flush(struct bdev_piece *piece)
+void disk_start_piece(struct bdev_piece *piece)
 {
+	if (piece->parent->op == BDEV_READ) {
+		read_end_of_image(piece);
+		return;
+	}
 	bdev_child_prepare(piece, 0, disk_channel_of(piece->channel)->lower);
 	bdev_children_submit(piece, flush_done);
 }

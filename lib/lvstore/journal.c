@@ -129,8 +129,7 @@ static bool name_new_data(const struct meta_block *records)
 }
 
 /* A second try begins with a repair, after which nothing is left of the first. */
-static int make_durable_wait(struct lvstore *store, const struct meta_block *records,
-			     struct error *err)
+int journal_write_wait(struct lvstore *store, const struct meta_block *records, struct error *err)
 {
 	uint32_t losses = store->losses_absorbed;
 	bool had_space = true;
@@ -150,7 +149,7 @@ static int make_durable_wait(struct lvstore *store, const struct meta_block *rec
 
 int journal_settle_wait(struct lvstore *store, struct error *err)
 {
-	int rc = make_durable_wait(store, NULL, err);
+	int rc = journal_write_wait(store, NULL, err);
 
 	if (rc == 0 && store->pending_count) {
 		store_drain_wait(store);
@@ -161,7 +160,7 @@ int journal_settle_wait(struct lvstore *store, struct error *err)
 
 int journal_commit_wait(struct lvstore *store, const struct meta_block *records, struct error *err)
 {
-	int rc = make_durable_wait(store, records, err);
+	int rc = journal_write_wait(store, records, err);
 
 	if (rc < 0)
 		return rc;

@@ -4,7 +4,7 @@
  *
  * Damage makes the store read-only. What it touches becomes SOURCE_LOST, and the rest is served.
  */
-#include "internal.h"
+#include "operations.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -106,19 +106,16 @@ static const struct meta_block *block_at_wait(struct loader *loader, uint64_t of
 	return loader->window;
 }
 
-static bool apply(struct loader *loader, const struct record *record)
+static bool went_well(struct loader *loader, int rc)
 {
-	struct lvstore *store = loader->store;
-
-	/* A running store never comes near these limits. */
-	if (store->pending_count > MAX_PENDING - 2 * MAX_VOLUMES ||
-	    store->node_count + store->pending_count > MAX_NODES - 4 * NODE_SLOTS)
-		return false;
-
-	int rc = record_apply(store, record);
-
 	loader->out_of_memory |= rc == -ENOMEM;
 	return rc == 0;
+}
+
+static bool apply(struct loader *loader, const struct record *record)
+{
+	return !map_is_overgrown(loader->store) &&
+	       went_well(loader, record_apply(loader->store, record));
 }
 
 /* The checkpoint. */
@@ -387,6 +384,14 @@ static struct journal_extent measure_journal_wait(struct loader *loader)
 	return extent;
 }
 
+static bool replay_record_wait(struct loader *loader, const struct record *record)
+{
+	if (record->type != RECORD_GRAFT)
+		return apply(loader, record);
+	return went_well(loader,
+			 graft_replay_wait(loader->store, (const struct graft_record *)record));
+}
+
 /*
  * What an uncommitted record gives up stays pending until the next checkpoint, since another power
  * cut before that would drop the record.
@@ -409,7 +414,7 @@ static void replay_block_wait(struct loader *loader, uint32_t index, bool commit
 			dropped = true;
 			continue;
 		}
-		if (!apply(loader, record))
+		if (!replay_record_wait(loader, record))
 			damage(store, "block %u of the journal has a record that fits nothing",
 			       index);
 		else if (is_tentative && record->type == RECORD_MAP)

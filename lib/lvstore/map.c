@@ -93,6 +93,12 @@ void map_adopt_node(struct lvstore *store, uint32_t id, enum node_kind kind)
 	store_once(store->node_count, store->node_count + 1);
 }
 
+bool map_is_overgrown(const struct lvstore *store)
+{
+	return store->pending_count > MAX_PENDING - 2 * MAX_VOLUMES ||
+	       store->node_count + store->pending_count > MAX_NODES - 4 * NODE_SLOTS;
+}
+
 static uint32_t new_node(struct lvstore *store, enum node_kind kind, unsigned weight)
 {
 	uint32_t id = bit_find(store->arena->nodes_taken, store->lowest_free_node, false);
@@ -199,6 +205,21 @@ static void for_each_source(struct lvstore *store, const struct node *table,
 		act(store, source);
 		left &= ~node_slots_with(table, source);
 	}
+}
+
+uint32_t map_make_node(struct lvstore *store, enum node_kind kind, const struct node *slots)
+{
+	struct arena *arena = store->arena;
+	uint32_t id = new_node(store, kind, 0);
+
+	arena->nodes[id] = *slots;
+	store_once(arena->node_refs[id], 0);
+	store_once(arena->node_weights[id], map_weigh(store, id));
+	if (kind == NODE_TABLE)
+		for_each_source(store, slots, refer);
+	for (unsigned i = 0; kind == NODE_LEAF && i < NODE_SLOTS; i++)
+		refer(store, slots->slots[i]);
+	return id;
 }
 
 static void release_entry(struct lvstore *store, uint32_t entry)

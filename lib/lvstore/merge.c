@@ -8,7 +8,7 @@
  * mapper is held to plan and to record, and not in between. Only the volume's writes to clusters
  * that it owned before the pin wait for the copy, since they would otherwise need space.
  */
-#include "internal.h"
+#include "operations.h"
 
 #include <penstock/copier.h>
 

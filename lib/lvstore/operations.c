@@ -16,7 +16,7 @@ int volume_refuse(const struct lvol *volume, struct error *err, int code, const 
 			 volume->state.name, reason);
 }
 
-static int check_space(const struct lvstore *store, struct cost cost, struct error *err)
+int store_check_space(const struct lvstore *store, struct cost cost, struct error *err)
 {
 	if (cost.records <= 0 && cost.promise <= 0)
 		return 0;
@@ -34,11 +34,11 @@ static int check_space(const struct lvstore *store, struct cost cost, struct err
 
 int operation_check_space_wait(struct lvstore *store, struct cost cost, struct error *err)
 {
-	int rc = store->pending_cluster_count && check_space(store, cost, NULL) < 0
+	int rc = store->pending_cluster_count && store_check_space(store, cost, NULL) < 0
 			 ? journal_settle_wait(store, err)
 			 : 0;
 
-	return rc ?: check_space(store, cost, err);
+	return rc ?: store_check_space(store, cost, err);
 }
 
 int operation_commit_wait(struct lvstore *store, const struct meta_block *records, struct cost cost,
@@ -53,13 +53,13 @@ int operation_commit_wait(struct lvstore *store, const struct meta_block *record
 	return rc;
 }
 
-static int commit_state_wait(struct lvstore *store, const struct volume_record *state,
-			     struct cost cost, struct error *err)
+int operation_commit_one_wait(struct lvstore *store, const struct record *record, struct cost cost,
+			      struct error *err)
 {
 	struct meta_block block;
 
 	block_begin(&block);
-	block_add(&block, &state->head);
+	block_add(&block, record);
 	return store_check_writable(store, err) ?: operation_commit_wait(store, &block, cost, err);
 }
 
@@ -83,8 +83,11 @@ static int update_wait(struct lvol *volume, const struct volume_record *state, s
 	assert(!volume->busy);
 	group_pause_wait(&alone);
 
-	int rc = commit_state_wait(volume->store, state, cost_of_update(volume, state), err);
+	int rc = operation_commit_one_wait(volume->store, &state->head,
+					   cost_of_update(volume, state), err);
 
+	if (rc == 0)
+		disk_switch_image(volume);
 	group_resume_wait(&alone);
 	return rc;
 }
@@ -116,7 +119,7 @@ static int set_size(const struct lvstore *store, struct volume_record *state, ui
 			err, -EFBIG, "a volume of store %s can have %" PRIu64 " MiB at most",
 			store->super.name, (uint64_t)MAX_CLUSTERS * store->cluster_size / MiB);
 	state->cluster_count = count;
-	state->image_clusters = MIN(state->image_clusters, count);
+	state_set_image(store, state, state->image_uuid, state_image_size(store, state));
 	return 0;
 }
 
@@ -143,7 +146,7 @@ static int add_wait(struct lvstore *store, struct volume_record *state, const ch
 	state->head = (struct record){.type = RECORD_VOLUME, .id = store->last_id + 1};
 	state->family = state->family ?: state->head.id;
 	uuid_generate_random(state->uuid);
-	if ((rc = commit_state_wait(store, state, cost, err)) < 0)
+	if ((rc = operation_commit_one_wait(store, &state->head, cost, err)) < 0)
 		return rc;
 	*created = volume_by_id(store, state->head.id);
 	disk_offer_wait(*created);
@@ -167,6 +170,7 @@ int lvol_clone_wait(struct lvol *snapshot, const char *name, struct lvol **creat
 		return volume_refuse(snapshot, err, -EINVAL,
 				     "can be written; take a snapshot and clone that");
 	state.flags = VOLUME_THIN;
+	state.stream_rate = 0;
 	state.parent = state.map_from = snapshot->state.head.id;
 	return add_wait(snapshot->store, &state, name, created, err);
 }
@@ -177,20 +181,15 @@ int lvol_clone_image_wait(struct lvstore *store, struct bdev *image, const char 
 	struct bdev_open_options options = {.access = BDEV_ACCESS_CLAIM_READ,
 					    .user = "a new clone"};
 	struct volume_record state = {.flags = VOLUME_THIN};
+	uint64_t size = image->size;
 	struct bdev_desc *desc;
 	int rc;
 
-	if (!image->size || image->size % store->cluster_size)
-		return error_set(err, -EINVAL,
-				 "bdev %s has %" PRIu64
-				 " bytes, which is not one or more whole clusters of %u; extend it",
-				 image->name, image->size, store->cluster_size);
-	if ((rc = set_size(store, &state, image->size, err)) < 0 ||
-	    (rc = disk_check_image(store, image, state.cluster_count, err)) < 0 ||
+	if ((rc = set_size(store, &state, size, err)) < 0 ||
+	    (rc = disk_check_image(store, image, size, err)) < 0 ||
 	    (rc = bdev_open_wait(image, &options, &desc, err)) < 0)
 		return rc;
-	state.image_clusters = state.cluster_count;
-	uuid_copy(state.image_uuid, image->uuid);
+	state_set_image(store, &state, image->uuid, size);
 	rc = add_wait(store, &state, name, created, err);
 	bdev_close_wait(desc);
 	return rc;
@@ -218,17 +217,20 @@ int lvol_delete_wait(struct lvol *volume, struct error *err)
 	block_begin(&block);
 	block_add(&block, &record);
 	disk_withdraw_wait(volume);
+	streams_keep_copy_wait(volume);
 	mapper_hold_wait(store);
 	rc = journal_commit_wait(store, &block, err);
 	mapper_release_wait(store);
 	if (rc < 0) {
 		volume->ref.going = false;
 		disk_offer_wait(volume);
+		stream_resume(volume);
 		return rc;
 	}
 
 	struct error trouble;
 
+	streams_wake();
 	map_reap_wait(store);
 	for (size_t i = 0; i < child_count && rc == 0; i++)
 		if ((rc = merge_wait(children[i], &trouble)) < 0)
@@ -245,16 +247,14 @@ typedef int change_fn(struct lvol *volume, struct volume_record *state, struct e
 static int change_wait(struct lvol *volume, change_fn *run_wait, struct volume_record *state,
 		       struct error *err)
 {
+	stream_give_way_wait(volume);
 	disk_lock_wait(volume);
 
 	int rc = store_check_writable(volume->store, err) ?: run_wait(volume, state, err);
 
-	if (!volume->state.image_clusters)
-		disk_drop_image_wait(volume);
-	if (lvol_bdev(volume))
-		bdev_bases_changed(lvol_bdev(volume));
-	disk_register_wait(volume);
+	disk_end_change_wait(volume);
 	disk_unlock(volume);
+	streams_wake();
 	map_reap_wait(volume->store);
 	store_release_pending_wait(volume->store);
 	return rc;
@@ -338,12 +338,8 @@ int lvol_set_read_only_wait(struct lvol *volume, struct error *err)
 {
 	struct volume_record state = volume->state;
 
-	for (const struct lvstore *inner = NULL;
-	     lvol_bdev(volume) && (inner = lvstore_next(inner));)
-		if (bdev_stands_on(bdev_of(inner->base), lvol_bdev(volume)))
-			return volume_refuse(
-				volume, err, -EBUSY,
-				"holds an open volume store, which must be able to write");
+	if (disk_check_holds_no_store(volume, err) < 0)
+		return -EBUSY;
 	if (lvol_bdev(volume) && !lvol_bdev(volume)->read_only &&
 	    bdev_guard_users(lvol_bdev(volume), "never be able to write to it again", err))
 		return -EACCES;
@@ -364,8 +360,8 @@ static int revert_wait(struct lvol *volume, struct volume_record *state, struct 
 		rc = bdev_check_may_change(bdev, err)
 			     ?: bdev_guard_users(bdev, "lose what was written since the snapshot",
 						 err);
-	if (rc == 0 && bdev && state->image_clusters && !volume->state.image_clusters)
-		rc = disk_take_image_wait(volume, state, err);
+	if (rc == 0)
+		rc = disk_open_spare_image_wait(volume, state, err);
 	if (rc < 0 && err)
 		error_prefix(err, "cannot revert volume %s/%s", volume->store->super.name,
 			     volume->state.name);
@@ -387,9 +383,17 @@ int lvol_revert_wait(struct lvol *volume, struct lvol *snapshot, struct error *e
 	state.flags |= VOLUME_THIN;
 	state.parent = state.map_from = snapshot->state.head.id;
 	state.cluster_count = MAX(state.cluster_count, snapshot->state.cluster_count);
-	state.image_clusters = snapshot->state.image_clusters;
-	uuid_copy(state.image_uuid, snapshot->state.image_uuid);
+	state_set_image(volume->store, &state, snapshot->state.image_uuid,
+			state_image_size(volume->store, &snapshot->state));
 	return change_wait(volume, revert_wait, &state, err);
+}
+
+int volume_drop_image_wait(struct lvol *volume, struct error *err)
+{
+	struct volume_record state = volume->state;
+
+	state_set_image(volume->store, &state, NULL, 0);
+	return change_wait(volume, plain_wait, &state, err);
 }
 
 /* Jobs. */
@@ -416,10 +420,11 @@ static int copy_in_unlocked_wait(struct lvol *volume, bool shared_too, struct jo
 	volume->busy = true;
 	ref_hold(&store->ref);
 	lvstore_unlock(store);
-	rc = copy_in_wait(volume, shared_too, job, err);
+	rc = copy_in_wait(volume, shared_too, job, NULL, err);
 	bdev_close_wait(desc);
 	ref_lock_wait(&store->ref);
 	ref_release(&store->ref);
+	streams_wake();
 	volume = store->ref.going ? NULL : volume_by_id(store, id);
 	if (volume)
 		volume->busy = false;
@@ -434,6 +439,9 @@ static int make_independent_wait(struct lvol *volume, uint32_t flags, struct job
 {
 	bool shared_too = is_promised_space(&(struct volume_record){.flags = flags}) &&
 			  !is_promised_space(&volume->state);
+
+	stream_give_way_wait(volume);
+
 	int rc = job_check(job, err) ?: lvstore_settle_wait(volume->store, err);
 
 	if (rc == 0 && (shared_too || volume->state.image_clusters)) {
@@ -450,8 +458,8 @@ static int make_independent_wait(struct lvol *volume, uint32_t flags, struct job
 	struct volume_record state = volume->state;
 
 	state.flags = flags;
-	state.parent = state.image_clusters = 0;
-	uuid_clear(state.image_uuid);
+	state.parent = 0;
+	state_set_image(volume->store, &state, NULL, 0);
 	return change_wait(volume, plain_wait, &state, err);
 }
 
@@ -462,7 +470,7 @@ int lvol_inflate_wait(struct lvol *volume, struct job *job, struct error *err)
 
 int lvol_decouple_wait(struct lvol *volume, struct job *job, struct error *err)
 {
-	const struct lvol *parent = volume_by_id(volume->store, volume->state.parent);
+	const struct lvol *parent = volume_parent(volume);
 	struct volume_record state = volume->state;
 
 	if (!parent && !state.image_clusters)

@@ -86,17 +86,9 @@ struct lvol_info lvol_info(const struct lvol *volume)
 		.read_only = state->flags & VOLUME_READ_ONLY,
 		.is_snapshot =
 			state->flags & VOLUME_SNAPSHOT || lvol_next_child(volume, &(size_t){0}),
-		.parent = volume_by_id(volume->store, state->parent),
+		.parent = volume_parent(volume),
 		.image_uuid = state->image_clusters ? state->image_uuid : NULL,
 	};
-}
-
-/* Of any volume or none, at any index. */
-static uint32_t leaf_of(const struct lvol *volume, uint32_t index)
-{
-	return volume && index < leaves_for(volume->state.cluster_count)
-		       ? load_acquire(volume->root[index])
-		       : LEAF_EMPTY;
 }
 
 /* Usage. */
@@ -128,7 +120,7 @@ static void count_leaf(const struct lvol *volume, uint32_t index, struct lvol_us
 {
 	const struct arena *arena = volume->store->arena;
 	uint32_t leaf = leaf_of(volume, index);
-	uint32_t parents = leaf_of(volume_by_id(volume->store, volume->state.parent), index);
+	uint32_t parents = leaf_of(volume_parent(volume), index);
 
 	for (unsigned i = 0; i < NODE_SLOTS; i++) {
 		struct place place = {leaf, load_acquire(arena->nodes[leaf].slots[i])};
@@ -215,13 +207,24 @@ static uint32_t plain_source(const struct arena *arena, const struct lvol *volum
 	return source == SOURCE_NONE && is_zeros(volume, cluster, source) ? SOURCE_ZERO : source;
 }
 
+/* As far as both reach. */
+static bool have_same_image(const struct lvol *one, const struct lvol *other)
+{
+	const struct volume_record *a = &one->state, *b = &other->state;
+
+	return uuid_compare(a->image_uuid, b->image_uuid) == 0 &&
+	       (a->image_clusters == b->image_clusters
+			? a->image_shortfall == b->image_shortfall
+			: !(a->image_clusters < b->image_clusters ? a : b)->image_shortfall);
+}
+
 /* Two volumes that have a source in common have its data in common, since neither can write it. */
 static uint64_t granules_changed(const struct lvol *from, const struct lvol *to, uint32_t cluster)
 {
 	const struct lvstore *store = to->store;
 	uint32_t old_entry = entry_of(from, cluster), new_entry = entry_of(to, cluster);
 	bool mixed = is_table(old_entry) || is_table(new_entry);
-	bool same_image = from && uuid_compare(from->state.image_uuid, to->state.image_uuid) == 0;
+	bool same_image = from && have_same_image(from, to);
 	uint64_t changed = 0;
 
 	for (unsigned i = 0; i < (mixed ? NODE_SLOTS : 1); i++) {
@@ -251,7 +254,7 @@ static uint32_t run_end(const struct lvol *from, const struct lvol *to, uint32_t
 	bool on_old = cluster < old_image_end, on_new = cluster < new_image_end;
 	/* Then a leaf reads the same in both, whatever is in it. */
 	bool alike = !to->store->damage_count && on_old == on_new &&
-		     (!on_old || uuid_compare(from->state.image_uuid, to->state.image_uuid) == 0);
+		     (!on_old || have_same_image(from, to));
 	uint32_t index = cluster / NODE_SLOTS;
 
 	end = MIN(end, on_old ? old_image_end : end);
@@ -309,6 +312,43 @@ int lvol_next_change_wait(struct lvol *from, struct lvol *to, uint64_t offset,
 		ref_release(&from->ref);
 	ref_release(&to->ref);
 	return is_going(from) || is_going(to) ? -ENODEV : 0;
+}
+
+/* What it reads from its image is never its own, though its parent may have a copy by now. */
+static bool is_own_cluster(const struct lvol *volume, const struct lvol *parent, uint32_t cluster)
+{
+	uint32_t entry = entry_of(volume, cluster);
+
+	if (!parent)
+		return entry != SOURCE_NONE;
+
+	uint64_t changed = granules_changed(parent, volume, cluster);
+
+	if (!is_from_image(volume, cluster, SOURCE_NONE))
+		return changed;
+	for (; changed; changed &= changed - 1)
+		if (source_at(volume->store->arena, entry, lowest_bit(changed)) != SOURCE_NONE)
+			return true;
+	return false;
+}
+
+uint64_t lvol_own_clusters(const struct lvol *volume, uint32_t index)
+{
+	const struct lvol *parent = volume_parent(volume);
+	uint32_t first = index * NODE_SLOTS, image_end = volume->state.image_clusters;
+	uint32_t end = MIN(first + NODE_SLOTS, volume->state.cluster_count);
+	bool has_left_image =
+		parent && MIN(parent->state.image_clusters, end) > MAX(image_end, first);
+	uint64_t own = 0;
+
+	if (!parent && !(volume->state.flags & VOLUME_THIN))
+		return bit_range(0, end - first);
+	if (!volume->store->damage_count && !has_left_image &&
+	    leaf_of(volume, index) == leaf_of(parent, index))
+		return 0;
+	for (uint32_t cluster = first; cluster < end; cluster++)
+		own |= (uint64_t)is_own_cluster(volume, parent, cluster) << (cluster - first);
+	return own;
 }
 
 bool volume_begins_with_zeros(const struct lvol *volume, uint64_t length)

@@ -78,6 +78,7 @@ int lvol_snapshots_wait(struct lvol_snapshot *orders, size_t count, struct error
 	group_resume_wait(&group);
 	group_unlock(&group);
 	for (size_t i = 0; i < count && rc == 0; i++) {
+		stream_give_way(orders[i].volume); /* its snapshot comes first now */
 		orders[i].created = volume_by_id(store, first_id + i);
 		disk_offer_wait(orders[i].created);
 	}

@@ -1,6 +1,6 @@
 /* The life of a store: making, opening, closing and destroying it. */
 #include "claim.h"
-#include "internal.h"
+#include "operations.h"
 
 #include <inttypes.h>
 #include <penstock/bdev_guard.h>
@@ -526,6 +526,7 @@ int lvstore_open_wait(struct bdev *base, enum lvstore_use use, struct lvstore **
 	bdev_release(base);
 	for (size_t i = 0; rc == 0 && use != LVSTORE_INSPECT && i < (*result)->volume_count; i++) {
 		disk_offer_wait((*result)->volumes[i]);
+		stream_resume((*result)->volumes[i]);
 		fiber_share_wait();
 	}
 	return rc;

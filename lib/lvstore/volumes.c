@@ -2,7 +2,7 @@
  * The list of volumes, and what each record of the journal does. A replay and a running store go
  * through the same code, which therefore trusts no record.
  */
-#include "internal.h"
+#include "operations.h"
 
 #include <string.h>
 
@@ -32,6 +32,28 @@ struct lvol *volume_by_id(const struct lvstore *store, uint32_t id)
 	struct lvol *volume = lvstore_volume_at(store, index_of(store, id));
 
 	return volume && volume->state.head.id == id ? volume : NULL;
+}
+
+struct lvol *volume_parent(const struct lvol *volume)
+{
+	return volume_by_id(volume->store, volume->state.parent);
+}
+
+void state_set_image(const struct lvstore *store, struct volume_record *state, const uuid_t uuid,
+		     uint64_t size)
+{
+	size = MIN(size, (uint64_t)state->cluster_count << store->cluster_shift);
+	state->image_clusters = div_round_up(size, store->cluster_size);
+	state->image_shortfall = -size & (store->cluster_size - 1);
+	if (size)
+		memmove(state->image_uuid, uuid, sizeof(uuid_t));
+	else
+		uuid_clear(state->image_uuid);
+}
+
+uint32_t *volume_new_root(uint32_t cluster_count)
+{
+	return calloc(root_records_for(cluster_count) ?: 1, NODE_SLOTS * sizeof(uint32_t));
 }
 
 /* What it would be promised in that state. `volume` is NULL for one with nothing in it. */
@@ -135,11 +157,12 @@ static void share_map(struct lvol *volume, const struct lvol *from)
 	drop_leaves(volume, count);
 }
 
-static bool state_is_valid(const struct volume_record *state)
+static bool state_is_valid(const struct lvstore *store, const struct volume_record *state)
 {
-	return state->head.id && state->parent != state->head.id &&
-	       state->family <= state->head.id && !(state->flags & ~VOLUME_ALL_FLAGS) &&
-	       state->cluster_count <= MAX_CLUSTERS &&
+	return state->image_shortfall < (state->image_clusters ? store->cluster_size : 1) &&
+	       state->image_shortfall % MIN_BLOCK_SIZE == 0 && state->head.id &&
+	       state->parent != state->head.id && state->family <= state->head.id &&
+	       !(state->flags & ~VOLUME_ALL_FLAGS) && state->cluster_count <= MAX_CLUSTERS &&
 	       state->image_clusters <= state->cluster_count && name_is_valid(state->name) &&
 	       !uuid_is_null(state->uuid);
 }
@@ -149,13 +172,12 @@ static int apply_volume(struct lvstore *store, const struct volume_record *state
 	struct lvol *volume = volume_by_id(store, state->head.id);
 	const struct lvol *from = volume_by_id(store, state->map_from);
 
-	if (!state_is_valid(state) ||
+	if (!state_is_valid(store, state) ||
 	    (!volume && (state->head.id <= store->last_id || store->volume_count == MAX_VOLUMES)) ||
 	    (state->map_from && (!from || from->state.cluster_count > state->cluster_count)))
 		return -EUCLEAN;
 	if (!volume || state->cluster_count != volume->state.cluster_count) {
-		uint32_t *root = calloc(root_records_for(state->cluster_count) ?: 1,
-					NODE_SLOTS * sizeof(*root));
+		uint32_t *root = volume_new_root(state->cluster_count);
 
 		if (!root || (!volume && !(volume = add_volume(store)))) {
 			free(root);
@@ -183,6 +205,7 @@ static int apply_snapshot(struct lvstore *store, const struct snapshot_record *r
 
 	snapshot.head.id = record->head.id;
 	snapshot.flags |= VOLUME_SNAPSHOT | VOLUME_READ_ONLY;
+	snapshot.stream_rate = 0;
 	snapshot.map_from = record->of;
 	uuid_copy(snapshot.uuid, record->uuid);
 	memcpy(snapshot.name, record->name, sizeof(snapshot.name));
@@ -194,6 +217,26 @@ static int apply_snapshot(struct lvstore *store, const struct snapshot_record *r
 	volume->state.parent = record->head.id;
 	volume->state.flags |= VOLUME_THIN;
 	set_promise(volume, 0);
+	return 0;
+}
+
+static int apply_stream(struct lvstore *store, const struct stream_record *record)
+{
+	struct lvol *volume = volume_by_id(store, record->head.id);
+
+	if (!volume)
+		return -EUCLEAN;
+	volume->state.stream_rate = record->rate;
+	return 0;
+}
+
+static int apply_image(struct lvstore *store, const struct image_record *record)
+{
+	struct lvol *volume = volume_by_id(store, record->head.id);
+
+	if (!volume)
+		return -EUCLEAN;
+	uuid_copy(volume->state.image_uuid, record->uuid);
 	return 0;
 }
 
@@ -249,6 +292,12 @@ int record_apply(struct lvstore *store, const struct record *record)
 		return apply_volume(store, (const struct volume_record *)record);
 	case RECORD_SNAPSHOT:
 		return apply_snapshot(store, (const struct snapshot_record *)record);
+	case RECORD_STREAM:
+		return apply_stream(store, (const struct stream_record *)record);
+	case RECORD_IMAGE:
+		return apply_image(store, (const struct image_record *)record);
+	case RECORD_INHERIT:
+		return inherit_apply(store, (const struct inherit_record *)record);
 	case RECORD_DELETE:
 		return apply_delete(store, record->id);
 	case RECORD_MAP:

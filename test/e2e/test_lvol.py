@@ -113,7 +113,6 @@ def test_bad_requests_are_refused_and_change_nothing(daemon):
     refused(daemon, "resize", INVALID, "read-only", name="lvs/s", size_in_mib=4)
     refused(daemon, "snapshot", INVALID, "already", lvol_name="lvs/s", snapshot_name="x")
     refused(daemon, "clone", INVALID, "take a snapshot", snapshot_name="lvs/v", clone_name="x")
-    refused(daemon, "clone_bdev", INVALID, "whole", bdev="m", lvs_name="lvs", clone_name="x")
     refused(
         daemon, "clone_bdev", INVALID, "this store", bdev="lvs/s", lvs_name="lvs", clone_name="x"
     )

@@ -7,6 +7,7 @@
 
 #include <penstock/bdev_module.h>
 #include <penstock/env.h>
+#include <penstock/job.h>
 #include <string.h>
 
 #define IMAGE_BLOCKS 192
@@ -22,14 +23,15 @@ union block {
 
 static union block image[IMAGE_BLOCKS], pristine[IMAGE_BLOCKS];
 static unsigned metadata[IMAGE_BLOCKS], metadata_count; /* the numbers of the blocks in use */
-static struct bdev base;
+static struct bdev base, external;
 
 static void submit(struct bdev_channel *channel, struct bdev_io *io)
 {
 	char *place = (char *)image + io->offset;
 
-	(void)channel;
-	if (io->op == BDEV_READ)
+	if (channel->bdev == &external)
+		iov_zero(io->iov, io->iov_count, 0, io->length);
+	else if (io->op == BDEV_READ)
 		iov_scatter(io->iov, io->iov_count, 0, place, io->length);
 	else if (io->op == BDEV_WRITE)
 		iov_gather(io->iov, io->iov_count, 0, place, io->length);
@@ -68,6 +70,24 @@ static void work_wait(struct lvstore *store, const char *name, const char *snaps
 	FUZZ_CHECK(!use_wait(volume, 20 * KiB) && !lvol_delete_wait(passing, &err));
 }
 
+/* And those about parents and images. */
+static void rearrange_wait(struct lvstore *store)
+{
+	struct lvol *clone, *snapshot;
+	struct error err;
+
+	FUZZ_CHECK(!lvol_clone_image_wait(store, &external, "clone", &clone, &err));
+	FUZZ_CHECK(!lvol_snapshot_wait(clone, "streamed", &snapshot, &err));
+	FUZZ_CHECK(!lvol_start_stream_wait(clone, 0, &err));
+	while (lvol_stream_job(clone)) {
+		lvstore_unlock(store);
+		jobs_change_wait();
+		FUZZ_CHECK(!lvstore_lock_wait(store, &err));
+	}
+	FUZZ_CHECK(!lvol_set_parent_wait(lvol_find("store/d"), lvol_find("store/b"), &err));
+	FUZZ_CHECK(!lvol_set_image_wait(lvol_find("store/a"), &external, &err));
+}
+
 static void close_wait(struct lvstore *store)
 {
 	lvstore_close_wait(store);
@@ -93,13 +113,17 @@ void fuzz_setup_wait(void)
 			     .block_size = 512,
 			     .native_ops = BIT(BDEV_READ) | BIT(BDEV_WRITE) | BIT(BDEV_FLUSH),
 			     .numa_node = ENV_ANY_NODE};
-	FUZZ_CHECK(!bdev_register_wait(&base, &err));
+	external = base;
+	external.name = string_copy("external");
+	external.size = CLUSTER_SIZE + 512;
+	FUZZ_CHECK(!bdev_register_wait(&base, &err) && !bdev_register_wait(&external, &err));
 	bdev_auto_examine = false;
 	FUZZ_CHECK(!lvstore_create_wait(&base, &options, &store, &err));
 	work_wait(store, "a", "b");
 	close_wait(store);
 	FUZZ_CHECK(!lvstore_open_wait(&base, LVSTORE_SERVE, &store, &err));
 	work_wait(store, "c", "d");
+	rearrange_wait(store);
 	FUZZ_CHECK(!lvstore_settle_wait(store, &err));
 	memcpy(pristine, image, sizeof(image));
 	close_wait(store);
@@ -163,7 +187,8 @@ static void exercise_wait(struct lvstore *store, uint8_t choice)
 	size_t count = 0;
 
 	for (; (volume = lvstore_volume_at(store, count)); count++) {
-		lvol_info(volume);
+		if (lvol_info(volume).size)
+			lvol_own_clusters(volume, 0);
 		if (lvol_is_read_only(volume))
 			lvol_next_change_wait(NULL, volume, 0, &range);
 	}

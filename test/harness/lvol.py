@@ -72,7 +72,8 @@ def volumes(daemon: Daemon) -> dict[str, dict[str, Any]]:
 @contextmanager
 def attached(daemon: Daemon, volume: str, **options: Any) -> Iterator[BlkDisk]:
     controller = f"volume.{next(_controllers)}"
-    with attach_blk(serve_blk(daemon, f"lvs/{volume}", controller), **options) as disk:
+    alias = volume if "/" in volume else f"lvs/{volume}"
+    with attach_blk(serve_blk(daemon, alias, controller), **options) as disk:
         yield disk
     daemon.rpc("vhost_delete_controller", ctrlr=controller)
 

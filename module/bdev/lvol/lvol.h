@@ -27,3 +27,6 @@ struct lvol *volume_get_locked_wait(const char *name, struct lvstore **store, st
 /* The same, once no job is using the volume. `job` is the caller's own, or NULL. */
 struct lvol *volume_get_idle_wait(const char *name, const struct job *job, struct lvstore **store,
 				  struct error *err);
+
+/* Unlocks, and makes the reply to an operation. `created` may be NULL. */
+int volume_reply(struct lvstore *store, int rc, const struct lvol *created, json_t **result);

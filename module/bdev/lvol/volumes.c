@@ -51,8 +51,7 @@ struct lvol *volume_get_idle_wait(const char *name, const struct job *job, struc
 	return volume;
 }
 
-/* Unlocks, and makes the reply. `created` may be NULL. */
-static int reply(struct lvstore *store, int rc, const struct lvol *created, json_t **result)
+int volume_reply(struct lvstore *store, int rc, const struct lvol *created, json_t **result)
 {
 	if (rc == 0 && created)
 		*result = rpc_json_uuid(lvol_uuid(created));
@@ -80,7 +79,7 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	rc = lvol_create_wait(store, args->lvol_name, args->size_in_mib * MiB, args->thin_provision,
 			      &created, err);
 
-	int code = reply(store, rc, created, result);
+	int code = volume_reply(store, rc, created, result);
 
 	return rc == -EEXIST || rc == -EINVAL ? rc : code;
 }
@@ -108,7 +107,7 @@ static int snapshot_wait(const void *data, json_t **result, struct error *err)
 
 	int rc = lvol_snapshot_wait(volume, args->snapshot_name, &created, err);
 
-	return reply(store, rc, created, result);
+	return volume_reply(store, rc, created, result);
 }
 
 RPC_METHOD(bdev_lvol_snapshot, snapshot_wait, struct snapshot_args, RPC_RUNTIME,
@@ -132,7 +131,7 @@ static int clone_wait(const void *data, json_t **result, struct error *err)
 
 	int rc = lvol_clone_wait(volume, args->clone_name, &created, err);
 
-	return reply(store, rc, created, result);
+	return volume_reply(store, rc, created, result);
 }
 
 RPC_METHOD(bdev_lvol_clone, clone_wait, struct clone_args, RPC_RUNTIME,
@@ -157,7 +156,7 @@ static int clone_bdev_wait(const void *data, json_t **result, struct error *err)
 		return -ENODEV;
 	}
 	rc = lvol_clone_image_wait(store, image, args->clone_name, &created, err);
-	return reply(store, rc, created, result);
+	return volume_reply(store, rc, created, result);
 }
 
 RPC_METHOD(
@@ -188,7 +187,7 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 
 	if (rc == 0)
 		bdev_settings_forget(uuid, 0);
-	return reply(store, rc, NULL, result);
+	return volume_reply(store, rc, NULL, result);
 }
 
 RPC_METHOD(bdev_lvol_delete, delete_wait, struct volume_args,
@@ -201,7 +200,8 @@ static int set_read_only_wait(const void *data, json_t **result, struct error *e
 	struct lvstore *store;
 	struct lvol *volume = volume_get_idle_wait(args->name, NULL, &store, err);
 
-	return volume ? reply(store, lvol_set_read_only_wait(volume, err), NULL, result) : -ENODEV;
+	return volume ? volume_reply(store, lvol_set_read_only_wait(volume, err), NULL, result)
+		      : -ENODEV;
 }
 
 RPC_METHOD(bdev_lvol_set_read_only, set_read_only_wait, struct volume_args,
@@ -221,7 +221,7 @@ static int run_job_wait(const char *kind,
 		return job_end(job, err->code, err);
 
 	int rc = job_end(job, run_wait(volume, job, err), err);
-	int code = reply(store, rc, NULL, result);
+	int code = volume_reply(store, rc, NULL, result);
 
 	return rc == -ECANCELED ? rc : code;
 }
@@ -252,7 +252,8 @@ static int resize_wait(const void *data, json_t **result, struct error *err)
 
 	if (!volume)
 		return -ENODEV;
-	return reply(store, lvol_resize_wait(volume, args->size_in_mib * MiB, err), NULL, result);
+	return volume_reply(store, lvol_resize_wait(volume, args->size_in_mib * MiB, err), NULL,
+			    result);
 }
 
 RPC_METHOD(bdev_lvol_resize, resize_wait, struct volume_args, RPC_RUNTIME | RPC_GUARDED,
@@ -271,7 +272,7 @@ static int rename_wait(const void *data, json_t **result, struct error *err)
 
 	if (!volume)
 		return -ENODEV;
-	return reply(store, lvol_rename_wait(volume, args->new_name, err), NULL, result);
+	return volume_reply(store, lvol_rename_wait(volume, args->new_name, err), NULL, result);
 }
 
 RPC_METHOD(bdev_lvol_rename, rename_wait, struct rename_args, RPC_RUNTIME | RPC_CHANGES,
@@ -293,7 +294,7 @@ static int revert_wait(const void *data, json_t **result, struct error *err)
 		lvstore_unlock(store);
 		return -ENODEV;
 	}
-	return reply(store, lvol_revert_wait(volume, snapshot, err), NULL, result);
+	return volume_reply(store, lvol_revert_wait(volume, snapshot, err), NULL, result);
 }
 
 RPC_METHOD(
@@ -310,16 +311,19 @@ static json_t *describe(const struct lvol *volume, const struct lvol_usage *usag
 	const struct lvstore *store = lvol_store(volume);
 	struct lvol_info info = lvol_info(volume);
 
-	return json_pack("{s:s++, s:o, s:s, s:b, s:b, s:b, s:b, s:b, s:o, s:o, s:o, s:{s:s, s:o}}",
-			 "alias", lvstore_name(store), "/", lvol_name(volume), "uuid",
-			 rpc_json_uuid(lvol_uuid(volume)), "name", lvol_name(volume),
-			 "is_thin_provisioned", info.thin, "is_snapshot", info.is_snapshot,
-			 "is_clone", info.parent != NULL, "is_esnap_clone",
-			 info.image_uuid && !info.parent, "is_degraded", !lvol_bdev(volume),
-			 "num_allocated_clusters", rpc_json_u64(usage->allocated_clusters),
-			 "num_own_clusters", rpc_json_u64(usage->own_clusters),
-			 "num_shared_clusters", rpc_json_u64(usage->shared_clusters), "lvs", "name",
-			 lvstore_name(store), "uuid", rpc_json_uuid(lvstore_uuid(store)));
+	return json_pack(
+		"{s:s++, s:o, s:s, s:b, s:b, s:b, s:b, s:b, s:o, s:o, s:o, s:o*, s:o*, s:{s:s, s:o}}",
+		"alias", lvstore_name(store), "/", lvol_name(volume), "uuid",
+		rpc_json_uuid(lvol_uuid(volume)), "name", lvol_name(volume), "is_thin_provisioned",
+		info.thin, "is_snapshot", info.is_snapshot, "is_clone", info.parent != NULL,
+		"is_esnap_clone", info.image_uuid && !info.parent, "is_degraded",
+		!lvol_bdev(volume), "num_allocated_clusters",
+		rpc_json_u64(usage->allocated_clusters), "num_own_clusters",
+		rpc_json_u64(usage->own_clusters), "num_shared_clusters",
+		rpc_json_u64(usage->shared_clusters), "external_snapshot_name",
+		info.image_uuid ? rpc_json_uuid(info.image_uuid) : NULL, "stream_job_id",
+		lvol_stream_job(volume) ? rpc_json_u64(lvol_stream_job(volume)) : NULL, "lvs",
+		"name", lvstore_name(store), "uuid", rpc_json_uuid(lvstore_uuid(store)));
 }
 
 struct list_args {

@@ -66,6 +66,7 @@ static void set_up_wait(void)
 	fill_wait("o/v", 0, 3 * TiB);
 
 	hollow_create_wait("image", 2 * GiB);
+	hollow_create_wait("backing", PATCHY_BYTES);
 	CALL(bdev_null_create, "name" : "null", "num_blocks" : 1024, "block_size" : 4096);
 	CALL(bdev_delay_create, "base_bdev_name"
 	     : "null", "name"
@@ -252,6 +253,16 @@ static void decouple_wait(void)
 	CALL(bdev_lvol_decouple_parent, "name" : "s/near");
 }
 
+static void stream_wait(void)
+{
+	CALL(bdev_lvol_clone_bdev, "bdev" : "image", "lvs_name" : "s", "clone_name" : "streamed");
+	CALL(bdev_lvol_snapshot, "lvol_name" : "s/streamed", "snapshot_name" : "early");
+	scatter_wait("s/streamed", 0, 2 * GiB / MiB, 32, 0);
+	CALL(bdev_lvol_start_stream, "name" : "s/streamed");
+	while (lvol_stream_job(lvol_find("s/streamed")))
+		fiber_sleep_wait(AFTERMATH_US);
+}
+
 static void create_many_wait(void)
 {
 	for (unsigned i = 0; i < 5000; i++) {
@@ -318,15 +329,27 @@ static const struct step steps[] = {
 	 BY_CALL(bdev_lvol_clone, "snapshot_name": "s/full", "clone_name": "twin")},
 	{"Changed ranges of 16 TiB", BY_CALL(bdev_lvol_get_changed_ranges, "name": "s/full")},
 	{"100 snapshots of 100 GiB, with writes", .run_wait = take_snapshots_wait},
+	{"Snapshot of 16 TiB and 100 GiB as a group",
+	 BY_CALL(bdev_lvol_snapshot_group,
+		 "snapshots": [{"lvol_name": "s/twin", "snapshot_name": "twin-now"},
+			       {"lvol_name": "s/patchy", "snapshot_name": "patchy-now"}])},
+	{"New parent for 16 TiB, with 3 descendants",
+	 BY_CALL(bdev_lvol_set_parent_bdev, "lvol_name": "s/full", "parent_name": "backing")},
+	{"The old parent again",
+	 BY_CALL(bdev_lvol_set_parent, "lvol_name": "s/full", "parent_name": "s/empty")},
+	{"New parent for 100 GiB with 101 descendants",
+	 BY_CALL(bdev_lvol_set_parent_bdev, "lvol_name": "s/night0", "parent_name": "backing")},
 	{"bdev_get_bdevs", BY_CALL(bdev_get_bdevs)},
 	{"bdev_lvol_get_lvols", BY_CALL(bdev_lvol_get_lvols)},
 	{"Delete of snapshots, with merging", .run_wait = delete_snapshots_wait},
 	{"Delete of a clone of 16 TiB", BY_CALL(bdev_lvol_delete, "name": "s/twin")},
+	{"Delete of its snapshot", BY_CALL(bdev_lvol_delete, "name": "s/twin-now")},
 	{"Delete of a snapshot of 16 TiB", BY_CALL(bdev_lvol_delete, "name": "s/full")},
 	{"Inflate of 1 GiB", .run_wait = inflate_wait},
 	{"Inflate of 16 TiB that shares nothing", BY_CALL(bdev_lvol_inflate, "name": "s/big")},
 	{"Decouple from an image of 2 GiB", .run_wait = decouple_wait},
 	{"Decouple from a slow image", BY_CALL(bdev_lvol_decouple_parent, "name": "s/far")},
+	{"Stream of 2 GiB, under a snapshot", .run_wait = stream_wait},
 	{"Grow of the store", .run_wait = grow_wait},
 	{"Resize of a thick 16 TiB",
 	 BY_CALL(bdev_lvol_resize, "name": "s/big", "size_in_mib": 17000000)},

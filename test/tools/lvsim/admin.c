@@ -7,7 +7,7 @@
 #include <penstock/job.h>
 #include <stdio.h>
 
-static struct error err;
+struct error admin_error;
 static struct lvstore *the_store;
 
 static uint64_t bytes_of(unsigned clusters)
@@ -24,10 +24,10 @@ static void revive_wait(void)
 }
 
 /* Only a lack of space, a crash or a disk in trouble is an excuse. */
-static bool succeeded_wait(int rc)
+bool admin_succeeded_wait(int rc)
 {
 	if (rc < 0 && rc != -ENOSPC && !device_crashed() && !device_had_trouble())
-		FAIL("%s", err.message);
+		FAIL("%s", admin_error.message);
 	if (rc < 0 && device_had_trouble())
 		revive_wait();
 	tally.operations++;
@@ -40,7 +40,7 @@ static void begin_volume(struct volume *volume, const struct volume *like)
 
 	snprintf(volume->name, sizeof(volume->name), "v%u", serial++);
 	volume->existence = UNCERTAIN;
-	volume->read_only = false;
+	volume->read_only = volume->is_streamed = false;
 	for (unsigned i = 0; i < used_sectors(); i++) {
 		volume->sectors[i].count = 0;
 		if (like)
@@ -50,7 +50,7 @@ static void begin_volume(struct volume *volume, const struct volume *like)
 
 static void end_volume_wait(struct volume *volume, int rc)
 {
-	if (succeeded_wait(rc)) {
+	if (admin_succeeded_wait(rc)) {
 		volume->existence = PRESENT;
 		volume_open_wait(volume);
 	} else if (!device_crashed()) {
@@ -58,18 +58,19 @@ static void end_volume_wait(struct volume *volume, int rc)
 	}
 }
 
-static void create_wait(struct lvstore *store, struct volume *volume, struct bdev *image)
+static void create_wait(struct lvstore *store, struct volume *volume, bool is_clone)
 {
+	unsigned image = random_below(IMAGE_COUNT);
 	struct lvol *created;
 
 	begin_volume(volume, NULL);
 	for (unsigned i = 0; i < used_sectors(); i++)
-		model_set(&volume->sectors[i],
-			  image ? stamp_of(IMAGE_WRITE_NUMBER, sector_number(i)) : 0);
+		model_set(&volume->sectors[i], is_clone ? image_stamp(image, sector_number(i)) : 0);
 	end_volume_wait(volume,
-			image ? lvol_clone_image_wait(store, image, volume->name, &created, &err)
-			      : lvol_create_wait(store, volume->name, bytes_of(VOLUME_CLUSTERS),
-						 !random_one_in(4), &created, &err));
+			is_clone ? lvol_clone_image_wait(store, image_at(image), volume->name,
+							 &created, &admin_error)
+				 : lvol_create_wait(store, volume->name, bytes_of(VOLUME_CLUSTERS),
+						    !random_one_in(4), &created, &admin_error));
 }
 
 static void derive_wait(struct volume *volume, struct volume *from)
@@ -79,11 +80,11 @@ static void derive_wait(struct volume *volume, struct volume *from)
 
 	begin_volume(volume, from);
 	if (from->read_only) {
-		rc = lvol_clone_wait(volume_find(from), volume->name, &created, &err);
+		rc = lvol_clone_wait(volume_find(from), volume->name, &created, &admin_error);
 	} else {
 		volume->read_only = true;
 		from->snapshot = volume;
-		rc = lvol_snapshot_wait(volume_find(from), volume->name, &created, &err);
+		rc = lvol_snapshot_wait(volume_find(from), volume->name, &created, &admin_error);
 		from->snapshot = NULL;
 	}
 	end_volume_wait(volume, rc);
@@ -108,7 +109,7 @@ static void snapshot_group_wait(void)
 		orders[count++] = (struct lvol_snapshot){volume_find(from), place->name, NULL};
 	}
 
-	int rc = count ? lvol_snapshots_wait(orders, count, &err) : 0;
+	int rc = count ? lvol_snapshots_wait(orders, count, &admin_error) : 0;
 	struct volume *snapshots[SIM_VOLUMES];
 
 	for (size_t i = 0; i < count; i++) {
@@ -116,7 +117,7 @@ static void snapshot_group_wait(void)
 		sources[i]->snapshot = NULL;
 	}
 
-	bool happened = succeeded_wait(rc), is_uncertain = !happened && device_crashed();
+	bool happened = admin_succeeded_wait(rc), is_uncertain = !happened && device_crashed();
 
 	for (size_t i = 0; i < count; i++) {
 		snapshots[i]->existence = happened ? PRESENT : is_uncertain ? UNCERTAIN : ABSENT;
@@ -132,10 +133,10 @@ static void delete_wait(struct volume *volume)
 	volume_close_wait(volume);
 	volume->existence = UNCERTAIN;
 
-	int rc = lvol_delete_wait(volume_find(volume), &err);
+	int rc = lvol_delete_wait(volume_find(volume), &admin_error);
 
 	CHECK(rc != -ENOSPC || device_had_trouble());
-	if (succeeded_wait(rc))
+	if (admin_succeeded_wait(rc))
 		volume->existence = ABSENT;
 	else if (!device_crashed())
 		volume->existence = PRESENT;
@@ -145,7 +146,7 @@ static void delete_wait(struct volume *volume)
 static void replace_sectors_wait(struct volume *volume, unsigned first, const struct volume *from,
 				 int rc)
 {
-	bool happened = succeeded_wait(rc);
+	bool happened = admin_succeeded_wait(rc);
 	struct sector zeros;
 
 	model_set(&zeros, 0);
@@ -160,9 +161,10 @@ static void revert_wait(struct volume *volume, const struct volume *snapshot)
 {
 	volume_close_wait(volume);
 
-	int rc = lvol_revert_wait(volume_find(volume), volume_find(snapshot), &err);
+	int rc = lvol_revert_wait(volume_find(volume), volume_find(snapshot), &admin_error);
 
-	if (rc != -EINVAL) /* they are strangers */
+	volume->is_streamed = false; /* it may have an image again */
+	if (rc != -EINVAL)	     /* they are strangers */
 		replace_sectors_wait(volume, 0, snapshot, rc);
 	volume_open_wait(volume);
 }
@@ -173,7 +175,8 @@ void admin_restore_size_wait(struct volume *volume)
 	struct lvol *lvol = volume_find(volume);
 
 	if (lvol_info(lvol).size < bytes_of(VOLUME_CLUSTERS) &&
-	    !succeeded_wait(lvol_resize_wait(lvol, bytes_of(VOLUME_CLUSTERS), &err)) &&
+	    !admin_succeeded_wait(
+		    lvol_resize_wait(lvol, bytes_of(VOLUME_CLUSTERS), &admin_error)) &&
 	    !device_crashed())
 		delete_wait(volume);
 	if (volume->existence == PRESENT &&
@@ -186,9 +189,9 @@ static void shrink_and_grow_wait(struct volume *volume)
 	unsigned cut = random_between(1, USED_CLUSTERS - 1);
 
 	volume_close_wait(volume);
-	replace_sectors_wait(
-		volume, used_sectors() - cut * cluster_sectors, NULL,
-		lvol_resize_wait(volume_find(volume), bytes_of(VOLUME_CLUSTERS - cut), &err));
+	replace_sectors_wait(volume, used_sectors() - cut * cluster_sectors, NULL,
+			     lvol_resize_wait(volume_find(volume), bytes_of(VOLUME_CLUSTERS - cut),
+					      &admin_error));
 	admin_restore_size_wait(volume);
 }
 
@@ -197,7 +200,13 @@ static void run_job_wait(int (*run_wait)(struct lvol *volume, struct job *job, s
 {
 	struct job *job = job_begin(&(struct job_options){.kind = "simulation"});
 
-	succeeded_wait(job_end(job, run_wait(lvol, job, &err), &err));
+	admin_succeeded_wait(job_end(job, run_wait(lvol, job, &admin_error), &admin_error));
+}
+
+static void start_stream_wait(struct volume *volume)
+{
+	if (admin_succeeded_wait(lvol_start_stream_wait(volume_find(volume), 0, &admin_error)))
+		volume->is_streamed = true;
 }
 
 static void change_wait(struct volume *volume, const struct volume *other)
@@ -207,6 +216,12 @@ static void change_wait(struct volume *volume, const struct volume *other)
 
 	if (!volume->desc) /* a deletion has failed */
 		delete_wait(volume);
+	else if (random_one_in(3) && info.image_uuid && !lvol_stream_job(lvol))
+		start_stream_wait(volume);
+	else if (other->existence && other->read_only && random_one_in(3))
+		graft_try_wait(volume, other);
+	else if (random_one_in(12))
+		graft_try_wait(volume, NULL);
 	else if (random_one_in(8))
 		run_job_wait(lvol_inflate_wait, lvol);
 	else if (random_one_in(6) && (info.parent || info.image_uuid))
@@ -228,16 +243,16 @@ static void back_up_wait(struct volume *volume, struct volume *snapshot)
 		delete_wait(snapshot);
 }
 
-void admin_act_wait(struct lvstore *store, struct bdev *image)
+void admin_act_wait(struct lvstore *store)
 {
 	struct volume *volume = &volumes[random_below(SIM_VOLUMES)];
 	struct volume *other = &volumes[random_below(SIM_VOLUMES)];
 
 	the_store = store;
 	if (random_one_in(12))
-		succeeded_wait(lvstore_settle_wait(store, &err));
+		admin_succeeded_wait(lvstore_settle_wait(store, &admin_error));
 	else if (random_one_in(24))
-		succeeded_wait(lvstore_audit_wait(store, &err));
+		admin_succeeded_wait(lvstore_audit_wait(store, &admin_error));
 	else if (volume->existence)
 		change_wait(volume, other);
 	else if (other->existence && !other->desc)
@@ -249,5 +264,5 @@ void admin_act_wait(struct lvstore *store, struct bdev *image)
 	else if (other->existence)
 		derive_wait(volume, other);
 	else if (random_one_in(2))
-		create_wait(store, volume, random_one_in(4) ? image : NULL);
+		create_wait(store, volume, random_one_in(2));
 }

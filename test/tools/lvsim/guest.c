@@ -28,7 +28,7 @@ unsigned cluster_sectors;
 static struct poller submitter;
 static struct condition progress;
 static unsigned depth, flush_one_in;
-static uint64_t write_number = IMAGE_WRITE_NUMBER;
+static uint64_t write_number = FIRST_GUEST_WRITE_NUMBER;
 
 /*
  * From the loss of a cache until the store's repair, unflushed writes may vanish at any moment, and

@@ -2,13 +2,14 @@
 #include "sim.h"
 
 #include <inttypes.h>
+#include <penstock/job.h>
 #include <stdio.h>
 
 #define CRASHES_PER_STORE 150
 
 struct tally tally;
 
-static struct bdev *base, *image;
+static struct bdev *base;
 static struct error err;
 
 /* The clock must not decide anything; see build.mk. */
@@ -26,6 +27,17 @@ uint64_t __wrap_env_ticks_to_ns(uint64_t ticks) /* NOLINT */
 {
 	(void)ticks;
 	return 0;
+}
+
+void __wrap_job_sleep_wait(struct job *job, uint64_t us); /* NOLINT */
+void __real_job_sleep_wait(struct job *job, uint64_t us); /* NOLINT */
+
+void __wrap_job_sleep_wait(struct job *job, uint64_t us) /* NOLINT */
+{
+	if (us == WAIT_FOREVER || device_crashed())
+		__real_job_sleep_wait(job, WAIT_FOREVER);
+	else
+		guests_pass_time_wait(1 + random_below(400));
 }
 
 static enum crash random_crash(void)
@@ -80,6 +92,22 @@ static struct lvstore *recover_wait(void)
 	return store;
 }
 
+static void check_stream(struct volume *volume)
+{
+	const struct lvol *lvol = volume_find(volume);
+
+	if (!volume->is_streamed)
+		return;
+	if (lvol_stream_job(lvol)) {
+		tally.streams_resumed++;
+		return;
+	}
+	if (lvol_info(lvol).image_uuid)
+		FAIL("the stream of %s has been forgotten", volume->name);
+	volume->is_streamed = false;
+	tally.streams_done++;
+}
+
 static void verify_wait(struct lvstore *store)
 {
 	size_t count = 0;
@@ -87,6 +115,7 @@ static void verify_wait(struct lvstore *store)
 	if (lvstore_audit_wait(store, &err) < 0)
 		FAIL("%s", err.message);
 	device_hurry(true);
+	graft_learn_outcome();
 	for (struct volume *volume = volumes; volume < volumes + SIM_VOLUMES; volume++) {
 		if (volume->fate && !volume_find(volume) != !volume_find(volume->fate))
 			FAIL("only one of %s and %s is there", volume->name, volume->fate->name);
@@ -101,6 +130,8 @@ static void verify_wait(struct lvstore *store)
 			admin_restore_size_wait(volume);
 		if (volume->existence == PRESENT)
 			volume_verify_wait(volume);
+		if (volume->existence == PRESENT)
+			check_stream(volume);
 		count += volume->existence == PRESENT;
 	}
 	if (lvstore_volume_at(store, count))
@@ -117,9 +148,11 @@ static void run_until_crash_wait(struct lvstore *store)
 	device_trouble(base, random_one_in(2) ? 8 << random_below(5) : 0);
 	guests_start(store);
 	while (!device_crashed() && !random_one_in(100)) {
+		lvstore_unlock(store); /* for streams */
 		guests_pass_time_wait(random_below(pace));
+		CHECK_EQ(lvstore_lock_wait(store, NULL), 0);
 		if (!device_crashed())
-			admin_act_wait(store, image);
+			admin_act_wait(store);
 	}
 	guests_stop_wait();
 	close_wait(store);
@@ -174,7 +207,7 @@ static void live_one_store_wait(void)
 		.tells_holes = random_one_in(4),
 		.native_fua = random_one_in(2),
 		.cache_lost = cache_lost});
-	image = image_create_wait((uint64_t)VOLUME_CLUSTERS * options.cluster_size);
+	images_create_wait();
 	if (lvstore_create_wait(base, &options, &store, &err) < 0)
 		FAIL("%s", err.message);
 	for (uint64_t end = tally.power_cuts + CRASHES_PER_STORE; tally.power_cuts < end;) {
@@ -183,7 +216,7 @@ static void live_one_store_wait(void)
 		verify_wait(store);
 	}
 	empty_and_destroy_wait(store);
-	bdev_unregister_wait(image);
+	images_destroy_wait();
 	device_destroy_wait(base);
 }
 
@@ -211,6 +244,10 @@ static int simulate_wait(void *power_cuts)
 	REPORT(space_waits);
 	REPORT(operations);
 	REPORT(groups_cut);
+	REPORT(grafts);
+	REPORT(grafts_cut);
+	REPORT(streams_resumed);
+	REPORT(streams_done);
 	json_dumpf(report, stdout, 0);
 	putchar('\n');
 	return 0;

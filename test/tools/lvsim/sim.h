@@ -10,9 +10,15 @@
 
 #include <penstock/lvstore.h>
 
-#define IMAGE_WRITE_NUMBER 1
+/* image.c */
 
-struct bdev *image_create_wait(uint64_t size);
+#define IMAGE_COUNT 2
+#define FIRST_GUEST_WRITE_NUMBER (1 + IMAGE_COUNT)
+
+void images_create_wait(void);
+void images_destroy_wait(void);
+struct bdev *image_at(unsigned image);
+uint64_t image_stamp(unsigned image, uint64_t sector);
 
 /* guest.c: volumes, and the requests on them. */
 
@@ -28,6 +34,7 @@ struct volume {
 	enum existence existence;
 	char name[16];
 	bool read_only;
+	bool is_streamed;	/* so it has a job, or no image */
 	struct bdev_desc *desc; /* requests go only to one that is open */
 	bool closing;
 	unsigned in_flight;
@@ -69,12 +76,23 @@ bool space_is_awaited(const struct bdev_io *io, int status);
 void space_review(const struct volume *volume, bool drains);
 
 /* admin.c */
-void admin_act_wait(struct lvstore *store, struct bdev *image);
+
+extern struct error admin_error;
+
+bool admin_succeeded_wait(int rc);
+void admin_act_wait(struct lvstore *store);
 void admin_restore_size_wait(struct volume *volume);
+
+/* graft.c */
+
+/* Without a parent, it takes an image. */
+void graft_try_wait(struct volume *volume, const struct volume *parent);
+void graft_learn_outcome(void); /* after a recovery */
 
 struct tally {
 	uint64_t power_cuts, kills, in_recovery, after_kill;
 	uint64_t requests, full, space_waits, operations, revivals, groups_cut;
+	uint64_t grafts, grafts_cut, streams_resumed, streams_done;
 };
 
 extern struct tally tally;
