@@ -138,6 +138,13 @@ struct bdev_place {
 	uint64_t offset;
 };
 
+/* What a guest is told of its disk; see bdev_shape(). */
+struct bdev_shape {
+	uint64_t size, boundary;
+	uint32_t block_size, physical_block_size, unmap_granularity;
+	bool unmaps, read_only;
+};
+
 struct bdev {
 	/* Set by the module before bdev_register_wait(), and constant after that. */
 	const struct bdev_ops *ops;
@@ -155,6 +162,7 @@ struct bdev {
 	bool is_unchosen;	      /* it was found in a place, and so replaces no missing disk */
 	int numa_node;		      /* or ENV_ANY_NODE */
 	unsigned child_count;	      /* that one piece can have; see bdev_piece.h */
+	bool abandons_children;	      /* see bdev_child_abandon() */
 	unsigned piece_room;	      /* bytes that each has for the module */
 	struct bdev_limits limits;
 	struct bdev_identity identity;
@@ -163,6 +171,10 @@ struct bdev {
 	/* The bdev layer's, and atomic; see bdev_cache_lost(). */
 	uint64_t cache_lost_ticks, flushes_fail_until_ticks, flush_failed_ticks;
 	unsigned drains; /* pauses, and calls of bdev_drain_wait(), that are under way */
+
+	/* The bdev layer's, which reactors read. */
+	struct bdev_shape kept_shape; /* none without `block_size`; its own size without `size` */
+	const struct bdev *tapped;    /* for a tap; see bdev_tap.h */
 
 	/* The bdev layer's, on the control thread. */
 	struct list link;
@@ -187,6 +199,7 @@ struct bdev {
 	struct condition queries_ended;
 	bool in_replacement;
 	bool has_twin; /* another bdev has shared its place */
+	bool in_move;  /* as either side; set by the move */
 };
 
 /* Finding bdevs. The pointers are good until the next wait, or while they are held. */
@@ -225,6 +238,12 @@ static inline bool bdev_supports(const struct bdev *bdev, enum bdev_op op)
 	return load_once(bdev->native_ops) & BIT(op);
 }
 
+/*
+ * On any thread. A bdev's own size and geometry, or else those of the disk that was moved onto it.
+ * No request gets past that size, so this is the one to ask before reading a bdev to its end.
+ */
+struct bdev_shape bdev_shape(const struct bdev *bdev);
+
 /* Whether `top` is that bdev, or forwards to it, by way of any others. */
 bool bdev_stands_on(const struct bdev *top, const struct bdev *bdev);
 
@@ -253,6 +272,12 @@ struct bdev_open_options {
 	enum bdev_access access; /* the caller sends no writes where it asked only to read */
 	const char *user;	 /* "controller vhost.0", for error messages; copied */
 	bool is_export; /* at a stop it closes by itself, and the bdev stays whole until it has */
+	bool is_declaration; /* see bdev_declaration.h */
+	/*
+	 * For a user that examining finds by so many bytes at the start of its bdev. A move never
+	 * leaves those on two disks.
+	 */
+	uint32_t signature_bytes;
 	/*
 	 * Runs in a fiber that is not the opener's, and may close the descriptor. No call begins
 	 * after bdev_close_wait() has, but one that began may still be waiting: it must keep `arg`
@@ -273,6 +298,11 @@ struct bdev_open_options {
 	 */
 	int (*may_replace_wait)(const struct bdev *old, const struct bdev *new, void *arg,
 				struct error *err);
+	/*
+	 * May be NULL. The descriptor has just been pointed at another bdev: a user that the
+	 * configuration ties to its bdev changes that here, so that all of them are saved together.
+	 */
+	void (*replaced)(struct bdev_desc *desc, void *arg);
 	void *arg;
 	/*
 	 * For a filter that is to replace this bdev: the present users are not in its way, since
@@ -404,7 +434,15 @@ struct bdev_replace_options {
 	 * the replacement.
 	 */
 	int (*drained_wait)(void *arg, struct error *err);
+	/* May be NULL. The configuration names the new one, and requests are about to go on. */
+	void (*switched)(void *arg);
 	void *arg;
+	/*
+	 * For a move, its own descriptors. They stay, are in nobody's way, and exchange their
+	 * rights at the switch. The new bdev then takes the old one's shape, so it may have smaller
+	 * blocks or be writable; and it is examined in the old one's place.
+	 */
+	struct bdev_desc *from, *to;
 };
 
 /*
@@ -416,6 +454,13 @@ struct bdev_replace_options {
  */
 int bdev_replace_wait(struct bdev *old, struct bdev *new,
 		      const struct bdev_replace_options *options, struct error *err);
+
+/* What that would refuse now. Users that have a say are not asked yet. */
+int bdev_check_replacement(struct bdev *old, struct bdev *new,
+			   const struct bdev_replace_options *options, struct error *err);
+
+/* The most that any of its users has given as `signature_bytes`. */
+uint32_t bdev_signature_bytes(const struct bdev *bdev);
 
 /*
  * gate_drain_wait(), for a user that counts its requests to this bdev in a gate of its own. None of
@@ -481,6 +526,9 @@ extern bool bdev_auto_examine;
 
 /* Set for a disk that a guest has had, until the operator says that it may be examined again. */
 void bdev_skip_examine(struct bdev *bdev, bool skips);
+
+/* The same for one that holds a copy of another disk. That goes into a saved configuration too. */
+void bdev_mark_as_copy(struct bdev *bdev);
 
 /* Has modules look at a bdev: now, or when one of that name appears. */
 int bdev_examine_wait(const char *name, struct error *err);

@@ -62,6 +62,9 @@ static inline const char *bdev_declaration_base_name(const struct bdev_declarati
 	return declaration->waiter.name;
 }
 
+/* What to name its bdevs after: the base, or the disk that was moved from under them onto it. */
+const char *bdev_declaration_stem(const struct bdev_declaration *declaration);
+
 /* Builds the bdevs now, if the base exists. On failure the declaration is destroyed. */
 int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_declaration_ops *ops,
 		      const char *base_name, struct error *err);

@@ -16,6 +16,10 @@ static inline int bdev_guard_removal(const struct bdev *bdev, struct error *err)
 	return bdev_guard_users(bdev, "lose that disk", err);
 }
 
+/* Whether they reach the same data through two different bdevs, such as a drive and its partition.
+ */
+bool bdev_stands_on_twins(const struct bdev *one, const struct bdev *other);
+
 enum bdev_data {
 	BDEV_KNOWN_DATA, /* a partition table, a file system, or the like */
 	BDEV_ANY_DATA,	 /* also whatever else is not zeros, at its start or its end */

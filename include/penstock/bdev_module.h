@@ -62,6 +62,7 @@ struct bdev_channel {
 	struct bdev_lease lease;
 	uint64_t stalls_settled_ticks; /* `stats` has the stalls' time up to then */
 	struct bdev_space_line space_line;
+	struct bdev_channel *tap; /* see bdev_tap.h */
 };
 
 #define ASSERT_ON_CHANNEL(channel) ASSERT_ON_REACTOR(reactor_at((channel)->owner))
@@ -208,7 +209,8 @@ void bdev_bases_changed(struct bdev *bdev);
 /* From its return on, writes fail with -EROFS, or are taken again. */
 void bdev_set_read_only_wait(struct bdev *bdev, bool read_only);
 
-/* For a module that replaces a bdev's contents: -EPERM where a user was promised that nobody would.
+/* For a module that replaces a bdev's contents: -EPERM where a user was promised that nobody would,
+ * and -EBUSY during a move.
  */
 int bdev_check_may_change(const struct bdev *bdev, struct error *err);
 

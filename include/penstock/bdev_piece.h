@@ -107,7 +107,8 @@ void bdev_piece_end(struct bdev_piece *piece, int status);
 bdev_piece_step bdev_piece_end_as_children;
 
 /*
- * Going on without a child whose base does not answer takes two steps, on its reactor. First disown
+ * Going on without a child whose base does not answer takes two steps, on its reactor, in a bdev
+ * that says that it `abandons_children`. First disown
  * it, which fails for one that has its parent's buffers. Once every reactor has been back in its
  * loop, so that none is looking at the parent on its behalf, abandon it if it is still awaited.
  *

@@ -78,3 +78,16 @@ bool config_gives_to_guest(const char *key);
 
 /* The parameter that ties a saved call to one disk, whatever has that disk's name by then. */
 #define CONFIG_IDENTITY "identity"
+
+/*
+ * Returns when the state file has every change so far, or with an error: it may then be the old
+ * file or the new. Succeeds where there is none to keep, and fails once a stop has begun.
+ */
+int config_save_wait(struct error *err);
+
+/* The same, but writes it even if nothing has changed, to find out whether that works. */
+int config_rewrite_wait(struct error *err);
+
+/* Around several changes, that are to be saved together. No wait in between is for a device. */
+void config_hold(void);
+void config_release(void);

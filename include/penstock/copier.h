@@ -21,8 +21,11 @@ struct copier_options {
 
 	/* The rest may be left out. */
 
-	uint64_t start; /* offsets count from here, on both bdevs */
-	uint64_t size;	/* what copy_bdev_wait() takes for that of `from` */
+	uint64_t start;	   /* offsets count from here, on both bdevs */
+	bool is_uncounted; /* in the job's progress */
+	bool is_unlimited; /* by the rate limits of `from` itself, which are its guest's */
+	bool from_pauser;  /* the caller has `from` paused */
+	uint64_t size;	   /* what copy_bdev_wait() takes for that of `from` */
 
 	/*
 	 * For two bdevs that both get every change, under this lock. Each chunk holds its range
@@ -67,6 +70,9 @@ enum copy_holes {
 
 /* As copier_copy_wait(), to the same offset. It needs a grain. */
 int copy_range_wait(struct copier *copier, uint64_t offset, uint64_t length, enum copy_holes holes);
+
+/* As copier_zero_wait(), but past the holes that `to` has already. It needs a grain. */
+int copy_zeros_wait(struct copier *copier, uint64_t offset, uint64_t length);
 
 /* Copies `from` onto the start of `to` and flushes that. It needs a job and a grain. */
 int copy_bdev_wait(const struct copier_options *options, enum copy_holes holes, struct error *err);

@@ -21,6 +21,8 @@ struct job_options {
 
 	/* For a job that outlives the daemon: saves a new rate. The job may end meanwhile. */
 	int (*keep_rate_wait)(void *arg, uint64_t mbytes_per_sec, struct error *err);
+	/* May be NULL. It has been asked to stop, or to complete. */
+	void (*on_request)(void *arg);
 	void *arg;
 };
 
@@ -33,6 +35,10 @@ struct job *job_begin(const struct job_options *options);
 
 /* Takes and returns the outcome, which `err` explains. The job is not to be used again. */
 int job_end(struct job *job, int rc, const struct error *err);
+
+/* For a fiber that a hung device may keep past job_end(). A held job stays in the history. */
+void job_hold(struct job *job);
+void job_release(struct job *job);
 
 uint64_t job_id(const struct job *job);
 
@@ -51,6 +57,10 @@ void job_clear_note(struct job *job);
 
 /* For a job that has caught up, and goes on until the operator completes or cancels it. */
 void job_set_ready(struct job *job);
+bool job_is_to_complete(const struct job *job);
+
+/* From here on it cannot be stopped. Fails, as job_check() does, where it has been already. */
+int job_commit(struct job *job, struct error *err);
 
 /* Asks a job to stop; the first reason counts. -ECANCELED cancels it, and any other fails it. */
 void job_abort(struct job *job, int code, const char *format, ...) PRINTF_LIKE(3, 4);

@@ -68,9 +68,10 @@ struct throttle_debt {
 /* Where requests come from: one of a controller's queues. It outlasts them. */
 struct throttle_source {
 	struct throttle_debt *debt;
-	bool met_limit;	   /* set when a request waits or borrows: time to look for a bar */
-	bool awaits_space; /* its front end calls bdev_await_space() */
-	unsigned drains;   /* of this source alone */
+	const void *exempt_from; /* a bdev whose limits it does not pay; or NULL */
+	bool met_limit;		 /* set when a request waits or borrows: time to look for a bar */
+	bool awaits_space;	 /* its front end calls bdev_await_space() */
+	unsigned drains;	 /* of this source alone */
 };
 
 /* Set while a source submits. */

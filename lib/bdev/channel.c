@@ -20,7 +20,7 @@ void channel_choose_direct_ops(struct bdev_channel *channel)
 
 	if (channel->barrier)
 		ops = 0;
-	if (channel->read_only)
+	if (channel->read_only || channel->tap)
 		ops &= BIT(BDEV_READ);
 	if (bdev->limits.max_unmap)
 		ops &= ~BIT(BDEV_UNMAP);
@@ -35,9 +35,9 @@ static void configure(void *arg)
 	const struct bdev_limits *limits = &bdev->limits;
 	struct bdev_channel *channel = own_channel(bdev);
 
-	channel->size = bdev->size;
+	channel->size = bdev_shape(bdev).size;
 	channel->block_mask = bdev->block_size - 1;
-	channel->read_only = bdev->read_only;
+	channel->read_only = bdev_shape(bdev).read_only;
 	channel->has_limits = limits->alignment || limits->max_segments || limits->max_transfer ||
 			      limits->boundary || limits->stable_buffers;
 	channel_choose_direct_ops(channel);
@@ -47,6 +47,11 @@ static void on_each_channel_wait(struct bdev *bdev, void (*run)(void *bdev))
 {
 	if (bdev->channels)
 		reactors_call_wait(run, bdev);
+}
+
+void channels_configure_wait(struct bdev *bdev)
+{
+	on_each_channel_wait(bdev, configure);
 }
 
 static void start(void *arg)
@@ -196,7 +201,7 @@ void bdev_set_read_only_wait(struct bdev *bdev, bool read_only)
 {
 	bdev_hold(bdev);
 	bdev_pause_wait(bdev);
-	bdev->read_only = read_only;
+	store_once(bdev->read_only, read_only);
 	bdev_resume_wait(bdev);
 	descs_notify_wait(bdev, BDEV_EVENT_READ_ONLY);
 	bdev_release(bdev);
@@ -226,8 +231,9 @@ int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err)
 	bool changes = !rc && size != bdev->size;
 
 	if (changes) {
-		bdev->size = size;
-		on_each_channel_wait(bdev, configure);
+		store_once(bdev->size, size);
+		shape_lift_size(bdev);
+		channels_configure_wait(bdev);
 	}
 	ref_unlock(&bdev->ref);
 	if (changes) {

@@ -85,7 +85,9 @@ static void send(struct bdev_piece *piece, struct bdev_child *child)
 	io->source = NULL;
 	io->depth = 0;
 	io->submitted_ticks = reactor_now();
-	if (child->base)
+	if (child->base && unlikely(piece->channel->bdev->tapped == bdev_of(child->base)))
+		request_route(bdev_channel(child->base), io);
+	else if (child->base)
 		bdev_forward(bdev_channel(child->base), io);
 	else if (piece->stage == STAGE_BOUNCE)
 		piece->channel->submit(piece->channel, io);

@@ -156,8 +156,8 @@ static int look_wait(struct bdev_desc *desc, enum bdev_data data, struct sample 
 
 int bdev_guard_overwrite_wait(struct bdev_desc *desc, enum bdev_data data, struct error *err)
 {
-	struct sample sample = {.size = bdev_of(desc)->size,
-				.end_bytes = MIN(bdev_of(desc)->size, END_BYTES),
+	struct sample sample = {.size = bdev_shape(bdev_of(desc)).size,
+				.end_bytes = MIN(bdev_shape(bdev_of(desc)).size, END_BYTES),
 				.block_size = bdev_of(desc)->block_size};
 
 	if (!guard_is_watching() || !sample.size)

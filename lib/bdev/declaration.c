@@ -19,18 +19,19 @@ void *declared_bdev_create(struct bdev_declaration *declaration, size_t size,
 			   const struct bdev_ops *ops)
 {
 	const struct bdev *base = bdev_of(declaration->base);
+	struct bdev_shape shape = bdev_shape(base);
 	struct declared_bdev *disk = zalloc(size);
 
 	disk->declaration = declaration;
 	disk->bdev = (struct bdev){
 		.ops = ops,
-		.size = base->size,
-		.block_size = base->block_size,
-		.physical_block_size = base->physical_block_size,
-		.unmap_granularity = base->unmap_granularity,
-		.native_ops = base->native_ops,
+		.size = shape.size,
+		.block_size = shape.block_size,
+		.physical_block_size = shape.physical_block_size,
+		.unmap_granularity = shape.unmap_granularity,
+		.native_ops = (base->native_ops & ~BIT(BDEV_UNMAP)) | shape.unmaps << BDEV_UNMAP,
 		.native_fua = true,
-		.read_only = base->read_only,
+		.read_only = shape.read_only,
 		.exclusive = base->exclusive,
 		.is_unchosen = base->is_unchosen,
 		.numa_node = base->numa_node,
@@ -47,13 +48,13 @@ static void derive(uuid_t id, const uuid_t of_base, const char *seed)
 
 int declared_bdev_register_wait(struct declared_bdev *disk, const char *seed, struct error *err)
 {
-	const struct bdev *base = bdev_of(disk->declaration->base);
+	struct bdev_ancestor base = bdev_ancestor(bdev_of(disk->declaration->base));
 	struct bdev *bdev = &disk->bdev;
 
 	if (uuid_is_null(bdev->uuid))
-		derive(bdev->uuid, base->uuid, seed);
-	derive(bdev->identity.uuid, base->identity.uuid, seed);
-	derive(bdev->identity.origin, base->identity.origin, seed);
+		derive(bdev->uuid, base.uuid, seed);
+	derive(bdev->identity.uuid, base.identity.uuid, seed);
+	derive(bdev->identity.origin, base.identity.origin, seed);
 
 	int rc = config_pending(&bdev_kind, bdev->name)
 			 ? error_set(err, -EEXIST, "File exists: '%s' names a bdev that is missing",
@@ -166,7 +167,8 @@ static void follow_read_only_wait(struct bdev_declaration *declaration)
 		if (bdev_is_stopping())
 			return;
 		bdev_hold(&disk->bdev);
-		bdev_set_read_only_wait(&disk->bdev, bdev_of(declaration->base)->read_only);
+		bdev_set_read_only_wait(&disk->bdev,
+					bdev_shape(bdev_of(declaration->base)).read_only);
 		bdev_release(&disk->bdev);
 	}
 }
@@ -176,19 +178,23 @@ static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 	struct bdev_declaration *declaration = arg;
 
 	bdev_declaration_lock_wait(declaration);
-	if (declaration->base != desc) {
-		/* It has let go meanwhile. */
+	if (declaration->base != desc || event == BDEV_EVENT_REPLACE) {
+		/* It has let go meanwhile, or has followed already. */
 	} else if (event == BDEV_EVENT_REMOVE) {
 		bdev_waiter_start(&declaration->waiter);
 		dismantle_wait(declaration);
-	} else if (event == BDEV_EVENT_REPLACE) {
-		follow_base(declaration);
 	} else if (event == BDEV_EVENT_READ_ONLY) {
 		follow_read_only_wait(declaration);
 	} else if (declaration->ops->base_resized_wait) {
 		declaration->ops->base_resized_wait(declaration);
 	}
 	bdev_declaration_unlock(declaration);
+}
+
+static void base_replaced(struct bdev_desc *desc, void *declaration)
+{
+	(void)desc;
+	follow_base(declaration);
 }
 
 static void base_lost_cache(struct bdev_desc *desc, void *arg)
@@ -205,9 +211,11 @@ static void base_lost_cache(struct bdev_desc *desc, void *arg)
 static int build_wait(struct bdev_declaration *declaration, struct bdev *base, struct error *err)
 {
 	struct bdev_open_options options = {
-		.access = base->read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
+		.access = bdev_shape(base).read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
 		.user = declaration->ops->user,
+		.is_declaration = true,
 		.event_wait = base_event_wait,
+		.replaced = base_replaced,
 		.cache_lost = base_lost_cache,
 		.arg = declaration,
 	};
@@ -290,6 +298,16 @@ int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_de
 	return rc;
 }
 
+static bool is_base_of_any(const char *name)
+{
+	const struct bdev_declaration *declaration;
+
+	list_for_each(declaration, &declarations, link)
+		if (!strcmp(declaration->waiter.name, name))
+			return true;
+	return false;
+}
+
 static void withdraw_wait(struct bdev_declaration *declaration)
 {
 	bdev_declaration_lock_wait(declaration);
@@ -298,6 +316,8 @@ static void withdraw_wait(struct bdev_declaration *declaration)
 		bdev_skip_examine(bdev_of(declaration->base), true);
 	dismantle_wait(declaration);
 	retire(declaration);
+	if (!is_base_of_any(declaration->waiter.name))
+		shape_forget_ancestor(declaration->waiter.name);
 	bdev_declaration_unlock(declaration);
 }
 
@@ -362,8 +382,15 @@ void bdev_declaration_follow_size_wait(struct bdev_declaration *declaration)
 	struct declared_bdev *disk = list_first(&declaration->bdevs, struct declared_bdev, link);
 	struct error err;
 
-	if (disk && bdev_resize_wait(&disk->bdev, bdev_of(declaration->base)->size, &err))
+	if (disk &&
+	    bdev_resize_wait(&disk->bdev, bdev_shape(bdev_of(declaration->base)).size, &err))
 		log_error("%s", err.message);
+}
+
+const char *bdev_declaration_stem(const struct bdev_declaration *declaration)
+{
+	return declaration->base ? bdev_ancestor(bdev_of(declaration->base)).name
+				 : shape_ancestor_name(declaration->waiter.name);
 }
 
 bool bdev_declaration_is_on(const struct bdev_declaration *declaration, const char *name)

@@ -51,6 +51,10 @@ int bdev_check_may_change(const struct bdev *bdev, struct error *err)
 {
 	bool frozen = bdev->claim && bdev->claim->options.access == BDEV_ACCESS_CLAIM_READ;
 
+	if (bdev->in_move)
+		return error_set(err, -EBUSY,
+				 "bdev %s is part of a move; complete or cancel that job first",
+				 bdev->name);
 	return frozen ? check_beside_all(bdev, BDEV_ACCESS_WRITE, NULL, err) : 0;
 }
 
@@ -207,6 +211,8 @@ int bdev_activate_wait(struct bdev_desc *desc, struct error *err)
 		bdev->activations++;
 		if (desc->options.is_export)
 			cache_inherit_untold_loss(bdev);
+		if (access_writes(desc->options.access) && !desc_heeds_shape(desc))
+			shape_end_wait(bdev);
 	}
 	ref_unlock(&bdev->ref);
 	return rc;
@@ -227,9 +233,11 @@ void bdev_deactivate_wait(struct bdev_desc *desc)
 /* About extents or, with `since`, about changes. */
 static int query_wait(struct bdev *bdev, struct bdev *since, uint64_t offset, uint64_t *length)
 {
-	if (offset >= bdev->size)
+	uint64_t size = bdev_shape(bdev).size;
+
+	if (offset >= size)
 		return -ERANGE;
-	*length = MIN(*length, bdev->size - offset);
+	*length = MIN(*length, size - offset);
 	bdev_hold(bdev);
 	bdev->queries++;
 
@@ -295,6 +303,26 @@ void desc_move(struct bdev_desc *desc, struct bdev *new)
 	}
 	bdev_hold(new);
 	bdev_release(old);
+}
+
+void descs_exchange_rights(struct bdev_desc *one, struct bdev_desc *other)
+{
+	enum bdev_access access = one->options.access;
+
+	one->options.access = other->options.access;
+	other->options.access = access;
+	find_claim(one->bdev);
+	find_claim(other->bdev);
+}
+
+uint32_t bdev_signature_bytes(const struct bdev *bdev)
+{
+	const struct bdev_desc *desc;
+	uint32_t bytes = 0;
+
+	list_for_each(desc, &bdev->descs, link)
+		bytes = MAX(bytes, desc->options.signature_bytes);
+	return bytes;
 }
 
 bool bdev_cache_id(const struct bdev *bdev, uuid_t id)

@@ -96,16 +96,24 @@ static void event_wait(struct bdev_desc *desc, enum bdev_event event, void *arg)
 		lose_disk_wait(export, desc);
 	} else if (export->desc == desc && event == BDEV_EVENT_RESIZE) {
 		export->options.ops->resized_wait(export);
-	} else if (export->desc == desc && event == BDEV_EVENT_REPLACE) {
-		bdev_waiter_served(&export->waiter, bdev_of(desc));
-		config_changed(export->options.config);
 	}
+}
+
+static void follow_replacement(struct bdev_desc *desc, void *arg)
+{
+	struct bdev_export *export = arg;
+
+	if (export->ref.going || export->desc != desc)
+		return;
+	bdev_waiter_served(&export->waiter, bdev_of(desc));
+	config_changed(export->options.config);
 }
 
 static int plug_wait(struct bdev_export *export, struct bdev *bdev, struct error *err)
 {
 	const struct bdev_export_options *options = &export->options;
-	bool writable = !options->read_only && !bdev->read_only, is_first = !export->guest_name;
+	bool writable = !options->read_only && !bdev_shape(bdev).read_only,
+	     is_first = !export->guest_name;
 	struct bdev_open_options open = {
 		.access = options->exclusive ? writable ? BDEV_ACCESS_CLAIM : BDEV_ACCESS_CLAIM_READ
 			  : writable	     ? BDEV_ACCESS_WRITE
@@ -113,6 +121,7 @@ static int plug_wait(struct bdev_export *export, struct bdev *bdev, struct error
 		.user = options->user,
 		.is_export = true,
 		.event_wait = event_wait,
+		.replaced = follow_replacement,
 		.arg = export,
 	};
 	struct bdev_desc *desc;

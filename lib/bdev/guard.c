@@ -65,6 +65,17 @@ static bool overlap(const struct bdev *one, const struct bdev *other)
 	       other->place.offset < one->place.offset + one->size;
 }
 
+bool bdev_stands_on_twins(const struct bdev *one, const struct bdev *other)
+{
+	for_each_base(base, one)
+		if (bdev_stands_on_twins(other, base->bdev))
+			return true;
+	for_each_base(base, other)
+		if (!one->height && bdev_stands_on_twins(one, base->bdev))
+			return true;
+	return one != other && !uuid_is_null(one->place.medium) && overlap(one, other);
+}
+
 int guard_new_bdev(struct bdev *bdev, struct error *err)
 {
 	if (bdev->height)

@@ -12,6 +12,15 @@ static inline bool access_writes(enum bdev_access access)
 /* request.c: hands a valid request to the module, or to the first stage that it needs. */
 void request_route(struct bdev_channel *channel, struct bdev_io *io);
 
+/* The same for one that has just come through its channel's rate limits, and may meet a tap. */
+static inline void request_admit(struct bdev_channel *channel, struct bdev_io *io)
+{
+	if (unlikely(channel->tap) && io->op != BDEV_READ)
+		channel->tap->submit(channel->tap, io);
+	else
+		request_route(channel, io);
+}
+
 /*
  * pieces.c: requests that are carried out as other requests. A piece only ever goes on to a later
  * stage, and each stage has pieces of its own, so waiting for one cannot deadlock.
@@ -90,6 +99,7 @@ void channel_release_held(struct bdev_channel *channel);
 int channels_create_wait(struct bdev *bdev, struct error *err);
 void channels_destroy_wait(struct bdev *bdev);
 void channels_pause_wait(struct bdev *bdev);
+void channels_configure_wait(struct bdev *bdev); /* to a new size or shape */
 
 /* cache.c: the status of a flush, or a request with FUA, that the device has carried out. */
 int cache_vouch(const struct bdev_io *io);
@@ -130,6 +140,33 @@ int desc_check_beside(enum bdev_access access, const struct bdev_desc *other, st
 
 /* Both bdevs are locked, and stay open and active through other descriptors. */
 void desc_move(struct bdev_desc *desc, struct bdev *new);
+
+static inline bool desc_heeds_shape(const struct bdev_desc *desc)
+{
+	return desc->options.is_export || desc->options.is_declaration;
+}
+
+/* Both bdevs are locked. */
+void descs_exchange_rights(struct bdev_desc *one, struct bdev_desc *other);
+
+/* shape.c: the disk from which the bdevs that are stacked on one have their names and UUIDs. */
+struct bdev_ancestor {
+	const char *name;
+	uuid_t uuid;
+	struct bdev_identity identity;
+};
+
+struct bdev_ancestor bdev_ancestor(const struct bdev *bdev);
+
+/* These two go by the name of a bdev that may be missing. */
+const char *shape_ancestor_name(const char *name);
+void shape_forget_ancestor(const char *name);
+
+/* shape.c: the bdev that changes is locked. */
+void shape_hand_over_wait(const struct bdev *old, struct bdev *new, bool has_declaration);
+void shape_lift_size(struct bdev *bdev); /* the channels are yet to be told */
+void shape_end_wait(struct bdev *bdev);
+json_t *shape_json(const struct bdev_shape *shape);
 
 /* stack.c */
 static inline struct bdev_desc *stack_base(const struct bdev *bdev, unsigned index)
@@ -187,6 +224,9 @@ const char *declarations_awaited_base(const char *name);
 
 /* modules.c */
 extern const struct config_kind examined_names_kind;
+
+/* From now on `new` is examined if `old` would have been, and `old` is not. */
+void modules_hand_over(struct bdev *old, struct bdev *new);
 
 /* The caller holds the bdev. */
 void modules_announce_wait(struct bdev *bdev);

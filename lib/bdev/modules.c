@@ -36,7 +36,7 @@ static bool may_examine(const struct bdev *bdev)
 		if (desc->options.is_export && access_writes(desc->options.access))
 			return false;
 	return !bdev->ref.going && !bdev->claim && !bdev_is_for_guest(bdev) &&
-	       !(bdev->settings && bdev->settings->skips_examine) &&
+	       !(bdev->settings && bdev->settings->skip) &&
 	       (bdev_auto_examine || was_asked_for(bdev));
 }
 
@@ -98,13 +98,21 @@ static void ask_for(const char *name)
 	config_changed(&names_config);
 }
 
+void modules_hand_over(struct bdev *old, struct bdev *new)
+{
+	if (was_asked_for(old))
+		ask_for(new->name);
+	settings_set_skip(new, old->settings ? old->settings->skip : SKIP_NONE);
+	bdev_mark_as_copy(old);
+}
+
 int bdev_examine_wait(const char *name, struct error *err)
 {
 	struct bdev *bdev = bdev_find(name);
 
 	if (!bdev_auto_examine)
 		ask_for(bdev ? bdev->name : name);
-	else if (!bdev || !bdev->settings || !bdev->settings->skips_examine)
+	else if (!bdev || !bdev->settings || !bdev->settings->skip)
 		return error_set(
 			err, -EINVAL,
 			"every bdev is examined already; to choose, turn bdev_auto_examine off with bdev_set_options");

@@ -275,7 +275,7 @@ static size_t lay_out(struct bdev_pieces *pieces, char *mapping)
 		bool is_module = stage == STAGE_MODULE;
 		unsigned children = is_module ? bdev->child_count : 1;
 		size_t usual = !children ? 0 : is_module ? PIECES_PER_MODULE : PIECES_PER_STAGE;
-		size_t count = usual + (is_module && children > 1 ? SPARE_PIECES : 0);
+		size_t count = usual + (is_module && bdev->abandons_children ? SPARE_PIECES : 0);
 		size_t buffers_size =
 			is_module || stage == STAGE_BOUNCE ? count * BDEV_PIECE_BUFFER_SIZE : 0;
 		size_t segments_offset =

@@ -60,7 +60,17 @@ static void pass_on_credit(struct qos_queue *queue, struct bdev_io *io)
 	throttle_overdraw(&queue->account, bytes_of(queue, io), reactor_now());
 	if (root->source)
 		throttle_lend(root->source, root->submitted_ticks, queue->account.ready_ticks);
-	request_route(queue->channel, io);
+	request_admit(queue->channel, io);
+}
+
+/* One that is sure to be there still when the wait ends. */
+static const struct bdev_io *lasting_parent(const struct bdev_io *io)
+{
+	const struct bdev_piece *piece = piece_of_child(io);
+
+	return piece && piece->stage == STAGE_MODULE && piece->channel->bdev->abandons_children
+		       ? NULL
+		       : request_parent(io);
 }
 
 /*
@@ -69,7 +79,7 @@ static void pass_on_credit(struct qos_queue *queue, struct bdev_io *io)
  */
 static void count_waiting(const struct bdev_io *io, int change)
 {
-	for (; io; io = request_parent(io))
+	for (; io; io = lasting_parent(io))
 		for (unsigned i = 0; i < io->depth; i++)
 			bdev_stall_count(io->path[i]->bdev->channels[reactor_index()],
 					 BDEV_STALL_LIMIT, change);
@@ -118,7 +128,7 @@ static void take_turn(struct timer *timer)
 	for (unsigned i = 0;
 	     i < RELEASES_PER_TURN && queue->waiting.first && admit(queue, queue->waiting.first);
 	     i++)
-		request_route(queue->channel, take_held(&queue->waiting));
+		request_admit(queue->channel, take_held(&queue->waiting));
 	if (reactor_now() >= queue->review_ticks) {
 		put_off_review(queue);
 		release_awaited(queue);
@@ -146,7 +156,7 @@ static void pass_sequel(struct qos_queue *queue, struct bdev_io *io)
 {
 	if (queue->account.ready_ticks < reactor_now() + env_ticks_from_us(QOS_COMMAND_US))
 		throttle_overdraw(&queue->account, bytes_of(queue, io), reactor_now());
-	request_route(queue->channel, io);
+	request_admit(queue->channel, io);
 }
 
 static bool reaches_device(const struct bdev *bdev, enum bdev_op op)
@@ -154,16 +164,22 @@ static bool reaches_device(const struct bdev *bdev, enum bdev_op op)
 	return (op != BDEV_FLUSH && op != BDEV_UNMAP) || bdev_supports(bdev, op);
 }
 
+static bool is_exempt(const struct bdev_channel *channel, const struct bdev_io *io)
+{
+	return !(io->flags & BDEV_IO_FOR_PARENT) && io->source &&
+	       io->source->exempt_from == channel->bdev;
+}
+
 void qos_submit(struct bdev_channel *channel, struct bdev_io *io)
 {
 	struct qos_queue *queue = queue_of(channel, io->op);
 
-	if (!reaches_device(channel->bdev, io->op))
-		bdev_complete(io, 0);
+	if (!reaches_device(channel->bdev, io->op) || is_exempt(channel, io))
+		request_admit(channel, io);
 	else if (io->flags & BDEV_IO_SEQUEL)
 		pass_sequel(queue, io);
 	else if (!queue->waiting.first && admit(queue, io))
-		request_route(channel, io);
+		request_admit(channel, io);
 	else if (is_awaited(io))
 		pass_on_credit(queue, io);
 	else

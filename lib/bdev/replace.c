@@ -19,7 +19,7 @@
 struct replacement {
 	struct bdev *old, *new;
 	struct bdev_desc *old_desc, *new_desc; /* our own */
-	const struct bdev_replace_options *options;
+	struct bdev_replace_options options;
 
 	/* While the old bdev is paused. */
 	struct bdev_desc **parked_descs; /* NULL after the last */
@@ -29,7 +29,8 @@ struct replacement {
 
 static bool moves(const struct replacement *r, const struct bdev_desc *desc)
 {
-	return desc->bdev == r->old && desc != r->old_desc && !stack_holds(r->new, desc);
+	return desc->bdev == r->old && desc != r->old_desc && desc != r->options.from &&
+	       !stack_holds(r->new, desc);
 }
 
 #define for_each_moving(desc, r)                    \
@@ -38,20 +39,42 @@ static bool moves(const struct replacement *r, const struct bdev_desc *desc)
 
 /* What cannot work. */
 
-static int check_bdevs(const struct bdev *old, const struct bdev *new, struct error *err)
+static bool is_move(const struct replacement *r)
 {
+	return r->options.from;
+}
+
+static int check_bdevs(const struct replacement *r, struct error *err)
+{
+	const struct bdev *old = r->old, *new = r->new;
+	struct bdev_shape shape = bdev_shape(old);
+
 	if (old->ref.going || new->ref.going)
 		return error_set(err, -ENODEV, "%s is being removed",
 				 old->ref.going ? old->name : new->name);
-	if (new->block_size != old->block_size)
+	if (is_move(r) && new->block_size > shape.block_size)
+		return error_set(
+			err, -EINVAL,
+			"it has blocks of %u bytes, and the disk has blocks of %u; stack a bdev on it with bdev_512e_create, and move onto that",
+			new->block_size, shape.block_size);
+	if (!is_move(r) && new->block_size != old->block_size)
 		return error_set(err, -EINVAL, "it has blocks of %u bytes, and needs blocks of %u",
 				 new->block_size, old->block_size);
-	if (new->size < old->size)
+	if (new->size < shape.size)
 		return error_set(err, -EINVAL,
 				 "it has %" PRIu64 " bytes, and needs %" PRIu64 " or more",
-				 new->size, old->size);
+				 new->size, shape.size);
 	if (qos_is_set(old) && qos_is_set(new))
 		return error_set(err, -EEXIST, "both have rate limits; lift those of one");
+	if (is_move(r) && bdev_stands_on(new, old))
+		return error_set(err, -ELOOP, "it keeps its data on %s", old->name);
+	if (is_move(r) && new->read_only)
+		return error_set(err, -EROFS, "it is read-only");
+	if (is_move(r) && bdev_is_for_guest(old))
+		return error_set(
+			err, -EBUSY,
+			"a controller is waiting for %s, and would stay with it; see framework_retry_state",
+			old->name);
 	return 0;
 }
 
@@ -93,7 +116,7 @@ static int check_stack(const struct replacement *r, struct error *err)
 /* A filter that loses its users has nothing more to send, so its own rights are in nobody's way. */
 static bool is_retiring(const struct replacement *r, const struct bdev_desc *desc)
 {
-	return r->old->ops->is_filter && stack_holds(r->old, desc);
+	return desc == r->options.to || (r->old->ops->is_filter && stack_holds(r->old, desc));
 }
 
 static int check_rights(const struct replacement *r, const struct bdev_desc *desc,
@@ -102,7 +125,8 @@ static int check_rights(const struct replacement *r, const struct bdev_desc *des
 	const struct bdev_desc *other;
 	enum bdev_access access = desc->options.access;
 
-	if (access_writes(access) && r->new->read_only != r->old->read_only)
+	if (access_writes(access) && r->new->read_only != r->old->read_only &&
+	    !(is_move(r) && desc_heeds_shape(desc)))
 		return error_set(err, -EROFS,
 				 "%s is read-only and %s is not, which %s would notice",
 				 (r->new->read_only ? r->new : r->old)->name,
@@ -123,13 +147,38 @@ static int check_rights(const struct replacement *r, const struct bdev_desc *des
 static int check(const struct replacement *r, struct error *err)
 {
 	const struct bdev_desc *desc;
-	int rc = check_bdevs(r->old, r->new, err);
+	int rc = check_bdevs(r, err);
 
 	if (!rc)
 		rc = check_stack(r, err);
 	for_each_moving(desc, r)
 		rc = rc ?: check_rights(r, desc, err);
 	return rc;
+}
+
+static struct replacement *describe(struct bdev *old, struct bdev *new,
+				    const struct bdev_replace_options *options)
+{
+	struct replacement *r = zalloc(sizeof(*r));
+
+	r->old = old;
+	r->new = new;
+	if (options)
+		r->options = *options;
+	return r;
+}
+
+static int explain(const struct replacement *r, struct error *err)
+{
+	return error_prefix(err, "bdev %s cannot replace %s", r->new->name, r->old->name);
+}
+
+int bdev_check_replacement(struct bdev *old, struct bdev *new,
+			   const struct bdev_replace_options *options, struct error *err)
+{
+	AUTO_FREE struct replacement *r = describe(old, new, options);
+
+	return check(r, err) ? explain(r, err) : 0;
 }
 
 /* Before the pause. */
@@ -237,19 +286,44 @@ static void unpark_wait(struct replacement *r)
 	free(r->parked_descs);
 }
 
+/* Users that heed no shape have the new bdev as it is. */
+static void hand_over_move_wait(struct replacement *r)
+{
+	bool is_heeded = !*r->parked_descs, has_declaration = false;
+
+	for (struct bdev_desc **desc = r->parked_descs; *desc; desc++) {
+		is_heeded |= desc_heeds_shape(*desc);
+		has_declaration |= (*desc)->options.is_declaration;
+	}
+	descs_exchange_rights(r->options.from, r->options.to);
+	if (is_heeded)
+		shape_hand_over_wait(r->old, r->new, has_declaration);
+}
+
+/* A state file that had some users or settings on each side would part them for good. */
 static void switch_wait(struct replacement *r)
 {
+	config_hold();
+	if (is_move(r))
+		modules_hand_over(r->old, r->new);
 	r->gains_cache = !bdev_supports(r->old, BDEV_FLUSH) && bdev_supports(r->new, BDEV_FLUSH);
 	for (struct bdev_desc **desc = r->parked_descs; *desc; desc++) {
 		/* What a guest has written stays there, and must not pass for a volume store. */
 		if ((*desc)->options.is_export && access_writes((*desc)->options.access))
 			bdev_skip_examine(r->old, true);
 		desc_move(*desc, r->new);
+		if ((*desc)->options.replaced && !(*desc)->closing)
+			(*desc)->options.replaced(*desc, (*desc)->options.arg);
 	}
 	stack_update_above(r->new, r->new->exclusive || !r->old->exclusive);
 	cache_hand_over(r->old, r->new);
+	if (is_move(r))
+		hand_over_move_wait(r);
 	qos_hand_over_wait(r->old, r->new);
 	histogram_hand_over_wait(r->old, r->new);
+	config_release();
+	if (r->options.switched)
+		r->options.switched(r->options.arg);
 }
 
 static int check_again(const struct replacement *r, struct error *err)
@@ -275,8 +349,8 @@ static int pause_and_switch_wait(struct replacement *r, struct error *err)
 
 	int rc = check_again(r, err);
 
-	if (!rc && r->options && r->options->drained_wait)
-		rc = r->options->drained_wait(r->options->arg, err) ?: check(r, err);
+	if (!rc && r->options.drained_wait)
+		rc = r->options.drained_wait(r->options.arg, err) ?: check(r, err);
 	if (!rc)
 		switch_wait(r);
 	unpark_wait(r);
@@ -332,9 +406,8 @@ int bdev_replace_wait(struct bdev *old, struct bdev *new,
 				 "bdev %s is part of another replacement; wait for that to end",
 				 old->in_replacement ? old->name : new->name);
 
-	AUTO_FREE struct replacement *r = zalloc(sizeof(*r));
+	AUTO_FREE struct replacement *r = describe(old, new, options);
 
-	*r = (struct replacement){.old = old, .new = new, .options = options};
 	bdev_hold(old);
 	bdev_hold(new);
 	old->in_replacement = new->in_replacement = true;
@@ -342,7 +415,7 @@ int bdev_replace_wait(struct bdev *old, struct bdev *new,
 	int rc = replace_wait(r, err);
 
 	if (rc)
-		error_prefix(err, "bdev %s cannot replace %s", new->name, old->name);
+		explain(r, err);
 	for (struct bdev *bdev = NULL; (bdev = registry_next(bdev));) {
 		bdev_hold(bdev);
 		tell_users_wait(old, bdev);

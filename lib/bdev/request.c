@@ -182,7 +182,7 @@ static __attribute__((noinline)) void forward_with_care(struct bdev_channel *cha
 	else if (channel->limited_ops & BIT(io->op))
 		qos_submit(channel, io);
 	else
-		request_route(channel, io);
+		request_admit(channel, io);
 }
 
 static ALWAYS_INLINE void forward(struct bdev_channel *channel, struct bdev_io *io)

@@ -68,6 +68,8 @@ static json_t *describe(const struct bdev *bdev, json_t *specific)
 	json_object_set_new(info, "assigned_rate_limits", qos_json_limits(&limits));
 	if (qos_group_of(bdev))
 		json_object_set_new(info, "qos_group", json_string(qos_group_of(bdev)->name));
+	if (bdev->kept_shape.block_size)
+		json_object_set_new(info, "shape", shape_json(&bdev->kept_shape));
 	json_object_set_new(info, "claimed", json_boolean(bdev->claim));
 	if (bdev->claim)
 		json_object_set_new(info, "claim_type",

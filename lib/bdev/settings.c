@@ -23,7 +23,7 @@ static struct settings_values values_of(const struct bdev_settings *settings)
 	};
 }
 
-static json_t *for_disk(const struct bdev_settings *settings, json_t *values)
+json_t *settings_params(const struct bdev_settings *settings, json_t *values)
 {
 	json_t *params = json_pack("{ss}", "name", settings->waiter.name);
 
@@ -40,12 +40,18 @@ static void save(const struct config_object *object, json_t *calls)
 	json_t *params;
 
 	if ((params = qos_saved_params(&values)))
-		config_waiting_call(calls, "bdev_set_qos_limit", for_disk(settings, params), why);
-	if ((params = histogram_saved_params(&values.histogram)))
-		config_waiting_call(calls, "bdev_enable_histogram", for_disk(settings, params),
+		config_waiting_call(calls, "bdev_set_qos_limit", settings_params(settings, params),
 				    why);
-	if (settings->skips_examine)
-		config_state_call(calls, "bdev_skip_examine", for_disk(settings, json_object()));
+	if ((params = histogram_saved_params(&values.histogram)))
+		config_waiting_call(calls, "bdev_enable_histogram",
+				    settings_params(settings, params), why);
+	if (settings->skip == SKIP_WRITTEN)
+		config_state_call(calls, "bdev_skip_examine",
+				  settings_params(settings, json_object()));
+	if (settings->skip == SKIP_COPY)
+		(why ? config_state_call
+		     : config_call)(calls, "bdev_skip_examine",
+				    settings_params(settings, json_pack("{sb}", "is_copy", true)));
 }
 
 const struct config_kind settings_kind = {
@@ -56,9 +62,26 @@ static void drop(struct bdev_settings *settings)
 	if (settings->bdev)
 		settings->bdev->settings = NULL;
 	config_remove(&settings->config);
+	config_remove(&settings->shape_config);
+	free((char *)settings->ancestor.name);
 	bdev_waiter_destroy(&settings->waiter);
 	list_remove(&settings->missing_link);
 	free(settings);
+}
+
+static bool has_shape(const struct bdev_settings *settings)
+{
+	return settings->shape.block_size || settings->ancestor.name;
+}
+
+static void save_again(struct bdev_settings *settings)
+{
+	if (!has_shape(settings))
+		config_remove(&settings->shape_config);
+	else if (!settings->shape_config.entry)
+		config_add(&settings->shape_config, &shape_kind, NULL);
+	config_changed(&settings->shape_config);
+	config_changed(&settings->config);
 }
 
 static void note_change(struct bdev_settings *settings)
@@ -67,16 +90,21 @@ static void note_change(struct bdev_settings *settings)
 	struct settings_values values = values_of(settings);
 
 	if (!memcmp(&values.limits, &no_limits, sizeof(no_limits)) && !values.group &&
-	    !values.histogram.ops && !settings->skips_examine)
+	    !values.histogram.ops && !settings->skip && !has_shape(settings))
 		drop(settings);
 	else
-		config_changed(&settings->config);
+		save_again(settings);
 }
 
 static void attach(struct bdev_settings *settings, struct bdev *bdev)
 {
 	if (bdev->settings) {
-		settings->skips_examine |= bdev->settings->skips_examine;
+		settings->skip = MAX(settings->skip, bdev->settings->skip);
+		if (!has_shape(settings)) {
+			settings->shape = bdev->settings->shape;
+			settings->ancestor = bdev->settings->ancestor;
+			bdev->settings->ancestor.name = NULL;
+		}
 		drop(bdev->settings);
 	}
 	bdev->settings = settings;
@@ -93,7 +121,10 @@ static void take_wait(struct bdev_waiter *waiter, struct bdev *bdev)
 	struct error err;
 
 	attach(settings, bdev);
-	config_changed(&settings->config);
+	save_again(settings);
+	/* It is too late for one that somebody is using as it is. */
+	if (!bdev->channels)
+		bdev->kept_shape = settings->shape;
 	if (!qos_is_set(bdev))
 		qos_set_wait(bdev, &values.limits, values.group);
 	if (values.histogram.ops && !bdev->histogram &&
@@ -116,10 +147,10 @@ static void await_disk(struct bdev_settings *settings)
 {
 	list_append(&missing, &settings->missing_link);
 	bdev_waiter_start(&settings->waiter);
-	config_changed(&settings->config);
+	save_again(settings);
 }
 
-static struct bdev_settings *settings_of(struct bdev *bdev)
+struct bdev_settings *settings_of(struct bdev *bdev)
 {
 	if (bdev->settings)
 		bdev_waiter_served(&bdev->settings->waiter, bdev);
@@ -147,6 +178,19 @@ static struct bdev_settings *find_missing(const struct bdev_waiter *disk, bool b
 		if (!strcmp(settings->waiter.name, disk->name) &&
 		    (by_name ? !settings->waiter.gone
 			     : !uuid_compare(settings->waiter.identity.uuid, disk->identity.uuid)))
+			return settings;
+	return NULL;
+}
+
+struct bdev_settings *settings_by_name(const char *name)
+{
+	const struct bdev *bdev = bdev_find(name);
+	struct bdev_settings *settings;
+
+	if (bdev)
+		return bdev->settings;
+	list_for_each(settings, &missing, missing_link)
+		if (has_shape(settings) && !strcmp(settings->waiter.name, name))
 			return settings;
 	return NULL;
 }
@@ -191,7 +235,7 @@ void bdev_settings_forget(const char *name, char letter)
 			   : strcmp(settings->waiter.name, name))
 			continue;
 		settings->waiter.gone = true;
-		config_changed(&settings->config);
+		save_again(settings);
 		if (!waiters_have_export_for(&settings->waiter))
 			drop(settings);
 	}
@@ -228,17 +272,29 @@ void settings_drop_all(void)
 		drop(settings);
 }
 
+void settings_set_skip(struct bdev *bdev, enum settings_skip skip)
+{
+	if (bdev->ref.going || (!skip && !bdev->settings))
+		return;
+	settings_of(bdev)->skip = skip;
+	note_change(bdev->settings);
+}
+
 void bdev_skip_examine(struct bdev *bdev, bool skips)
 {
-	if (bdev->ref.going || (!skips && !bdev->settings))
-		return;
-	settings_of(bdev)->skips_examine = skips;
-	note_change(bdev->settings);
+	if (!skips || !bdev->settings || !bdev->settings->skip)
+		settings_set_skip(bdev, skips ? SKIP_WRITTEN : SKIP_NONE);
+}
+
+void bdev_mark_as_copy(struct bdev *bdev)
+{
+	settings_set_skip(bdev, SKIP_COPY);
 }
 
 struct skip_args {
 	const char *name;
 	json_t *identity;
+	bool is_copy;
 };
 
 static int skip_examine(const void *data, json_t **result, struct error *err)
@@ -251,10 +307,12 @@ static int skip_examine(const void *data, json_t **result, struct error *err)
 	(void)result;
 	if (settings_find(args->name, args->identity ?: any, &bdev, &settings, err))
 		return err->code;
-	if (bdev) {
+	if (bdev && args->is_copy) {
+		bdev_mark_as_copy(bdev);
+	} else if (bdev) {
 		bdev_skip_examine(bdev, true);
 	} else {
-		settings->skips_examine = true;
+		settings->skip = MAX(settings->skip, args->is_copy ? SKIP_COPY : SKIP_WRITTEN);
 		note_change(settings);
 	}
 	return 0;
@@ -264,4 +322,5 @@ RPC_METHOD(
 	bdev_skip_examine, skip_examine, struct skip_args,
 	RPC_RUNTIME | RPC_SETS(settings_kind, "name", .disk_param = "name", .for_guest = true),
 	"Keeps a guest's disk from being searched for a volume store, also when it appears later.",
-	RPC_REQUIRED(name, "The bdev, which need not exist yet"), BDEV_IDENTITY_PARAM);
+	RPC_REQUIRED(name, "The bdev, which need not exist yet"),
+	RPC_SAVED(is_copy, "A move has left a copy of another disk on it"), BDEV_IDENTITY_PARAM);

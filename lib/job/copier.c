@@ -5,11 +5,13 @@
 #include "internal.h"
 
 #include <inttypes.h>
+#include <penstock/bdev_module.h>
 #include <penstock/env.h>
 #include <string.h>
 
 #define CHUNK_COUNT 8
 #define ZEROING_BYTES (32 * MiB) /* at once, where the device does it without data */
+#define PAUSE_RECHECK_US 1000
 #define PACED_CHUNKS_PER_SECOND 50
 
 /* The reactor's while it is busy, and otherwise the control thread's. */
@@ -25,7 +27,7 @@ struct chunk {
 	struct message message;
 	struct deferred next_write;
 	struct range_hold hold;
-	struct timer overdue;
+	struct timer overdue, retry;
 	struct gate gate;
 	struct bdev_io io;
 	struct iovec iov;
@@ -60,6 +62,12 @@ static int explain(const struct chunk *chunk, struct error *err)
 			 strerror(-chunk->status));
 }
 
+void copier_count(const struct copier *copier, uint64_t bytes)
+{
+	if (copier->options.job && !copier->options.is_uncounted)
+		job_advance(copier->options.job, bytes);
+}
+
 static void take_back(struct message *message)
 {
 	struct chunk *chunk = container_of(message, struct chunk, message);
@@ -67,8 +75,7 @@ static void take_back(struct message *message)
 
 	if (chunk->status && !copier->failure.code)
 		explain(chunk, &copier->failure);
-	if (copier->options.job)
-		job_advance(copier->options.job, chunk->written);
+	copier_count(copier, chunk->written);
 	chunk->busy = false;
 	copier->busy_count--;
 	condition_broadcast(copier->changed);
@@ -113,6 +120,8 @@ static void submit(struct chunk *chunk, enum bdev_op op, uint64_t length)
 		.iov_count = !zeroes,
 		.done = transferred,
 	};
+	if (op == BDEV_READ && options->from_pauser)
+		chunk->io.flags = BDEV_IO_PAUSER;
 	if (op != BDEV_READ && options->write_timeout_us)
 		timer_start(&chunk->overdue,
 			    reactor_now() + env_ticks_from_us(options->write_timeout_us));
@@ -161,17 +170,32 @@ static void write_next(struct deferred *deferred)
 	submit(chunk, zero ? BDEV_WRITE_ZEROES : BDEV_WRITE, end - chunk->written);
 }
 
+/* A pause of the source may be waiting for a change that is waiting for this range. */
 static void read_chunk(struct message *granted)
 {
 	struct chunk *chunk = container_of(granted, struct chunk, hold.granted);
+	const struct copier_options *options = &chunk->copier->options;
 
+	if (options->lock && bdev_channel(options->from)->paused && !options->from_pauser) {
+		range_lock_release(options->lock, &chunk->hold);
+		timer_start(&chunk->retry, reactor_now() + env_ticks_from_us(PAUSE_RECHECK_US));
+		return;
+	}
 	submit(chunk, BDEV_READ, chunk->length);
+}
+
+static void take_range(struct timer *retry)
+{
+	struct chunk *chunk = container_of(retry, struct chunk, retry);
+	struct range_lock *lock = chunk->copier->options.lock;
+
+	if (!lock || range_lock_take(lock, &chunk->hold))
+		read_chunk(&chunk->hold.granted);
 }
 
 static void begin(struct message *message)
 {
 	struct chunk *chunk = container_of(message, struct chunk, message);
-	struct range_lock *lock = chunk->copier->options.lock;
 
 	if (!chunk->has_data) {
 		write_next(&chunk->next_write);
@@ -179,8 +203,7 @@ static void begin(struct message *message)
 	}
 	/* Some devices leave a read's buffer alone. */
 	memset(chunk->buffer, 0, chunk->length);
-	if (!lock || range_lock_take(lock, &chunk->hold))
-		read_chunk(&chunk->hold.granted);
+	take_range(&chunk->retry);
 }
 
 /* In the fiber. */
@@ -202,6 +225,7 @@ int copier_open(const struct copier_options *options, struct copier **opened, st
 
 	copier->options = *options;
 	copier->source.debt = &copier->debt;
+	copier->source.exempt_from = options->is_unlimited ? bdev_of(options->from) : NULL;
 	copier->chunk_bytes = chunk_bytes;
 	copier->buffers = buffers;
 	copier->changed = options->job ? &options->job->changed : &copier->own_condition;
@@ -209,7 +233,8 @@ int copier_open(const struct copier_options *options, struct copier **opened, st
 		copier->chunks[i] = (struct chunk){.copier = copier,
 						   .buffer = buffers + i * chunk_bytes,
 						   .next_write.run = write_next,
-						   .overdue.expired = write_is_overdue};
+						   .overdue.expired = write_is_overdue,
+						   .retry.expired = take_range};
 	return 0;
 }
 

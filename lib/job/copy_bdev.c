@@ -48,28 +48,22 @@ static struct run next_run_wait(const struct copier_options *options, struct bde
 	return (struct run){data_end - offset, false};
 }
 
-static void pass(const struct copier_options *options, uint64_t length)
-{
-	if (options->job)
-		job_advance(options->job, length);
-}
-
 static int go_on_wait(const struct copier_options *options, int rc)
 {
 	fiber_share_wait();
 	return rc || !options->job ? rc : job_check(options->job, NULL);
 }
 
-/* Where the destination has a hole already, there is nothing to do. */
-static int make_hole_wait(struct copier *copier, uint64_t offset, uint64_t end)
+int copy_zeros_wait(struct copier *copier, uint64_t offset, uint64_t length)
 {
 	const struct copier_options *options = copier_options(copier);
+	uint64_t end = offset + length;
 	int rc = 0;
 
 	for (struct run run; offset < end && !rc; offset += run.length) {
 		run = next_run_wait(options, options->to, offset, end);
 		if (run.is_hole)
-			pass(options, run.length);
+			copier_count(copier, run.length);
 		else
 			rc = copier_zero_wait(copier, offset, run.length);
 		rc = go_on_wait(options, rc);
@@ -88,9 +82,9 @@ int copy_range_wait(struct copier *copier, uint64_t offset, uint64_t length, enu
 		if (!run.is_hole)
 			rc = copier_copy_wait(copier, offset, offset, run.length);
 		else if (holes == COPY_HOLES_AS_ZEROS)
-			rc = make_hole_wait(copier, offset, offset + run.length);
+			rc = copy_zeros_wait(copier, offset, run.length);
 		else
-			pass(options, run.length);
+			copier_count(copier, run.length);
 		offset += run.length;
 		rc = go_on_wait(options, rc);
 	}
@@ -99,13 +93,15 @@ int copy_range_wait(struct copier *copier, uint64_t offset, uint64_t length, enu
 
 static int check_fit(const struct bdev *from, const struct bdev *to, struct error *err)
 {
+	uint64_t size = bdev_shape(from).size;
+
 	if (to->read_only)
 		return error_set(err, -EROFS, "bdev %s is read-only", to->name);
-	if (to->size < from->size || from->size % to->block_size)
+	if (to->size < size || size % to->block_size)
 		return error_set(err, -EINVAL,
 				 "bdev %s must have room for %" PRIu64
 				 " bytes, in whole blocks; it has %" PRIu64 ", in blocks of %u",
-				 to->name, from->size, to->size, to->block_size);
+				 to->name, size, to->size, to->block_size);
 	return 0;
 }
 
@@ -125,7 +121,7 @@ int copy_flush_wait(struct bdev_desc *to, struct error *err)
 
 int copy_bdev_wait(const struct copier_options *options, enum copy_holes holes, struct error *err)
 {
-	uint64_t size = options->size ?: bdev_of(options->from)->size;
+	uint64_t size = options->size ?: bdev_shape(bdev_of(options->from)).size;
 	struct copier *copier = NULL;
 	int rc = copier_open(options, &copier, err);
 

@@ -21,6 +21,9 @@ struct job {
 	bool is_cancelled;
 	char *note;
 	int (*keep_rate_wait)(void *arg, uint64_t mbytes_per_sec, struct error *err);
+	bool is_to_complete, is_committed;
+	unsigned holders;
+	void (*on_request)(void *arg);
 	void *arg;
 	uint64_t bytes_done, bytes_total;
 	struct error error;	  /* why it is to stop; once it has ended, why it did */
@@ -30,9 +33,12 @@ struct job {
 };
 
 const struct copier_options *copier_options(const struct copier *copier);
+void copier_count(const struct copier *copier, uint64_t bytes); /* as done */
 
 /* In the order of their ids. */
 extern struct list jobs;
+
+void job_ask_to_complete(struct job *job);
 
 static inline bool job_has_ended(const struct job *job)
 {

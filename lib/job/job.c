@@ -40,6 +40,7 @@ struct job *job_begin(const struct job_options *options)
 	job->id = ++last_id;
 	job->kind = options->kind;
 	job->keep_rate_wait = options->keep_rate_wait;
+	job->on_request = options->on_request;
 	job->arg = options->arg;
 	job->src_name = copy_name(options->src_name);
 	job->dst_name = copy_name(options->dst_name);
@@ -64,6 +65,30 @@ static void forget(struct job *job)
 	free(job);
 }
 
+static void trim_history(void)
+{
+	struct job *job;
+
+	list_for_each_safe(job, &history, history_link) {
+		if (history_length <= JOB_HISTORY)
+			break;
+		if (!job->holders) {
+			forget(job);
+			history_length--;
+		}
+	}
+}
+
+void job_hold(struct job *job)
+{
+	job->holders++;
+}
+
+void job_release(struct job *job)
+{
+	job->holders--;
+}
+
 int job_end(struct job *job, int rc, const struct error *err)
 {
 	ASSERT_CONTROL_THREAD();
@@ -78,10 +103,8 @@ int job_end(struct job *job, int rc, const struct error *err)
 	}
 	log_info("job %" PRIu64 " (%s): %s", job->id, job->kind, rc ? err->message : "done");
 	list_append(&history, &job->history_link);
-	if (history_length == JOB_HISTORY)
-		forget(container_of(history.next, struct job, history_link));
-	else
-		history_length++;
+	history_length++;
+	trim_history();
 	condition_broadcast(&any_changed);
 	return rc;
 }
@@ -132,6 +155,31 @@ void job_set_ready(struct job *job)
 	job->state = JOB_READY;
 }
 
+static void tell_of_request(struct job *job)
+{
+	condition_broadcast(&job->changed);
+	condition_broadcast(&any_changed);
+	if (job->on_request)
+		job->on_request(job->arg);
+}
+
+void job_ask_to_complete(struct job *job)
+{
+	job->is_to_complete = true;
+	tell_of_request(job);
+}
+
+bool job_is_to_complete(const struct job *job)
+{
+	return job->is_to_complete;
+}
+
+int job_commit(struct job *job, struct error *err)
+{
+	job->is_committed = !job->error.code;
+	return job_check(job, err);
+}
+
 /* Stopping. */
 
 void job_abort(struct job *job, int code, const char *format, ...)
@@ -139,14 +187,13 @@ void job_abort(struct job *job, int code, const char *format, ...)
 	ASSERT_CONTROL_THREAD();
 	va_list args;
 
-	if (job->error.code || job_has_ended(job))
+	if (job->error.code || job->is_committed || job_has_ended(job))
 		return;
 	job->error.code = code;
 	va_start(args, format);
 	vsnprintf(job->error.message, sizeof(job->error.message), format, args);
 	va_end(args);
-	condition_broadcast(&job->changed);
-	condition_broadcast(&any_changed);
+	tell_of_request(job);
 }
 
 int job_check(const struct job *job, struct error *err)

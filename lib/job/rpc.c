@@ -76,6 +76,9 @@ static int cancel_wait(const void *data, json_t **result, struct error *err)
 	(void)result;
 	if (!job)
 		return err->code;
+	if (job->is_committed)
+		return error_set(err, -EBUSY, "job %" PRIu64 " is too near its end to be cancelled",
+				 args->id);
 	job->is_cancelled = true;
 	job_abort(job, -ECANCELED, "job %" PRIu64 " was cancelled", args->id);
 	while (job_get_live(args->id, NULL))
@@ -85,6 +88,31 @@ static int cancel_wait(const void *data, json_t **result, struct error *err)
 
 RPC_METHOD(bdev_job_cancel, cancel_wait, struct job_args, RPC_RUNTIME,
 	   "Stops a job, and answers when it has let go of its bdevs.", RPC_REQUIRED(id, ID_HELP));
+
+static int complete_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct job_args *args = data;
+	struct job *job = job_get_live(args->id, err);
+
+	(void)result;
+	if (!job)
+		return err->code;
+	if (job->state != JOB_READY)
+		return error_set(err, -EBUSY,
+				 "job %" PRIu64
+				 " is not ready; wait until bdev_get_jobs says that it is",
+				 args->id);
+	job_ask_to_complete(job);
+	job_hold(job);
+	while (!job_has_ended(job))
+		jobs_change_wait();
+	job_release(job);
+	return job_check(job, err);
+}
+
+RPC_METHOD(bdev_job_complete, complete_wait, struct job_args, RPC_RUNTIME,
+	   "Has a move that is ready switch over, and answers when it has.",
+	   RPC_REQUIRED(id, ID_HELP));
 
 static int set_rate_wait(const void *data, json_t **result, struct error *err)
 {

@@ -4,6 +4,9 @@
  * Records that have not been committed count after a restart only if the base's cache is the one
  * that the superblock names. So from before the replacement until a checkpoint has named the new
  * cache, every record is committed.
+ *
+ * A store opens only on the base that its superblock names. A crash around the switch may bring it
+ * back on either, so both are named, on both, before the switch.
  */
 #include "internal.h"
 
@@ -26,8 +29,15 @@ static int prepare_wait(struct lvstore *store, const struct bdev *old, const str
 	mapper_hold_wait(store);
 	store->base_is_changing = true;
 	store->vouched = false;
+
+	int rc = 0;
+
+	if (old == bdev_of(store->base)) {
+		disk_identify_base(new, store->super.other_base_uuid);
+		rc = checkpoint_write_wait(store, err);
+	}
 	mapper_release_wait(store);
-	return lvstore_settle_wait(store, err);
+	return rc ?: lvstore_settle_wait(store, err);
 }
 
 int store_base_may_change_wait(const struct bdev *old, const struct bdev *new, void *arg,

@@ -116,6 +116,7 @@ static void adopt_superblock(struct superblock *ours, const struct superblock *w
 	ours->base_height = written->base_height;
 	uuid_copy(ours->cache_id, written->cache_id);
 	uuid_copy(ours->base_uuid, written->base_uuid);
+	uuid_copy(ours->other_base_uuid, written->other_base_uuid);
 	memcpy(ours->base_name, written->base_name, sizeof(ours->base_name));
 }
 
@@ -266,7 +267,12 @@ static void write_picture_wait(struct checkpoint *checkpoint)
 
 static void describe_base(const struct bdev *base, struct superblock *super)
 {
-	disk_identify_base(base, super->base_uuid);
+	uuid_t id;
+
+	disk_identify_base(base, id);
+	if (uuid_compare(id, super->other_base_uuid) == 0)
+		uuid_copy(super->other_base_uuid, super->base_uuid);
+	uuid_copy(super->base_uuid, id);
 	super->base_size = base->size;
 	super->base_height = base->height;
 	memset(super->base_name, 0, sizeof(super->base_name));

@@ -54,7 +54,8 @@ struct superblock {
 	struct journal_place journal;
 	uint32_t space_timeout; /* seconds for which writes wait for space, plus 1; 0 for the
 				   default */
-	char unused[3620];
+	uuid_t other_base_uuid; /* the other side of a move of the base, or null */
+	char unused[3604];
 };
 
 /* Where a granule's data is: one of these, or at the same place in the cluster of that number. */

@@ -213,6 +213,7 @@ static int open_base_wait(struct lvstore *store, struct bdev *base, struct error
 	struct bdev_open_options options = {
 		.access = store->read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
 		.user = "a volume store",
+		.signature_bytes = JOURNAL_OFFSET,
 		.event_wait = base_event_wait,
 		.may_replace_wait = store_base_may_change_wait,
 		.cache_lost = store_base_lost_cache,
@@ -426,7 +427,8 @@ static int check_home(const struct superblock *super, const struct bdev *base, s
 	uuid_t id;
 
 	disk_identify_base(base, id);
-	if (alike || uuid_compare(id, super->base_uuid) == 0)
+	if (alike || uuid_compare(id, super->base_uuid) == 0 ||
+	    uuid_compare(id, super->other_base_uuid) == 0)
 		return 0;
 	if (base->ops == &disk_ops)
 		return error_set(

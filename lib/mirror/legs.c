@@ -181,6 +181,7 @@ struct mirror *mirror_create(const struct mirror_options *options)
 	for (unsigned i = 0; i < MIRROR_MAX_LEGS; i++)
 		mirror->leg[i].mirror = mirror;
 	options->bdev->child_count = MAX(options->bdev->child_count, options->leg_count);
+	options->bdev->abandons_children = true;
 	options->bdev->piece_room = change_size;
 	return mirror;
 }

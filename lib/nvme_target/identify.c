@@ -59,19 +59,19 @@ static void describe_controller(const struct nvmet_controller *controller,
 	memcpy(data->subnqn, options->nqn, strlen(options->nqn) + 1);
 }
 
-static uint16_t blocks_less_one(const struct bdev *bdev, uint64_t bytes)
+static uint16_t blocks_less_one(const struct bdev_shape *shape, uint64_t bytes)
 {
-	return MIN(MAX(bytes / bdev->block_size, 1) - 1, UINT16_MAX);
+	return MIN(MAX(bytes / shape->block_size, 1) - 1, UINT16_MAX);
 }
 
 static void describe_namespace(const struct nvmet_namespace *namespace,
 			       struct nvme_identify_namespace *data)
 {
-	const struct bdev *bdev = bdev_of(namespace->desc);
-	uint64_t blocks = bdev->size / bdev->block_size;
-	uint64_t boundary = bdev->limits.boundary / bdev->block_size;
-	uint16_t physical = blocks_less_one(bdev, bdev->physical_block_size);
-	uint16_t granule = blocks_less_one(bdev, bdev->unmap_granularity);
+	struct bdev_shape shape = bdev_shape(bdev_of(namespace->desc));
+	uint64_t blocks = shape.size / shape.block_size;
+	uint64_t boundary = shape.boundary / shape.block_size;
+	uint16_t physical = blocks_less_one(&shape, shape.physical_block_size);
+	uint16_t granule = blocks_less_one(&shape, shape.unmap_granularity);
 
 	*data = (struct nvme_identify_namespace){
 		.nsze = blocks,
@@ -86,8 +86,8 @@ static void describe_namespace(const struct nvmet_namespace *namespace,
 		.npdg = granule,
 		.npda = granule,
 		.nows = physical,
-		.nsattr = bdev->read_only ? NVME_NSATTR_WRITE_PROTECTED : 0,
-		.lbaf[0].lbads = __builtin_ctz(bdev->block_size),
+		.nsattr = shape.read_only ? NVME_NSATTR_WRITE_PROTECTED : 0,
+		.lbaf[0].lbads = __builtin_ctz(shape.block_size),
 	};
 	memcpy(data->nguid, namespace->ids.nguid, sizeof(data->nguid));
 	memcpy(data->eui64, namespace->ids.eui64, sizeof(data->eui64));

@@ -354,8 +354,8 @@ static void attach(struct queue *queue)
 
 		cq->paths[i] = (struct nvmet_path){0};
 		if (desc)
-			cq->paths[i] =
-				(struct nvmet_path){desc, __builtin_ctz(bdev_of(desc)->block_size)};
+			cq->paths[i] = (struct nvmet_path){
+				desc, __builtin_ctz(bdev_shape(bdev_of(desc)).block_size)};
 	}
 }
 

@@ -26,9 +26,12 @@ static struct {
 	char *path; /* NULL without a state file */
 	int lock_fd;
 	json_t *document; /* as read, until its calls are pending */
+	bool is_loaded;	  /* it existed, and its calls are pending or have been made */
 	bool restored;
 	bool is_stale; /* the file lacks a change that entries_refresh_text() has reported */
 	struct mutex mutex;
+	unsigned holds;
+	struct condition released;
 	struct timer delay;
 	struct message save;
 	bool save_is_posted;
@@ -90,7 +93,7 @@ void rpc_state_close(void)
 	free(state.text);
 	state.path = state.text = NULL;
 	state.stream = NULL;
-	state.restored = false;
+	state.is_loaded = state.restored = false;
 	json_decref(state.document);
 	state.document = NULL;
 }
@@ -147,13 +150,34 @@ bool state_is_kept(void)
 	return state.restored && rpc_phase() == RPC_RUNTIME;
 }
 
+void config_hold(void)
+{
+	state.holds++;
+}
+
+void config_release(void)
+{
+	if (!--state.holds)
+		condition_broadcast(&state.released);
+}
+
+static void take_turn_wait(void)
+{
+	mutex_lock_wait(&state.mutex);
+	while (state.holds) {
+		mutex_unlock(&state.mutex);
+		condition_wait(&state.released, WAIT_FOREVER);
+		mutex_lock_wait(&state.mutex);
+	}
+}
+
 /* Changes that come during one save share the next. */
 static int save_wait(struct error *err)
 {
 	int rc = 0;
 
-	mutex_lock_wait(&state.mutex);
-	if (!state_is_kept()) {
+	take_turn_wait();
+	if (rpc_phase() != RPC_RUNTIME) {
 		rc = error_set(err, -ESHUTDOWN, "the daemon is stopping");
 	} else if ((state.is_stale |= entries_refresh_text())) {
 		rc = render() ?: blocking_call_wait(replace_file, NULL);
@@ -166,6 +190,20 @@ static int save_wait(struct error *err)
 	}
 	mutex_unlock(&state.mutex);
 	return rc;
+}
+
+int config_save_wait(struct error *err)
+{
+	ASSERT_CONTROL_THREAD();
+	return state.is_loaded || state.restored ? save_wait(err) : 0;
+}
+
+int config_rewrite_wait(struct error *err)
+{
+	mutex_lock_wait(&state.mutex);
+	state.is_stale = true;
+	mutex_unlock(&state.mutex);
+	return config_save_wait(err);
 }
 
 static void save_posted_wait(struct message *message)
@@ -218,6 +256,7 @@ int rpc_state_restore_wait(const bool *cancel, struct error *err)
 		return 0;
 	if (state.document) {
 		pending_add_all(state.document);
+		state.is_loaded = true;
 		json_decref(state.document);
 		state.document = NULL;
 	}

@@ -33,7 +33,7 @@ bool check_range(struct scsi_task *task, struct block_range range, uint64_t max_
 
 bool check_writable(struct scsi_task *task)
 {
-	if (load_once(bdev_of(lun_of(task)->desc)->read_only))
+	if (lun_shape(lun_of(task)).read_only)
 		fail(task, SCSI_SENSE_WRITE_PROTECTED);
 	else if (lun_is(lun_of(task), MODE_WRITE_PROTECT))
 		fail(task, SCSI_SENSE_SOFTWARE_WRITE_PROTECTED);
@@ -147,8 +147,7 @@ static bool holds_only_zeros(const struct scsi_task *task)
 enum progress write_same(struct scsi_task *task)
 {
 	struct block_range range = write_same_range(task);
-	uint32_t bytes =
-		task->cdb[1] & NO_DATA_OUT_BUFFER ? 0 : bdev_of(lun_of(task)->desc)->block_size;
+	uint32_t bytes = task->cdb[1] & NO_DATA_OUT_BUFFER ? 0 : lun_shape(lun_of(task)).block_size;
 	unsigned may_unmap = task->cdb[1] & SCSI_CDB_UNMAP ? BDEV_IO_MAY_UNMAP : 0;
 
 	if (!check_writable(task) ||
@@ -261,7 +260,7 @@ enum progress read_capacity_10(struct scsi_task *task)
 	uint8_t reply[8];
 
 	scsi_put32(reply, MIN(last, UINT32_MAX));
-	scsi_put32(reply + 4, bdev_of(lun->desc)->block_size);
+	scsi_put32(reply + 4, lun_shape(lun).block_size);
 	return task_reply(task, reply, sizeof(reply), sizeof(reply));
 }
 
@@ -270,11 +269,11 @@ enum progress read_capacity_16(struct scsi_task *task)
 {
 	const struct scsi_lun *lun = lun_of(task);
 	unsigned physical_exponent =
-		__builtin_ctz(bdev_of(lun->desc)->physical_block_size) - lun->block_shift;
+		__builtin_ctz(lun_shape(lun).physical_block_size) - lun->block_shift;
 	uint8_t reply[32] = {0};
 
 	scsi_put64(reply, last_lba(lun));
-	scsi_put32(reply + 8, bdev_of(lun->desc)->block_size);
+	scsi_put32(reply + 8, lun_shape(lun).block_size);
 	reply[13] = MIN(physical_exponent, 15);
 	reply[14] = lun_is_thin(lun) << 7; /* LBPME */
 	return task_reply(task, reply, sizeof(reply), scsi_get32(task->cdb + 10));

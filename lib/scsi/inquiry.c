@@ -59,19 +59,19 @@ static size_t put_identification(const struct scsi_lun *lun, uint8_t *page)
 
 static size_t put_block_limits(const struct scsi_lun *lun, uint8_t *page)
 {
-	const struct bdev *bdev = bdev_of(lun->desc);
+	struct bdev_shape shape = lun_shape(lun);
 	uint64_t longest_read = longest_command(lun, BDEV_READ, MAX_TRANSFER_BYTES);
 	uint64_t longest_transfer = longest_command(lun, BDEV_WRITE, longest_read);
 	unsigned shift = lun->block_shift;
 
 	page[5] = max_compare_blocks(lun);
-	scsi_put16(page + 6, MIN(bdev->physical_block_size >> shift, UINT16_MAX));
+	scsi_put16(page + 6, MIN(shape.physical_block_size >> shift, UINT16_MAX));
 	scsi_put32(page + 8, longest_transfer >> shift);
-	scsi_put32(page + 12, MIN(bdev->limits.boundary, longest_transfer) >> shift);
+	scsi_put32(page + 12, MIN(shape.boundary, longest_transfer) >> shift);
 	if (lun_is_thin(lun)) {
 		scsi_put32(page + 20, MAX_UNMAP_BYTES >> shift);
 		scsi_put32(page + 24, MAX_UNMAP_DESCRIPTORS);
-		scsi_put32(page + 28, bdev->unmap_granularity >> shift);
+		scsi_put32(page + 28, shape.unmap_granularity >> shift);
 		page[32] = 0x80; /* UGAVALID, with an alignment of 0 */
 	}
 	scsi_put64(page + 36, longest_command(lun, BDEV_WRITE, MAX_WRITE_SAME_BYTES) >> shift);

@@ -108,9 +108,14 @@ static inline bool lun_writes_through(const struct scsi_lun *lun, uint32_t state
 	       (state & MODE_WRITE_THROUGH || bdev_supports(bdev_of(lun->desc), BDEV_FLUSH));
 }
 
+static inline struct bdev_shape lun_shape(const struct scsi_lun *lun)
+{
+	return bdev_shape(bdev_of(lun->desc));
+}
+
 static inline bool lun_is_thin(const struct scsi_lun *lun)
 {
-	return bdev_supports(bdev_of(lun->desc), BDEV_UNMAP);
+	return lun_shape(lun).unmaps;
 }
 
 /* On the control thread: `most`, or less where a rate limit would take too long over that. */

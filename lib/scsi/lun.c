@@ -66,12 +66,11 @@ struct scsi_lun *scsi_lun_create(struct bdev_desc *desc, const char *name)
 	ASSERT_CONTROL_THREAD();
 
 	struct scsi_lun *lun = zalloc_aligned(sizeof(*lun));
-	struct bdev *bdev = bdev_of(desc);
 
 	lun->channels = zalloc_aligned(reactor_count() * sizeof(*lun->channels));
 	lun->desc = desc;
 	lun->serial = serial_from(name);
-	lun->block_shift = __builtin_ctz(bdev->block_size);
+	lun->block_shift = __builtin_ctz(lun_shape(lun).block_size);
 	/* Not from its UUID, which a bdev that is made again by a script does not keep. */
 	uuid_generate_sha1(lun->identity, identity_namespace, name, strlen(name));
 	for (unsigned i = 0; i < reactor_count(); i++) {
@@ -108,7 +107,7 @@ void scsi_lun_destroy_wait(struct scsi_lun *lun)
 void scsi_lun_resized(struct scsi_lun *lun, bool announce)
 {
 	ASSERT_CONTROL_THREAD();
-	store_once(lun->blocks, bdev_of(lun->desc)->size >> lun->block_shift);
+	store_once(lun->blocks, lun_shape(lun).size >> lun->block_shift);
 	if (announce)
 		lun_set(lun, ATTENTION_CAPACITY, true);
 }

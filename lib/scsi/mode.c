@@ -63,7 +63,7 @@ static void put_block_descriptor(const struct scsi_lun *lun, uint8_t *to, size_t
 		scsi_put64(to, blocks);
 	else
 		scsi_put32(to, MIN(blocks, UINT32_MAX));
-	scsi_put32(to + size - 4, bdev_of(lun->desc)->block_size);
+	scsi_put32(to + size - 4, lun_shape(lun).block_size);
 }
 
 /* MODE SENSE */
@@ -92,8 +92,7 @@ static void put_header(const struct scsi_task *task, uint8_t *reply, size_t desc
 {
 	enum { WRITE_PROTECTED = 0x80, TAKES_DPO_AND_FUA = 0x10 };
 	const struct scsi_lun *lun = lun_of(task);
-	bool protected =
-		load_once(bdev_of(lun->desc)->read_only) || lun_is(lun, MODE_WRITE_PROTECT);
+	bool protected = lun_shape(lun).read_only || lun_is(lun, MODE_WRITE_PROTECT);
 	uint8_t traits = TAKES_DPO_AND_FUA | (protected ? WRITE_PROTECTED : 0);
 
 	if (is_short_form(task)) {

@@ -100,7 +100,7 @@ static bool compare(struct scsi_task *task, const uint8_t *found, const uint8_t 
 /* Fills `length` bytes with the one block that the initiator has sent. */
 static void repeat_block(const struct scsi_task *task, uint8_t *chunk, size_t length)
 {
-	size_t block_size = bdev_of(lun_of(task)->desc)->block_size;
+	size_t block_size = lun_shape(lun_of(task)).block_size;
 
 	task_gather(task, 0, chunk, block_size);
 	for (size_t at = block_size; at < length; at += block_size)
@@ -170,7 +170,7 @@ enum progress verify_wait(struct scsi_task *task)
 	    !length)
 		return ENDED;
 	if (check != CHECK_MEDIUM)
-		task->moved_bytes = check == CHECK_DATA ? length : bdev_of(lun->desc)->block_size;
+		task->moved_bytes = check == CHECK_DATA ? length : lun_shape(lun).block_size;
 	if (task->moved_bytes > task_room(task, true))
 		return fail_field(task, range.count_byte);
 	verify_range_wait(task, check, range.lba << lun->block_shift, length);

@@ -26,8 +26,8 @@ from .client import (
     RpcError,
 )
 from .program import exit_status
-from .progress import call_as_job
-from .table import Command, Parser, as_json, positive_number
+from .progress import await_own_job, call_as_job
+from .table import WAIT, Command, Parser, as_json, positive_number
 from .text import printable, printable_lines
 
 # A socket's timeout must fit a time_t; this much is as good as for ever.
@@ -196,6 +196,7 @@ class _Session:
         return command, command.parse(words[1:])
 
     def _execute(self, command: Command, params: Params) -> None:
+        waits = command.begins_job and params.pop(WAIT.param, False)
         if self._options.dry_run:
             print("Request:\n" + as_json({"method": self._method_of(command), "params": params}))
         elif command.run:
@@ -205,6 +206,8 @@ class _Session:
             result = call(self._client, command.method, params)
             if command.show:
                 print(printable_lines(command.show(result)), flush=True)
+            if waits:
+                await_own_job(self._client, result)
 
     def _method_of(self, command: Command) -> str:
         if command.run:

@@ -18,6 +18,7 @@ from .client import Client, ClientError, Params
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 
 _GUESTS_DISKS = {
+    "bdev_skip_examine": ["name"],
     "vhost_create_blk_controller": ["dev_name"],
     "vhost_scsi_controller_add_target": ["bdev_name"],
     "nvmf_subsystem_add_ns": ["namespace", "bdev_name"],

@@ -42,6 +42,31 @@ def call_as_job(client: Client, method: str, params: Params) -> Any:
     return result
 
 
+def await_job(client: Client, job_id: int) -> None:
+    """Follows a job until it is ready or has ended. Raises ClientError unless that went well."""
+    with Bar(f"job {job_id}") as bar:
+        while (job := client.call("bdev_get_jobs", {"id": job_id})[0])["state"] == "running":
+            bar.show(job["bytes_done"], job["bytes_total"])
+            time.sleep(REDRAW_S)
+    if job["error"]:
+        raise ClientError(f"job {job_id} did not finish: {job['error']}")
+
+
+def await_own_job(client: Client, job_id: int) -> None:
+    """The same for one that this command has begun, and that Ctrl-C therefore cancels."""
+    try:
+        await_job(client, job_id)
+    except KeyboardInterrupt:
+        # The first connection may be in the middle of a reply.
+        with client.sibling() as second:
+            try:
+                second.call("bdev_job_cancel", {"id": job_id})
+                note(f"job {job_id} was cancelled")
+            except RpcError as error:
+                note(str(error.message))
+        raise
+
+
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 

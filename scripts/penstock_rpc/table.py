@@ -161,6 +161,7 @@ def comma_list(text: str) -> list[str]:
 
 _SIZE_PARSERS = (byte_count, positive_byte_count, mebibytes, fractional_mebibytes)
 
+WAIT = flag("--wait", "show the job's progress until it is ready or has ended; Ctrl-C cancels it")
 JOB_RATE = opt("-m --mbytes-per-sec", "the most to copy in a second, in MiB", mebibytes)
 
 
@@ -195,7 +196,8 @@ class Command:
     `convert` edits the parameters in place before they are sent; it raises ValueError for words
     that make no sense together. `method` is for a command named otherwise than its method. `run`
     replaces the one call, for a command that is no method: it gets the client and the parameters.
-    With `is_job`, a terminal shows the call's progress, and Ctrl-C cancels it.
+    With `is_job`, a terminal shows the call's progress, and Ctrl-C cancels it. A method that
+    `begins_job` answers with the job's id, and its command takes --wait to do the same.
     """
 
     def __init__(
@@ -208,6 +210,7 @@ class Command:
         method: str | None = None,
         run: Callable[[Client, Params], None] | None = None,
         is_job: bool = False,
+        begins_job: bool = False,
     ) -> None:
         self.name = name
         self.text = text
@@ -217,6 +220,7 @@ class Command:
         self.method = method or name
         self.run = run
         self.is_job = is_job
+        self.begins_job = begins_job
 
     def parser(self) -> argparse.ArgumentParser:
         parser = Parser(description=self.text)
@@ -225,6 +229,8 @@ class Command:
         parser.prog += f" [options] {self.name}"
         for argument in self.arguments:
             argument.add_to(parser)
+        if self.begins_job:
+            WAIT.add_to(parser)
         return parser
 
     def parse(self, words: Sequence[str]) -> Params:

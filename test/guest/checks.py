@@ -4,15 +4,20 @@ import hashlib
 import itertools
 import json
 import shlex
+import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 from guest.rig import Guest
 from guest.rig.cache import output_of
+from harness.serving import iostat
+from harness.wait import wait_until
 
 MIB = 1 << 20
 EXT4_MODULES = ("crc32c_generic", "ext4")
 FIO_MIB_PER_JOB = 8
 FIO_JOBS = 2
+GUEST_PATIENCE_S = 600
 
 _seeds = itertools.count(1)
 
@@ -77,3 +82,39 @@ def ext4_round_trip(guest: Guest, device: str, image: Path | None) -> None:
         output_of("e2fsck", "-f", "-n", image)
         in_image = output_of("debugfs", "-R", "cat /numbers", image)
         assert hashlib.md5(in_image.encode()).hexdigest() == digest.split()[0]
+
+
+def fio_jobs(job):
+    job.signal(signal.SIGINT)
+    output = job.wait(check=False).output
+    return json.JSONDecoder().raw_decode(output, output.index("{"))[0]["jobs"]
+
+
+@contextmanager
+def verifying(guest, devices):
+    """Overwrites each device again and again, and checks every block soon after writing it."""
+    guest.wait_until(" && ".join(f"[ -b {device} ]" for device in devices))
+    # On a busy host, a restart can outlast the SCSI driver's patience.
+    guest.run("for t in /sys/block/sd*/device/timeout; do [ ! -e $t ] || echo 600 > $t; done")
+    job = guest.start(
+        "exec fio --thread --rw=randwrite --bs=8k --size=1m --ioengine=libaio --direct=1"
+        " --iodepth=8 --verify=crc32c --verify_backlog=16 --verify_fatal=1 --verify_state_save=0"
+        " --time_based --runtime=1h --output-format=json "
+        + " ".join(f"--name={device} --filename={device}" for device in devices)
+    )
+    yield
+    results = fio_jobs(job)
+    assert [result["error"] for result in results] == [0] * len(devices)
+    assert all(result["read"]["total_ios"] > 32 for result in results)
+    assert "I/O error" not in guest.output("dmesg")
+
+
+def wait_for_io(daemon, bdevs):
+    for bdev in bdevs:
+        start = iostat(daemon, bdev)
+
+        def moved(bdev=bdev, start=start):
+            now = iostat(daemon, bdev)
+            return all(now[ops] >= start[ops] + 16 for ops in ("num_read_ops", "num_write_ops"))
+
+        wait_until(moved, f"reads and writes on {bdev}", GUEST_PATIENCE_S)

@@ -2,59 +2,19 @@
 
 import hashlib
 import itertools
-import json
 import random
-import signal
-from contextlib import contextmanager
 
 import pytest
 
-from guest.checks import MIB, empty_image
+from guest.checks import GUEST_PATIENCE_S, MIB, empty_image, fio_jobs, verifying, wait_for_io
 from guest.rig import newer_qemu, system_qemu
 from harness.serving import iostat
 from harness.survival import STATE_FILE, delay, serve
 from harness.wait import wait_until
 
 MODULES = {"blk": ["virtio_blk"], "scsi": ["virtio_scsi", "sd_mod"]}
-GUEST_PATIENCE_S = 600
 LATENCY_US = 20_000
 CACHED_MIB = 32
-
-
-def fio_jobs(job):
-    job.signal(signal.SIGINT)
-    output = job.wait(check=False).output
-    return json.JSONDecoder().raw_decode(output, output.index("{"))[0]["jobs"]
-
-
-@contextmanager
-def verifying(guest, devices):
-    """Overwrites each device again and again, and checks every block soon after writing it."""
-    guest.wait_until(" && ".join(f"[ -b {device} ]" for device in devices))
-    # On a busy host, a restart can outlast the SCSI driver's patience.
-    guest.run("for t in /sys/block/sd*/device/timeout; do [ ! -e $t ] || echo 600 > $t; done")
-    job = guest.start(
-        "exec fio --thread --rw=randwrite --bs=8k --size=1m --ioengine=libaio --direct=1"
-        " --iodepth=8 --verify=crc32c --verify_backlog=16 --verify_fatal=1 --verify_state_save=0"
-        " --time_based --runtime=1h --output-format=json "
-        + " ".join(f"--name={device} --filename={device}" for device in devices)
-    )
-    yield
-    results = fio_jobs(job)
-    assert [result["error"] for result in results] == [0] * len(devices)
-    assert all(result["read"]["total_ios"] > 32 for result in results)
-    assert "I/O error" not in guest.output("dmesg")
-
-
-def wait_for_io(daemon, bdevs):
-    for bdev in bdevs:
-        start = iostat(daemon, bdev)
-
-        def moved(bdev=bdev, start=start):
-            now = iostat(daemon, bdev)
-            return all(now[ops] >= start[ops] + 16 for ops in ("num_read_ops", "num_write_ops"))
-
-        wait_until(moved, f"reads and writes on {bdev}", GUEST_PATIENCE_S)
 
 
 def create_file(daemon, name, image):

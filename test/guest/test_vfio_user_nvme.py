@@ -28,11 +28,6 @@ VERIFY_FOREVER = """
 """
 
 
-def device_arguments(socket):
-    address = {"type": "unix", "path": str(socket)}
-    return ["-device", json.dumps({"driver": "vfio-user-pci", "socket": address})]
-
-
 def find_disk(guest, nqn=NQN, nsid=1):
     """Waits for a namespace, and returns its device."""
     return guest.output(f"""
@@ -55,7 +50,7 @@ def find_controller(guest, nqn=NQN):
 @pytest.fixture(scope="module")
 def guest(shared_daemon, shared_boot):
     socket = serve_nvme(shared_daemon, create_bdev(shared_daemon, "uring", size=SIZE))
-    return shared_boot(*device_arguments(socket), modules=MODULES, qemu=newer_qemu())
+    return shared_boot(*newer_qemu().vfio_user(socket), modules=MODULES, qemu=newer_qemu())
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +58,7 @@ def neighbour(shared_daemon, shared_boot):
     """A second guest, which verifies until the file's last test."""
     bdev = create_bdev(shared_daemon, name="neighbour")
     socket = serve_nvme(shared_daemon, bdev, nqn=NEIGHBOUR_NQN)
-    guest = shared_boot(*device_arguments(socket), modules=MODULES, qemu=newer_qemu(), cpus=1)
+    guest = shared_boot(*newer_qemu().vfio_user(socket), modules=MODULES, qemu=newer_qemu(), cpus=1)
     return guest.start(VERIFY_FOREVER.format(device=find_disk(guest, NEIGHBOUR_NQN)))
 
 
@@ -82,7 +77,7 @@ def test_mapped_doorbells_and_intx(start_daemon, boot):
     arguments = []
     for daemon, mode, nqn in ((mapped, "mapped", MAPPED_NQN), (trapped, "shadow", NQN)):
         bdev = create_bdev(daemon, "uring", size=SIZE)
-        arguments += device_arguments(serve_nvme(daemon, bdev, mode=mode, nqn=nqn))
+        arguments += newer_qemu().vfio_user(serve_nvme(daemon, bdev, mode=mode, nqn=nqn))
     guest = boot(*arguments, qemu=newer_qemu())
     guest.run("""
         second=$(grep -l 0x010802 /sys/bus/pci/devices/*/class | tail -n 1)
@@ -108,7 +103,7 @@ def test_mapped_doorbells_and_intx(start_daemon, boot):
 def test_firmware_boots_from_it(daemon):
     write_boot_disk(image_path(daemon), "booted from NVMe")
     socket = serve_nvme(daemon, create_bdev(daemon, "uring"))
-    boot_firmware(*device_arguments(socket), expect="booted from NVMe", qemu=newer_qemu())
+    boot_firmware(*newer_qemu().vfio_user(socket), expect="booted from NVMe", qemu=newer_qemu())
 
 
 def test_idle_guest_leaves_the_daemon_idle(shared_daemon, guest):

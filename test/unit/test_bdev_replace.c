@@ -337,10 +337,10 @@ TEST(what_cannot_work_is_refused_and_changes_nothing)
 
 	check_refused_wait(old, new, load, NULL, "open for writing by the test");
 	bdev_close_wait(writer);
-	check_refused_wait(
-		old, new, load,
-		&(struct bdev_replace_options){copy_and_refuse_wait, &(struct pair){old, new}},
-		"flush");
+	check_refused_wait(old, new, load,
+			   &(struct bdev_replace_options){.drained_wait = copy_and_refuse_wait,
+							  .arg = &(struct pair){old, new}},
+			   "flush");
 	qos_set_wait(&old->bdev, &limits, NULL);
 	qos_set_wait(&new->bdev, &limits, NULL);
 	check_refused_wait(old, new, load, NULL, "rate limits");

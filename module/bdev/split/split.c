@@ -81,7 +81,7 @@ static int add_part_wait(struct bdev_declaration *split, uint32_t index, uint64_
 
 	part->offset = index * size;
 	bdev->product_name = "Split Disk";
-	bdev->name = string_printf("%sp%u", bdev_of(split->base)->name, index);
+	bdev->name = string_printf("%sp%u", bdev_declaration_stem(split), index);
 	bdev->size = size;
 
 	/* The same part of the same disk has the same UUID after a restart. */
@@ -100,26 +100,25 @@ static struct split *split_of(const struct bdev_declaration *declaration)
 static int build_wait(struct bdev_declaration *declaration, struct error *err)
 {
 	struct split *split = split_of(declaration);
-	const struct bdev *base = bdev_of(declaration->base);
-	uint64_t size =
-		split->part_bytes ?: round_down(base->size / split->count, base->block_size);
+	struct bdev_shape base = bdev_shape(bdev_of(declaration->base));
+	uint64_t size = split->part_bytes ?: round_down(base.size / split->count, base.block_size);
 
-	if (size == 0 || size > base->size)
+	if (size == 0 || size > base.size)
 		return error_set(err, -EINVAL,
 				 "its %" PRIu64
 				 " bytes are too few; lower split_count or split_size_mb",
-				 base->size);
-	if (size % base->block_size)
+				 base.size);
+	if (size % base.block_size)
 		return error_set(err, -EINVAL,
 				 "split_size_bytes must be a multiple of its block size, %u",
-				 base->block_size);
+				 base.block_size);
 
-	uint32_t count = MIN(split->count, base->size / size);
+	uint32_t count = MIN(split->count, base.size / size);
 	int rc = 0;
 
 	if (count < split->count)
-		log_warning("bdev %s has room for only %u of %u parts", base->name, count,
-			    split->count);
+		log_warning("bdev %s has room for only %u of %u parts",
+			    bdev_of(declaration->base)->name, count, split->count);
 	for (uint32_t i = 0; i < count && rc == 0; i++)
 		rc = add_part_wait(declaration, i, size, err);
 	/* A base that has grown by the next time must not move the parts off their data. */
@@ -152,7 +151,7 @@ static bool makes_name(const struct bdev_declaration *declaration, const char *n
 {
 	unsigned long index;
 
-	return bdev_name_is_part(name, bdev_declaration_base_name(declaration), 'p', &index) &&
+	return bdev_name_is_part(name, bdev_declaration_stem(declaration), 'p', &index) &&
 	       index < split_of(declaration)->count;
 }
 
@@ -240,11 +239,11 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 			"No such file or directory: bdev %s is not split; give the name of the base, not of a part",
 			args->base_bdev);
 
-	AUTO_FREE char *base_name = string_copy(bdev_declaration_base_name(split));
+	AUTO_FREE char *stem = string_copy(bdev_declaration_stem(split));
 
 	if (bdev_withdraw_wait(split, err))
 		return err->code;
-	bdev_settings_forget(base_name, 'p');
+	bdev_settings_forget(stem, 'p');
 	return 0;
 }
 

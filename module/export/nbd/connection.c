@@ -14,12 +14,12 @@ int nbd_export_offer(const struct nbd_export *export, struct nbd_terms *terms, s
 	if (export->ref.going || !export->disk || !export->disk->desc)
 		return error_set(err, -ENODEV, "the disk of export %s is missing", export->name);
 
-	const struct bdev *bdev = bdev_of(export->disk->desc);
+	struct bdev_shape shape = bdev_shape(bdev_of(export->disk->desc));
 
-	terms->size = bdev->size;
-	terms->block_size = bdev->block_size;
-	terms->preferred_size = MAX(bdev->block_size, LEAST_PREFERRED_SIZE);
-	terms->writable = export->disk->writable && !bdev->read_only;
+	terms->size = shape.size;
+	terms->block_size = shape.block_size;
+	terms->preferred_size = MAX(shape.block_size, LEAST_PREFERRED_SIZE);
+	terms->writable = export->disk->writable && !shape.read_only;
 	return 0;
 }
 

@@ -14,24 +14,24 @@
 
 static void describe_disk(struct blk_controller *blk)
 {
-	const struct bdev *bdev = bdev_of(blk->export->desc);
-	uint32_t blocks_per_physical = bdev->physical_block_size / bdev->block_size;
+	struct bdev_shape shape = bdev_shape(bdev_of(blk->export->desc));
+	uint32_t blocks_per_physical = shape.physical_block_size / shape.block_size;
 
 	blk->config = (struct virtio_blk_config){
-		.capacity = bdev->size >> SECTOR_SHIFT,
+		.capacity = shape.size >> SECTOR_SHIFT,
 		.size_max = SEGMENT_SIZE_ADVERTISED,
 		.seg_max = SEGMENTS_ADVERTISED,
-		.blk_size = bdev->block_size,
+		.blk_size = shape.block_size,
 		.physical_block_exp = __builtin_ctz(blocks_per_physical),
 		.min_io_size = MIN(blocks_per_physical, UINT16_MAX),
-		.opt_io_size = bdev->limits.boundary / bdev->block_size,
+		.opt_io_size = shape.boundary / shape.block_size,
 		.num_queues = VHOST_MAX_RINGS,
 		.max_discard_sectors = MAX_RANGE_SECTORS,
 		.max_discard_seg = 1,
-		.discard_sector_alignment = bdev->unmap_granularity >> SECTOR_SHIFT,
+		.discard_sector_alignment = shape.unmap_granularity >> SECTOR_SHIFT,
 		.max_write_zeroes_sectors = MAX_RANGE_SECTORS,
 		.max_write_zeroes_seg = 1,
-		.write_zeroes_may_unmap = bdev_supports(bdev, BDEV_UNMAP),
+		.write_zeroes_may_unmap = shape.unmaps,
 	};
 }
 
@@ -43,7 +43,7 @@ static uint64_t features_for(const struct bdev *bdev, bool read_only)
 
 	if (read_only)
 		return features | BIT(VIRTIO_BLK_F_RO);
-	if (bdev_supports(bdev, BDEV_UNMAP))
+	if (bdev_shape(bdev).unmaps)
 		features |= BIT(VIRTIO_BLK_F_DISCARD);
 	return features | BIT(VIRTIO_BLK_F_WRITE_ZEROES);
 }
@@ -82,8 +82,8 @@ static struct blk_controller *owner_of(const struct bdev_export *export)
 /* A front end reads the geometry when it connects, and can be told only of growth. */
 static int check_alike(const struct blk_controller *blk, const struct bdev *bdev, struct error *err)
 {
-	if (bdev->block_size == blk->config.blk_size &&
-	    bdev->size >> SECTOR_SHIFT >= blk->config.capacity)
+	if (bdev_shape(bdev).block_size == blk->config.blk_size &&
+	    bdev_shape(bdev).size >> SECTOR_SHIFT >= blk->config.capacity)
 		return 0;
 	return error_set(
 		err, -EINVAL,

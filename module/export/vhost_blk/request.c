@@ -109,7 +109,8 @@ static int start_range(struct blk_request *request, enum bdev_op op)
 	    range.flags & ~known_flags) /* we have said one range at most */
 		return VIRTIO_BLK_S_UNSUPP;
 
-	uint32_t block_sectors = bdev_of(request->ring->desc)->block_size >> SECTOR_SHIFT;
+	uint32_t block_sectors =
+		bdev_shape(bdev_of(request->ring->desc)).block_size >> SECTOR_SHIFT;
 
 	if (range.num_sectors > MAX_RANGE_SECTORS * block_sectors)
 		return VIRTIO_BLK_S_IOERR;

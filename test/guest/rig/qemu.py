@@ -1,6 +1,7 @@
 """The emulators to choose from, and the arguments that differ between their releases."""
 
 import functools
+import json
 import re
 import shutil
 from dataclasses import dataclass
@@ -41,6 +42,11 @@ class Qemu:
             as_it_is = (kind, name) == ("scsi", "num_queues")
             device += f",{name if as_it_is else name.replace('_', '-')}={text}"
         return ["-chardev", chardev, "-device", device]
+
+    @staticmethod
+    def vfio_user(socket: Path) -> list[str]:
+        address = {"type": "unix", "path": str(socket)}
+        return ["-device", json.dumps({"driver": "vfio-user-pci", "socket": address})]
 
 
 @functools.cache
