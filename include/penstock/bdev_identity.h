@@ -44,6 +44,7 @@ struct bdev *bdev_waiter_find(const struct bdev_waiter *waiter);
 
 /* These may be called in any state. */
 void bdev_waiter_start(struct bdev_waiter *waiter);
+void bdev_waiter_requeue(struct bdev_waiter *waiter); /* behind the others of its rank */
 void bdev_waiter_stop(struct bdev_waiter *waiter);
 
 /* Stops it, and ties it to this disk. */

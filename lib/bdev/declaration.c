@@ -173,6 +173,18 @@ static void follow_read_only_wait(struct bdev_declaration *declaration)
 	}
 }
 
+/* Of several that wait for one base, the one declared first gets it, as it would at a start. */
+static void wait_in_turn(struct bdev_declaration *declaration)
+{
+	bdev_waiter_start(&declaration->waiter);
+	for (struct bdev_declaration *later = declaration;
+	     (later = bdev_declaration_next(NULL, later));) {
+		if (bdev_waiter_is_waiting(&later->waiter) &&
+		    !strcmp(later->waiter.name, declaration->waiter.name))
+			bdev_waiter_requeue(&later->waiter);
+	}
+}
+
 static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void *arg)
 {
 	struct bdev_declaration *declaration = arg;
@@ -181,7 +193,7 @@ static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void 
 	if (declaration->base != desc || event == BDEV_EVENT_REPLACE) {
 		/* It has let go meanwhile, or has followed already. */
 	} else if (event == BDEV_EVENT_REMOVE) {
-		bdev_waiter_start(&declaration->waiter);
+		wait_in_turn(declaration);
 		dismantle_wait(declaration);
 	} else if (event == BDEV_EVENT_READ_ONLY) {
 		follow_read_only_wait(declaration);

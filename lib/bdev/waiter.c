@@ -152,6 +152,12 @@ void bdev_waiter_start(struct bdev_waiter *waiter)
 		list_append(&waiters[waiter->rank], &waiter->link);
 }
 
+void bdev_waiter_requeue(struct bdev_waiter *waiter)
+{
+	list_remove(&waiter->link);
+	bdev_waiter_start(waiter);
+}
+
 static void clear_obstacle(struct bdev_waiter *waiter)
 {
 	free(waiter->obstacle);

@@ -579,3 +579,17 @@ def test_a_remote_bdev_that_is_deleted_while_it_is_tried_stays_deleted(daemon, s
     wait_until(lambda: back.rpc("bdev_get_iostat")["bdevs"][0]["num_read_ops"], "the attachment")
     wait_until(lambda: state_of(back) == "listening", "the attachment to be undone")
     assert daemon.rpc("bdev_get_bdevs") == daemon.rpc("framework_retry_state") == []
+
+
+def test_of_two_that_wait_for_one_base_the_first_gets_it_every_time(daemon):
+    def names():
+        return {bdev["name"] for bdev in daemon.rpc("bdev_get_bdevs")}
+
+    daemon.rpc("bdev_split_create", base_bdev=BDEV, split_count=1)
+    daemon.rpc("bdev_error_create", base_name=BDEV)
+    create_bdev(daemon)
+    daemon.rpc("bdev_malloc_delete", name=BDEV)
+    create_bdev(daemon)
+    assert names() == {BDEV, f"{BDEV}p0"}
+    daemon.restart()
+    assert names() == {BDEV, f"{BDEV}p0"}
