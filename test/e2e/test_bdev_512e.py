@@ -10,6 +10,7 @@ from harness.daemon import RpcError
 from harness.host import CORES
 from harness.load import Load
 from harness.memory import GIB, KIB, MIB
+from harness.move import move
 from harness.scsi import READ_CAPACITY_16, attach_scsi, serve_scsi
 from harness.serving import BDEV, CONTROLLER, create_bdev, image_path, iostat, serve_blk
 from harness.survival import STATE_FILE, TWO_REACTORS, attach, crash, delay, serve
@@ -106,6 +107,22 @@ def test_kills_amid_partial_writes_harm_no_neighbour(start_daemon, protocol):
                 crash(daemon)
                 disk.front_end.reconnect()
         assert image_path(daemon).read_bytes() == load.model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("source", "block_bytes"), [(BDEV, 4096), (BDEV, 512), ("small", 512)])
+def test_it_or_its_base_moves_amid_partial_writes(start_daemon, source, block_bytes):
+    daemon = start_daemon(*STATE_FILE, *TWO_REACTORS)
+    socket = serve_blk(daemon, stack(daemon, size=MIB))
+    create_bdev(daemon, "uring", "New", size=MIB, block_bytes=block_bytes)
+    with attach("blk", socket) as disk, Load(disk) as load:
+        load.wait_for_progress()
+        move(daemon, source, "New", mbytes_per_sec=4)
+        load.wait_for_progress()
+        crash(daemon)
+        disk.front_end.reconnect()
+        load.wait_for_progress()
+    assert image_path(daemon, "New").read_bytes() == load.model
 
 
 def test_it_comes_and_goes_with_its_base_until_it_is_deleted(daemon):

@@ -3,6 +3,7 @@
 import pytest
 
 from harness.daemon import RpcError
+from harness.move import move
 from harness.scsi import add_target, serve_scsi
 from harness.serving import BDEV, CONTROLLER, create_bdev, serve_blk
 from harness.survival import STATE_FILE, attach, controller_info, crash
@@ -50,6 +51,16 @@ def test_it_outlasts_the_disk_a_crash_and_a_saved_configuration(start_daemon, pr
     for call in daemon.rpc("framework_get_config", name=f"vhost_{protocol}"):
         other.rpc(call["method"], **call["params"])
     assert seen(other, protocol) == SERIAL
+
+
+def test_it_stays_when_the_data_moves(start_daemon, protocol):
+    daemon = start_daemon(*STATE_FILE)
+    serve(daemon, protocol, create_bdev(daemon, "uring"), serial=SERIAL)
+    move(daemon, BDEV, create_bdev(daemon, "uring", "Other"))
+    daemon.rpc("bdev_uring_delete", name=BDEV)
+    assert seen(daemon, protocol) == SERIAL
+    crash(daemon)
+    assert seen(daemon, protocol) == SERIAL
 
 
 def test_by_default_it_is_the_name_and_is_not_saved(daemon, protocol):
