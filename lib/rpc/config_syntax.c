@@ -27,6 +27,7 @@ static const struct {
 	{"\u201d", "text goes in straight double quotes, not curly ones"},
 	{"\u00a0", "this is a no-break space; use a plain one"},
 	{"#", "a comment begins with //, not with #"},
+	{"```", "this is a Markdown fence; remove it"},
 	{"/*", "this comment is never closed"},
 };
 

@@ -58,7 +58,7 @@ def parse(data: bytes, source: str) -> Any:
 
     try:
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-        return json.loads(_STRING_OR_COMMENT.sub(blank_comment, text))
+        return syntax.loads(_STRING_OR_COMMENT.sub(blank_comment, text))
     except json.JSONDecodeError as error:
         raise ClientError(f"{source}: {syntax.explain(error)}") from None
     except UnicodeDecodeError as error:

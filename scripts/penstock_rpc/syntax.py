@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from typing import Any, NoReturn
 
 # How much of a long line is shown around the error.
 CHARACTERS_BEFORE = 60
@@ -18,8 +19,19 @@ _FOREIGN_TOKENS = {
     "\u201d": "text goes in straight double quotes, not curly ones",
     "\u00a0": "this is a no-break space; use a plain one",
     "#": "a comment begins with //, not with #",
+    "```": "this is a Markdown fence; remove it",
     "/*": "this comment is never closed",
 }
+
+
+def loads(text: str) -> Any:
+    """json.loads(), but without the NaN and Infinity that Python adds to JSON."""
+
+    def refuse(word: str) -> NoReturn:
+        start = next(token.start() for token in _TOKEN.finditer(text) if token[0].startswith(word))
+        raise json.JSONDecodeError("Expecting value", text, start)
+
+    return json.loads(text, parse_constant=refuse)
 
 
 def explain(error: json.JSONDecodeError) -> str:

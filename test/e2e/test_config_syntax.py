@@ -29,6 +29,8 @@ MISTAKES = {
     "bare name": ('"name"', "name", 4, 7, BARE_WORD),
     "python": ("512", "True", 5, 21, BARE_WORD),
     "hexadecimal": ("512", "0x200", 5, 21, BARE_WORD),
+    "not a number": ("512", "NaN", 5, 21, BARE_WORD),
+    "fence": ('{"subsystems"', '```json\n{"subsystems"', 1, 1, "this is a Markdown fence"),
     "hash": ("512", "512 # bytes", 5, 25, "a comment begins with //"),
     "no-break space": (" 512", "\u00a0512", 5, 20, "this is a no-break space"),
     "open string": ('"block_size"', '"block_size', 5, 7, "this string is not closed on its line"),
