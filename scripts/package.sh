@@ -46,6 +46,7 @@ write_control() {
 		Maintainer: The Penstock authors
 		Installed-Size: $(du -sk "$root" | cut -f1)
 		Depends: $libraries, python3, systemd | systemd-standalone-sysusers
+		Recommends: qemu-utils, bash-completion
 		Suggests: librbd1
 		Section: admin
 		Priority: optional

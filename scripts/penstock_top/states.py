@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from penstock_rpc.client import Params
-
 from .readings import Activity
 
 SLOW_S = 0.02  # the mean latency from which a disk is called slow
@@ -36,11 +34,3 @@ def guest_state(controller_state: str, disks: Sequence[Activity]) -> str:
     if controller_state != "running":
         return controller_state.replace("_", " ")
     return min(map(disk_state, disks), key=DISK_STATES.index, default="idle")
-
-
-def store_state(store: Params) -> str:
-    if store.get("damaged") or store.get("read_only"):
-        return "damaged" if store.get("damaged") else "read-only"
-    if store.get("space_state", "ok") != "ok":
-        return "full"
-    return "filling" if store.get("fill_warning") else "ok"

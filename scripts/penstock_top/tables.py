@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from penstock_rpc.client import Params
+from penstock_rpc.listing import store_state
 
 from .readings import Activity, Reading, growth
-from .states import UNTROUBLED, disk_state, guest_state, store_state
+from .states import UNTROUBLED, disk_state, guest_state
 
 NAME_WIDTH = 36  # a UUID
 BAR_WIDTH = 20

@@ -58,6 +58,11 @@ def test_make_install_serves_a_disk(products, start_daemon, monkeypatch):
     assert "\nRam " in output_of(programs / "penstock-top", "-s", daemon.rpc_socket, "-d", "0.01")
 
 
+def test_bash_finds_the_completion(products):
+    script = products / "prefix/share/bash-completion/completions/penstock-rpc"
+    assert "-F _penstock_rpc" in output_of("bash", "-c", f"source {script}; complete -p")
+
+
 def test_the_manual_page_formats_cleanly_and_has_the_flags(products):
     page = products / "prefix/share/man/man8/penstock.8"
     done = subprocess.run(["man", "--warnings", page], capture_output=True, text=True, check=True)
@@ -99,3 +104,19 @@ from harness.blk import attach_blk
 with attach_blk('/run/penstock/vm') as disk: disk.write(512, b'packaged' * 64)"
         grep -q packagedpackaged {STATE}/disk.img
     """)
+
+    # Images and backups may lie where the service cannot go: here a device, and a disk that fills.
+    guest.run(f"""
+        modprobe loop
+        mkdir /run/private && mount -t tmpfs -o size=1m,mode=700 none /run/private
+        image=$(losetup --find --show --read-only {STATE}/disk.img)
+        penstock-rpc <<< "bdev_malloc_create -b Ram 16M 512
+            bdev_lvol_create_lvstore Ram pool
+            volume_import $image pool/vm
+            volume_backup /run/private pool/vm"
+        qemu-img compare /run/private/pool/vm/0001-*.qcow2 $image
+        mount -o remount,size=$(($(du -sk /run/private | cut -f1) + 64))k /run/private
+    """)
+    full = guest.run("penstock-rpc volume_backup /run/private pool/vm --full", check=False)
+    assert (full.status, "No space left on device" in full.output) == (1, True)
+    assert guest.output("find /run/private -name '*.qcow2*' | wc -l") == "1"
