@@ -145,6 +145,8 @@ struct bdev_shape {
 	bool unmaps, read_only;
 };
 
+enum bdev_retention { BDEV_KEEPS_DATA, BDEV_KEEPS_UNTIL_EXIT, BDEV_KEEPS_NOTHING };
+
 struct bdev {
 	/* Set by the module before bdev_register_wait(), and constant after that. */
 	const struct bdev_ops *ops;
@@ -167,6 +169,8 @@ struct bdev {
 	struct bdev_limits limits;
 	struct bdev_identity identity;
 	struct bdev_place place;
+	enum bdev_retention retention;
+	uuid_t secret; /* lasts, and no guest can learn it, so it can sign metadata; or null */
 
 	/* The bdev layer's, and atomic; see bdev_cache_lost(). */
 	uint64_t cache_lost_ticks, flushes_fail_until_ticks, flush_failed_ticks;
@@ -198,8 +202,9 @@ struct bdev {
 	unsigned queries; /* calls of bdev_extent_wait() that are under way */
 	struct condition queries_ended;
 	bool in_replacement;
-	bool has_twin; /* another bdev has shared its place */
-	bool in_move;  /* as either side; set by the move */
+	bool has_twin;	     /* another bdev has shared its place */
+	bool in_move;	     /* as either side; set by the move */
+	bool came_for_guest; /* a call that was still to be made gave it to one */
 };
 
 /* Finding bdevs. The pointers are good until the next wait, or while they are held. */
@@ -473,6 +478,7 @@ void bdev_drain_wait(struct bdev_desc *desc, struct reactor *reactor, struct gat
  * caller has the bdev open, and has not paused it.
  */
 void bdev_barrier_wait(struct bdev_desc *desc);
+void bdev_barrier_on_wait(struct bdev *bdev); /* the same for its module, whoever has it open */
 
 /*
  * Whether the block at `offset` has space behind it (1) or not (0), or an error. *length is cut to
@@ -529,6 +535,8 @@ void bdev_skip_examine(struct bdev *bdev, bool skips);
 
 /* The same for one that holds a copy of another disk. That goes into a saved configuration too. */
 void bdev_mark_as_copy(struct bdev *bdev);
+/* Whether it is kept from being examined, since a guest may have written what it begins with. */
+bool bdev_has_guests_data(const struct bdev *bdev);
 
 /* Has modules look at a bdev: now, or when one of that name appears. */
 int bdev_examine_wait(const char *name, struct error *err);

@@ -61,6 +61,9 @@ static inline bool bdev_waiter_is_waiting(const struct bdev_waiter *waiter)
 /* Why it waits, in words for the operator. The caller frees it. */
 char *bdev_waiter_explain(const struct bdev_waiter *waiter);
 
+/* Whether a controller that does not have it yet is to let its guest write this bdev. */
+bool bdev_is_for_guest(const struct bdev *bdev);
+
 /*
  * Forgets the limits of disks that the operator has deleted, unless a controller still waits for
  * one: the disk of that name or, with a `letter`, those whose names add that and a number.

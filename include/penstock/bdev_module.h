@@ -115,6 +115,10 @@ struct bdev_ops {
 	int (*changed_wait)(struct bdev *bdev, struct bdev *since, uint64_t offset,
 			    uint64_t *length);
 
+	/* True only where its first 128 KiB are zeros, which spares it being opened and examined.
+	 */
+	bool (*is_blank)(const struct bdev *bdev);
+
 	/* See bdev_cache_id(). A bdev that only passes requests on gives its base's answer. */
 	bool (*cache_id)(const struct bdev *bdev, uuid_t id);
 
@@ -248,6 +252,10 @@ struct bdev_module {
 	void (*appeared_wait)(struct bdev *bdev);
 	/* A new bdev that nobody has claimed, held, where examining is on or was asked for. */
 	void (*examine_wait)(struct bdev *bdev);
+	/* The state file has been loaded, or a change is about to be answered. */
+	void (*settle_wait)(void);
+	/* What a bdev of this name is waiting for, so that no other may take the name; or NULL. */
+	const char *(*awaited_base)(const char *name);
 	/* After every bdev has gone. */
 	void (*shutdown_wait)(void);
 	struct list link;

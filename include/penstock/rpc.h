@@ -140,10 +140,10 @@ struct rpc_effect {
 	const char *name_param;	       /* NULL where there is only one of the kind */
 	const char *part, *part_param; /* a kind of part, such as "target", and which of them */
 
-	const char *disk_param;	     /* the bdev that it needs; the method takes CONFIG_IDENTITY */
-	bool for_guest;		     /* a guest may write that bdev, */
-	const char *read_only_param; /* unless this is true, */
-	const char *writable_param;  /* or this is not */
+	const char *disk_param;		 /* the bdevs that it needs; it takes CONFIG_IDENTITY */
+	bool for_guest;			 /* a guest may write that bdev, */
+	const char *read_only_param;	 /* unless this is true, */
+	const char *writable_param;	 /* or this is not */
 	const struct config_kind *needs; /* another object, if needs_param is given */
 	const char *needs_param;
 	bool opens_socket; /* so it needs every earlier call for the object */

@@ -79,13 +79,22 @@ static void pass_wait(struct bdev *bdev, struct reactor *reactor)
 	completion_wait(&barrier.passed);
 }
 
+static void pass_all_and_unlock_wait(struct bdev *bdev)
+{
+	for (unsigned i = 0; bdev->channels && i < reactor_count(); i++)
+		pass_wait(bdev, reactor_at(i));
+	ref_unlock(&bdev->ref);
+}
+
 void bdev_barrier_wait(struct bdev_desc *desc)
 {
 	ASSERT_CONTROL_THREAD();
+	pass_all_and_unlock_wait(desc_lock_bdev_wait(desc));
+}
 
-	struct bdev *bdev = desc_lock_bdev_wait(desc);
-
-	for (unsigned i = 0; i < reactor_count(); i++)
-		pass_wait(bdev, reactor_at(i));
-	ref_unlock(&bdev->ref);
+void bdev_barrier_on_wait(struct bdev *bdev)
+{
+	ASSERT_CONTROL_THREAD();
+	ref_lock_wait(&bdev->ref);
+	pass_all_and_unlock_wait(bdev);
 }

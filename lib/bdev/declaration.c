@@ -35,6 +35,7 @@ void *declared_bdev_create(struct bdev_declaration *declaration, size_t size,
 		.exclusive = base->exclusive,
 		.is_unchosen = base->is_unchosen,
 		.numa_node = base->numa_node,
+		.retention = base->retention,
 	};
 	list_append(&declaration->bdevs, &disk->link);
 	return disk;
@@ -55,6 +56,7 @@ int declared_bdev_register_wait(struct declared_bdev *disk, const char *seed, st
 		derive(bdev->uuid, base.uuid, seed);
 	derive(bdev->identity.uuid, base.identity.uuid, seed);
 	derive(bdev->identity.origin, base.identity.origin, seed);
+	derive(bdev->secret, bdev_of(disk->declaration->base)->secret, seed);
 
 	int rc = config_pending(&bdev_kind, bdev->name)
 			 ? error_set(err, -EEXIST, "File exists: '%s' names a bdev that is missing",
@@ -415,7 +417,7 @@ bool bdev_declaration_is_on(const struct bdev_declaration *declaration, const ch
 	       (!declaration->base && !strcmp(declaration->given_name, name));
 }
 
-const char *declarations_awaited_base(const char *name)
+static const char *awaited_base(const char *name)
 {
 	const struct bdev_declaration *declaration;
 
@@ -431,7 +433,7 @@ static void shutdown_wait(void)
 		withdraw_wait(bdev_declaration_next(NULL, NULL));
 }
 
-static struct bdev_module module = {.shutdown_wait = shutdown_wait};
+static struct bdev_module module = {.awaited_base = awaited_base, .shutdown_wait = shutdown_wait};
 
 static CONSTRUCTOR void add_module(void)
 {

@@ -216,17 +216,14 @@ void waiters_settle_wait(void);
 void waiters_retry_wait(void);
 bool waiters_have_export_for(const struct bdev_waiter *disk);
 
-/* Whether a controller that does not have it yet is to let its guest write this bdev. */
-bool bdev_is_for_guest(const struct bdev *bdev);
-
-/* declaration.c: the base that a bdev of this name waits for, or NULL. */
-const char *declarations_awaited_base(const char *name);
-
 /* modules.c */
 extern const struct config_kind examined_names_kind;
 
 /* From now on `new` is examined if `old` would have been, and `old` is not. */
 void modules_hand_over(struct bdev *old, struct bdev *new);
+
+const char *modules_awaited_base(const char *name);
+void modules_settle_wait(void);
 
 /* The caller holds the bdev. */
 void modules_announce_wait(struct bdev *bdev);

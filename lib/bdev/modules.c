@@ -17,6 +17,27 @@ void bdev_module_add(struct bdev_module *module)
 	list_append(&modules, &module->link);
 }
 
+const char *modules_awaited_base(const char *name)
+{
+	const struct bdev_module *module;
+	const char *base = NULL;
+
+	list_for_each(module, &modules, link)
+		if (!base && module->awaited_base)
+			base = module->awaited_base(name);
+	return base;
+}
+
+void modules_settle_wait(void)
+{
+	const struct bdev_module *module;
+
+	list_for_each(module, &modules, link)
+		if (module->settle_wait)
+			module->settle_wait();
+	waiters_settle_wait();
+}
+
 static bool was_asked_for(const struct bdev *bdev)
 {
 	const char *name = bdev->name;
@@ -25,6 +46,11 @@ static bool was_asked_for(const struct bdev *bdev)
 		if (json_object_get(names_to_examine, name))
 			return true;
 	return false;
+}
+
+bool bdev_has_guests_data(const struct bdev *bdev)
+{
+	return bdev->came_for_guest || (bdev->settings && bdev->settings->skip);
 }
 
 /* A guest can write anything on its disk, such as a volume store with the name of a real one. */
@@ -59,6 +85,7 @@ static void examine_wait(struct bdev *bdev, bool is_new)
 
 void modules_announce_wait(struct bdev *bdev)
 {
+	bdev->came_for_guest = bdev_is_for_guest(bdev);
 	examine_wait(bdev, true);
 }
 

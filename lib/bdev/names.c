@@ -40,8 +40,7 @@ struct bdev *bdev_find(const char *name)
 
 bool bdev_name_is_free(const char *name)
 {
-	return !look_up(name) && !config_pending(&bdev_kind, name) &&
-	       !declarations_awaited_base(name);
+	return !look_up(name) && !config_pending(&bdev_kind, name) && !modules_awaited_base(name);
 }
 
 int bdev_check_name_is_free(const char *name, struct error *err)
@@ -144,7 +143,7 @@ void bdev_remove_alias(struct bdev *bdev, const char *alias)
 int names_add_all(struct bdev *bdev, struct error *err)
 {
 	char uuid[UUID_STR_LEN];
-	const char *base = declarations_awaited_base(bdev->name);
+	const char *base = modules_awaited_base(bdev->name);
 
 	if (base && !config_pending(&bdev_kind, bdev->name))
 		return error_set(

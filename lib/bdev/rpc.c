@@ -212,5 +212,5 @@ static int init_wait(struct error *err)
 	return 0;
 }
 
-RPC_SUBSYSTEM(bdev, .init_wait = init_wait, .settle_wait = waiters_settle_wait,
+RPC_SUBSYSTEM(bdev, .init_wait = init_wait, .settle_wait = modules_settle_wait,
 	      .retry_wait = waiters_retry_wait, .shutdown_wait = bdev_shutdown_wait);

@@ -106,6 +106,7 @@ const struct bdev_ops disk_ops = {
 	.deactivate_wait = deactivate_wait,
 	.extent_wait = disk_extent_wait,
 	.changed_wait = disk_changed_wait,
+	.is_blank = disk_is_blank,
 	.cache_id = cache_id,
 	.describe_wait = disk_describe_wait,
 	.destroy_wait = destroy_wait,
@@ -352,6 +353,7 @@ static struct disk *new_disk(struct lvol *volume)
 		.numa_node = base->numa_node,
 	};
 	uuid_copy(disk->bdev.uuid, volume->state.uuid);
+	disk_identify_base(&disk->bdev, disk->bdev.secret);
 	uuid_unparse_lower(volume->state.uuid, disk->bdev.name);
 	return disk;
 }

@@ -53,6 +53,9 @@ static void count_key(const json_t *key, int change)
 {
 	const char *text = json_string_value(key);
 
+	for (size_t i = 0; i < json_array_size(key); i++)
+		if (json_is_string(json_array_get(key, i)))
+			count_key(json_array_get(key, i), change);
 	if (!text)
 		return;
 	if (!guests_disks)

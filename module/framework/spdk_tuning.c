@@ -15,7 +15,6 @@ RPC_IGNORED_METHOD(ioat_scan_accel_module, RPC_STARTUP);
 
 /* Options of features that we lack, which SPDK saves even where they are not in use. */
 RPC_IGNORED_METHOD(bdev_iscsi_set_options, RPC_ANYTIME);
-RPC_IGNORED_METHOD(bdev_raid_set_options, RPC_ANYTIME);
 RPC_IGNORED_METHOD(iscsi_set_options, RPC_STARTUP);
 RPC_IGNORED_METHOD(keyring_linux_set_options, RPC_STARTUP);
 RPC_IGNORED_METHOD(sock_impl_set_options, RPC_STARTUP);

@@ -13,6 +13,7 @@ from .driver_cost import driver_cost
 from .loads import Bdevperf, Fio, Perf
 from .model import MIB, Bench, Contender, Layout, Load, cores_text, is_pci_address
 from .race import Entry, Field
+from .raid import raid1
 from .report import Section
 from .targets import Call, null_bdev
 
@@ -199,6 +200,7 @@ def many_disks(field: Field, section: Section) -> None:
 STUDIES: dict[str, tuple[str, Callable[[Field, Section], None]]] = {
     "offered": ("CPU and latency against offered load", offered),
     "volumes": ("Volumes and rings", volumes),
+    "raid1": ("Mirrors", raid1),
     "depth": ("Queue depth", depth),
     "scattered": ("Large requests", scattered),
     "scaling": ("Core scaling", scaling),

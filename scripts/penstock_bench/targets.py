@@ -95,8 +95,16 @@ def _parts(
     return [client.call("bdev_lvol_create", {"lvol_name": f"v{i}", **volume}) for i in range(count)]
 
 
+def _mirror(client: Client, bench: Bench, name: str) -> str:
+    legs = [client.call(*null_bdev(f"{name}{side}", bench.disk_mib)) for side in "ab"]
+    client.call("bdev_raid_create", {"name": name, "raid_level": "raid1", "base_bdevs": legs})
+    return name
+
+
 def _create_bdevs(client: Client, bench: Bench, layout: Layout, is_spdk: bool) -> list[str]:
     disks = range(layout.disks)
+    if layout.store == "raid1":
+        return [_mirror(client, bench, f"Mirror{disk}") for disk in disks]
     if layout.store == "whole" and not bench.drives:
         return [client.call(*null_bdev(f"Null{disk}", bench.disk_mib)) for disk in disks]
     bases = _bases(client, bench, layout)
@@ -218,7 +226,7 @@ def _qemu_disk(bench: Bench, layout: Layout, disk: int) -> list[str]:
 
 def _qemu_takes(bench: Bench, layout: Layout) -> bool:
     has_pci_drive = any(map(is_pci_address, bench.drives))
-    return layout.export == "blk" and layout.store != "lvol" and not has_pci_drive
+    return layout.export == "blk" and layout.store in ("whole", "split") and not has_pci_drive
 
 
 @dataclass(frozen=True)
@@ -278,7 +286,7 @@ class KernelScsi:
         return all(os.access(path, os.W_OK) for path in ("/dev/vhost-scsi", cls.CONFIGFS))
 
     def takes(self, bench: Bench, layout: Layout) -> bool:
-        plain = layout.store != "lvol" and not layout.iops_limit and not bench.drives
+        plain = layout.store in ("whole", "split") and not layout.iops_limit and not bench.drives
         return layout.export == "scsi" and plain
 
     @contextmanager

@@ -19,6 +19,7 @@ _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DO
 
 _GUESTS_DISKS = {
     "bdev_skip_examine": ["name"],
+    "bdev_raid_create": ["base_bdevs"],
     "vhost_create_blk_controller": ["dev_name"],
     "vhost_scsi_controller_add_target": ["bdev_name"],
     "nvmf_subsystem_add_ns": ["namespace", "bdev_name"],
@@ -140,7 +141,7 @@ def _send_allowed(client: Client, calls: list[Params], allowed: set[str]) -> lis
     """Sends the allowed calls in order, and returns the others."""
     # A guest can write a volume store on its disk, so the daemon hears of those disks first.
     if "bdev_skip_examine" in allowed:
-        for name in filter(None, map(_guests_disk, calls)):
+        for name in (name for call in calls for name in _guests_disks(call)):
             client.call("bdev_skip_examine", {"name": name})
     for call in calls:
         if call["method"] in allowed:
@@ -148,16 +149,17 @@ def _send_allowed(client: Client, calls: list[Params], allowed: set[str]) -> lis
     return [call for call in calls if call["method"] not in allowed]
 
 
-def _guests_disk(call: Params) -> str | None:
-    """The bdev that this call lets a guest write, if there is one."""
+def _guests_disks(call: Params) -> list[str]:
+    """The bdevs that this call lets a guest write."""
     value = call.get("params")
     if call["method"] not in _GUESTS_DISKS or (value and value.get("readonly")):
-        return None
+        return []
     if call["method"] == "nbd_create_export" and not (value and value.get("writable")):
-        return None
+        return []
     for key in _GUESTS_DISKS[call["method"]]:
         value = value.get(key) if isinstance(value, dict) else None
-    return value if isinstance(value, str) else None
+    names = value if isinstance(value, list) else [value]
+    return [name for name in names if isinstance(name, str)]
 
 
 def _names(calls: list[Params]) -> list[str]:

@@ -17,6 +17,7 @@ from harness.daemon import RpcError
 from harness.disk import DiskError
 from harness.memory import MIB
 from harness.nvme_host import Host, address_of
+from harness.raid import arrays
 from harness.scsi import ScsiDisk, attach_scsi
 from harness.survival import STATE_FILE, crash, saved_calls
 from harness.wait import wait_until
@@ -97,6 +98,22 @@ class Operator:
             ]
         )
         self.call(method, **params)
+
+    def change_array(self):
+        name, disk, level = self.pick(NAMES), self.disk(), self.pick(["0", "1", "1", "concat"])
+        array = self.pick([each["name"] for each in arrays(self.daemon)] or [name])
+        new = {"name": name, "raid_level": level, "strip_size_kb": 0 if level == "1" else 64}
+        new |= {"base_bdevs": [disk, self.disk()], "superblock": self.pick([False, True])}
+        method, params = self.pick(
+            [
+                *4 * [("create", new)],
+                ("delete", {"name": array, "clear_sb": self.pick([False, True])}),
+                ("add_base_bdev", {"raid_bdev": array, "base_bdev": disk}),
+                ("remove_base_bdev", {"name": disk}),
+                ("trust_base_bdev", {"name": disk}),
+            ]
+        )
+        self.call(f"bdev_raid_{method}", **params)
 
     def make_volume(self):
         if self.random.random() < 0.4:
@@ -186,6 +203,7 @@ class Operator:
         actions = {
             self.make_file: 3,
             self.change_bdev: 6,
+            self.change_array: 3,
             self.make_volume: 2,
             self.change_volume: 3,
             self.change_setting: 3,
@@ -219,6 +237,7 @@ def set_up_of(daemon):
     """
     passing = ("id", "error", "block_size_override", "num_own_clusters", "num_shared_clusters")
     wait_for_no_guest(daemon)
+    wait_for_no_job(daemon)
     queries = (
         "bdev_get_bdevs",
         "vhost_get_controllers",
@@ -226,6 +245,7 @@ def set_up_of(daemon):
         "bdev_lvol_get_lvols",
     )
     set_up = {query: unordered(without(daemon.rpc(query), *passing)) for query in queries}
+    set_up["arrays"] = unordered(without(arrays(daemon), *passing))
     groups = daemon.rpc("bdev_get_qos_groups")
     set_up["groups"] = unordered({**group, "bdevs": sorted(group["bdevs"])} for group in groups)
     for subsystem in daemon.rpc("framework_get_subsystems"):
@@ -238,6 +258,12 @@ def wait_for_no_guest(daemon):
     wait_until(
         lambda: not any(each["sessions"] for each in daemon.rpc("vhost_get_controllers")),
         "the front ends to leave",
+    )
+
+
+def wait_for_no_job(daemon):
+    wait_until(
+        lambda: not any("process" in each for each in arrays(daemon)), "mirrors' jobs to end"
     )
 
 
@@ -268,9 +294,7 @@ def accessors(disk):
 def bytes_served(daemon):
     """A store's base can be served read-only, and its superblock is written at each start."""
     blocks = {label: read() for label, read, _ in served_disks(daemon)}
-    return {
-        label: block[:8] if block[:8] == b"PENSTOCK" else block for label, block in blocks.items()
-    }
+    return {label: block[:8] if block[:4] == b"PENS" else block for label, block in blocks.items()}
 
 
 @pytest.mark.slow
@@ -286,12 +310,12 @@ def test_a_restart_changes_nothing(start_daemon, seed):
                 if write:
                     write(operator.random.randbytes(512))
         served, set_up = bytes_served(daemon), set_up_of(daemon)
-        saved = unordered(saved_calls(daemon))
+        saved = unordered(without(saved_calls(daemon), "session"))
         print("restart")
         crash(daemon) if turn % 2 else daemon.restart()
         for query, items in set_up_of(daemon).items():
             assert not differences(set_up[query], items), query
-        assert not differences(saved, unordered(saved_calls(daemon)))
+        assert not differences(saved, unordered(without(saved_calls(daemon), "session")))
         assert bytes_served(daemon) == served
         wait_for_no_guest(daemon)
         disks_served += len(served)

@@ -17,6 +17,7 @@ from harness.lvol import attached, clone, create_store, create_volume, snapshot
 from harness.memory import KIB, MIB
 from harness.nbd import ALLOCATION, Client, Command, export
 from harness.nvme_host import MODES, controllers, serve_nvme
+from harness.raid import ARRAY, await_health, create_array, inject, open_leg
 from harness.serving import create_bdev, serve_blk
 from harness.survival import TWO_REACTORS
 
@@ -126,3 +127,25 @@ def test_nbd_connections_share_a_block_and_move_while_the_store_changes(start_da
         for client in clients:
             client.submit(Command.READ, 0, 2 * MIB)
         daemon.rpc("nbd_delete_export", name="e")
+
+
+@pytest.mark.parametrize("superblock", [False, True])
+def test_a_mirror_is_written_from_both_while_its_legs_change(start_daemon, superblock):
+    daemon = start_daemon(*TWO_REACTORS)
+    legs = [open_leg(daemon, name, faulty=True) for name in "ab"]
+    create_array(daemon, legs, superblock=superblock)
+    await_health(daemon, "ok")
+    with guests(daemon, ARRAY) as progress:
+        for leg in legs:
+            inject(daemon, leg, "read", 3)
+            progress()
+            inject(daemon, leg, "write", 1)
+            await_health(daemon, "degraded")
+            inject(daemon, leg, "clear")
+            look(daemon)
+            daemon.rpc("bdev_raid_add_base_bdev", raid_bdev=ARRAY, base_bdev=leg)
+            await_health(daemon, "ok")
+            daemon.rpc("bdev_raid_remove_base_bdev", name=leg)
+            progress()
+            daemon.rpc("bdev_raid_add_base_bdev", raid_bdev=ARRAY, base_bdev=leg)
+            await_health(daemon, "ok")

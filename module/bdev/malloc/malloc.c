@@ -208,6 +208,7 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	bdev->native_ops = BIT(BDEV_OP_COUNT) - 1;
 	bdev->native_fua = true;
 	bdev->exclusive = true;
+	bdev->retention = BDEV_KEEPS_UNTIL_EXIT;
 	bdev->numa_node = args->numa_id;
 	uuid_copy(bdev->uuid, args->uuid);
 

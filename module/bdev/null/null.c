@@ -42,6 +42,7 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	bdev->native_ops = BIT(BDEV_READ) | BIT(BDEV_WRITE) | BIT(BDEV_WRITE_ZEROES);
 	bdev->native_fua = true;
 	bdev->exclusive = true;
+	bdev->retention = BDEV_KEEPS_NOTHING;
 	bdev->numa_node = ENV_ANY_NODE;
 	uuid_copy(bdev->uuid, args->uuid);
 

@@ -16,6 +16,12 @@ struct reactor *reactor_at(unsigned index)
 	return reactor_self();
 }
 
+unsigned reactor_core(const struct reactor *reactor)
+{
+	(void)reactor;
+	return 0;
+}
+
 bool reactors_avoid(cpu_set_t *cores)
 {
 	(void)cores;

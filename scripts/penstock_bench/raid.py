@@ -1,0 +1,15 @@
+"""The study of mirrors."""
+
+from __future__ import annotations
+
+from .model import Layout, Load
+from .race import Field
+from .report import Section
+
+
+def raid1(field: Field, section: Section) -> None:
+    grid, mirror = section.grid(field.bench.setting), Layout(store="raid1")
+    mixes = {"Reads": 100, "Writes": 0}
+    field.race(grid, {mix: (mirror, Load(128, read_percent=mixes[mix])) for mix in mixes})
+    section.rates(grid, "Load")
+    section.headline("RAID-1 on two null bdevs, depth 128: reads, writes", grid, grid.rows)
