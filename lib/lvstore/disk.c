@@ -236,9 +236,9 @@ int disk_check_image(const struct lvstore *store, const struct bdev *image, uint
 			err, -EINVAL,
 			"bdev %s has larger blocks than when it was cloned; create it with blocks of %d bytes",
 			image->name, MIN_BLOCK_SIZE);
-	if (image->size < size)
+	if (bdev_shape(image).size < size)
 		return error_set(err, -ERANGE, "bdev %s has shrunk to %" PRIu64 " bytes",
-				 image->name, image->size);
+				 image->name, bdev_shape(image).size);
 	if (image->height + 1 >= BDEV_MAX_HEIGHT)
 		return error_set(err, -ELOOP, "at most %d bdevs can be stacked on each other",
 				 BDEV_MAX_HEIGHT);

@@ -419,7 +419,7 @@ int lvol_set_image_wait(struct lvol *volume, struct bdev *image, struct error *e
 {
 	struct bdev_open_options options = {.access = BDEV_ACCESS_CLAIM_READ,
 					    .user = "a new clone"};
-	struct graft_record record = {.image_size = image->size};
+	struct graft_record record = {.image_size = bdev_shape(image).size};
 	struct bdev_desc *desc;
 
 	if (!volume->state.parent && volume->state.image_clusters &&
@@ -428,7 +428,7 @@ int lvol_set_image_wait(struct lvol *volume, struct bdev *image, struct error *e
 				 image->name, volume->store->super.name, volume->state.name);
 	uuid_copy(record.image_uuid, image->uuid);
 
-	int rc = disk_check_image(volume->store, image, image->size, err)
+	int rc = disk_check_image(volume->store, image, record.image_size, err)
 			 ?: bdev_open_wait(image, &options, &desc, err);
 
 	if (rc < 0)

@@ -181,7 +181,7 @@ int lvol_clone_image_wait(struct lvstore *store, struct bdev *image, const char 
 	struct bdev_open_options options = {.access = BDEV_ACCESS_CLAIM_READ,
 					    .user = "a new clone"};
 	struct volume_record state = {.flags = VOLUME_THIN};
-	uint64_t size = image->size;
+	uint64_t size = bdev_shape(image).size;
 	struct bdev_desc *desc;
 	int rc;
 

@@ -29,6 +29,7 @@ from harness.lvol import (
     store_names,
     store_tool,
     volumes,
+    wait_for_clearing,
     write,
 )
 from harness.memory import KIB, MIB
@@ -257,6 +258,7 @@ def test_a_gap_in_the_journal_shows_no_other_volumes_data(daemon):
     write(daemon, "kept", 0, b"k" * 512)
     write(daemon, "a", 0, b"a" * 512)
     daemon.rpc("bdev_lvol_delete", name="lvs/a")
+    wait_for_clearing(daemon)  # so that b gets its cluster
     write(daemon, "b", 0, b"b" * 512)
     create_volume(daemon, "later", 1)
     daemon.kill()

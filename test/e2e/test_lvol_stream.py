@@ -26,6 +26,7 @@ from harness.lvol import (
     write,
 )
 from harness.memory import KIB, MIB
+from harness.move import make_ready
 from harness.page import Page
 from harness.serving import BDEV, create_bdev, image_path, iostat
 from harness.wait import wait_until
@@ -310,6 +311,25 @@ def test_it_ends_with_its_store_and_returns_with_it(daemon):
     assert await_end(daemon, job)["state"] == "failed"
 
 
+def test_clones_follow_an_image_that_is_moved_under_a_stream(daemon):
+    create_store(daemon)
+    data = clone_image(daemon, LONG - 512)
+    job = stream(daemon, rate=1)
+    new = {"name": "new", "filename": str(image_path(daemon, "new")), "uuid": str(uuid.uuid4())}
+    image_path(daemon, "new").write_bytes(b"!" * (LONG + MIB))
+    daemon.rpc("bdev_uring_create", block_size=512, **new)
+    move = make_ready(daemon, "image", "new")
+    snapshot(daemon, "c", "s")
+    assert {each["external_snapshot_name"] for each in volumes(daemon).values()} == {IMAGE_UUID}
+    daemon.rpc("bdev_job_complete", id=move)
+    assert await_end(daemon, move)["state"] == "done"
+    delete_image(daemon)
+    assert listed(daemon, job)["state"] == "running"
+    restart(daemon, "kill")
+    daemon.rpc("bdev_uring_create", block_size=512, **new)
+    assert contents(daemon, "c") == contents(daemon, "s") == data + bytes(512)
+
+
 def test_refusals(daemon):
     create_store(daemon)
     clone_image(daemon)
@@ -395,8 +415,7 @@ def test_the_manuals_page(daemon, tmp_path):
     ranges = json.loads(page.run("What has changed").partition("\n")[2])["ranges"]
     assert ranges == [{"offset": 2 * MIB, "length": MIB}]
 
-    assert '"kind": "stream"' in page.run("Streaming", 0)
-    assert "no volume of" in await_end(daemon, int(page.variables["job"]))["note"]
+    assert "no volume of an open store needs" in page.run("Streaming", 0)
     page.run("Streaming", 1)
     assert contents(daemon, "pool/vm3") == data.ljust(4 * MIB, b"\0")
 

@@ -156,6 +156,7 @@ COMMANDS = [
         VOLUME,
         JOB_RATE,
         show=as_json,
+        begins_job=True,
     ),
     Command(
         "bdev_lvol_start_shallow_copy",
