@@ -120,3 +120,19 @@ with attach_blk('/run/penstock/vm') as disk: disk.write(512, b'packaged' * 64)"
     full = guest.run("penstock-rpc volume_backup /run/private pool/vm --full", check=False)
     assert (full.status, "No space left on device" in full.output) == (1, True)
     assert guest.output("find /run/private -name '*.qcow2*' | wc -l") == "1"
+
+    # A new installation has the guard rails.
+    delete = "penstock-rpc -r 100 bdev_uring_delete Disk"
+    assert "refused by --protect" in guest.run(delete, check=False).output
+
+    # An earlier release left no such file, and an upgrade makes none.
+    guest.run(f"""
+        rm /etc/default/penstock
+        mv {STATE}/state.json /run
+        inside() {{ nsenter --all --root -t $(pidof systemd) "$@"; }}
+        inside dpkg --admindir=/run/dpkg --install {products}/penstock.deb 2> /dev/null
+        mv /run/state.json {STATE}
+        inside systemctl restart penstock
+        [ ! -e /etc/default/penstock ]
+        {delete}
+    """)
