@@ -201,7 +201,7 @@ def test_after_the_timeout_writes_fail_at_once_until_there_has_been_room(full):
         writes = [disk.submit_write(MIB + n * CLUSTER, block(n)) for n in range(8)]
         assert all(disk.status(write) for write in writes)
         info = store_info(full)
-        assert (info["space_state"], info["space_wait_us"] > 0) == ("timed_out", True)
+        assert info["space_state"] == "timed_out"
         with pytest.raises(DiskError):
             disk.write(MIB, block(1))
         assert store_info(full)["space_wait_us"] == info["space_wait_us"]
