@@ -69,11 +69,12 @@ const char *shape_ancestor_name(const char *name)
 
 static void set_ancestor(struct bdev_settings *settings, const struct bdev_ancestor *ancestor)
 {
-	AUTO_FREE char *old_name = (char *)settings->ancestor.name;
+	char *old_name = (char *)settings->ancestor.name;
 
 	settings->ancestor = *ancestor;
 	if (ancestor->name)
 		settings->ancestor.name = string_copy(ancestor->name);
+	free(old_name);
 }
 
 void shape_forget_ancestor(const char *name)

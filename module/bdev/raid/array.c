@@ -169,10 +169,11 @@ int array_disk_register_wait(struct array_disk *disk, struct error *err)
 
 void array_disk_discard_wait(struct array_disk *disk)
 {
-	AUTO_FREE char *name = disk->bdev.name;
+	char *name = disk->bdev.name;
 
 	ref_retire(&disk->bdev.ref);
 	disk->bdev.ops->destroy_wait(&disk->bdev);
+	free(name);
 }
 
 void array_disk_free(struct array_disk *disk)
