@@ -121,12 +121,13 @@ static void use_up(struct socket_queue *socket, size_t bytes)
 
 	socket->unsent_bytes -= bytes;
 	list_for_each_safe(message, &socket->unsent, link) {
-		for (unsigned i = 0; i < ARRAY_SIZE(message->parts) && bytes; i++) {
+		for (unsigned i = 0; i < ARRAY_SIZE(message->parts); i++) {
 			struct iovec *part = &message->parts[i];
 			size_t count = MIN(part->iov_len, bytes);
 
-			*part = (struct iovec){(char *)part->iov_base + count,
-					       part->iov_len - count};
+			if (count)
+				part->iov_base = (char *)part->iov_base + count;
+			part->iov_len -= count;
 			bytes -= count;
 		}
 		if (length_of(message))

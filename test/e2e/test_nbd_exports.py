@@ -166,3 +166,19 @@ def test_a_rate_limit_holds_up_no_deletion(daemon):
         wait_until(lambda: queues()[0]["depth"], "a request to wait")
         daemon.rpc("nbd_delete_export", name="e")
         assert client.is_dropped()
+
+
+def test_a_connection_follows_its_disk_through_a_move(start_daemon):
+    daemon = start_daemon(*STATE_FILE)
+    export(daemon, create_bdev(daemon, "uring"), writable=True)
+    create_bdev(daemon, "uring", "New")
+    with Client(daemon).go() as client:
+        client.write(0, b"before")
+        daemon.rpc("bdev_move", src_name=BDEV, dst_name="New")
+        wait_until(lambda: daemon.rpc("bdev_get_jobs")[0]["state"] == "done", "the move")
+        client.write(6, b", after")
+        client.flush()
+    assert image_path(daemon, "New").read_bytes()[:13] == b"before, after"
+    crash(daemon)
+    with Client(daemon).go() as client:
+        assert (export_info(daemon)["bdev_name"], client.read(0, 13)) == ("New", b"before, after")

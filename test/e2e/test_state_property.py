@@ -16,6 +16,7 @@ from harness.blk import attach_blk
 from harness.daemon import RpcError
 from harness.disk import DiskError
 from harness.memory import MIB
+from harness.nbd import SOCKET, Client, NbdError
 from harness.nvme_host import Host, address_of
 from harness.raid import arrays
 from harness.scsi import ScsiDisk, attach_scsi
@@ -25,6 +26,7 @@ from harness.wait import wait_until
 RESTARTS_PER_SEED = 10
 SEEDS = int(os.environ.get("PENSTOCK_RESTARTS", "80")) // RESTARTS_PER_SEED
 CALLS_PER_RESTART = 30
+NBD_CALLS_PER_RESTART = 3
 
 # Few names, so that they collide and pass from one object to another.
 NAMES = ["a", "b", "c", "d", "ap0", "EE_b"]
@@ -199,6 +201,25 @@ class Operator:
         )
         self.call(f"nvmf_{method}", nqn=nqn, **params)
 
+    def change_nbd(self, chance):
+        """It has random numbers of its own, and takes what the other calls have left."""
+        name, bdevs = chance.choice("ef"), self.bdevs()
+        snapshots = [
+            b["name"] for b in bdevs if b["driver_specific"].get("lvol", {}).get("snapshot")
+        ]
+        export = {"name": name, "socket": SOCKET, "writable": chance.random() < 0.5}
+        export["bdev_name"] = chance.choice([bdev["name"] for bdev in bdevs] or NAMES)
+        if snapshots and not export["writable"]:
+            export |= {key: chance.choice(snapshots) for key in ("bdev_name", "changed_since")}
+        method, params = chance.choice(
+            [
+                *3 * [("nbd_create_export", export)],
+                ("nbd_delete_export", {"name": name}),
+                ("queue_set_polling", {"ctrlr": f"nbd:{name}", "poll_us": chance.choice([0, 9])}),
+            ]
+        )
+        self.call(method, **params)
+
     def act(self):
         actions = {
             self.make_file: 3,
@@ -242,6 +263,7 @@ def set_up_of(daemon):
         "bdev_get_bdevs",
         "vhost_get_controllers",
         "nvmf_get_subsystems",
+        "nbd_get_exports",
         "bdev_lvol_get_lvols",
     )
     set_up = {query: unordered(without(daemon.rpc(query), *passing)) for query in queries}
@@ -258,6 +280,10 @@ def wait_for_no_guest(daemon):
     wait_until(
         lambda: not any(each["sessions"] for each in daemon.rpc("vhost_get_controllers")),
         "the front ends to leave",
+    )
+    wait_until(
+        lambda: not any(each["connections"] for each in daemon.rpc("nbd_get_exports")),
+        "the NBD clients to leave",
     )
 
 
@@ -279,6 +305,10 @@ def served_disks(daemon):
                 for target in details["scsi"]:
                     number = target["scsi_dev_num"]
                     yield (name, number), *accessors(ScsiDisk(first.front_end, number))
+    for export in daemon.rpc("nbd_get_exports"):
+        if export["state"] == "serving":
+            with Client(daemon).go(export["name"]) as client:
+                yield ("nbd", export["name"]), *accessors(client)
     for subsystem in daemon.rpc("nvmf_get_subsystems"):
         for address in subsystem["listen_addresses"] if subsystem["namespaces"] else []:
             with Host(Path(address["traddr"], "cntrl")) as host:
@@ -302,13 +332,16 @@ def bytes_served(daemon):
 def test_a_restart_changes_nothing(start_daemon, seed):
     daemon = start_daemon(*STATE_FILE)
     operator, disks_served = Operator(daemon, seed), 0
+    nbd_chance = random.Random(seed)
     for turn in range(RESTARTS_PER_SEED):
         for _ in range(CALLS_PER_RESTART):
             operator.act()
-        for _, _, write in served_disks(daemon):
-            with suppress(DiskError):
+        for _ in range(NBD_CALLS_PER_RESTART):
+            operator.change_nbd(nbd_chance)
+        for label, _, write in served_disks(daemon):
+            with suppress(DiskError, NbdError):
                 if write:
-                    write(operator.random.randbytes(512))
+                    write((nbd_chance if label[0] == "nbd" else operator.random).randbytes(512))
         served, set_up = bytes_served(daemon), set_up_of(daemon)
         saved = unordered(without(saved_calls(daemon), "session"))
         print("restart")
