@@ -84,7 +84,7 @@ class Section:
         self.grids.append(Grid())
         return self.grids[-1]
 
-    def rates(self, grid: Grid, axis: str) -> None:
+    def rates(self, grid: Grid, axis: str, unit: str = "IOPS") -> None:
         """Each column's IOPS, and the first's over each of the others'."""
         first, *others = grid.columns
         rows = [
@@ -95,7 +95,7 @@ class Section:
             ]
             for row in grid.rows
         ]
-        head = [axis, f"{first}, IOPS", *others, *(f"Against {other}" for other in others)]
+        head = [axis, f"{first}, {unit}", *others, *(f"Against {other}" for other in others)]
         self.blocks.append(table(head, rows))
 
     def row_ratios(self, grid: Grid, pairs: dict[str, tuple[str, str]]) -> None:

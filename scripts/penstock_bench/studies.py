@@ -12,6 +12,7 @@ from . import sharing
 from .driver_cost import driver_cost
 from .loads import Bdevperf, Fio, Perf
 from .model import MIB, Bench, Contender, Layout, Load, cores_text, is_pci_address
+from .nbd import nbdcopy
 from .race import Entry, Field
 from .raid import raid1
 from .report import Section
@@ -213,7 +214,8 @@ STUDIES: dict[str, tuple[str, Callable[[Field, Section], None]]] = {
     "in-process": ("The block layer alone", in_process),
     "file": ("A file", file),
     "nvme-driver": ("The NVMe driver", driver_cost),
+    "nbd": ("NBD", nbdcopy),
 }
-# The one that is left out boots a guest.
-USUAL = [name for name in STUDIES if name != "nvme-driver"]
+# Those that are left out boot a guest, or need other servers.
+USUAL = [name for name in STUDIES if name not in ("nvme-driver", "nbd")]
 GROUPS = {"vhost": [name for name in USUAL if name not in ("nvme", "in-process", "file")]}

@@ -65,6 +65,13 @@ def test_every_study_fills_its_place_in_the_manual(tmp_path):
 
 
 @pytest.mark.slow
+def test_nbdcopy_is_measured_against_every_server(tmp_path):
+    bench(tmp_path, "--study=nbd", "--disk-mib=1")
+    rows = [row for row in (tmp_path / "page.md").read_text().splitlines() if "×" in row]
+    assert [row.count("×") for row in rows] == [2] * 5
+
+
+@pytest.mark.slow
 def test_a_drive_is_handed_from_target_to_target(tmp_path):
     drive = tmp_path / "drive"
     with drive.open("wb") as file:

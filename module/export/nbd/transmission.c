@@ -12,8 +12,11 @@
 #define BATCH 32
 #define BUFFER_ALIGNMENT 4096
 
-/* Buffers hold no more than this, unless one request alone needs more. */
-#define WINDOW_BYTES (8 * MiB)
+/*
+ * Buffers hold this much, or else two requests, so that the disk and the socket are both kept busy.
+ * More would only push data out of the processor's cache.
+ */
+#define WINDOW_BYTES (2 * MiB)
 
 /* Data that is read much sooner than it can be sent has left the cache by then. */
 #define BACKLOG_BYTES SOCKET_QUEUE_TURN_BYTES
@@ -63,7 +66,7 @@ static bool take_buffer(struct nbd_connection *connection, struct nbd_request *r
 	uint8_t *start = connection->area;
 	struct nbd_request *other;
 
-	if (connection->buffered_bytes && connection->buffered_bytes + length > WINDOW_BYTES)
+	if (length && connection->buffered_bytes + length > MAX(WINDOW_BYTES, 2 * length))
 		return false;
 	list_for_each(other, &connection->buffers, buffer_link) {
 		if (start + length <= (uint8_t *)other->buffer.iov_base)
