@@ -2,7 +2,7 @@
 #include <penstock/rpc.h>
 
 struct list_args {
-	const char *nbd_device, *key_name;
+	const char *key_name;
 	json_t *ublk_id;
 };
 
@@ -10,7 +10,7 @@ static int list_nothing(const void *data, json_t **result, struct error *err)
 {
 	const struct list_args *args = data;
 
-	if (args->nbd_device || args->key_name || args->ublk_id)
+	if (args->key_name || args->ublk_id)
 		return error_set(err, -ENODEV, "No such device: Penstock has none of that kind");
 	*result = json_array();
 	return 0;
@@ -25,6 +25,4 @@ EMPTY_LIST(accel_get_module_info, "acceleration modules");
 EMPTY_LIST(bdev_nvme_get_discovery_info, "connections to discovery services");
 EMPTY_LIST(iobuf_get_stats, "the users of shared pools of buffers");
 EMPTY_LIST(keyring_get_keys, "the keys in the keyring");
-EMPTY_LIST(nbd_get_disks, "the kernel's NBD devices that the daemon has set up",
-	   RPC_OPTIONAL(nbd_device, "Only this one"));
 EMPTY_LIST(ublk_get_disks, "ublk devices", RPC_OPTIONAL(ublk_id, "Only this one"));

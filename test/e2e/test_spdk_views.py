@@ -115,7 +115,7 @@ def test_an_nvme_bdev_has_one_path(daemon, start_daemon):
 
 
 def test_what_we_never_have_is_an_empty_list(daemon):
-    for method in ("accel_crypto_keys_get", "iobuf_get_stats", "keyring_get_keys", "nbd_get_disks"):
+    for method in ("accel_crypto_keys_get", "iobuf_get_stats", "keyring_get_keys"):
         assert daemon.rpc(method) == []
     with pytest.raises(RpcError, match="No such device"):
         daemon.rpc("ublk_get_disks", ublk_id=0)

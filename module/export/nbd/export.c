@@ -5,12 +5,20 @@
 
 static struct condition export_gone;
 
+const char *nbd_export_state(const struct queue_group *group)
+{
+	const struct bdev_export *disk = container_of(group, struct nbd_export, group)->disk;
+
+	return disk && disk->desc ? "serving" : "disk_missing";
+}
+
 void nbd_export_init_wait(struct nbd_export *export, const char *name, struct list *list)
 {
 	export->name = string_copy(name);
 	export->label = string_printf("nbd:%s", name);
 	queue_group_init(&export->group, export->label, NULL, NULL);
 	export->group.config = &export->config;
+	export->group.state = nbd_export_state;
 	list_init(&export->connections);
 	list_append(list, &export->link);
 	ref_lock_wait(&export->ref);

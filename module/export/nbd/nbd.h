@@ -48,6 +48,8 @@ int nbd_export_open_wait(struct nbd_export *export, struct bdev_export_options o
 /* Its caller has retired it, and frees it afterwards. */
 void nbd_export_destroy_wait(struct nbd_export *export);
 
+const char *nbd_export_state(const struct queue_group *group);
+
 /* One that is not going. */
 struct nbd_export *nbd_export_find(const struct list *list, const char *name);
 
@@ -97,3 +99,4 @@ int nbd_handshake_wait(int fd, const struct nbd_catalog *catalog,
 
 /* server.c and device.c */
 void nbd_servers_shutdown_wait(void);
+void nbd_devices_shutdown_wait(void);

@@ -351,10 +351,10 @@ static json_t *describe(const struct nbd_export *export)
 	json_t *object = params_of(export), *missing = json_array();
 
 	bdev_export_describe_missing(export->disk, NULL, missing);
-	json_object_update_new(object, json_pack("{ss so si}", "state",
-						 export->disk->desc ? "serving" : "disk_missing",
-						 "missing_disks", missing, "connections",
-						 nbd_connection_count(export)));
+	json_object_update_new(object,
+			       json_pack("{ss so si}", "state", nbd_export_state(&export->group),
+					 "missing_disks", missing, "connections",
+					 nbd_connection_count(export)));
 	return object;
 }
 
@@ -375,5 +375,3 @@ static int get_exports(const void *data, json_t **result, struct error *err)
 RPC_METHOD(nbd_get_exports, get_exports, struct name_args, RPC_RUNTIME,
 	   "Lists the NBD exports, each with its parameters, `state` and number of `connections`.",
 	   RPC_OPTIONAL(name, "Only this export"));
-
-RPC_SUBSYSTEM(nbd, .depends_on = {"bdev"}, .shutdown_wait = nbd_servers_shutdown_wait);

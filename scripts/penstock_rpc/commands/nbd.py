@@ -1,6 +1,6 @@
 """NBD exports on UNIX sockets, and bdevs as the kernel's /dev/nbdN."""
 
-from penstock_rpc.table import Command, arg, as_json, flag, force, opt
+from penstock_rpc.table import Command, arg, as_json, as_text, flag, force, opt
 
 EXPORT = arg("name", "the export's name, which clients ask for")
 BDEV = arg("bdev_name", "the bdev")
@@ -21,6 +21,26 @@ COMMANDS = [
         "nbd_get_exports",
         "List the NBD exports.",
         opt("-n --name", "only this export"),
+        show=as_json,
+    ),
+    Command(
+        "nbd_start_disk",
+        "Attach a bdev to one of the kernel's NBD devices.",
+        BDEV,
+        arg("nbd_device", "such as /dev/nbd0 (default: the first that is free)", optional=True),
+        force("even as a second writer"),
+        show=as_text,
+    ),
+    Command(
+        "nbd_stop_disk",
+        "Detach a bdev from one of the kernel's NBD devices.",
+        arg("nbd_device", "the device's path"),
+        force("even while it is mounted"),
+    ),
+    Command(
+        "nbd_get_disks",
+        "List the kernel's NBD devices that have a bdev.",
+        opt("-n --nbd-device", "only this device"),
         show=as_json,
     ),
 ]

@@ -34,6 +34,5 @@ COMMANDS = [
     view("bdev_nvme_get_discovery_info", f"List discovery services, {NONE}"),
     view("iobuf_get_stats", f"List the users of buffer pools, {NONE}"),
     view("keyring_get_keys", f"List the keyring's keys, {NONE}"),
-    view("nbd_get_disks", f"List kernel NBD devices, {NONE}", opt("-n --nbd-device", ONLY)),
     view("ublk_get_disks", f"List ublk devices, {NONE}", opt("-n --ublk-id", ONLY, int)),
 ]
