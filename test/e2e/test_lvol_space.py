@@ -174,6 +174,22 @@ def test_a_guest_on_filters_waits_too(full):
         grow(full)
 
 
+@pytest.mark.parametrize("level", ["raid0", "raid1"])
+def test_a_guest_on_an_array_waits_for_the_legs_that_it_cannot_do_without(daemon, level):
+    make_store(daemon)
+    set_timeout(daemon, FOR_EVER_S)
+    legs = [create_volume(daemon, name, 16) for name in "ab"]
+    stripes = {"strip_size_kb": 64} if level == "raid0" else {}
+    daemon.rpc("bdev_raid_create", name="array", raid_level=level, base_bdevs=legs, **stripes)
+    with attach_blk(serve_blk(daemon, "array")) as disk:
+        disk.write(0, b"o" * (OWNED * CLUSTER))
+        take_the_rest(daemon)
+        with waiting(daemon, disk):
+            grow(daemon)
+    (array,) = daemon.rpc("bdev_raid_get_bdevs", category="all")
+    assert array["health"] == ("ok" if level == "raid0" else "degraded")
+
+
 def test_a_job_fails_at_once_and_starts_no_wait(full):
     with attach_blk(serve_blk(full, create_bdev(full, name="source", size=MIB))) as disk:
         disk.write(0, b"s" * MIB)
