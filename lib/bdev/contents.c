@@ -137,7 +137,7 @@ static int look_wait(struct bdev_desc *desc, enum bdev_data data, struct sample 
 	int rc = read_wait(desc, ends, 0, length)
 			 ?: read_wait(desc, ends + length, sample->size - length, length);
 
-	if (rc < 0 || (!ends[0] && !memcmp(ends, ends + 1, 2 * length - 1)))
+	if (rc < 0 || bytes_are_zero(ends, 2 * length))
 		return rc;
 	if ((rc = blocking_call_wait(identify, sample)) < 0 || *sample->found)
 		return rc;

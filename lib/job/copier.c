@@ -135,7 +135,7 @@ static bool grain_is_zero(const struct chunk *chunk, uint64_t at)
 	const char *grain = chunk->buffer + at;
 	uint64_t length = MIN(chunk->copier->options.grain, chunk->length - at);
 
-	return !grain[0] && !memcmp(grain, grain + 1, length - 1);
+	return bytes_are_zero(grain, length);
 }
 
 /* Writes the next run of data, or of zeros. */
