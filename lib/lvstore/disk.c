@@ -201,7 +201,7 @@ int disk_check_not_image(const struct lvol *volume, struct error *err)
 		if (uuid_compare(disk->volume->state.image_uuid, volume->state.uuid) == 0)
 			return error_set(
 				err, -EBUSY,
-				"volume %s is the image of %s/%s; inflate or delete that first",
+				"volume %s is the external snapshot of %s/%s; inflate or delete that first",
 				volume->state.name, disk->volume->store->super.name,
 				disk->volume->state.name);
 	return 0;
@@ -299,8 +299,8 @@ int disk_open_spare_image_wait(struct lvol *volume, const struct volume_record *
 	struct bdev *image = find_image(state->image_uuid, uuid);
 
 	if (!image)
-		return error_set(err, -ENODEV, "it waits for its image, the bdev with UUID %s",
-				 uuid);
+		return error_set(err, -ENODEV,
+				 "it waits for its external snapshot, the bdev with UUID %s", uuid);
 
 	int rc =
 		disk_check_image(volume->store, image, state_image_size(volume->store, state), err);

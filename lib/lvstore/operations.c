@@ -446,10 +446,11 @@ static int make_independent_wait(struct lvol *volume, uint32_t flags, struct job
 
 	if (rc == 0 && (shared_too || volume->state.image_clusters)) {
 		if (!lvol_bdev(volume))
-			return volume_refuse(volume, err, -ENODEV,
-					     volume->state.image_clusters
-						     ? "lacks its image; create that bdev first"
-						     : "has no bdev; the log says why");
+			return volume_refuse(
+				volume, err, -ENODEV,
+				volume->state.image_clusters
+					? "lacks its external snapshot; create that bdev first"
+					: "has no bdev; the log says why");
 		rc = copy_in_unlocked_wait(volume, shared_too, job, err);
 	}
 	if (rc < 0)

@@ -286,7 +286,7 @@ def test_a_clone_of_an_image(daemon, method):
     daemon.restart()
     open_base(daemon)
     assert volumes(daemon)["c"]["is_degraded"]
-    refused(daemon, "inflate", INVALID, "lacks its image", name="lvs/c")
+    refused(daemon, "inflate", INVALID, "lacks its external snapshot", name="lvs/c")
     daemon.rpc("bdev_uring_create", **golden)
     assert contents(daemon, "s") == expected
     if method == "decouple_parent":

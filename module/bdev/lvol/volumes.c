@@ -162,7 +162,9 @@ static int clone_bdev_wait(const void *data, json_t **result, struct error *err)
 RPC_METHOD(
 	bdev_lvol_clone_bdev, clone_bdev_wait, struct clone_args, RPC_RUNTIME,
 	"Creates a thin volume with the contents of a bdev outside the store, and returns its UUID.",
-	RPC_REQUIRED(bdev, "The image, which must keep its UUID and its contents from now on"),
+	RPC_REQUIRED(
+		bdev,
+		"The external snapshot, which must keep its UUID and its contents from now on"),
 	RPC_REQUIRED(lvs_name, "The store's name"), RPC_REQUIRED(clone_name, "The clone's name"));
 
 /* Changes. */
@@ -240,9 +242,10 @@ static int decouple_wait(const void *data, json_t **result, struct error *err)
 	return run_job_wait("decouple", lvol_decouple_wait, data, result, err);
 }
 
-RPC_METHOD(bdev_lvol_decouple_parent, decouple_wait, struct volume_args, RPC_RUNTIME | RPC_CHANGES,
-	   "Makes a volume independent of its parent, or of its image, as a job. It stays thin.",
-	   RPC_REQUIRED(name, VOLUME_HELP), JOB_RATE_PARAM);
+RPC_METHOD(
+	bdev_lvol_decouple_parent, decouple_wait, struct volume_args, RPC_RUNTIME | RPC_CHANGES,
+	"Makes a volume independent of its parent, or of its external snapshot, as a job. It stays thin.",
+	RPC_REQUIRED(name, VOLUME_HELP), JOB_RATE_PARAM);
 
 static int resize_wait(const void *data, json_t **result, struct error *err)
 {
@@ -358,7 +361,7 @@ static int list_wait(const void *data, json_t **result, struct error *err)
 }
 
 RPC_METHOD(bdev_lvol_get_lvols, list_wait, struct list_args, RPC_RUNTIME | RPC_LISTS,
-	   "Lists volumes and their usage, also those whose image is missing.",
+	   "Lists volumes and their usage, also those whose external snapshot is missing.",
 	   RPC_OPTIONAL(lvs_uuid, "Only those of the store with this UUID"),
 	   RPC_OPTIONAL(lvs_name, "Or of the store with this name"));
 

@@ -122,7 +122,7 @@ COMMANDS = [
     Command(
         "bdev_lvol_clone_bdev",
         "Create a thin volume with the contents of a bdev outside the store.",
-        arg("bdev", "the image"),
+        arg("bdev", "the external snapshot"),
         arg("lvs_name", "the store's name"),
         CLONE_NAME,
         show=as_text,
