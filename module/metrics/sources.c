@@ -73,7 +73,7 @@ static const struct metric_table mirror_table = {{{"bdev", "name"}}, METRICS(
 )};
 
 static const struct metric_table leg_table = {
-	{{"bdev", "mirror"}, {"number", "place"}, {"leg", "name"}}, METRICS(
+	{{"bdev", "mirror"}, {"number", "place"}, {"leg", "missing_name"}}, METRICS(
 	{"mirror_leg_state", "The state of one of a mirror's copies.", WORD(state, "state")},
 	{"mirror_leg_errors_total", "Requests that failed on that copy.",
 	 {OP(read, "read_errors"), OP(write, "write_errors")}}
@@ -189,7 +189,11 @@ static void write_stores_wait(FILE *out, const json_t *stores)
 static void write_mirrors_wait(FILE *out, const json_t *mirrors)
 {
 	json_auto_t *legs = parts_of(mirrors, "base_bdevs_list", "name", "mirror");
+	json_t *leg;
+	size_t i;
 
+	json_array_foreach(legs, i, leg)
+		copy_field(leg, "missing_name", leg, "name");
 	metrics_write_table_wait(out, &mirror_table, mirrors);
 	metrics_write_table_wait(out, &leg_table, legs);
 }

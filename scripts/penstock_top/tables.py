@@ -176,10 +176,12 @@ def _store(store: Params) -> Row:
     return Row([printable(store["name"]), state, *bar(used), *sizes], used, state not in UNTROUBLED)
 
 
+def _leg(leg: Params) -> str:
+    name = leg["name"] or leg.get("missing_name") or "-"
+    return f"{printable(name)} {leg['state'].replace('_', ' ')}"
+
+
 def _mirror(mirror: Params) -> Row:
-    legs = ", ".join(
-        f"{printable(leg['name'] or '-')} {leg['state'].replace('_', ' ')}"
-        for leg in mirror["base_bdevs_list"]
-    )
+    legs = ", ".join(map(_leg, mirror["base_bdevs_list"]))
     state = mirror["health"]
     return Row([printable(mirror["name"]), state, legs], 0, state not in UNTROUBLED)

@@ -149,6 +149,37 @@ def test_a_wait_for_a_limit_counts_while_it_lasts_and_for_the_disks_above(daemon
         assert iostat(daemon, f"{BDEV}p0")["limit_wait_ticks"] == 0
 
 
+def test_a_full_store_and_the_writes_that_wait_for_it(daemon, scrape):
+    create_store(daemon, "malloc")
+    daemon.rpc("bdev_lvol_set_space_timeout", lvs_name="lvs", timeout_sec=600)
+    volume = create_volume(daemon, "a", 4)
+    hog = create_volume(daemon, "hog", store_info(daemon)["free_clusters"], thin=False)
+    waited = f'bdev_wait_seconds_total{{bdev="{volume}",cause="space"}}'
+    with attach_blk(serve_blk(daemon, volume)) as disk:
+        write = disk.submit_write(0, b"x" * 512)
+        wait_until(lambda: 'store_state{store="lvs",state="waiting"}' in scrape(), "the state")
+        wait_until(lambda: scrape()['store_warning_percent{store="lvs"}'] == 95, "the warning")
+        earlier = wait_until(lambda: scrape()[waited], "the wait to count")
+        wait_until(lambda: scrape()[waited] > earlier, "the wait to grow")
+        daemon.rpc("bdev_lvol_delete", name=hog)
+        disk.result(write)
+    assert scrape()[waited] == scrape()[waited]
+    wait_until(lambda: 'store_state{store="lvs",state="ok"}' in scrape(), "the state to pass")
+
+
+def test_a_mirror_that_loses_a_leg(daemon, scrape):
+    legs = [create_bdev(daemon, name=name) for name in "ab"]
+    daemon.rpc("bdev_raid_create", name="m", raid_level="raid1", base_bdevs=legs, superblock=True)
+    wait_until(lambda: 'mirror_state{bdev="m",state="ok"}' in scrape(), "the first copy")
+    daemon.rpc("bdev_malloc_delete", name="b")
+    wait_until(lambda: 'mirror_state{bdev="m",state="degraded"}' in scrape(), "the loss to show")
+    assert {
+        'mirror_leg_state{bdev="m",number="0",leg="a",state="in_sync"}',
+        'mirror_leg_state{bdev="m",number="1",leg="b",state="missing"}',
+        'mirror_leg_errors_total{bdev="m",number="0",leg="a",op="read"}',
+    } <= scrape().keys()
+
+
 def test_histograms_and_jobs(daemon):
     port = daemon.rpc("metrics_start", port=0)["port"]
     slow = delay(daemon, create_bdev(daemon), 3000, 0)

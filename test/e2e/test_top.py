@@ -12,7 +12,7 @@ import pytest
 from harness.blk import attach_blk
 from harness.daemon import ROOT
 from harness.load import Load
-from harness.lvol import create_store, create_volume
+from harness.lvol import create_store, create_volume, store_info
 from harness.serving import create_bdev, serve_blk
 from harness.survival import delay
 from harness.wait import wait_until
@@ -91,7 +91,10 @@ def test_in_a_pipe_it_prints_once_with_no_control_characters(daemon):
 @pytest.mark.slow
 def test_it_tells_why_each_guest_is_slow(daemon):
     create_store(daemon, "malloc")
-    disks = {name: create_volume(daemon, name, 2) for name in ("well", "limited", "gone", "off")}
+    volumes = ("well", "limited", "cramped", "gone", "off")
+    disks = {name: create_volume(daemon, name, 2) for name in volumes}
+    create_volume(daemon, "hog", store_info(daemon)["free_clusters"], thin=False)
+    daemon.rpc("bdev_lvol_set_space_timeout", lvs_name="lvs", timeout_sec=600)
     disks["slow"] = delay(daemon, create_bdev(daemon, name="Old"), 30_000, 30_000)
     for name in ("hung", "failing"):
         disks[name] = f"EE_{create_bdev(daemon, name=name)}"
@@ -101,6 +104,7 @@ def test_it_tells_why_each_guest_is_slow(daemon):
         "well": "ok",
         "limited": "throttled",
         "slow": "slow disk",
+        "cramped": "no space",
         "hung": "no answer",
         "failing": "errors",
         "gone": "disk missing",
@@ -115,6 +119,8 @@ def test_it_tells_why_each_guest_is_slow(daemon):
             daemon.rpc("bdev_error_inject_error", name=disks[name], **error)
         stack.callback(daemon.rpc, "bdev_error_resume_pending", name=disks["hung"])
         guests["hung"].submit_read(0, 512)
+        guests["cramped"].submit_write(0, b"x" * 512)
+        wait_until(lambda: store_info(daemon)["space_state"] == "waiting", "the write to wait")
 
         def tells_them_apart():
             command = [*TOP, "-s", str(daemon.rpc_socket), "--once", "-d", "0.3"]
@@ -128,7 +134,7 @@ def test_it_tells_why_each_guest_is_slow(daemon):
                         guest.status(request)
                 print(screen := top.stdout.read())
             assert re.search(r"^well .* lvs/well ", screen, re.MULTILINE)
-            assert re.search(r"^lvs +ok +0% ", screen, re.MULTILINE)
+            assert re.search(r"^lvs +full +100% ", screen, re.MULTILINE)
             rows = screen.partition("\nGUEST ")[2].splitlines()[1:]
             states = {row.split()[0]: row.split(maxsplit=1)[1] for row in rows}
             return all(states[name].startswith(state) for name, state in expected.items())
