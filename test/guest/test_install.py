@@ -1,6 +1,7 @@
 """Installing from a fresh copy of the sources, which is gone before anything is run."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -12,6 +13,7 @@ from guest.rig.cache import output_of
 from harness import daemon as daemon_module
 from harness.blk import attach_blk
 from harness.daemon import ROOT
+from harness.links import broken_links
 from harness.load import Load
 
 # By name, since a checkout may also hold its user's disk images.
@@ -70,6 +72,17 @@ def test_the_manual_page_formats_cleanly_and_has_the_flags(products):
     assert "--socket-mode MODE" in done.stdout
 
 
+def test_the_installed_pages_fit_what_is_installed(products, tmp_path):
+    output_of("dpkg-deb", "--extract", products / "penstock.deb", tmp_path)
+    for prefix in (products / "prefix", tmp_path / "usr"):
+        pages = list((prefix / "share/doc/penstock").glob("*.md"))
+        assert broken_links(pages) == []
+        lines = [line for page in pages for line in page.read_text().splitlines()]
+        in_checkout = re.compile(r"scripts/(rpc|top)\.py|(?<!/)build/bin/|\brpc\.py [a-z]+_")
+        assert [line for line in lines if in_checkout.search(line) and "checkout" not in line] == []
+        assert "PenstockDown" in (prefix / "share/penstock/alerts.yml").read_text()
+
+
 def test_the_package_installs_and_systemd_runs_it_unprivileged(products, boot):
     """In a guest, whose changes to the root file system stay in its memory."""
     guest = boot()
@@ -79,6 +92,7 @@ def test_the_package_installs_and_systemd_runs_it_unprivileged(products, boot):
         dpkg --admindir=/run/dpkg --install {products}/penstock.deb 2>&1 | grep -v 'files list file'
         mkdir /etc/systemd/system/penstock.service.d && cd $_
         printf '[Unit]\\nDefaultDependencies=no\\n' > alone.conf
+        printf '[Unit]\\nWants=%s\\nAfter=%s\\n' systemd-journald.service{{,}} > logged.conf
     """)
     guest.start("""
         container=test SYSTEMD_GENERATOR_PATH=/none exec unshare --pid --fork --mount-proc \\
@@ -92,6 +106,12 @@ def test_the_package_installs_and_systemd_runs_it_unprivileged(products, boot):
             penstock-rpc
     """)
     assert guest.output("stat -c '%U:%G %a' /run/penstock/vm") == "penstock:kvm 660"
+
+    assert guest.output("cat /proc/$(pidof penstock)/oom_score_adj") == "-900"
+    enter = "nsenter --all --root -t $(pidof systemd)"
+    assert guest.output(f"{enter} systemctl show penstock -P StartLimitIntervalUSec") == "0"
+    notices = f"{enter} journalctl -t penstock -p notice..notice -o cat"
+    guest.wait_until(f"{notices} | grep '^notice: penstock .* is ready'")
 
     # After a crash the service comes back by itself, with its disk.
     first = guest.output("pidof penstock")
