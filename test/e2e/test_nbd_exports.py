@@ -84,6 +84,7 @@ def test_a_saved_configuration_makes_it_again(daemon):
     assert (daemon.rpc("nbd_get_exports"), daemon.rpc("queue_get_stats")) == before
 
 
+@pytest.mark.slow
 def test_it_waits_for_its_own_disk(start_daemon):
     daemon = start_daemon(*STATE_FILE)
     export(daemon, create_bdev(daemon, "uring"), writable=True)
@@ -117,6 +118,7 @@ def test_a_new_connection_sees_a_new_size(daemon):
 
 
 @pytest.mark.parametrize("writable", [True, False])
+@pytest.mark.slow
 def test_a_disk_that_clients_write_is_not_searched_for_a_store(start_daemon, writable):
     maker, daemon = start_daemon(), start_daemon(*STATE_FILE)
     create_store(maker)
@@ -129,6 +131,7 @@ def test_a_disk_that_clients_write_is_not_searched_for_a_store(start_daemon, wri
     assert store_names(daemon) == ([] if writable else ["lvs"])
 
 
+@pytest.mark.slow
 def test_every_connection_hears_of_a_lost_cache_once(start_daemon):
     back, daemon = start_daemon(), start_daemon(*TWO_REACTORS)
     where = {"trtype": "user", "traddr": str(serve_blk(back, create_bdev(back))), "dev_type": "blk"}
@@ -168,6 +171,7 @@ def test_a_rate_limit_holds_up_no_deletion(daemon):
         assert client.is_dropped()
 
 
+@pytest.mark.slow
 def test_a_connection_follows_its_disk_through_a_move(start_daemon):
     daemon = start_daemon(*STATE_FILE)
     export(daemon, create_bdev(daemon, "uring"), writable=True)

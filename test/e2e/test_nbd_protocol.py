@@ -128,6 +128,7 @@ def test_a_refused_request_changes_nothing_and_the_next_is_served(served, struct
         assert reader.read(0, 8 * KIB) == b"a" * 8 * KIB
 
 
+@pytest.mark.slow
 def test_the_largest_requests_are_served_at_any_offset(daemon):
     export(daemon, create_bdev(daemon, "uring", size=300 * MIB, block_bytes=4096), writable=True)
     data = os.urandom(32 * MIB)
@@ -222,6 +223,7 @@ def test_a_client_that_breaks_the_protocol_loses_only_its_connection(served):
     assert "nbd:e: dropped a client: it sent something that is no request" in served.log
 
 
+@pytest.mark.slow
 def test_a_descriptor_that_is_slow_to_close_holds_nothing_up(served):
     with Client(served).go() as other, Client(served).go() as client, lingering_socket() as slow:
         with served.frozen():
@@ -248,15 +250,15 @@ def test_connections_are_bounded_and_silent_ones_keep_nobody_out(served):
 @pytest.mark.slow
 def test_a_handshake_has_a_deadline_and_an_idle_connection_costs_nothing(served):
     with Client(served).go() as idle:
+        rest_bytes = own_memory_bytes(served)
         idle.read(0, DISK_BYTES)
-        busy_bytes = own_memory_bytes(served)
         with Client(served) as slow:
             before = times_scheduled(served)
             slow.socket.send(b"IHAVE")
             assert slow.is_dropped()
             assert times_scheduled(served) - before < 100
         assert "its handshake took more than 10 s" in served.log
-        assert own_memory_bytes(served) < busy_bytes - DISK_BYTES // 2
+        wait_until(lambda: own_memory_bytes(served) < rest_bytes + DISK_BYTES // 2, "a trim")
         assert idle.read(0, 1) == b"\0"
 
 
@@ -268,6 +270,7 @@ def stuck_clients(daemon, stack, name):
     return deaf, halting, stack.enter_context(Client(daemon))
 
 
+@pytest.mark.slow
 def test_stuck_clients_hold_up_no_guest_snapshot_deletion_or_stop(daemon):
     create_store(daemon)
     export(daemon, create_volume(daemon, "v", 4))

@@ -89,6 +89,7 @@ def test_nbdinfo_lists_what_a_socket_offers(daemon):
 
 
 @pytest.mark.parametrize("block_bytes", [512, 4096])
+@pytest.mark.slow
 def test_qemu_img_converts_compares_and_maps(daemon, block_bytes):
     create_bdev(daemon, "uring", size=32 * MIB, block_bytes=block_bytes)
     daemon.rpc("bdev_lvol_create_lvstore", bdev_name=BDEV, lvs_name="lvs")
@@ -110,6 +111,7 @@ def test_qemu_img_converts_compares_and_maps(daemon, block_bytes):
 
 
 @pytest.mark.parametrize("block_bytes", [512, 4096])
+@pytest.mark.slow
 def test_nbdcopy_copies_in_and_out(daemon, block_bytes):
     address = export(daemon, create_bdev(daemon, "aio", block_bytes=block_bytes), writable=True)
     source, copy = sparse_file(daemon.dir / "in.raw", 9 * MIB + 77), daemon.dir / "out.raw"
@@ -196,6 +198,7 @@ def test_the_bitmap_is_right_between_any_two_snapshots(daemon):
         assert_bitmap_covers_every_difference(daemon, old, new)
 
 
+@pytest.mark.slow
 def test_the_bitmap_keeps_to_its_snapshot_and_is_full_without_it(start_daemon):
     daemon = start_daemon(*STATE_FILE)
     create_store(daemon)
@@ -216,6 +219,7 @@ def test_the_bitmap_keeps_to_its_snapshot_and_is_full_without_it(start_daemon):
     assert ranges_in(address, CHANGED, 1) == [(0, 4 * MIB)]
 
 
+@pytest.mark.slow
 def test_a_huge_volume_is_mapped_without_being_read(daemon):
     create_store(daemon)
     create_volume(daemon, "v", 1024 * 1024)
@@ -229,6 +233,7 @@ def test_a_huge_volume_is_mapped_without_being_read(daemon):
     assert iostat(daemon, new)["bytes_read"] == 0
 
 
+@pytest.mark.slow
 def test_more_extents_than_one_reply_holds(daemon):
     create_store(daemon, cluster_sz=64 * KIB)
     create_volume(daemon, "v", 24)

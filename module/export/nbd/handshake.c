@@ -350,7 +350,7 @@ static int send_wait(struct handshake *handshake, const void *from, size_t lengt
 
 static int greet_wait(struct handshake *handshake, struct error *err)
 {
-	uint32_t ours = NBD_FLAG_FIXED_NEWSTYLE | NBD_FLAG_NO_ZEROES, theirs;
+	uint32_t ours = NBD_FLAG_FIXED_NEWSTYLE | NBD_FLAG_NO_ZEROES, theirs = 0;
 	struct nbd_greeting greeting = {htobe64(NBD_GREETING_MAGIC), htobe64(NBD_OPTION_MAGIC),
 					htobe16(ours)};
 
@@ -365,7 +365,7 @@ static int greet_wait(struct handshake *handshake, struct error *err)
 
 static int serve_option_wait(struct handshake *handshake, struct error *err)
 {
-	struct nbd_option header;
+	struct nbd_option header = {0};
 
 	if (receive_wait(handshake, &header, sizeof(header), err))
 		return err->code;
