@@ -23,7 +23,7 @@ def test_the_methods_answer_as_spdks_do(inside):
     saved = [{"method": "nbd_start_disk", "params": disk} for disk in disks]
     assert replies == ["/dev/nbd0", "/dev/nbd1", disks, disks[1:], saved]
     assert geometry.split() == [str(32 << 20), "4096", "0", "1"]
-    assert errors == [-errno.EBUSY, *[-errno.ENODEV] * 3, True, *[-errno.ENODEV] * 3]
+    assert errors == [-errno.EBUSY, *[-errno.ENODEV] * 2, -errno.ENOENT, True, *[-errno.ENODEV] * 3]
     assert afterwards == [[], []]
 
 

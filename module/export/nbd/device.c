@@ -211,10 +211,12 @@ static char *first_free_path(struct error *err)
 
 		if (!rc && !nbd_export_find(&devices, path))
 			return string_copy(path);
-		if (rc == -ENODEV && number)
-			error_set(err, rc, "No such device: all %u NBD devices are in use", number);
-		if (rc == -ENODEV)
+		if (rc && rc != -EBUSY) {
+			error_set(
+				err, -ENODEV,
+				"No such device: no NBD device is free; stop one, or load the driver with modprobe nbd");
 			return NULL;
+		}
 	}
 }
 

@@ -26,12 +26,14 @@ int kernel_device_check_free(const char *path, struct error *err)
 {
 	struct stat file;
 
-	if (stat(path, &file) || !S_ISBLK(file.st_mode) || major(file.st_rdev) != NBD_MAJOR ||
+	if (stat(path, &file))
+		return error_set(err, -errno,
+				 "cannot attach %s: %m; load the driver with modprobe nbd", path);
+	if (!S_ISBLK(file.st_mode) || major(file.st_rdev) != NBD_MAJOR ||
 	    has_attribute(file.st_rdev, "partition"))
-		return error_set(
-			err, -ENODEV,
-			"No such device: %s is no NBD device; load the driver with modprobe nbd",
-			path);
+		return error_set(err, -ENODEV,
+				 "No such device: %s is no NBD device; name one such as /dev/nbd0",
+				 path);
 	if (has_attribute(file.st_rdev, "pid"))
 		return error_set(
 			err, -EBUSY,

@@ -13,7 +13,7 @@ struct kernel_device {
 	struct error *err;
 };
 
-/* 0 for an NBD device that nobody has attached; otherwise -EBUSY or -ENODEV. */
+/* 0 for an NBD device that nobody has attached; -EBUSY for one that is not free. */
 int kernel_device_check_free(const char *path, struct error *err);
 
 /* Whether kernel_device_run() has got as far as taking requests. This one does not block. */
