@@ -252,8 +252,11 @@ struct bdev_shape bdev_shape(const struct bdev *bdev);
 /* Whether `top` is that bdev, or forwards to it, by way of any others. */
 bool bdev_stands_on(const struct bdev *top, const struct bdev *bdev);
 
-/* Looks at the size of each device under it again. What follows its base grows with that. */
-int bdev_rescan_wait(struct bdev *bdev, struct error *err);
+/*
+ * Looks at the size of each device under it again. What follows its base grows with that, so the
+ * caller has no hold or lock on any of it, and the bdev may be gone afterwards.
+ */
+int bdev_rescan_wait(const struct bdev *bdev, struct error *err);
 
 /* Using one. */
 

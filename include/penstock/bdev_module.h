@@ -107,7 +107,7 @@ struct bdev_ops {
 	int (*activate_wait)(struct bdev *bdev, struct error *err);
 	void (*deactivate_wait)(struct bdev *bdev);
 
-	/* Resizes the held bdev to its device, where that may change without a word. */
+	/* Resizes the bdev to its device, where that may change without a word. */
 	int (*rescan_wait)(struct bdev *bdev, struct error *err);
 
 	int (*extent_wait)(struct bdev *bdev, uint64_t offset, uint64_t *length);

@@ -79,7 +79,7 @@ enum lvstore_space {
 };
 
 struct lvstore_info {
-	struct bdev *base;
+	const struct bdev *base;
 	uint32_t version, block_size, cluster_size, granule_size;
 	uint64_t total_clusters;    /* for data */
 	uint64_t free_clusters;	    /* neither used nor promised to a thick volume */

@@ -68,17 +68,30 @@ bool bdev_stands_on(const struct bdev *top, const struct bdev *bdev)
 	return distance(top, bdev) >= 0;
 }
 
-/* One that fails does not keep the others from being looked at. */
-int bdev_rescan_wait(struct bdev *bdev, struct error *err)
+static void list_devices(const struct bdev *bdev, json_t *names)
 {
+	for_each_base(base, bdev)
+		list_devices(base->bdev, names);
+	if (bdev->ops->rescan_wait)
+		json_array_append_new(names, json_string(bdev->name));
+}
+
+/*
+ * One that fails does not keep the others from being looked at. Nothing above a device is held
+ * meanwhile: whoever removes that waits for its holders, with a lock that a new size needs.
+ */
+int bdev_rescan_wait(const struct bdev *bdev, struct error *err)
+{
+	json_auto_t *names = json_array();
 	int rc = 0;
 
-	bdev_hold(bdev);
-	for_each_base(base, bdev)
-		rc = bdev_rescan_wait(base->bdev, err) ?: rc;
-	if (!bdev->ref.going && bdev->ops->rescan_wait)
-		rc = bdev->ops->rescan_wait(bdev, err) ?: rc;
-	bdev_release(bdev);
+	list_devices(bdev, names);
+	for (size_t i = 0; i < json_array_size(names); i++) {
+		struct bdev *device = bdev_find(json_string_value(json_array_get(names, i)));
+
+		if (device && device->ops->rescan_wait)
+			rc = device->ops->rescan_wait(device, err) ?: rc;
+	}
 	return rc;
 }
 

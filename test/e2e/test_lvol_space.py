@@ -382,6 +382,17 @@ def test_growing_looks_at_the_file_through_filters(daemon):
     assert store_info(daemon)["total_data_clusters"] == before + MIB // CLUSTER
 
 
+@pytest.mark.parametrize(("kind", "name"), [("delay", f"slow_{BDEV}"), ("uring", BDEV)])
+def test_the_base_can_be_deleted_while_the_store_grows(daemon, kind, name):
+    make_store(daemon, delay(daemon, create_bdev(daemon, "uring", size=BASE_BYTES), 0, 0))
+    os.truncate(image_path(daemon), 2 * BASE_BYTES)
+    _, deleted = daemon.rpcs_at_once(
+        ("bdev_lvol_grow_lvstore", {"lvs_name": "lvs"}), (f"bdev_{kind}_delete", {"name": name})
+    )
+    assert deleted["result"] is True
+    assert daemon.rpc("bdev_lvol_get_lvstores") == []
+
+
 @pytest.mark.parametrize(
     ("more", "why"), [(0, "enlarge that"), (512, "enlarge that"), (MIB + 1, "whole blocks")]
 )

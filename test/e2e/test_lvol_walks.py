@@ -1,17 +1,13 @@
 """Methods that walk large maps: they let other calls in, and pass over unwritten space."""
 
-import json
 import random
-import socket
 from pathlib import Path
 
 import pytest
 
-from harness.daemon import receive_json
 from harness.lvol import attached, clone, create_volume, open_base, snapshot, volumes, write
 from harness.memory import KIB, MIB
 from harness.serving import BDEV, create_bdev
-from harness.wait import TIMEOUT_S
 
 CLUSTER = 4 * KIB
 
@@ -23,22 +19,9 @@ def create_store(daemon, cluster_bytes=CLUSTER):
 
 def overtaken(daemon, first, second):
     """The reply to `first`, which reaches the daemon just before `second`."""
-    with socket.socket(socket.AF_UNIX) as one, socket.socket(socket.AF_UNIX) as other:
-
-        def send(connection, method, params):
-            call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
-            connection.sendall(json.dumps(call).encode())
-
-        for connection in (one, other):
-            connection.settimeout(TIMEOUT_S)
-            connection.connect(str(daemon.rpc_socket))
-            send(connection, "rpc_get_methods", {})
-            receive_json(connection)
-        with daemon.frozen():
-            send(one, *first)
-            send(other, *second)
-        assert "result" in receive_json(other)
-        return receive_json(one)
+    reply, other = daemon.rpcs_at_once(first, second)
+    assert "result" in other
+    return reply
 
 
 @pytest.mark.slow

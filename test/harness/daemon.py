@@ -12,7 +12,7 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -92,19 +92,32 @@ class Daemon:
             return False
         return True
 
+    def _connect(self, connection: socket.socket) -> None:
+        connection.settimeout(TIMEOUT_S)
+        connection.connect(str(self.rpc_socket))
+
     def rpc(self, method: str, /, **params: Any) -> Any:
         """Returns the call's result. Each call has its own connection, so threads may share it."""
-        request: dict[str, Any] = {"jsonrpc": "2.0", "id": 1, "method": method}
-        if params:
-            request["params"] = params
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(TIMEOUT_S)
-            connection.connect(str(self.rpc_socket))
-            connection.sendall(json.dumps(request).encode())
+            self._connect(connection)
+            send_call(connection, method, params)
             reply = receive_json(connection)
         if "error" in reply:
             raise RpcError(method, reply["error"]["code"], reply["error"]["message"])
         return reply["result"]
+
+    def rpcs_at_once(self, *calls: tuple[str, dict[str, Any]]) -> list[Any]:
+        """Has the calls arrive in order, each just after the last. Returns the whole replies."""
+        with ExitStack() as stack:
+            connections = [stack.enter_context(socket.socket(socket.AF_UNIX)) for _ in calls]
+            for connection in connections:
+                self._connect(connection)
+                send_call(connection, "rpc_get_methods", {})
+                receive_json(connection)
+            with self.frozen():
+                for connection, call in zip(connections, calls, strict=True):
+                    send_call(connection, *call)
+            return [receive_json(connection) for connection in connections]
 
     def wait(self) -> int:
         """Waits for the process to end, and returns its status."""
@@ -159,6 +172,13 @@ class Daemon:
             for mark in LOSS_MARK.findall(self.log):
                 Path(mark).unlink(missing_ok=True)
             shutil.rmtree(self.dir)
+
+
+def send_call(connection: socket.socket, method: str, params: dict[str, Any]) -> None:
+    request: dict[str, Any] = {"jsonrpc": "2.0", "id": 1, "method": method}
+    if params:
+        request["params"] = params
+    connection.sendall(json.dumps(request).encode())
 
 
 def receive_json(connection: socket.socket) -> Any:

@@ -184,14 +184,27 @@ struct grow_args {
 	bool must_grow;
 };
 
+/* A failure to look is left in `unseen`, since the base may have grown before. */
+static int rescan_wait(const struct grow_args *args, struct error *unseen, struct error *err)
+{
+	struct lvstore *store;
+	int rc = store_get_locked_wait(args->uuid, args->lvs_name, &store, err);
+
+	if (rc < 0)
+		return rc;
+
+	const struct bdev *base = lvstore_info(store).base;
+
+	lvstore_unlock(store);
+	bdev_rescan_wait(base, unseen);
+	return 0;
+}
+
 /* Sets `idle`, and returns 0, where there was nothing to gain. */
-static int rescan_and_grow_wait(struct lvstore *store, struct error *idle, struct error *err)
+static int fill_base_wait(struct lvstore *store, const char *advice, struct error *idle,
+			  struct error *err)
 {
 	struct lvstore_info before = lvstore_info(store);
-	struct error unseen = {.message = "enlarge that, or the device under it, first"};
-
-	bdev_rescan_wait(before.base, &unseen);
-
 	int rc = lvstore_grow_wait(store, err);
 	struct lvstore_info after = lvstore_info(store);
 
@@ -199,8 +212,7 @@ static int rescan_and_grow_wait(struct lvstore *store, struct error *idle, struc
 		error_set(idle, -ENOSPC,
 			  "volume store %s has not grown, since it fills the %" PRIu64
 			  " MiB of bdev %s already: %s",
-			  lvstore_name(store), after.base->size / MiB, after.base->name,
-			  unseen.message);
+			  lvstore_name(store), after.base->size / MiB, after.base->name, advice);
 	else if (rc == 0)
 		log_notice("volume store %s has grown from %" PRIu64 " to %" PRIu64 " clusters",
 			   lvstore_name(store), before.total_clusters, after.total_clusters);
@@ -210,14 +222,16 @@ static int rescan_and_grow_wait(struct lvstore *store, struct error *idle, struc
 static int grow_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct grow_args *args = data;
-	struct error idle = {0};
+	struct error idle = {0},
+		     unseen = {.message = "enlarge that, or the device under it, first"};
 	struct lvstore *store;
-	int rc = store_get_locked_wait(args->uuid, args->lvs_name, &store, err);
+	int rc = rescan_wait(args, &unseen, err)
+			 ?: store_get_locked_wait(args->uuid, args->lvs_name, &store, err);
 
 	(void)result;
 	if (rc < 0)
 		return rc;
-	rc = rescan_and_grow_wait(store, &idle, err);
+	rc = fill_base_wait(store, unseen.message, &idle, err);
 	lvstore_unlock(store);
 	if (idle.code && args->must_grow)
 		return error_set(err, idle.code, "%s", idle.message);
