@@ -286,17 +286,18 @@ static void unpark_wait(struct replacement *r)
 	free(r->parked_descs);
 }
 
-/* Users that heed no shape have the new bdev as it is. */
+/* Users that heed no shape have the new bdev as it is, and a writer among them all of it. */
 static void hand_over_move_wait(struct replacement *r)
 {
-	bool is_heeded = !*r->parked_descs, has_declaration = false;
+	bool is_heeded = !*r->parked_descs, has_declaration = false, is_taken = false;
 
 	for (struct bdev_desc **desc = r->parked_descs; *desc; desc++) {
 		is_heeded |= desc_heeds_shape(*desc);
+		is_taken |= !desc_heeds_shape(*desc) && access_writes((*desc)->options.access);
 		has_declaration |= (*desc)->options.is_declaration;
 	}
 	descs_exchange_rights(r->options.from, r->options.to);
-	if (is_heeded)
+	if (is_heeded && !is_taken)
 		shape_hand_over_wait(r->old, r->new, has_declaration);
 }
 

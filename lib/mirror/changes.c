@@ -45,8 +45,9 @@ static COLD int judge_failure(struct change *change)
 
 	uint32_t whole = mirror_legs(change->mirror).whole & change->legs;
 
-	for_each_leg(leg, whole) if (bdev_child_status(&children[leg])) return bdev_child_status(
-		&children[leg]);
+	for_each_leg(leg, whole)
+		if (bdev_child_status(&children[leg]))
+			return bdev_child_status(&children[leg]);
 	return whole ? 0 : -EIO;
 }
 
@@ -68,8 +69,9 @@ static void answered(struct bdev_piece *piece)
 /* Where zeros would have to be written, an unmap would cost much and free nothing. */
 static bool can_unmap(const struct mirror *mirror, uint32_t legs)
 {
-	for_each_leg(leg, legs) if (!bdev_supports(bdev_of(mirror->leg[leg].desc),
-						   BDEV_WRITE_ZEROES)) return false;
+	for_each_leg(leg, legs)
+		if (!bdev_supports(bdev_of(mirror->leg[leg].desc), BDEV_WRITE_ZEROES))
+			return false;
 	return true;
 }
 
@@ -85,8 +87,7 @@ static void send_to_legs(struct change *change)
 		finish(change, legs.whole ? 0 : -EIO);
 		return;
 	}
-	for_each_leg(leg, legs.written)
-	{
+	for_each_leg(leg, legs.written) {
 		struct bdev_io *io = bdev_child_prepare(piece, leg, mirror->leg[leg].desc);
 
 		if (op != BDEV_FLUSH)
@@ -153,11 +154,11 @@ void changes_find_stalls(void *arg)
 	const struct change *change;
 
 	list_for_each(change, &mirror->sent[reactor_index()].list, link)
-		for_each_leg(leg, change->legs) if (waits_for(change, leg) &&
-						    reactor_now() - change->piece->children[leg]
-									    .io.submitted_ticks >
-							    timeout_ticks)
-			mirror_fail_leg(mirror, leg, -ETIMEDOUT);
+		for_each_leg(leg, change->legs)
+			if (waits_for(change, leg) &&
+			    reactor_now() - change->piece->children[leg].io.submitted_ticks >
+				    timeout_ticks)
+				mirror_fail_leg(mirror, leg, -ETIMEDOUT);
 }
 
 struct parting {

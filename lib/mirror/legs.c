@@ -121,8 +121,9 @@ static bool source_is_whole(const struct copier_options *options)
 {
 	const struct mirror *mirror = ((const struct mirror_leg *)options->arg)->mirror;
 
-	for_each_leg(leg, mirror_legs(mirror).whole) if (mirror->leg[leg].desc ==
-							 options->from) return true;
+	for_each_leg(leg, mirror_legs(mirror).whole)
+		if (mirror->leg[leg].desc == options->from)
+			return true;
 	return false;
 }
 
@@ -188,7 +189,8 @@ struct mirror *mirror_create(const struct mirror_options *options)
 
 void mirror_destroy_wait(struct mirror *mirror)
 {
-	for_each_leg(leg, mirror->unsettled_legs) mirror_remove_leg_wait(mirror, leg);
+	for_each_leg(leg, mirror->unsettled_legs)
+		mirror_remove_leg_wait(mirror, leg);
 	ref_retire(&mirror->ref);
 	condition_broadcast(&mirror->changed);
 	ref_drain_wait(&mirror->ref);

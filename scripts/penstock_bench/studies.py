@@ -12,6 +12,7 @@ from . import sharing
 from .driver_cost import driver_cost
 from .loads import Bdevperf, Fio, Perf
 from .model import MIB, Bench, Contender, Layout, Load, cores_text, is_pci_address
+from .moves import moves
 from .nbd import nbdcopy
 from .race import Entry, Field
 from .raid import raid1
@@ -213,9 +214,10 @@ STUDIES: dict[str, tuple[str, Callable[[Field, Section], None]]] = {
     "nvme": ("NVMe for guests", nvme),
     "in-process": ("The block layer alone", in_process),
     "file": ("A file", file),
+    "moves": ("Moves", moves),
     "nvme-driver": ("The NVMe driver", driver_cost),
     "nbd": ("NBD", nbdcopy),
 }
 # Those that are left out boot a guest, or need other servers.
 USUAL = [name for name in STUDIES if name not in ("nvme-driver", "nbd")]
-GROUPS = {"vhost": [name for name in USUAL if name not in ("nvme", "in-process", "file")]}
+GROUPS = {"vhost": [name for name in USUAL if name not in ("nvme", "in-process", "file", "moves")]}

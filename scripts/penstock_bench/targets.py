@@ -135,7 +135,7 @@ def _export(client: Client, layout: Layout, bdev: str, socket: Path, cores: Sequ
         client.call("nvmf_subsystem_add_listener", {**nqn, "listen_address": address})
 
 
-def _answers(client: Client) -> bool:
+def answers(client: Client) -> bool:
     try:
         client.call("framework_wait_init")
     except ClientError:
@@ -177,7 +177,7 @@ class RpcTarget:
         command = self._command(bench, layout, folder)
         with ExitStack() as stack:
             client = stack.enter_context(Client(str(folder / "rpc"), timeout_s=PATIENCE_S))
-            process = stack.enter_context(server(command, cores, folder, lambda: _answers(client)))
+            process = stack.enter_context(server(command, cores, folder, lambda: answers(client)))
             try:
                 if layout.export == "nvme":
                     client.call("nvmf_create_transport", {"trtype": "VFIOUSER"})
@@ -194,7 +194,7 @@ class RpcTarget:
             yield Served(process, sockets, bdevs)
 
 
-def _qemu_drive(drive: str) -> str:
+def qemu_drive(drive: str) -> str:
     driver = "host_device" if Path(drive).is_block_device() else "file"
     path = drive.replace(",", ",,")
     return f"driver={driver},filename={path},cache.direct=on,aio=native,locking=off"
@@ -205,7 +205,7 @@ def _qemu_disk(bench: Bench, layout: Layout, disk: int) -> list[str]:
     size = bench.disk_mib * MIB
     if bench.drives:
         place, drive = divmod(disk, len(bench.drives))
-        node, offset = _qemu_drive(bench.drives[drive]), place * size
+        node, offset = qemu_drive(bench.drives[drive]), place * size
     else:
         # It has no RAM disk. The nearest thing fills what is read, and drops what is written.
         fills = "on" if layout.store == "split" else "off"

@@ -73,7 +73,7 @@ class Operator:
         self.stores += 1
         return f"s{self.stores}"
 
-    def make_file(self):
+    def make_file(self, size_mib=24):
         """A second bdev on a file would wait seconds for its lock."""
         used = {b["driver_specific"].get("uring", {}).get("filename") for b in self.bdevs()}
         name = self.pick(NAMES)
@@ -83,7 +83,7 @@ class Operator:
         if self.random.random() < 0.2:
             path.unlink(missing_ok=True)
         with path.open("ab") as image:
-            image.truncate(24 * MIB)
+            image.truncate(max(size_mib * MIB, image.tell()))
         self.call("bdev_uring_create", name=name, filename=str(path))
 
     def change_bdev(self):
@@ -220,6 +220,29 @@ class Operator:
         )
         self.call(method, **params)
 
+    def move(self):
+        """Some are left ready, for later calls to meet."""
+        size = self.pick([24, 24, 30])
+        if self.random.random() < 0.7:
+            self.make_file(size)
+        completes = self.random.random() < 0.8
+        free = [bdev["name"] for bdev in self.bdevs() if not bdev["claimed"]] or ["a"]
+        names = {"src_name": self.disk(), "dst_name": self.pick(free)}
+        self.call("bdev_move", **names, auto_complete=completes)
+        self.settle()
+
+    def settle(self):
+        def is_running():
+            jobs = self.daemon.rpc("bdev_get_jobs")
+            return any((job["kind"], job["state"]) == ("move", "running") for job in jobs)
+
+        wait_until(lambda: not is_running(), "the moves")
+
+    def end_moves(self):
+        for job in self.daemon.rpc("bdev_get_jobs"):
+            if job["state"] == "ready":
+                self.call(f"bdev_job_{self.pick(['cancel', 'complete'])}", id=job["id"])
+
     def act(self):
         actions = {
             self.make_file: 3,
@@ -230,6 +253,7 @@ class Operator:
             self.change_setting: 3,
             self.change_vhost: 4,
             self.change_nvme: 2,
+            self.move: 2,
         }
         self.random.choices(list(actions), list(actions.values()))[0]()
 
@@ -336,6 +360,7 @@ def test_a_restart_changes_nothing(start_daemon, seed):
     for turn in range(RESTARTS_PER_SEED):
         for _ in range(CALLS_PER_RESTART):
             operator.act()
+        operator.end_moves()
         for _ in range(NBD_CALLS_PER_RESTART):
             operator.change_nbd(nbd_chance)
         for label, _, write in served_disks(daemon):

@@ -1,4 +1,4 @@
-"""Volume and NVMe I/O that crosses between reactors. The tsan stage runs these too.
+"""Volume and NVMe I/O, and moves, that cross between reactors. The tsan stage runs these too.
 
 Each reactor has a guest of its own, with its own part of the disk. ThreadSanitizer cannot see the
 order that a guest gives to two reactors' use of one buffer, and would call that a race.
@@ -15,6 +15,7 @@ from harness.host import CORES, mask
 from harness.load import Load
 from harness.lvol import attached, clone, create_store, create_volume, snapshot
 from harness.memory import KIB, MIB
+from harness.move import begin, create_faulty, create_file, make_ready, move, outcome
 from harness.nbd import ALLOCATION, Client, Command, export
 from harness.nvme_host import MODES, controllers, serve_nvme
 from harness.raid import ARRAY, await_health, create_array, inject, open_leg
@@ -66,6 +67,26 @@ def test_a_volume_is_written_from_both_while_its_store_changes(start_daemon, thi
                 look(daemon, "bdev_lvol_get_lvstores")
             progress()
         daemon.rpc("bdev_lvol_inflate", name="lvs/v")
+        progress()
+
+
+def test_a_disk_is_written_from_both_while_it_moves(start_daemon):
+    daemon = start_daemon(*TWO_REACTORS)
+    create_store(daemon, cluster_sz=64 * KIB)
+    create_volume(daemon, "v", 6)
+    file, faulty = create_file(daemon, "file", fill=b"f"), create_faulty(daemon, "faulty")
+    with guests(daemon, file) as progress:
+        job = make_ready(daemon, file, "lvs/v")
+        progress()
+        daemon.rpc("bdev_job_complete", id=job)
+        hang = {"io_type": "write", "error_type": "pending", "num": 1000}
+        daemon.rpc("bdev_error_inject_error", name=faulty, **hang)
+        job = begin(daemon, "lvs/v", faulty, stall_timeout_ms=100)
+        assert outcome(daemon, job)["state"] == "failed"
+        progress()
+        daemon.rpc("bdev_error_resume_pending", name=faulty)
+        move(daemon, "lvs/v", file)
+        look(daemon)
         progress()
 
 
