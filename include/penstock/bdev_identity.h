@@ -7,7 +7,13 @@
 #include <penstock/bdev.h>
 
 /* The order in which a disk is offered: its limits hold before its guest is served. */
-enum bdev_waiter_rank { BDEV_RANK_SETTINGS, BDEV_RANK_EXPORT, BDEV_RANK_STACK, BDEV_RANK_COUNT };
+enum bdev_waiter_rank {
+	BDEV_RANK_SETTINGS,
+	BDEV_RANK_EXPORT,
+	BDEV_RANK_LEG,
+	BDEV_RANK_STACK,
+	BDEV_RANK_COUNT
+};
 
 /* Embedded in whatever needs a disk. It describes that disk whether it waits or not. */
 struct bdev_waiter {

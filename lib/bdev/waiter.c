@@ -18,6 +18,7 @@ static struct list waiters[BDEV_RANK_COUNT] = {
 	LIST_INIT(waiters[0]),
 	LIST_INIT(waiters[1]),
 	LIST_INIT(waiters[2]),
+	LIST_INIT(waiters[3]),
 };
 
 static struct {

@@ -24,6 +24,8 @@ struct leg *leg_find(const char *name)
 
 static void tie(struct leg *leg, bool is_known)
 {
+	/* A start would take one that is still marked for a guest's, and keep it from the array. */
+	bdev_skip_examine(bdev_of(leg->desc), false);
 	bdev_waiter_served(&leg->waiter, bdev_of(leg->desc));
 	if (is_known)
 		leg->identity = leg->waiter.identity;
@@ -386,7 +388,7 @@ static void take_wait(struct bdev_waiter *waiter, struct bdev *bdev)
 
 int leg_name(struct leg *leg, const char *name, json_t *identity, struct error *err)
 {
-	leg->waiter = (struct bdev_waiter){.rank = BDEV_RANK_STACK, .take_wait = take_wait};
+	leg->waiter = (struct bdev_waiter){.rank = BDEV_RANK_LEG, .take_wait = take_wait};
 
 	int rc = bdev_waiter_init(&leg->waiter, name, identity, err);
 
