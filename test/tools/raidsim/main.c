@@ -66,9 +66,7 @@ static void save_state(void)
 	state_file = json_incref(json_object_get(json_array_get(calls, 0), "params"));
 }
 
-int __wrap_config_save_wait(struct error *err); /* NOLINT: the linker's name */
-
-int __wrap_config_save_wait(struct error *err) /* NOLINT */
+int save_simulated_state_wait(struct error *err)
 {
 	if (!has_state_file)
 		return 0;

@@ -28,6 +28,8 @@ void guest_note_alike(void);
 
 /* main.c */
 
+int save_simulated_state_wait(struct error *err);
+
 /* Whether a request may fail now. */
 bool is_troubled(void);
 
