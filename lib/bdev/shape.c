@@ -249,9 +249,9 @@ static int change_wait(struct bdev *bdev, const struct bdev_shape *shape,
 	else if (list_is_empty(&bdev->descs))
 		keep_wait(bdev, shape, ancestor);
 	else
-		rc = error_set(err, -EBUSY, "bdev %s cannot take a shape while %s uses it",
-			       bdev->name,
-			       list_first(&bdev->descs, struct bdev_desc, link)->options.user);
+		rc = error_set(
+			err, -EBUSY, "bdev %s cannot take a shape while %s uses it", bdev->name,
+			container_of(bdev->descs.next, struct bdev_desc, link)->options.user);
 	ref_unlock(&bdev->ref);
 	if (bdev_shape(bdev).size > old_size)
 		descs_notify_wait(bdev, BDEV_EVENT_RESIZE);

@@ -73,9 +73,21 @@ void guest_lose_cache(void)
 	guest.may_fail = guest.has_lost_writes = true;
 }
 
+static bool is_being_written(const struct sector *sector)
+{
+	for (unsigned i = 0; i < sector->count; i++)
+		if (sector->values[i].ended == NEVER)
+			return true;
+	return false;
+}
+
+/* A write that has been read, but not acknowledged, may be on one side only, and so be lost. */
 static void check_sector(unsigned index, const char *data, uint64_t begun)
 {
-	if (!model_saw(&guest.sectors[index], stamp_at(data), begun, model_tick()) &&
+	struct sector copy = guest.sectors[index];
+
+	if (!model_saw(is_being_written(&copy) ? &copy : &guest.sectors[index], stamp_at(data),
+		       begun, model_tick()) &&
 	    !guest.has_lost_writes)
 		FAIL("move %" PRIu64 ": sector %" PRIu64 " holds %#" PRIx64 ", which it may not",
 		     tally.moves, sector_number(index), stamp_at(data));
