@@ -137,6 +137,7 @@ static int create_wait(void)
 {
 	json_t *bases = json_array();
 
+	assert(disk_count <= MAX_DISKS);
 	for (unsigned i = 0; i < disk_count; i++)
 		json_array_append_new(bases, json_string(names[i]));
 	return change_wait("bdev_raid_create",
