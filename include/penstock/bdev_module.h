@@ -133,6 +133,12 @@ struct bdev_ops {
 	void (*destroy_wait)(struct bdev *bdev);
 };
 
+/* NULL after the last. */
+static inline struct bdev_desc *bdev_base(const struct bdev *bdev, unsigned index)
+{
+	return bdev->ops->base ? bdev->ops->base(bdev, index) : NULL;
+}
+
 /* The data path. */
 
 void bdev_complete(struct bdev_io *io, int status);

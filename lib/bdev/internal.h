@@ -169,15 +169,10 @@ void shape_end_wait(struct bdev *bdev);
 json_t *shape_json(const struct bdev_shape *shape);
 
 /* stack.c */
-static inline struct bdev_desc *stack_base(const struct bdev *bdev, unsigned index)
-{
-	return bdev->ops->base ? bdev->ops->base(bdev, index) : NULL;
-}
-
 /* `break` ends only the turn. */
-#define for_each_base(base, bdev)                                     \
-	for (unsigned index_ = 0; stack_base(bdev, index_); index_++) \
-		for (const struct bdev_desc *base = stack_base(bdev, index_); base; base = NULL)
+#define for_each_base(base, bdev)                                    \
+	for (unsigned index_ = 0; bdev_base(bdev, index_); index_++) \
+		for (const struct bdev_desc *base = bdev_base(bdev, index_); base; base = NULL)
 
 bool stack_holds(const struct bdev *bdev, const struct bdev_desc *desc);
 unsigned stack_height(const struct bdev *bdev);

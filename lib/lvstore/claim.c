@@ -98,7 +98,7 @@ static int read_copies_wait(struct store_claim *claim)
 
 static bool has_native_fua(const struct bdev *bdev)
 {
-	const struct bdev_desc *base = bdev->ops->base ? bdev->ops->base(bdev, 0) : NULL;
+	const struct bdev_desc *base = bdev_base(bdev, 0);
 
 	return bdev->native_fua && (!base || has_native_fua(bdev_of(base)));
 }

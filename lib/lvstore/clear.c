@@ -155,7 +155,7 @@ static uint64_t longest_zeroing(const struct bdev *base)
 	if (base->exclusive)
 		return UINT64_MAX;
 	for (const struct bdev *bdev = base; bdev;) {
-		const struct bdev_desc *lower = bdev->ops->base ? bdev->ops->base(bdev, 0) : NULL;
+		const struct bdev_desc *lower = bdev_base(bdev, 0);
 
 		longest = MIN(longest, bdev->limits.max_write_zeroes ?: longest);
 		bdev = lower ? bdev_of(lower) : NULL;

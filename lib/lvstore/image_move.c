@@ -10,7 +10,7 @@ static bool stands_on_uuid(const struct bdev *bdev, const uuid_t uuid)
 
 	if (uuid_compare(bdev->uuid, uuid) == 0)
 		return true;
-	for (unsigned i = 0; bdev->ops->base && (base = bdev->ops->base(bdev, i)); i++)
+	for (unsigned i = 0; (base = bdev_base(bdev, i)); i++)
 		if (stands_on_uuid(bdev_of(base), uuid))
 			return true;
 	return false;

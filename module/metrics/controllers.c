@@ -4,6 +4,7 @@
  * here.
  */
 #include <penstock/bdev_export.h>
+#include <penstock/bdev_module.h>
 #include <penstock/queue.h>
 #include <penstock/rpc.h>
 #include <stdio.h>
@@ -20,13 +21,29 @@ static json_t *disks_of(json_t *owners, const struct config_object *config)
 	return json_object_get(owners, key);
 }
 
+/* The volumes under a disk that is none itself, such as a 512e bdev. Only they have aliases. */
+static void list_volumes(const struct bdev *bdev, json_t *names)
+{
+	const struct bdev_desc *base;
+
+	for (unsigned i = 0; !bdev_alias(bdev) && (base = bdev_base(bdev, i)); i++) {
+		if (bdev_alias(bdev_of(base)))
+			json_array_append_new(names, json_string(bdev_of(base)->name));
+		list_volumes(bdev_of(base), names);
+	}
+}
+
 static json_t *describe_disk(const struct bdev_export *export)
 {
 	const struct bdev *bdev = export->desc ? bdev_of(export->desc) : NULL;
+	json_auto_t *volumes = json_array();
 
-	return json_pack("{si ss ss* sb}", "number", export->options.number, "bdev_name",
+	if (bdev)
+		list_volumes(bdev, volumes);
+	return json_pack("{si ss ss* sb sO*}", "number", export->options.number, "bdev_name",
 			 bdev ? bdev->name : bdev_export_disk_name(export), "alias",
-			 bdev ? bdev_alias(bdev) : NULL, "missing", !bdev);
+			 bdev ? bdev_alias(bdev) : NULL, "missing", !bdev, "volumes",
+			 json_array_size(volumes) ? volumes : NULL);
 }
 
 static const char *state_of(const struct queue_group *group, const json_t *disks)

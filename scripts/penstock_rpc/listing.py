@@ -24,7 +24,8 @@ def volume_table(client: Client, store_name: str | None) -> str:
     guests = defaultdict(list)
     for controller in client.call("metrics_get_controllers"):
         for disk in controller["disks"]:
-            guests[disk["bdev_name"]].append(f"{controller['ctrlr']} ({controller['state']})")
+            for name in disk.get("volumes", [disk["bdev_name"]]):
+                guests[name].append(f"{controller['ctrlr']} ({controller['state']})")
     store_rows, volume_rows = [], []
     for store in sorted(stores, key=lambda store: store["name"]):
         promised = 0

@@ -150,7 +150,11 @@ class Interval:
         disks = sorted(controller["disks"], key=lambda disk: not disk["missing"])
         served = [disk["bdev_name"] for disk in disks if not disk["missing"]]
         activities = [self._activities[bdev] for bdev in served if bdev in self._activities]
-        state = guest_state(controller["state"], activities)
+        volumes = [volume for disk in disks for volume in disk.get("volumes", ())]
+        below = [self._activities[volume] for volume in volumes if volume in self._activities]
+        # Any other trouble of a volume shows on the disk that stands on it, if it is that disk's.
+        limited = [activity for activity in below if disk_state(activity) == "throttled"]
+        state = guest_state(controller["state"], activities + limited)
         first = self._name(disks[0]["bdev_name"]) if disks else "-"
         cores = {queue["lcore"] for queue in new.values() if "lcore" in queue}
         cells = [

@@ -91,10 +91,11 @@ def test_in_a_pipe_it_prints_once_with_no_control_characters(daemon):
 @pytest.mark.slow
 def test_it_tells_why_each_guest_is_slow(daemon):
     create_store(daemon, "malloc")
-    volumes = ("well", "limited", "cramped", "gone", "off")
+    volumes = ("well", "limited", "stacked", "cramped", "gone", "off")
     disks = {name: create_volume(daemon, name, 2) for name in volumes}
     create_volume(daemon, "hog", store_info(daemon)["free_clusters"], thin=False)
     daemon.rpc("bdev_lvol_set_space_timeout", lvs_name="lvs", timeout_sec=600)
+    disks["stacked"] = daemon.rpc("bdev_512e_create", name="Boot", base_bdev_name="lvs/stacked")
     disks["slow"] = delay(daemon, create_bdev(daemon, name="Old"), 30_000, 30_000)
     for name in ("hung", "failing"):
         disks[name] = f"EE_{create_bdev(daemon, name=name)}"
@@ -103,6 +104,7 @@ def test_it_tells_why_each_guest_is_slow(daemon):
     expected = {
         "well": "ok",
         "limited": "throttled",
+        "stacked": "throttled",
         "slow": "slow disk",
         "cramped": "no space",
         "hung": "no answer",
@@ -112,7 +114,8 @@ def test_it_tells_why_each_guest_is_slow(daemon):
     }
     with ExitStack() as stack:
         guests = {n: stack.enter_context(attach_blk(sockets[n])) for n in disks if n != "off"}
-        daemon.rpc("bdev_set_qos_limit", name="lvs/limited", rw_ios_per_sec=1000)
+        for name in ("lvs/limited", "lvs/stacked"):
+            daemon.rpc("bdev_set_qos_limit", name=name, rw_ios_per_sec=1000)
         daemon.rpc("bdev_lvol_delete", name="lvs/gone")
         for name, kind in (("hung", "pending"), ("failing", "failure")):
             error = {"io_type": "read", "error_type": kind, "num": 1 << 30}
@@ -128,7 +131,7 @@ def test_it_tells_why_each_guest_is_slow(daemon):
                 while top.poll() is None:
                     batch = [
                         (guests[name], guests[name].submit_read(0, 512))
-                        for name in ("well", "slow", "failing", *["limited"] * 60)
+                        for name in ("well", "slow", "failing", *["limited", "stacked"] * 60)
                     ]
                     for guest, request in batch:
                         guest.status(request)

@@ -358,9 +358,10 @@ def test_a_terminal_shows_progress(daemon, folder):
 
 def test_the_table_has_space_and_guests(daemon):
     snapshot(daemon, "v", "monday")
-    create_volume(daemon, "\x1b[2J", 2, thin=False)
+    thick = create_volume(daemon, "\x1b[2J", 2, thin=False)
     write(daemon, "v", 0, DATA)
     serve_blk(daemon, "lvs/v", "vm1")
+    serve_blk(daemon, daemon.rpc("bdev_512e_create", name="boot", base_bdev_name=thick), "vm2")
     rows = [" ".join(line.split()) for line in rpc(daemon, "volume_list").stdout.splitlines()]
     total = daemon.rpc("bdev_lvol_get_lvstores")[0]["total_data_clusters"]
     assert rows == [
@@ -368,7 +369,7 @@ def test_the_table_has_space_and_guests(daemon):
         f"lvs {BDEV} {total}.0 MiB 4.0 MiB {total - 4}.0 MiB 0% 6.0 MiB ok",
         "",
         "VOLUME KIND SIZE OWN SHARED PARENT GUESTS",
-        r"lvs/\x1b[2J thick 2.0 MiB 2.0 MiB 0.0 KiB - -",
+        r"lvs/\x1b[2J thick 2.0 MiB 2.0 MiB 0.0 KiB - vm2 (listening)",
         "lvs/monday snapshot 4.0 MiB 0.0 KiB 1.0 MiB - -",
         "lvs/v thin 4.0 MiB 1.0 MiB 1.0 MiB monday vm1 (listening)",
     ]
