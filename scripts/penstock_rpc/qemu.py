@@ -118,7 +118,8 @@ def _output(*words: object, fds: Iterable[int]) -> str:
 
 
 def _is_warning(line: str) -> bool:
-    return bool(re.match(r"(qemu-i\w+: )?warning: ", line))
+    """Before it says why it could not create a file, qemu-img tries to delete our descriptor."""
+    return bool(re.match(r"(qemu-i\w+: )?(warning: |Error when deleting file /proc/)", line))
 
 
 def _reports(lines: IO[str], expected: re.Pattern[str]) -> Iterator[re.Match[str]]:
@@ -180,7 +181,7 @@ def write_whole(source: Image, fd: int, bar: Bar, total: int) -> None:
 
 def create_overlay(fd: int, size: int, cluster_size: int) -> None:
     options = ["-f", "qcow2", "-o", f"compat=1.1,cluster_size={cluster_size}"]
-    _output("create", *options, _path(fd), size, fds=[fd])
+    _output("create", "-q", *options, _path(fd), size, fds=[fd])
 
 
 def set_backing_name(fd: int, name: str) -> None:

@@ -1,5 +1,6 @@
 """volume_backup, volume_restore and volume_list. test/guest has them under a guest and kills."""
 
+import functools
 import hashlib
 import json
 import os
@@ -305,19 +306,21 @@ def test_a_second_backup_leaves_the_first_alone(daemon, folder):
 
 @pytest.mark.parametrize("options", [[], ["--full"]], ids=["incremental", "whole"])
 def test_a_backup_that_fails_or_is_stopped_leaves_nothing(daemon, folder, options):
-    def limit_files():
+    def limit_files(size):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
     file, _ = back_up(daemon, folder)
     write(daemon, "v", 2 * MIB, DATA * 2)
     before = listing(file), snapshots(daemon), []
     words = ["volume_backup", folder, "lvs/v", *options]
     command = [*OURS, "-s", daemon.rpc_socket, *words]
-    done = subprocess.run(command, preexec_fn=limit_files, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (1, "")
-    assert done.stderr.startswith(f"cannot back up lvs/v to {folder}: ")
-    assert "File too large" in done.stderr
+    for size in (8 * KIB, MIB):  # too little for the header, and for the data
+        limit = functools.partial(limit_files, size)
+        done = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
+        assert (done.returncode, done.stdout) == (1, "")
+        assert done.stderr.startswith(f"cannot back up lvs/v to {folder}: ")
+        assert "too large" in done.stderr
     assert (listing(file), snapshots(daemon), daemon.rpc("nbd_get_exports")) == before
     with stepped(daemon, *words) as run:
         run.run_until("qemu-img check")
