@@ -283,6 +283,20 @@ def test_legs_that_have_each_gone_on_alone_are_left_to_the_operator(daemon):
     assert leg_data(daemon, "a")[: len(NEW)] == NEW
 
 
+def test_a_leg_that_was_trusted_elsewhere_is_not_taken_for_one_that_is_behind(daemon):
+    leave_a_stale(daemon, superblock=True)
+    reopen(daemon, "a")
+    daemon.rpc("bdev_raid_trust_base_bdev", name="EE_a")
+    write_block(daemon, OLD, 4 * MIB)
+    reopen(daemon, "ba")
+    assert "have each been written without the other" in daemon.log
+    assert leg_states(daemon) == ["empty", "in_sync"]
+    assert leg_data(daemon, "a")[4 * MIB :][: len(OLD)] == OLD
+    add(daemon, "EE_a")
+    await_health(daemon, "ok")
+    assert leg_data(daemon, "a") == leg_data(daemon, "b")
+
+
 @pytest.mark.parametrize("copy", COPIES)
 def test_one_damaged_copy_does_not_make_a_stale_leg_good(daemon, copy):
     leave_a_stale(daemon, superblock=True)

@@ -136,11 +136,18 @@ static int find_newest(const struct array *array, struct superblock *record, str
 	return 0;
 }
 
+/* A leg that the operator chose while it was away keeps its id, but has writes of its own. */
+bool record_names(const struct superblock *record, const struct superblock *super, unsigned slot)
+{
+	return super->members[slot].id == record->members[slot].id &&
+	       super->lineage == record->lineage;
+}
+
 bool leg_is_member(const struct leg *leg, const struct superblock *record)
 {
 	const struct member *member = &record->members[slot_of(leg)];
 
-	return leg->super && own_member(leg)->id == member->id &&
+	return leg->super && record_names(record, leg->super, slot_of(leg)) &&
 	       leg->super->sequence >= member->sequence && leg_room(leg) >= record->data_size;
 }
 

@@ -38,9 +38,8 @@ static int check_mirror_wants(const struct leg *leg, const struct superblock *su
 			      struct error *err)
 {
 	const struct superblock *record = &raid1_of(leg->array->bdev)->record;
-	unsigned slot = slot_of(leg);
 
-	if (record->members[slot].id == super->members[slot].id &&
+	if (record_names(record, super, slot_of(leg)) &&
 	    (!leg->desc || leg->failure == LEG_IS_STRANGE))
 		return 0;
 	if (superblocks_have_diverged(super, record))

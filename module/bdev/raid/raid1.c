@@ -31,13 +31,12 @@ static int refuse_in_stop(struct error *err)
 static bool may_overwrite(const struct raid1 *raid1, const struct leg *leg)
 {
 	const struct bdev *bdev = bdev_of(leg->desc);
-	uint64_t id = raid1->record.members[slot_of(leg)].id;
 
 	if (leg->is_chosen || bdev->retention != BDEV_KEEPS_DATA)
 		return true;
 	if (!leg->array->has_superblock)
 		return leg_has_same_disk(leg);
-	return leg->super && leg->super->members[slot_of(leg)].id == id;
+	return leg->super && record_names(&raid1->record, leg->super, slot_of(leg));
 }
 
 static int admit_wait(struct raid1 *raid1, struct leg *leg, struct error *err)

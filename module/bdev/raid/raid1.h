@@ -108,7 +108,10 @@ struct election {
 int elect_wait(struct array *array, struct leg *trusted, struct superblock *record,
 	       struct election *election, struct error *err);
 
-/* Whether its disk is the one that the record has in that slot, and no older copy of it. */
+/* Whether `super` is that of the disk that the record has in that slot. */
+bool record_names(const struct superblock *record, const struct superblock *super, unsigned slot);
+
+/* The same for a leg, which must also be no older copy of that disk. */
 bool leg_is_member(const struct leg *leg, const struct superblock *record);
 
 /* Whether each has had writes that the other has not. */
