@@ -425,6 +425,25 @@ def test_a_blank_disk_in_a_legs_place_is_not_taken_for_it(start_daemon, superblo
     await_health(daemon, "ok")
 
 
+@pytest.mark.parametrize("superblock", [False, True])
+def test_a_blank_disk_in_the_good_legs_place_does_not_clear_the_stale_one(start_daemon, superblock):
+    daemon = start_daemon(*STATE_FILE)
+    create_mirror(daemon, faulty=True, superblock=superblock)
+    inject(daemon, "EE_a", "write")
+    write_block(daemon, NEW)
+    daemon.kill()
+    hide(daemon, "b")
+    image_path(daemon, "b").write_bytes(bytes(DATA_BYTES + SUPERBLOCK_AREA))
+    daemon.start()
+    assert "bdev EE_b may" in array_info(daemon)["error"]
+    with pytest.raises(RpcError, match="only leg"):
+        daemon.rpc("bdev_raid_remove_base_bdev", name="EE_b")
+    daemon.stop()
+    unhide(daemon, "b")
+    daemon.start()
+    assert read_block(daemon) == NEW
+
+
 # Starting, with no record at all.
 
 

@@ -94,6 +94,19 @@ void array_set_in_sync(struct array *array, uint32_t slots)
 	config_changed(&array->config);
 }
 
+/* The state file gives its UUID to whatever is at a path, and to memory that is blank. */
+uint32_t array_sources(const struct array *array)
+{
+	uint32_t slots = array->in_sync;
+
+	for_each_slot(leg, array)
+		if (!array->has_superblock && leg->desc &&
+		    (!leg_has_same_disk(leg) ||
+		     bdev_of(leg->desc)->retention == BDEV_KEEPS_UNTIL_EXIT))
+			slots &= ~BIT(slot_of(leg));
+	return slots;
+}
+
 void array_describe_in(const struct array *array, struct superblock *super)
 {
 	uuid_copy(super->uuid, array->uuid);

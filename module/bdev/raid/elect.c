@@ -62,17 +62,34 @@ static void begin_record(const struct array *array, uint32_t in_sync, struct sup
 		bitmap_set(&record->dirty, i);
 }
 
+/* A blank disk would agree with a stale leg wherever that has missed a first write. */
+static int check_none_is_stale(const struct array *array, struct error *err)
+{
+	for_each_slot(leg, array)
+		if (array->in_sync && !(array->in_sync & BIT(slot_of(leg))) && leg->desc &&
+		    bdev_of(leg->desc)->retention == BDEV_KEEPS_DATA)
+			return error_set(
+				err, -EINVAL,
+				"bdev %s is stale, and bdev %s may not be the disk that was in sync; bring that back, or name the leg that has the data with bdev_raid_trust_base_bdev",
+				leg->waiter.name,
+				array->legs[first_of(array->in_sync)].waiter.name);
+	return 0;
+}
+
 static int elect_by_state_file(const struct array *array, struct election *election,
 			       struct error *err)
 {
-	uint32_t present = present_legs(array), missing = array->in_sync & ~present;
+	uint32_t present = present_legs(array), sources = array_sources(array);
+	uint32_t missing = sources & ~present;
 
-	election->is_unverified = !array->in_sync;
-	election->in_sync = election->is_unverified ? present : array->in_sync & present;
+	election->is_unverified = !sources;
+	election->in_sync = election->is_unverified ? present : sources & present;
 	if (missing && (!election->in_sync || !may_spare_legs(array)))
 		return refuse_for(&array->legs[first_of(missing)], err);
 	if (election->is_unverified && array_check_complete(array, err))
 		return -ENODEV;
+	if (election->is_unverified && check_none_is_stale(array, err))
+		return -EINVAL;
 	return present ? 0 : error_set(err, -ENODEV, "it has no leg");
 }
 

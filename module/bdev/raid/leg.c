@@ -346,9 +346,7 @@ int leg_attach_wait(struct leg *leg, struct bdev *bdev, struct error *err)
 
 	bool goes_by_identity = array->level == RAID_1 && !array->has_superblock;
 
-	/* The state file gives its UUID to whatever is at a path, and to memory that is blank. */
-	if (goes_by_identity &&
-	    (!leg_has_same_disk(leg) || bdev_of(leg->desc)->retention == BDEV_KEEPS_UNTIL_EXIT))
+	if (goes_by_identity && uuid_is_null(leg->identity.uuid))
 		array_set_in_sync(array, array->in_sync & ~BIT(slot_of(leg)));
 	tie(leg, !goes_by_identity || uuid_is_null(leg->identity.uuid));
 	return 0;

@@ -124,6 +124,9 @@ int array_check_complete(const struct array *array, struct error *err);
 bool array_may_format(const struct array *array);
 void array_set_in_sync(struct array *array, uint32_t slots);
 
+/* For a mirror with no bdev: `in_sync`, less the legs that may have been given other disks. */
+uint32_t array_sources(const struct array *array);
+
 /* Fills in what all superblocks of the array have in common. */
 void array_describe_in(const struct array *array, struct superblock *super);
 

@@ -403,6 +403,8 @@ static int set_up_wait(struct raid1 *raid1, struct election election, struct err
 	raid1->has_bitmap = array->has_superblock;
 	raid1->is_unverified = election.is_unverified;
 	raid1->claimed = election.in_sync;
+	if (election.is_unverified)
+		array_set_in_sync(array, 0);
 	for_each_leg(slot, election.in_sync) {
 		struct leg *leg = &array->legs[slot];
 

@@ -274,7 +274,10 @@ RPC_METHOD(bdev_raid_delete, delete_wait, struct delete_args,
 
 static bool is_sole_source(const struct leg *leg)
 {
-	return leg->array->level == RAID_1 && leg->array->in_sync == BIT(slot_of(leg));
+	const struct array *array = leg->array;
+
+	return array->level == RAID_1 &&
+	       (array_sources(array) ?: array->in_sync) == BIT(slot_of(leg));
 }
 
 static int remove_wait(struct leg *leg, struct error *err)
