@@ -444,6 +444,21 @@ def test_a_blank_disk_in_the_good_legs_place_does_not_clear_the_stale_one(start_
     assert read_block(daemon) == NEW
 
 
+def test_a_leg_that_was_replaced_cannot_stand_in_for_its_successor(start_daemon):
+    """As when drives change their paths at the boot at which another has died."""
+    daemon = start_daemon(*STATE_FILE)
+    create_mirror(daemon, superblock=True)
+    daemon.rpc("bdev_raid_remove_base_bdev", name="b")
+    add(daemon, open_leg(daemon, "c"))
+    await_health(daemon, "ok")
+    write_block(daemon, NEW)
+    daemon.stop()
+    hide(daemon, "a")
+    image_path(daemon, "c").write_bytes(image_path(daemon, "b").read_bytes())
+    daemon.start()
+    assert array_info(daemon)["state"] == "offline"
+
+
 # Starting, with no record at all.
 
 

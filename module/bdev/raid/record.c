@@ -194,9 +194,13 @@ int record_begin_wait(struct raid1 *raid1)
 int record_member_wait(struct raid1 *raid1, unsigned slot, enum member_state state, bool is_another)
 {
 	mutex_lock_wait(&raid1->record_lock);
-	if (is_another)
+	if (is_another) {
 		raid1->record.members[slot] =
 			(struct member){.id = state == MEMBER_NONE ? 0 : random_id()};
+		/* The state file goes by slots, and must not vouch for this one's former disk. */
+		raid1->disk.array->session = raid1->record.session = random_id();
+		config_changed(&raid1->disk.array->config);
+	}
 	raid1->record.members[slot].state = state;
 	raid1->members_changed = true;
 

@@ -59,7 +59,7 @@ struct superblock {
 	uint64_t sequence; /* of this version */
 
 	/* A mirror's. */
-	uint64_t session; /* random, and new at each start */
+	uint64_t session; /* random, and new at each start and for each new member */
 	uint64_t lineage; /* random, and new when the operator chooses a leg */
 	uint32_t region_shift;
 	uint32_t reserved;
