@@ -459,6 +459,22 @@ def test_a_leg_that_was_replaced_cannot_stand_in_for_its_successor(start_daemon)
     assert array_info(daemon)["state"] == "offline"
 
 
+def test_superblocks_outrank_a_state_file_that_is_older(start_daemon):
+    daemon = start_daemon(*STATE_FILE)
+    create_mirror(daemon, faulty=True, superblock=True)
+    inject(daemon, "EE_b", "write", 1)
+    write_block(daemon, OLD)
+    backup = (daemon.dir / "state.json").read_bytes()
+    add(daemon, "EE_b")
+    await_health(daemon, "ok")
+    inject(daemon, "EE_a", "write")
+    write_block(daemon, NEW)
+    daemon.kill()
+    (daemon.dir / "state.json").write_bytes(backup)
+    daemon.start()
+    assert read_block(daemon) == NEW
+
+
 # Starting, with no record at all.
 
 

@@ -149,6 +149,12 @@ static int find_newest(const struct array *array, struct superblock *record, str
 				err, -EUCLEAN,
 				"bdevs %s and %s have each been written without the other; choose one with bdev_raid_trust_base_bdev",
 				leg->waiter.name, newest->waiter.name);
+	/* The state file may be older than they are, as one from a backup is. */
+	for_each_slot(leg, array)
+		if (leg->super && own_member(leg)->state == MEMBER_IN_SYNC &&
+		    leg->super->sequence > newest->super->sequence &&
+		    !superblocks_have_diverged(leg->super, newest->super))
+			newest = leg;
 	*record = *newest->super;
 	return 0;
 }
