@@ -217,8 +217,9 @@ int record_promote_wait(struct raid1 *raid1, unsigned slot)
 
 	int rc = record_commit_wait(raid1);
 
+	/* Before the look at it: a write that it fails after that must find it claimed. */
+	__atomic_fetch_or(&raid1->claimed, rc ? 0 : BIT(slot), __ATOMIC_SEQ_CST);
 	if (!rc && mirror_legs(raid1->mirror).written & BIT(slot)) {
-		store_release(raid1->claimed, raid1->claimed | BIT(slot));
 		set_members(raid1, BIT(slot), MEMBER_IN_SYNC);
 		rc = write_wait(raid1, whole_legs(raid1));
 	}
