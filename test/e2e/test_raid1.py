@@ -475,6 +475,22 @@ def test_superblocks_outrank_a_state_file_that_is_older(start_daemon):
     assert read_block(daemon) == NEW
 
 
+@pytest.mark.parametrize("superblock", [False, True])
+def test_a_mirror_keeps_its_shape_without_the_leg_that_gave_it(start_daemon, superblock):
+    def granularity():
+        return daemon.rpc("bdev_get_bdevs", name=ARRAY)[0]["preferred_unmap_granularity"]
+
+    daemon = start_daemon(*STATE_FILE)
+    blocks = {"num_blocks": 2 * DATA_BYTES // 512, "block_size": 512}
+    coarse = daemon.rpc("bdev_malloc_create", **blocks, physical_block_size=64 * KIB)
+    create_array(daemon, [open_leg(daemon, "a"), coarse], superblock=superblock)
+    await_health(daemon, "ok")
+    before = granularity()
+    daemon.rpc("bdev_malloc_delete", name=coarse)
+    daemon.restart()
+    assert granularity() == before == 64 * KIB // 512
+
+
 # Starting, with no record at all.
 
 

@@ -122,6 +122,18 @@ void array_describe_in(const struct array *array, struct superblock *super)
 
 /* The bdev. */
 
+/* A guest keeps running across a restart, at which a mirror may have other legs than it had. */
+static void keep_shape(struct array *array, struct bdev *bdev)
+{
+	if (array->physical_block_size >= bdev->block_size &&
+	    array->unmap_granularity % bdev->block_size == 0) {
+		bdev->physical_block_size = array->physical_block_size;
+		bdev->unmap_granularity = array->unmap_granularity;
+	}
+	array->physical_block_size = bdev->physical_block_size;
+	array->unmap_granularity = bdev->unmap_granularity;
+}
+
 void array_disk_init(struct array_disk *disk, struct array *array, const struct bdev_ops *ops)
 {
 	struct bdev *bdev = &disk->bdev;
@@ -160,6 +172,8 @@ void array_disk_init(struct array_disk *disk, struct array *array, const struct 
 		bdev->exclusive &= base->exclusive;
 		bdev->retention = MAX(bdev->retention, base->retention);
 	}
+	if (array->level == RAID_1)
+		keep_shape(array, bdev);
 }
 
 int array_disk_register_wait(struct array_disk *disk, struct error *err)

@@ -165,14 +165,15 @@ static void save(const struct config_object *object, json_t *calls)
 	}
 
 	json_t *params = json_pack(
-		"{ss so* so* ss so so* s{so so* so sb sb}}", "name", array->name, "uuid",
+		"{ss so* so* ss so so* s{so so* so sb sb sI sI}}", "name", array->name, "uuid",
 		uuid_is_null(array->uuid) ? NULL : rpc_json_uuid(array->uuid), "strip_size_kb",
 		array->strip_kib ? json_integer(array->strip_kib) : NULL, "raid_level",
 		level_names[array->level], "base_bdevs", names, "superblock",
 		array->has_superblock ? json_true() : NULL, CONFIG_IDENTITY, "legs", legs, "secret",
 		uuid_is_null(array->secret) ? NULL : rpc_json_uuid(array->secret), "session",
 		rpc_json_u64(array->session), "is_new", array->is_new, "has_started",
-		array->has_started);
+		array->has_started, "physical_block_size", (json_int_t)array->physical_block_size,
+		"unmap_granularity", (json_int_t)array->unmap_granularity);
 
 	/* As in SPDK, save_config leaves an array with superblocks to be found by them. */
 	if (!array->bdev)
@@ -232,15 +233,21 @@ struct saved_array {
 	uuid_t secret;
 	uint64_t session;
 	bool is_new, has_started;
+	uint32_t physical_block_size, unmap_granularity;
 };
 
 int array_restore(struct array *array, const json_t *names, json_t *identity, struct error *err)
 {
 	typedef struct saved_array rpc_args;
 	static const struct rpc_param members[] = {
-		RPC_OPTIONAL(legs, ""),	       RPC_OPTIONAL(secret, ""),
-		RPC_OPTIONAL(session, ""),     RPC_OPTIONAL(is_new, "", RPC_DEFAULT(true)),
-		RPC_OPTIONAL(has_started, ""), {0},
+		RPC_OPTIONAL(legs, ""),
+		RPC_OPTIONAL(secret, ""),
+		RPC_OPTIONAL(session, ""),
+		RPC_OPTIONAL(is_new, "", RPC_DEFAULT(true)),
+		RPC_OPTIONAL(has_started, ""),
+		RPC_OPTIONAL(physical_block_size, ""),
+		RPC_OPTIONAL(unmap_granularity, "", RPC_RANGE(0, INT32_MAX)),
+		{0},
 	};
 	struct saved_array saved = {0};
 	int rc = rpc_decode_object(CONFIG_IDENTITY, members, identity, &saved, err);
@@ -249,6 +256,10 @@ int array_restore(struct array *array, const json_t *names, json_t *identity, st
 	array->session = saved.session;
 	array->is_new = saved.is_new;
 	array->has_started = saved.has_started;
+	if (is_power_of_two(saved.physical_block_size)) {
+		array->physical_block_size = saved.physical_block_size;
+		array->unmap_granularity = saved.unmap_granularity;
+	}
 	array->is_restoring = true;
 	for_each_slot(leg, array)
 		rc = rc

@@ -49,6 +49,7 @@ struct array {
 	uint32_t in_sync; /* BIT(slot) for legs that have every acknowledged write; 0 if unknown */
 	uint64_t session; /* of the superblocks, when that was so */
 	bool must_save;	  /* the file may name more legs than that */
+	uint32_t physical_block_size, unmap_granularity; /* that guests have seen, or 0 */
 
 	struct bdev *bdev;
 	struct condition bdev_gone;
