@@ -244,14 +244,16 @@ static int change_wait(struct bdev *bdev, const struct bdev_shape *shape,
 
 	bdev_hold(bdev);
 	ref_lock_wait(&bdev->ref);
+
+	const struct bdev_desc *user = list_first(&bdev->descs, struct bdev_desc, link);
+
 	if (!shape->block_size && !ancestor->name)
 		shape_end_wait(bdev);
-	else if (list_is_empty(&bdev->descs))
+	else if (!user)
 		keep_wait(bdev, shape, ancestor);
 	else
-		rc = error_set(
-			err, -EBUSY, "bdev %s cannot take a shape while %s uses it", bdev->name,
-			container_of(bdev->descs.next, struct bdev_desc, link)->options.user);
+		rc = error_set(err, -EBUSY, "bdev %s cannot take a shape while %s uses it",
+			       bdev->name, user->options.user);
 	ref_unlock(&bdev->ref);
 	if (bdev_shape(bdev).size > old_size)
 		descs_notify_wait(bdev, BDEV_EVENT_RESIZE);

@@ -249,6 +249,7 @@ static void offer_again_wait(void)
 
 	for (enum bdev_waiter_rank rank = 0; rank < BDEV_RANK_COUNT; rank++)
 		list_for_each_safe(waiter, &blocked.waiters, offer_link)
+			/* NOLINTNEXTLINE: the analyser takes `offers` for a member of this list. */
 			if (waiter->rank == rank)
 				move_to(&offers, waiter);
 	offer_each_wait(&offers, NULL);

@@ -40,6 +40,7 @@ COMPARISONS = [
     ("a file to a file", "QEMU's mirror"),
     ("a file of 4 KiB data and holes in turn, to a file", "a file to a file"),
     ("that file to a null bdev", "fio reading that file"),
+    ("such a file on tmpfs, to a file", "a full one on tmpfs"),
 ]
 
 
@@ -191,10 +192,12 @@ def _spread(values: list[float]) -> str:
     return f"{short(statistics.median(values))} ({short(min(values))}–{short(max(values))})"
 
 
-def _rates(field: Field, daemon: _Daemon, section: Section) -> None:
+def _rates(field: Field, daemon: _Daemon, tmpfs: Path, section: Section) -> None:
     bench, size = field.bench, field.bench.disk_mib * DISKS_PER_IMAGE * MIB
     full = _make_image(daemon.folder / "full", size, MIB)
     sparse = _make_image(daemon.folder / "sparse", size, 2 * PAGE_BYTES)
+    full_in_memory = _make_image(tmpfs / "full", size, MIB)
+    sparse_in_memory = _make_image(tmpfs / "sparse", size, 2 * PAGE_BYTES)
     geometry = {"num_blocks": size // 512, "block_size": 512}
     daemon.client.call("bdev_null_create", {"name": "null", **geometry})
     daemon.client.call("bdev_malloc_create", {"name": "memory", **geometry})
@@ -208,6 +211,8 @@ def _rates(field: Field, daemon: _Daemon, section: Section) -> None:
         "that file to a null bdev": lambda _: daemon.move_seconds(sparse, "null"),
         "a file of 4 KiB data and holes in turn, to a file": partial(daemon.move_seconds, sparse),
         "a file to a file": partial(daemon.move_seconds, full),
+        "such a file on tmpfs, to a file": partial(daemon.move_seconds, sparse_in_memory),
+        "a full one on tmpfs": partial(daemon.move_seconds, full_in_memory),
     }
     qemu = next((each.program for each in field.targets if isinstance(each, StorageDaemon)), None)
     if qemu:
@@ -257,7 +262,8 @@ def _switches(bench: Bench, daemon: _Daemon, section: Section) -> None:
 def moves(field: Field, section: Section) -> None:
     with ExitStack() as stack:
         daemon = _Daemon(field.bench, stack)
-        _rates(field, daemon, section)
+        tmpfs = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        _rates(field, daemon, tmpfs, section)
         _switches(field.bench, daemon, section)
     rounds = field.bench.setting.rounds
     section.blocks.append(f"The median and range of {rounds} round{'s' * (rounds > 1)}.")
