@@ -104,20 +104,25 @@ RPC_METHOD(nvmf_create_subsystem, create, struct subsystem_args,
 	   RPC_ONLY(enable_nssr, false), RPC_IGNORED(max_discard_size_kib),
 	   RPC_IGNORED(max_write_zeroes_size_kib), RPC_IGNORED(dmrsl), RPC_IGNORED(wzsl));
 
-static int delete_wait(struct subsystem *subsystem, const void *args, json_t **result,
-		       struct error *err)
+static void take_down_wait(struct subsystem *subsystem)
 {
 	struct endpoint *endpoint;
 
-	(void)args, (void)result;
-	if (nvmet_guard_namespaces(subsystem->target, err))
-		return err->code;
 	list_remove(&subsystem->link);
 	config_remove(&subsystem->config);
 	ref_retire(&subsystem->ref);
 	list_for_each_safe(endpoint, &subsystem->endpoints, link)
 		nvmf_endpoint_close_wait(endpoint);
 	nvmet_subsystem_destroy_wait(subsystem->target);
+}
+
+static int delete_wait(struct subsystem *subsystem, const void *args, json_t **result,
+		       struct error *err)
+{
+	(void)args, (void)result;
+	if (nvmet_guard_namespaces(subsystem->target, err))
+		return err->code;
+	take_down_wait(subsystem);
 	return 0;
 }
 
@@ -231,7 +236,7 @@ static void stop_wait(void *arg)
 		list_for_each(endpoint, &subsystem->endpoints, link)
 			if (endpoint->server.listener)
 				listener_outlast_self_wait(endpoint->server.listener);
-		delete_wait(subsystem, NULL, NULL, NULL);
+		take_down_wait(subsystem);
 	}
 	if (ref_unlock(&subsystem->ref))
 		free(subsystem);
