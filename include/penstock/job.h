@@ -46,6 +46,9 @@ uint64_t job_id(const struct job *job);
 int job_open_wait(struct job *job, struct bdev *bdev, enum bdev_access access,
 		  struct bdev_desc **desc, struct error *err);
 
+/* Likewise, for a job that works on what lies behind the bdev, and so does not follow a move. */
+int job_keep_wait(struct job *job, struct bdev *bdev, struct bdev_desc **desc, struct error *err);
+
 /* Holes count as done when they have been passed. A new total starts the count again. */
 void job_set_total(struct job *job, uint64_t bytes);
 void job_advance(struct job *job, uint64_t bytes);

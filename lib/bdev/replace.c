@@ -30,7 +30,7 @@ struct replacement {
 static bool moves(const struct replacement *r, const struct bdev_desc *desc)
 {
 	return desc->bdev == r->old && desc != r->old_desc && desc != r->options.from &&
-	       !stack_holds(r->new, desc);
+	       !desc->options.stays && !stack_holds(r->new, desc);
 }
 
 #define for_each_moving(desc, r)                    \

@@ -224,16 +224,28 @@ static void bdev_event(struct bdev_desc *desc, enum bdev_event event, void *job)
 		job_abort(job, -ENODEV, "bdev %s is being removed", bdev_of(desc)->name);
 }
 
-int job_open_wait(struct job *job, struct bdev *bdev, enum bdev_access access,
-		  struct bdev_desc **desc, struct error *err)
+static int open_wait(struct job *job, struct bdev *bdev, struct bdev_open_options options,
+		     struct bdev_desc **desc, struct error *err)
 {
 	AUTO_FREE char *user =
 		string_printf("%s %s (job %" PRIu64 ")", strchr("aeiou", *job->kind) ? "an" : "a",
 			      job->kind, job->id);
-	struct bdev_open_options options = {
-		.access = access, .user = user, .event_wait = bdev_event, .arg = job};
 
+	options.user = user;
+	options.event_wait = bdev_event;
+	options.arg = job;
 	return bdev_open_wait(bdev, &options, desc, err);
+}
+
+int job_open_wait(struct job *job, struct bdev *bdev, enum bdev_access access,
+		  struct bdev_desc **desc, struct error *err)
+{
+	return open_wait(job, bdev, (struct bdev_open_options){.access = access}, desc, err);
+}
+
+int job_keep_wait(struct job *job, struct bdev *bdev, struct bdev_desc **desc, struct error *err)
+{
+	return open_wait(job, bdev, (struct bdev_open_options){.stays = true}, desc, err);
 }
 
 void jobs_change_wait(void)

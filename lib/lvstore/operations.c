@@ -413,7 +413,7 @@ static int copy_in_unlocked_wait(struct lvol *volume, bool shared_too, struct jo
 	struct lvstore *store = volume->store;
 	uint32_t id = volume->state.head.id;
 	struct bdev_desc *desc = NULL;
-	int rc = job_open_wait(job, lvol_bdev(volume), BDEV_ACCESS_READ, &desc, err);
+	int rc = job_keep_wait(job, lvol_bdev(volume), &desc, err);
 
 	if (rc < 0)
 		return rc;

@@ -131,7 +131,7 @@ static void disk_event(struct bdev_desc *desc, enum bdev_event event, void *stre
 static int copy_and_drop_wait(struct stream *stream, struct lvol *volume, struct error *err)
 {
 	struct bdev_open_options options = {
-		.user = "a stream", .event_wait = disk_event, .arg = stream};
+		.user = "a stream", .stays = true, .event_wait = disk_event, .arg = stream};
 	struct lvstore *store = stream->store;
 	uint32_t id = volume->state.head.id;
 	struct bdev_desc *desc;
