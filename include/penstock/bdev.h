@@ -147,6 +147,8 @@ struct bdev_shape {
 
 enum bdev_retention { BDEV_KEEPS_DATA, BDEV_KEEPS_UNTIL_EXIT, BDEV_KEEPS_NOTHING };
 
+enum bdev_move_side { BDEV_MOVE_SOURCE = 1, BDEV_MOVE_DESTINATION = 2 };
+
 struct bdev {
 	/* Set by the module before bdev_register_wait(), and constant after that. */
 	const struct bdev_ops *ops;
@@ -203,7 +205,7 @@ struct bdev {
 	struct condition queries_ended;
 	bool in_replacement;
 	bool has_twin;	     /* another bdev has shared its place */
-	bool in_move;	     /* as either side; set by the move */
+	uint8_t move_side;   /* enum bdev_move_side, or 0; set by the move */
 	bool came_for_guest; /* a call that was still to be made gave it to one */
 };
 

@@ -225,6 +225,12 @@ void bdev_set_read_only_wait(struct bdev *bdev, bool read_only);
 int bdev_check_may_change(const struct bdev *bdev, struct error *err);
 
 /*
+ * The sides of moves that keep their data on `bdev`, or are it: a mask of enum bdev_move_side. A
+ * request to one side may wait for the other, so nobody but the move may have both paused.
+ */
+unsigned bdev_move_sides(const struct bdev *bdev);
+
+/*
  * For a device that has been reset or replaced, before it serves requests again: `unflushed` writes
  * that it had completed may be gone. Logs that, and tells the users. With none, it does nothing.
  */

@@ -51,7 +51,7 @@ int bdev_check_may_change(const struct bdev *bdev, struct error *err)
 {
 	bool frozen = bdev->claim && bdev->claim->options.access == BDEV_ACCESS_CLAIM_READ;
 
-	if (bdev->in_move)
+	if (bdev_move_sides(bdev))
 		return error_set(err, -EBUSY,
 				 "bdev %s is part of a move; complete or cancel that job first",
 				 bdev->name);

@@ -68,6 +68,16 @@ bool bdev_stands_on(const struct bdev *top, const struct bdev *bdev)
 	return distance(top, bdev) >= 0;
 }
 
+unsigned bdev_move_sides(const struct bdev *bdev)
+{
+	unsigned sides = 0;
+
+	for (const struct bdev *top = NULL; (top = registry_next(top));)
+		if (top->move_side && bdev_stands_on(top, bdev))
+			sides |= top->move_side;
+	return sides;
+}
+
 static void list_devices(const struct bdev *bdev, json_t *names)
 {
 	for_each_base(base, bdev)

@@ -370,6 +370,9 @@ static int change_all_wait(struct graft *graft, const struct graft_record *recor
 	struct group group = group_lock_wait(volumes, graft->count);
 
 	for (size_t i = 0; i < graft->count && rc == 0; i++)
+		if (lvol_bdev(volumes[i])) /* already, since a move's sides cannot both be paused */
+			rc = bdev_check_may_change(lvol_bdev(volumes[i]), err);
+	for (size_t i = 0; i < graft->count && rc == 0; i++)
 		rc = disk_open_spare_image_wait(volumes[i], &graft->branches[i].next.state, err);
 	if (rc == 0) {
 		group_pause_wait(&group);

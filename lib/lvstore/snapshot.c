@@ -30,6 +30,27 @@ static int check_order(const struct lvol_snapshot *orders, size_t index, struct 
 	return 0;
 }
 
+static unsigned move_sides(const struct lvol *volume)
+{
+	return lvol_bdev(volume) ? bdev_move_sides(lvol_bdev(volume)) : 0;
+}
+
+static int check_moves(struct lvol *const *volumes, size_t count, struct error *err)
+{
+	unsigned sides = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		unsigned own = move_sides(volumes[i]);
+
+		if (sides && own && (sides | own) == (BDEV_MOVE_SOURCE | BDEV_MOVE_DESTINATION))
+			return volume_refuse(
+				volumes[i], err, -EBUSY,
+				"and another of the group are a move's source and destination; leave the destination out");
+		sides |= own;
+	}
+	return 0;
+}
+
 /* A snapshot makes its volume thin. */
 static struct cost cost_of(const struct group *group)
 {
@@ -68,6 +89,7 @@ int lvol_snapshots_wait(struct lvol_snapshot *orders, size_t count, struct error
 		volumes[i] = orders[i].volume;
 	}
 	if ((rc = store_check_volume_count(store, count, err)) < 0 ||
+	    (rc = check_moves(volumes, count, err)) < 0 ||
 	    (rc = store_check_writable(store, err)) < 0)
 		return rc;
 

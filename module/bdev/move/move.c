@@ -87,7 +87,7 @@ static void unmark(struct bdev **bdev)
 {
 	if (!*bdev)
 		return;
-	(*bdev)->in_move = false;
+	(*bdev)->move_side = 0;
 	bdev_release(*bdev);
 	*bdev = NULL;
 }
@@ -257,23 +257,36 @@ static int prepare_wait(struct move *move, struct error *err)
 	return relays_open_wait(move, err);
 }
 
+static bool stands_on_a_source(const struct bdev *bdev)
+{
+	for (const struct bdev *other = NULL; (other = bdev_next(other));)
+		if (other->move_side == BDEV_MOVE_SOURCE && bdev_stands_on(bdev, other))
+			return true;
+	return false;
+}
+
 static int check_pair(const struct bdev *source, const struct bdev *destination, struct error *err)
 {
 	if (source == destination || bdev_stands_on_twins(source, destination))
 		return error_set(err, -EINVAL, "bdevs %s and %s are the same disk", source->name,
 				 destination->name);
-	if (source->in_move || destination->in_move)
+	if (source->move_side || destination->move_side)
 		return error_set(
 			err, -EBUSY,
 			"bdev %s is part of another move; complete or cancel that job first",
-			source->in_move ? source->name : destination->name);
+			source->move_side ? source->name : destination->name);
+	if (bdev_move_sides(source) & BDEV_MOVE_DESTINATION && stands_on_a_source(destination))
+		return error_set(
+			err, -ELOOP,
+			"a move is writing to bdev %s, and what is under bdev %s is being moved, so each write could cause another; complete or cancel that job first",
+			source->name, destination->name);
 	return 0;
 }
 
-static struct bdev *mark(struct bdev *bdev)
+static struct bdev *mark(struct bdev *bdev, enum bdev_move_side side)
 {
 	bdev_hold(bdev);
-	bdev->in_move = true;
+	bdev->move_side = side;
 	return bdev;
 }
 
@@ -284,8 +297,8 @@ int move_begin_wait(const struct move_options *options, uint64_t *id, struct err
 
 	struct move *move = zalloc_aligned(sizeof(*move));
 
-	move->source = mark(options->source);
-	move->destination = mark(options->destination);
+	move->source = mark(options->source, BDEV_MOVE_SOURCE);
+	move->destination = mark(options->destination, BDEV_MOVE_DESTINATION);
 	move->auto_complete = options->auto_complete;
 	move->timeout_us = options->timeout_us;
 	move->job = job_begin(&(struct job_options){.kind = "move",
