@@ -172,6 +172,11 @@ static int prepare_wait(struct shallow_copy *copy, const struct lvol *volume, st
 		return error_set(err, -EPERM,
 				 "volume %s can be written; take a snapshot and copy that",
 				 lvol_name(volume));
+	if (bdev_shape(bdev_of(copy->options.from)).size < lvol_info(volume).size)
+		return error_set(
+			err, -EINVAL,
+			"volume %s shows only the disk that was moved onto it; call bdev_set_shape first",
+			lvol_name(volume));
 	if (copy->cluster_size % bdev_of(copy->options.to)->block_size)
 		return error_set(err, -EINVAL, "the blocks of bdev %s are larger than a cluster",
 				 bdev_of(copy->options.to)->name);
