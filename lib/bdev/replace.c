@@ -75,6 +75,11 @@ static int check_bdevs(const struct replacement *r, struct error *err)
 			err, -EBUSY,
 			"a controller is waiting for %s, and would stay with it; see framework_retry_state",
 			old->name);
+	if (is_move(r) && bdev_is_for_guest(new))
+		return error_set(
+			err, -EBUSY,
+			"a controller is waiting for %s, and would be given another guest's data; see framework_retry_state",
+			new->name);
 	return 0;
 }
 
@@ -125,6 +130,9 @@ static int check_rights(const struct replacement *r, const struct bdev_desc *des
 	const struct bdev_desc *other;
 	enum bdev_access access = desc->options.access;
 
+	if (r->new->retention == BDEV_KEEPS_NOTHING && r->old->retention != BDEV_KEEPS_NOTHING)
+		return error_set(err, -EINVAL, "it keeps nothing, so %s would lose its data",
+				 desc->options.user);
 	if (access_writes(access) && r->new->read_only != r->old->read_only &&
 	    !(is_move(r) && desc_heeds_shape(desc)))
 		return error_set(err, -EROFS,

@@ -113,11 +113,18 @@ static void erase_signature_wait(struct bdev_desc *desc, uint64_t length)
 			bdev_of(desc)->name, strerror(-rc));
 }
 
+/* If so, the source may be all that is left after a restart. */
+static bool is_to_memory(const struct move *move)
+{
+	return bdev_of(move->to)->retention == BDEV_KEEPS_UNTIL_EXIT &&
+	       bdev_of(move->from)->retention == BDEV_KEEPS_DATA;
+}
+
 static void let_go_wait(void *arg)
 {
 	struct move *move = arg;
-	uint64_t signature_bytes =
-		move->has_switched && !move->save.rc ? bdev_signature_bytes(bdev_of(move->to)) : 0;
+	bool is_replaced = move->has_switched && !move->save.rc && !is_to_memory(move);
+	uint64_t signature_bytes = is_replaced ? bdev_signature_bytes(bdev_of(move->to)) : 0;
 
 	relays_drain_wait(move);
 	if (move->has_switched) {
@@ -235,14 +242,30 @@ static int open_wait(struct move *move, struct bdev *bdev, enum bdev_access acce
 	return bdev_open_wait(bdev, &options, desc, err);
 }
 
+/* A guest that reads it would get another's data, and then a disk of another shape. */
+static int check_unserved(const struct bdev *destination, struct error *err)
+{
+	const struct bdev_desc *desc;
+
+	list_for_each(desc, &destination->descs, link)
+		if (desc->options.is_export && !desc->closing)
+			return error_set(err, -EBUSY, "bdev %s is served by %s; delete that first",
+					 destination->name, desc->options.user);
+	return 0;
+}
+
 /* Activating keeps other daemons from both, since their writes would not be relayed. */
 static int prepare_wait(struct move *move, struct error *err)
 {
 	if (open_wait(move, move->source, BDEV_ACCESS_READ, &move->from, err) ||
 	    open_wait(move, move->destination, BDEV_ACCESS_CLAIM, &move->to, err) ||
+	    check_unserved(move->destination, err) ||
 	    bdev_check_replacement(
 		    move->source, move->destination,
 		    &(struct bdev_replace_options){.from = move->from, .to = move->to}, err) ||
+	    (is_to_memory(move) &&
+	     guard_check(err, "bdev %s is memory, so the disk would be lost when the daemon stops",
+			 move->destination->name)) ||
 	    bdev_guard_overwrite_wait(move->to, BDEV_ANY_DATA, err) ||
 	    (!move->source->read_only && bdev_activate_wait(move->from, err)) ||
 	    bdev_activate_wait(move->to, err))
