@@ -70,6 +70,9 @@ char *bdev_waiter_explain(const struct bdev_waiter *waiter);
 /* Whether a controller that does not have it yet is to let its guest write this bdev. */
 bool bdev_is_for_guest(const struct bdev *bdev);
 
+/* Whether nothing may claim it for that reason. A move can have made it read-only to guests. */
+bool bdev_is_reserved(const struct bdev *bdev);
+
 /*
  * Forgets the limits of disks that the operator has deleted, unless a controller still waits for
  * one: the disk of that name or, with a `letter`, those whose names add that and a number.

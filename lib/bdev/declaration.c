@@ -256,7 +256,7 @@ static void take_wait(struct bdev_waiter *waiter, struct bdev *base)
 
 	bdev_declaration_lock_wait(declaration);
 	if (!declaration->base && !declaration->ref.going &&
-	    (bdev_is_for_guest(base)
+	    (bdev_is_reserved(base)
 		     ? error_set(&err, -EPERM, "bdev %s cannot have %s: it is a controller's disk",
 				 base->name, declaration->ops->user)
 		     : build_wait(declaration, base, &err)))

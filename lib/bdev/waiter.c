@@ -357,6 +357,11 @@ bool bdev_is_for_guest(const struct bdev *bdev)
 	       is_given_by_uuid(bdev->identity.origin);
 }
 
+bool bdev_is_reserved(const struct bdev *bdev)
+{
+	return !bdev_shape(bdev).read_only && bdev_is_for_guest(bdev);
+}
+
 static bool has_guest(const struct bdev *bdev)
 {
 	const struct bdev_desc *desc;

@@ -195,6 +195,17 @@ def test_a_read_only_disk_stays_so(daemon):
         assert disk.front_end.features == features
 
 
+def test_a_read_only_disk_is_still_shared_by_a_guest_and_a_split(daemon):
+    create_pool(daemon, create_file(daemon, "base", POOL_BYTES), "pool", cluster_sz=64 * KIB)
+    daemon.rpc("bdev_lvol_snapshot", lvol_name=create_thin(daemon, "pool/v", 4), snapshot_name="s")
+    move(daemon, "pool/s", create_file(daemon, "other"))
+    serve_blk(daemon, "other")
+    daemon.rpc("bdev_split_create", base_bdev="other", split_count=1)
+    crash(daemon)
+    assert daemon.rpc("framework_retry_state") == []
+    assert "cannot have its split" not in daemon.log
+
+
 def saved_disk(daemon):
     (call,) = [c for c in saved_calls(daemon) if c["method"] == "vhost_create_blk_controller"]
     return call["params"]["dev_name"]

@@ -162,7 +162,7 @@ static int check_fit(const struct leg *leg, const struct bdev *bdev, struct erro
 	uint64_t least = data_offset(array) +
 			 MAX(leg->data_size, MAX(array->strip_kib * KiB, shape.block_size));
 
-	if (bdev_is_for_guest(bdev))
+	if (bdev_is_reserved(bdev))
 		return error_set(err, -EPERM, "it is a controller's disk");
 	if (shape.read_only && (array->level == RAID_1 || array->has_superblock))
 		return error_set(err, -EROFS, "it is read-only");
