@@ -76,6 +76,9 @@ void config_state_call(json_t *calls, const char *method, json_t *params);
  */
 bool config_gives_to_guest(const char *key);
 
+/* Whether a start is still making the state file's calls. */
+bool config_is_loading(void);
+
 /* The parameter that ties a saved call to one disk, whatever has that disk's name by then. */
 #define CONFIG_IDENTITY "identity"
 

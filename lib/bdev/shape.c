@@ -135,12 +135,12 @@ static bool is_heeded(const struct bdev *bdev)
 	return false;
 }
 
-/* Users have been told the rest, and can hear only of growth. */
+/* Users have been told the rest, and can hear only of growth. A start opens stores before them. */
 void shape_end_wait(struct bdev *bdev)
 {
 	if (!bdev->kept_shape.block_size)
 		return;
-	if (!is_heeded(bdev)) {
+	if (!is_heeded(bdev) && !config_is_loading()) {
 		keep_wait(bdev, &(struct bdev_shape){0}, &(struct bdev_ancestor){0});
 		return;
 	}

@@ -192,6 +192,11 @@ static int save_wait(struct error *err)
 	return rc;
 }
 
+bool config_is_loading(void)
+{
+	return state.is_loaded && !state.restored;
+}
+
 int config_save_wait(struct error *err)
 {
 	ASSERT_CONTROL_THREAD();
