@@ -298,7 +298,8 @@ int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_de
 	list_append(&declarations, &declaration->link);
 	bdev_declaration_lock_wait(declaration);
 
-	int rc = check_names(declaration, err);
+	/* A split's names can have changed since, with the base that a move had given it. */
+	int rc = config_is_loading() ? 0 : check_names(declaration, err);
 
 	if (!rc && base)
 		rc = build_wait(declaration, base, err);
