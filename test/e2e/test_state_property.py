@@ -317,6 +317,14 @@ def wait_for_no_job(daemon):
     )
 
 
+def trust_first_legs(daemon):
+    """Legs that differed may be alike by the next start, which compares them again."""
+    wait_for_no_job(daemon)
+    while unverified := [each for each in arrays(daemon) if each["health"] == "unverified"]:
+        daemon.rpc("bdev_raid_trust_base_bdev", name=unverified[0]["base_bdevs_list"][0]["name"])
+        wait_for_no_job(daemon)
+
+
 def served_disks(daemon):
     """Yields a label, a function that reads the first block, and one that writes it."""
     for controller in daemon.rpc("vhost_get_controllers"):
@@ -361,6 +369,7 @@ def test_a_restart_changes_nothing(start_daemon, seed):
         for _ in range(CALLS_PER_RESTART):
             operator.act()
         operator.end_moves()
+        trust_first_legs(daemon)
         for _ in range(NBD_CALLS_PER_RESTART):
             operator.change_nbd(nbd_chance)
         for label, _, write in served_disks(daemon):
