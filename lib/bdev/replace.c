@@ -298,12 +298,17 @@ static void unpark_wait(struct replacement *r)
 static void hand_over_move_wait(struct replacement *r)
 {
 	bool is_heeded = !*r->parked_descs, has_declaration = false, is_taken = false;
+	bool has_owner = false;
 
 	for (struct bdev_desc **desc = r->parked_descs; *desc; desc++) {
 		is_heeded |= desc_heeds_shape(*desc);
 		is_taken |= !desc_heeds_shape(*desc) && access_writes((*desc)->options.access);
 		has_declaration |= (*desc)->options.is_declaration;
+		has_owner |= (*desc)->options.access != BDEV_ACCESS_READ;
 	}
+	/* A store that was not open on the source may be an old copy, and must not open here. */
+	if (!has_owner)
+		bdev_skip_examine(r->new, true);
 	descs_exchange_rights(r->options.from, r->options.to);
 	if (is_heeded && !is_taken)
 		shape_hand_over_wait(r->old, r->new, has_declaration);

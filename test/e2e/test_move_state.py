@@ -206,6 +206,16 @@ def test_a_read_only_disk_is_still_shared_by_a_guest_and_a_split(daemon):
     assert "cannot have its split" not in daemon.log
 
 
+def test_an_old_copy_of_a_store_does_not_open_where_it_is_moved_to(daemon):
+    create_pool(daemon, create_file(daemon, "base", POOL_BYTES), "pool", cluster_sz=64 * KIB)
+    create_file(daemon, "copy", POOL_BYTES)
+    (daemon.dir / "copy.img").write_bytes((daemon.dir / "base.img").read_bytes())
+    move(daemon, "copy", create_file(daemon, "other", POOL_BYTES))
+    daemon.rpc("bdev_uring_delete", name="base")
+    crash(daemon)
+    assert daemon.rpc("bdev_lvol_get_lvstores") == []
+
+
 def saved_disk(daemon):
     (call,) = [c for c in saved_calls(daemon) if c["method"] == "vhost_create_blk_controller"]
     return call["params"]["dev_name"]
