@@ -328,8 +328,9 @@ struct bdev_desc {
 	struct list link;
 	struct bdev_open_options options;
 	unsigned drains;
-	unsigned abandoned;	 /* atomic; see bdev_child_abandon() */
-	unsigned pending_events; /* BIT(enum bdev_event) */
+	unsigned abandoned;		   /* atomic; see bdev_child_abandon() */
+	unsigned pending_events;	   /* BIT(enum bdev_event) */
+	uint64_t flushes_fail_until_ticks; /* atomic; see bdev_flushed() */
 	bool active, closing, leases;
 	const struct bdev *asked_about;	 /* a bdev that is being replaced */
 	struct bdev_channel *channels[]; /* each is its reactor's */
@@ -501,16 +502,18 @@ int bdev_changed_wait(struct bdev_desc *desc, struct bdev *since, uint64_t offse
 		      uint64_t *length);
 
 /*
- * A lost cache fails the next flush of a descriptor. Where writers that do not know each other
- * share one, each keeps this, and passes the results of its flushes through it, so that each is
- * told.
+ * An export passes the result of each flush through this, on the reactor, so that it learns of a
+ * lost cache even where another user of the bdev has flushed first. bdev_io_wait() does so itself.
  */
+int bdev_flushed(struct bdev_desc *desc, const struct bdev_io *flush, int status);
+
+/* Writers that share a descriptor and do not know each other each keep this, and use it instead. */
 struct bdev_writer {
-	uint64_t heard_ticks, fails_until_ticks;
+	uint64_t heard_ticks, fails_until_ticks; /* atomic */
 };
 
 void bdev_writer_init(struct bdev_writer *writer, const struct bdev_desc *desc);
-int bdev_writer_flushed(struct bdev_writer *writer, const struct bdev_desc *desc,
+int bdev_writer_flushed(struct bdev_writer *writer, struct bdev_desc *desc,
 			const struct bdev_io *flush, int status);
 
 /*

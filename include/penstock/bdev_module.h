@@ -247,7 +247,7 @@ void bdev_pass_cache_loss(struct bdev *bdev);
 
 /*
  * For a device whose flushes have all failed since that time, and are about to succeed again: tells
- * the users of each bdev above it that has sent none meanwhile.
+ * the users that may have sent none meanwhile.
  */
 void bdev_tell_unaware_users(const struct bdev *bdev, uint64_t since_ticks);
 

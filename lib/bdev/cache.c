@@ -3,7 +3,8 @@
  *
  * The judgement is made as a request completes, so it also meets one that was on its way to the
  * device at the time, or that the device had and is sent again. It is made for the bdev that the
- * user submitted to, so of many guests on one drive each hears of the loss for itself.
+ * user submitted to, so of many guests on one drive each hears of the loss for itself; and again
+ * for each export's descriptor, since guests can share a bdev too.
  *
  * A guest outlives the daemon, so a loss is also marked on the host, before any flush is answered.
  * The mark stays until the guest's queues have stopped: only then is it sure to have the answer.
@@ -75,14 +76,43 @@ static void clear_mark(struct bdev *bdev)
 	uuid_clear(bdev->loss_mark);
 }
 
-static bool has_writing_guest(const struct bdev *bdev)
+static bool is_writing_guest(const struct bdev_desc *desc)
+{
+	return desc->options.is_export && access_writes(desc->options.access);
+}
+
+static unsigned count_writing_guests(const struct bdev *bdev)
+{
+	const struct bdev_desc *desc;
+	unsigned count = 0;
+
+	list_for_each(desc, &bdev->descs, link)
+		count += is_writing_guest(desc);
+	return count;
+}
+
+static void tell_guests(struct bdev *bdev)
+{
+	struct bdev_desc *desc;
+
+	list_for_each(desc, &bdev->descs, link)
+		if (is_writing_guest(desc))
+			store_once(desc->flushes_fail_until_ticks, UNTIL_TOLD);
+}
+
+static bool is_untold(const struct bdev_desc *desc)
+{
+	return load_once(desc->flushes_fail_until_ticks) == UNTIL_TOLD;
+}
+
+static bool has_untold_loss(const struct bdev *bdev)
 {
 	const struct bdev_desc *desc;
 
 	list_for_each(desc, &bdev->descs, link)
-		if (desc->options.is_export && access_writes(desc->options.access))
+		if (is_untold(desc))
 			return true;
-	return false;
+	return load_once(bdev->flushes_fail_until_ticks) == UNTIL_TOLD;
 }
 
 void bdev_tell_parted_guests(const struct bdev *bdev)
@@ -96,8 +126,9 @@ void bdev_pass_cache_loss(struct bdev *bdev)
 	struct bdev_desc *desc;
 
 	ASSERT_CONTROL_THREAD();
-	if (has_writing_guest(bdev))
+	if (count_writing_guests(bdev))
 		set_mark(bdev);
+	tell_guests(bdev);
 	bdev_tell_parted_guests(bdev);
 	store_once(bdev->cache_lost_ticks, env_ticks());
 	list_for_each(desc, &bdev->descs, link) {
@@ -108,11 +139,13 @@ void bdev_pass_cache_loss(struct bdev *bdev)
 	}
 }
 
+/* Of several guests on one bdev, it is not known whose flush has failed. */
 void bdev_tell_unaware_users(const struct bdev *bdev, uint64_t since_ticks)
 {
 	for (struct bdev *top = bdev_next(NULL); top; top = bdev_next(top))
-		if (top != bdev && bdev_stands_on(top, bdev) &&
-		    load_once(top->flush_failed_ticks) < since_ticks)
+		if (bdev_stands_on(top, bdev) &&
+		    ((top != bdev && load_once(top->flush_failed_ticks) < since_ticks) ||
+		     count_writing_guests(top) > 1))
 			bdev_pass_cache_loss(top);
 }
 
@@ -154,38 +187,47 @@ int bdev_last_flush_wait(struct bdev *bdev, uint64_t unflushed, struct error *er
 }
 
 /* Flushes that were under way beside the first to fail vouch for the same writes, and fail too. */
-static bool flush_is_void(struct bdev *bdev, const struct bdev_io *io)
+static bool flush_is_void(uint64_t *fails_until_ticks, const struct bdev_io *io)
 {
 	uint64_t untold = UNTIL_TOLD;
 
-	if (io->submitted_ticks > load_once(bdev->flushes_fail_until_ticks))
+	if (io->submitted_ticks > load_once(*fails_until_ticks))
 		return false;
-	__atomic_compare_exchange_n(&bdev->flushes_fail_until_ticks, &untold, reactor_now(), false,
+	__atomic_compare_exchange_n(fails_until_ticks, &untold, reactor_now(), false,
 				    __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 	return true;
 }
 
+int bdev_flushed(struct bdev_desc *desc, const struct bdev_io *flush, int status)
+{
+	if (status && status != -ENOTRECOVERABLE)
+		return status;
+	return flush_is_void(&desc->flushes_fail_until_ticks, flush) ? -ENOTRECOVERABLE : status;
+}
+
 void bdev_writer_init(struct bdev_writer *writer, const struct bdev_desc *desc)
 {
-	uint64_t until_ticks = load_once(bdev_of(desc)->flushes_fail_until_ticks);
+	uint64_t until_ticks = load_once(desc->flushes_fail_until_ticks);
 
 	*writer = (struct bdev_writer){.heard_ticks = until_ticks == UNTIL_TOLD ? 0 : until_ticks};
 }
 
 /* The time at which the first writer was told stands for that loss. */
-int bdev_writer_flushed(struct bdev_writer *writer, const struct bdev_desc *desc,
+int bdev_writer_flushed(struct bdev_writer *writer, struct bdev_desc *desc,
 			const struct bdev_io *flush, int status)
 {
-	uint64_t until_ticks = load_once(bdev_of(desc)->flushes_fail_until_ticks);
-
+	status = bdev_flushed(desc, flush, status);
 	if (status && status != -ENOTRECOVERABLE)
 		return status;
-	if (until_ticks > writer->heard_ticks) {
-		writer->fails_until_ticks = reactor_now();
-		if (until_ticks != UNTIL_TOLD)
-			writer->heard_ticks = until_ticks;
-	}
-	return flush->submitted_ticks <= writer->fails_until_ticks ? -ENOTRECOVERABLE : status;
+
+	uint64_t until_ticks = load_once(desc->flushes_fail_until_ticks);
+
+	if (until_ticks <= load_acquire(writer->heard_ticks))
+		return flush_is_void(&writer->fails_until_ticks, flush) ? -ENOTRECOVERABLE : status;
+	store_once(writer->fails_until_ticks, reactor_now());
+	if (until_ticks != UNTIL_TOLD)
+		store_release(writer->heard_ticks, until_ticks);
+	return -ENOTRECOVERABLE;
 }
 
 /* The loss may have come between the change and the flush that stands in for its FUA. */
@@ -200,7 +242,9 @@ int cache_vouch(const struct bdev_io *io)
 	if (!io->depth)
 		return 0;
 	if (io->op == BDEV_FLUSH)
-		return flush_is_void(io->path[0]->bdev, io) ? -ENOTRECOVERABLE : 0;
+		return flush_is_void(&io->path[0]->bdev->flushes_fail_until_ticks, io)
+			       ? -ENOTRECOVERABLE
+			       : 0;
 	return fua_is_void(io->path[io->depth - 1]->bdev, io) ? -ENOTRECOVERABLE : 0;
 }
 
@@ -212,7 +256,7 @@ void cache_hand_over(struct bdev *old, struct bdev *new)
 		store_once(new->flushes_fail_until_ticks, until_ticks);
 	store_once(old->flushes_fail_until_ticks, 0);
 	clear_mark(old);
-	if (until_ticks == UNTIL_TOLD && has_writing_guest(new))
+	if (has_untold_loss(new) && count_writing_guests(new))
 		set_mark(new);
 }
 
@@ -226,7 +270,23 @@ void cache_inherit_untold_loss(struct bdev *bdev)
 		"bdev %s has lost writes, and its guest may not have been told; its next flush fails",
 		bdev->name);
 	store_once(bdev->flushes_fail_until_ticks, UNTIL_TOLD);
+	tell_guests(bdev);
 	uuid_copy(bdev->loss_mark, mark_id(bdev));
+}
+
+/* While there is a mark, the newcomer may be the guest that it was left for. */
+void cache_join(struct bdev_desc *desc)
+{
+	const struct bdev *bdev = desc->bdev;
+
+	if (is_writing_guest(desc) && (has_untold_loss(bdev) || !uuid_is_null(bdev->loss_mark)))
+		store_once(desc->flushes_fail_until_ticks, UNTIL_TOLD);
+}
+
+void cache_leave(const struct bdev_desc *desc)
+{
+	if (is_untold(desc))
+		store_once(desc->bdev->flushes_fail_until_ticks, UNTIL_TOLD);
 }
 
 static void add_parted_guest(const struct bdev *bdev, const uuid_t mark)
@@ -251,7 +311,7 @@ void cache_settle_mark(struct bdev *bdev)
 {
 	if (bdev_is_stopping())
 		add_parted_guest(bdev, mark_id(bdev));
-	if (load_once(bdev->flushes_fail_until_ticks) == UNTIL_TOLD)
+	if (has_untold_loss(bdev))
 		set_mark(bdev);
 	else
 		clear_mark(bdev);

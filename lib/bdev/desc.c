@@ -113,6 +113,7 @@ int bdev_open_wait(struct bdev *bdev, const struct bdev_open_options *options,
 		memcpy((*desc)->channels, bdev->channels, channels_bytes);
 		(*desc)->options.user = string_copy(options->user ? options->user : "another user");
 		list_append(&bdev->descs, &(*desc)->link);
+		cache_join(*desc);
 	}
 	settle_wait(bdev);
 	ref_unlock(&bdev->ref);
@@ -130,6 +131,7 @@ void bdev_close_wait(struct bdev_desc *desc)
 
 	struct bdev *bdev = desc_lock_bdev_wait(desc);
 
+	cache_leave(desc);
 	list_remove(&desc->link);
 	condition_broadcast(&bdev->closed);
 	waiters_wake();
@@ -353,6 +355,8 @@ static void fiber_io_done(struct bdev_io *io, int status)
 {
 	struct fiber_io *call = container_of(io, struct fiber_io, io);
 
+	if (io->op == BDEV_FLUSH)
+		status = bdev_flushed(call->desc, io, status);
 	call->status = bdev_io_awaits_space(io, status) ? -EAGAIN : status;
 	completion_signal(&call->finished);
 }

@@ -105,6 +105,10 @@ void channels_configure_wait(struct bdev *bdev); /* to a new size or shape */
 int cache_vouch(const struct bdev_io *io);
 void cache_hand_over(struct bdev *old, struct bdev *new); /* a loss that is yet to be told */
 
+/* A guest may go and come back by another descriptor, and has a loss to hear of all the same. */
+void cache_join(struct bdev_desc *desc);
+void cache_leave(const struct bdev_desc *desc);
+
 /* A flush whose answer no guest sees. A loss that it meets is still told to the users. */
 int cache_own_flush_wait(struct bdev_desc *desc);
 

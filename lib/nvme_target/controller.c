@@ -293,6 +293,16 @@ static int join_subsystem(struct nvmet_controller *controller, struct error *err
 	return 0;
 }
 
+static struct bdev_writer *create_writers(const struct nvmet_subsystem *subsystem)
+{
+	struct bdev_writer *writers = zalloc(subsystem->options.max_namespaces * sizeof(*writers));
+	const struct nvmet_namespace *namespace;
+
+	nvmet_for_each_namespace(namespace, subsystem)
+		bdev_writer_init(&writers[namespace - subsystem->namespaces], namespace->desc);
+	return writers;
+}
+
 struct nvmet_controller *nvmet_controller_create_wait(struct nvmet_subsystem *subsystem,
 						      const struct nvmet_host *host,
 						      struct error *err)
@@ -304,12 +314,14 @@ struct nvmet_controller *nvmet_controller_create_wait(struct nvmet_subsystem *su
 	controller->doorbells = host->doorbells ?: controller->trapped_doorbells;
 	nvmet_features_reset(&controller->features);
 	ref_lock_wait(&subsystem->ref);
+	controller->writers = create_writers(subsystem);
 
 	int rc = join_subsystem(controller, err);
 
 	ref_unlock(&subsystem->ref);
 	if (!rc)
 		return controller;
+	free(controller->writers);
 	free(controller);
 	return NULL;
 }
@@ -325,6 +337,7 @@ void nvmet_controller_destroy_wait(struct nvmet_controller *controller)
 	disable_wait(controller);
 	list_remove(&controller->link);
 	ref_unlock(&controller->subsystem->ref);
+	free(controller->writers);
 	free(controller);
 }
 

@@ -45,7 +45,7 @@ struct nvmet_sq {
 
 /* A queue's copy of what it needs of a namespace. */
 struct nvmet_path {
-	const struct bdev_desc *desc; /* or NULL */
+	struct bdev_desc *desc; /* or NULL */
 	uint32_t block_shift;
 };
 
@@ -127,6 +127,7 @@ struct nvmet_controller {
 	const struct nvmet_host *host;
 	bool failed; /* set from anywhere; stops every queue until a reset */
 	uint64_t media_errors;
+	struct bdev_writer *writers; /* by namespace, since other hosts may share each */
 
 	/* The rest is the control thread's. */
 	uint16_t id __attribute__((aligned(CACHE_LINE)));

@@ -55,6 +55,16 @@ void nvmet_io_done(struct bdev_io *io, int status)
 		fail(request, status);
 }
 
+static void flush_done(struct bdev_io *io, int status)
+{
+	struct nvmet_request *request = container_of(io, struct nvmet_request, io);
+	const struct nvmet_cq *cq = request->sq->cq;
+	uint32_t index = request->nsid - 1;
+
+	nvmet_io_done(io, bdev_writer_flushed(&cq->controller->writers[index],
+					      cq->paths[index].desc, io, status));
+}
+
 static int submit(struct nvmet_request *request, const struct nvmet_path *path, enum bdev_op op,
 		  unsigned flags, uint64_t block, uint64_t blocks)
 {
@@ -144,6 +154,7 @@ static int start(struct nvmet_request *request, const struct nvme_command *comma
 		return nvmet_request_map(request, command, blocks << path->block_shift)
 			       ?: submit(request, path, BDEV_WRITE, flags, command->slba, blocks);
 	case NVME_IO_FLUSH:
+		request->io.done = flush_done;
 		return submit(request, path, BDEV_FLUSH, 0, 0, 0);
 	case NVME_IO_WRITE_ZEROES:
 		if (command->cdw12 & NVME_RW_DEALLOCATE)

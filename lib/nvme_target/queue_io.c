@@ -350,7 +350,7 @@ static void attach(struct queue *queue)
 	struct nvmet_cq *cq = cq_of(queue);
 
 	for (uint32_t i = 0; i < cq->path_count; i++) {
-		const struct bdev_desc *desc = cq->controller->subsystem->namespaces[i].desc;
+		struct bdev_desc *desc = cq->controller->subsystem->namespaces[i].desc;
 
 		cq->paths[i] = (struct nvmet_path){0};
 		if (desc)

@@ -42,7 +42,7 @@ enum lun_state {
 /* A LUN's part on one reactor. */
 struct scsi_channel {
 	_Alignas(CACHE_LINE) struct scsi_lun *lun;
-	const struct bdev_desc *desc;
+	struct bdev_desc *desc;
 	struct gate gate;
 	struct bdev_io_list held; /* of tasks that came while the LUN was paused */
 };

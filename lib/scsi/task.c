@@ -79,9 +79,16 @@ enum progress task_start_io(struct scsi_task *task, enum bdev_op op, unsigned fl
 	return UNDER_WAY;
 }
 
+static void flush_done(struct bdev_io *io, int status)
+{
+	struct scsi_task *task = container_of(io, struct scsi_task, io);
+
+	task_io_done(io, bdev_flushed(task->channel->desc, io, status));
+}
+
 enum progress task_flush(struct scsi_task *task)
 {
-	return task_start_io(task, BDEV_FLUSH, 0, 0, 0, task_io_done);
+	return task_start_io(task, BDEV_FLUSH, 0, 0, 0, flush_done);
 }
 
 unsigned task_write_flags(const struct scsi_task *task, bool fua)

@@ -245,10 +245,13 @@ def test_a_failure_is_marked_before_its_flush_is_answered(filtered, daemon, imag
     assert flush_status(serve_image(daemon, image)) == Status.OK
 
 
-def test_clearing_a_failure_tells_the_guests_that_have_not_met_it(filtered):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_clearing_a_failure_tells_the_guests_that_have_not_met_it(filtered, is_shared):
     daemon = filtered("aio", "fdatasync")
-    parts = daemon.rpc("bdev_split_create", base_bdev=create_bdev(daemon, "aio"), split_count=2)
-    sockets = [serve_blk(daemon, part, part) for part in parts]
+    parts = [create_bdev(daemon, "aio")] * 2
+    if not is_shared:
+        parts = daemon.rpc("bdev_split_create", base_bdev=BDEV, split_count=2)
+    sockets = [serve_blk(daemon, part, f"c{i}") for i, part in enumerate(parts)]
 
     def flush(disk, error=0):
         request = disk.submit_flush()
@@ -259,7 +262,7 @@ def test_clearing_a_failure_tells_the_guests_that_have_not_met_it(filtered):
         unaware.write(0, b"x" * 512)
         assert flush(told, errno.EIO) == Status.IOERR
         daemon.rpc("bdev_clear_flush_failure", name=BDEV)
-        assert flush(told) == Status.OK
+        assert flush(told) == (Status.IOERR if is_shared else Status.OK)
         assert [flush(unaware), flush(unaware)] == [Status.IOERR, Status.OK]
         daemon.kill()
 

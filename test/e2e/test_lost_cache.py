@@ -9,12 +9,13 @@ from harness.blk import attach_blk
 from harness.disk import DiskError
 from harness.host import CORES, mask
 from harness.memory import KIB, MIB
-from harness.nvme_host import serve_nvme
+from harness.nvme_host import Host, add_listener, serve_nvme
 from harness.scsi import attach_scsi, outcome_of, serve_scsi
 from harness.serving import BDEV, create_bdev, image_path, iostat, serve_blk
 from harness.survival import delay
 
 DATA = b"d" * 4096
+NVME_FLUSH = 0
 
 
 class Remote:
@@ -74,6 +75,51 @@ def test_each_guest_s_next_flush_fails_after_a_loss(daemon, remote):
         remote.restart()
         blk.flush()
         scsi.flush()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharers", ["controllers", "nvme_hosts"])
+def test_no_writer_of_a_shared_disk_takes_the_news_from_another(daemon, start_daemon, sharers):
+    remote = Remote(daemon, start_daemon(), "blk")
+    with ExitStack() as stack:
+        if sharers == "controllers":
+            writer = stack.enter_context(attach_blk(serve_blk(daemon, remote.bdev)))
+            scsi = stack.enter_context(attach_scsi(serve_scsi(daemon, remote.bdev, controller="s")))
+            flushes = [
+                lambda: writer.status(writer.submit_flush()),
+                lambda: outcome_of(scsi.submit_flush()).sense,
+            ]
+        else:
+            paths = serve_nvme(daemon, remote.bdev), add_listener(daemon, "second")
+            writer, other = (stack.enter_context(Host(path)).start() for path in paths)
+            flushes = [
+                lambda host=host: host.io.run(NVME_FLUSH, nsid=1).status for host in (writer, other)
+            ]
+        for order in (flushes, flushes[::-1]):
+            writer.write(0, DATA)
+            remote.restart(losing=0)
+            assert [(bool(flush()), bool(flush())) for flush in order] == [(True, False)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_loss_is_kept_for_the_writer_that_has_not_heard(daemon, start_daemon, restarts):
+    remote = Remote(daemon, start_daemon(), "blk")
+    with attach_blk(serve_blk(daemon, remote.bdev, "guest")) as guest:
+        guest.write(0, DATA)
+        with attach_blk(serve_blk(daemon, remote.bdev, "other")) as other:
+            remote.restart(losing=0)
+            assert other.status(other.submit_flush())
+        if restarts:
+            daemon.stop()
+    if restarts:
+        daemon.start()
+        remote.attach()
+    else:
+        daemon.rpc("vhost_delete_controller", ctrlr="guest")
+    with attach_blk(serve_blk(daemon, remote.bdev, "guest")) as guest:
+        assert guest.status(guest.submit_flush())
+        guest.flush()
 
 
 @pytest.mark.slow

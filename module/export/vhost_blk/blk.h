@@ -28,8 +28,8 @@ struct blk_controller {
 
 struct blk_ring {
 	struct vhost_ring ring;
-	const struct bdev_desc *desc; /* or NULL */
-	uint32_t plain_types; /* requests of a type below this can go straight to the bdev */
+	struct bdev_desc *desc; /* or NULL */
+	uint32_t plain_types;	/* requests of a type below this can go straight to the bdev */
 	uint8_t write_flags;
 };
 

@@ -56,6 +56,11 @@ static void io_done(struct bdev_io *io, int status)
 		finish(request, VIRTIO_BLK_S_IOERR, 0);
 }
 
+static void flush_done(struct bdev_io *io, int status)
+{
+	io_done(io, bdev_flushed(container_of(io, struct blk_request, io)->ring->desc, io, status));
+}
+
 static ALWAYS_INLINE void submit_to(struct bdev_channel *channel, struct blk_request *request,
 				    enum bdev_op op, unsigned flags, uint64_t sector,
 				    uint64_t length)
@@ -67,7 +72,7 @@ static ALWAYS_INLINE void submit_to(struct bdev_channel *channel, struct blk_req
 	/* One that would overflow stays past the end of any disk. */
 	io->offset = MIN(sector, UINT64_MAX >> SECTOR_SHIFT) << SECTOR_SHIFT;
 	io->length = length;
-	io->done = io_done;
+	io->done = op == BDEV_FLUSH ? flush_done : io_done;
 	bdev_submit(channel, io);
 }
 
