@@ -136,7 +136,8 @@ struct volume_record {
 	struct record head;
 	uint32_t parent; /* a label: no read ever goes there */
 	uint32_t family; /* the volume from which snapshots and clones have led to this one */
-	uint16_t flags;
+	uint8_t flags;
+	uint8_t generation;   /* counts the grafts, which change even a snapshot's contents */
 	uint16_t stream_rate; /* in MiB a second; 0 unless it is to be streamed */
 	uint32_t cluster_count;
 	uint32_t image_clusters;

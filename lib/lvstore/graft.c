@@ -69,6 +69,7 @@ static int add_branch(struct graft *graft, struct lvol *volume, const struct lvo
 	*branch = (struct branch){
 		volume, above, {.root = root, .store = store, .state = volume->state}};
 	branch->next.state.parent = above->state.head.id;
+	branch->next.state.generation++;
 	state_set_image(store, &branch->next.state, above->state.image_uuid,
 			state_image_size(store, &above->state));
 	return 0;

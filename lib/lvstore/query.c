@@ -177,7 +177,7 @@ void disk_describe_wait(struct bdev *bdev, json_t *specific)
 	}
 	json_object_set_new(
 		specific, "lvol",
-		json_pack("{s:o, s:s, s:b, s:o, s:b, s:b, s:s*, s:o*, s:b, s:o*, s:o, s:o}",
+		json_pack("{s:o, s:s, s:b, s:o, s:b, s:b, s:s*, s:o*, s:b, s:o*, s:o, s:o, s:o*}",
 			  "lvol_store_uuid", rpc_json_uuid(store->super.uuid), "base_bdev",
 			  bdev_of(store->base)->name, "thin_provision", info.thin,
 			  "num_allocated_clusters", rpc_json_u64(usage.allocated_clusters),
@@ -186,7 +186,8 @@ void disk_describe_wait(struct bdev *bdev, json_t *specific)
 			  clones, "esnap_clone", on_image, "external_snapshot_name",
 			  on_image ? rpc_json_uuid(info.image_uuid) : NULL, "num_own_clusters",
 			  rpc_json_u64(usage.own_clusters), "num_shared_clusters",
-			  rpc_json_u64(usage.shared_clusters)));
+			  rpc_json_u64(usage.shared_clusters), "generation",
+			  info.read_only ? json_integer(volume->state.generation) : NULL));
 }
 
 /* Ranges. */

@@ -111,6 +111,7 @@ class _Backup:
             file=file,
             volume_uuid=self.volume.uuid,
             snapshot_uuid=snapshot.uuid,
+            generation=snapshot.generation,
             size=snapshot.size,
             block_size=snapshot.block_size,
             parent=base.file if base else "",
@@ -119,8 +120,16 @@ class _Backup:
         with self.folder.writing(file) as fd:
             with volumes.exported(self._client, self.snapshot_name, snapshot.uuid) as source:
                 self._copy(source, snapshot, base, fd)
+            self._check_unchanged(snapshot.uuid, snapshot.generation)
+            if base:
+                self._check_unchanged(base.snapshot_uuid, base.generation)
             qemu.check(qemu.qcow2_image(fd))
             return self.folder.seal(record, fd)
+
+    def _check_unchanged(self, uuid: str, generation: int) -> None:
+        snapshot = volumes.get(self._client, uuid)
+        if snapshot.generation != generation:
+            raise ClientError(f"{snapshot} has been given another parent since it was taken")
 
     def _copy(self, source: qemu.Image, snapshot: Volume, base: Record | None, fd: int) -> None:
         with Bar(f"backing up {self.volume}") as bar:
@@ -159,6 +168,9 @@ class _Backup:
         earlier = volumes.find(self._client, base.snapshot_uuid)
         if not earlier or earlier.uuid != base.snapshot_uuid or earlier.is_writable:
             raise ClientError(f"the snapshot that {base.file} holds has been deleted")
+        if base.generation == volumes.CHANGEABLE:
+            raise ClientError(f"the store could take no snapshot for {base.file}")
+        self._check_unchanged(earlier.uuid, base.generation)
         if snapshot.size != base.size:
             raise ClientError(f"it has been resized since {base.file}")
         ancestor: Volume | None = snapshot

@@ -39,6 +39,7 @@ class Record:
     file: str
     volume_uuid: str
     snapshot_uuid: str
+    generation: int
     size: int
     block_size: int
     parent: str  # this and the next are empty for a whole backup

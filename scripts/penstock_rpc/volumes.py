@@ -21,6 +21,7 @@ from .progress import Bar
 from .sizes import MIB, readable_size
 
 MAX_NAME_BYTES = 63
+CHANGEABLE = -1
 NBD_SOCKET = "penstock-rpc.nbd"  # in the daemon's socket folder
 
 
@@ -35,6 +36,7 @@ class Volume:
     is_snapshot: bool
     is_writable: bool
     parent: str | None
+    generation: int  # with the UUID it names the contents, unless it is CHANGEABLE
 
     def __str__(self) -> str:
         return f"{self.store}/{self.name}"
@@ -73,6 +75,7 @@ def find(client: Client, name: str) -> Volume | None:
         is_snapshot=details["snapshot"],
         is_writable=bdev["supported_io_types"]["write"],
         parent=details.get("base_snapshot"),
+        generation=details.get("generation", CHANGEABLE),
     )
 
 

@@ -80,7 +80,7 @@ def test_replies_have_spdks_shape(daemon):
     assert details(daemon, "s") == {
         "lvol_store_uuid": store["uuid"], "base_bdev": BDEV, "thin_provision": False,
         "num_allocated_clusters": 1, "snapshot": True, "clone": False, "clones": ["v", "c"],
-        "esnap_clone": False, "num_own_clusters": 0, "num_shared_clusters": 1,
+        "esnap_clone": False, "num_own_clusters": 0, "num_shared_clusters": 1, "generation": 0,
     }  # fmt: skip
     assert details(daemon, "v")["base_snapshot"] == "s"
     listed = volumes(daemon)["c"]

@@ -186,6 +186,32 @@ def test_without_a_true_base_a_whole_backup_is_taken(daemon, folder, reason):
     assert snapshots(daemon) == {early, snapshot_of(file)}
 
 
+def test_a_new_parent_is_noticed_though_it_changes_all_snapshots_alike(daemon, folder):
+    for name in ("a", "b"):
+        create_volume(daemon, name, 2 * SIZE_MIB)
+        write(daemon, name, SIZE_MIB * MIB, name.encode() * MIB)
+        daemon.rpc("bdev_lvol_set_read_only", name=f"lvs/{name}")
+    daemon.rpc("bdev_lvol_resize", name="lvs/v", size_in_mib=2 * SIZE_MIB)
+    early = snapshot(daemon, "v", "early")
+    back_up(daemon, folder)
+    daemon.rpc("bdev_lvol_set_parent", lvol_name=early, parent_name="lvs/a")
+    for ending in (daemon.kill, daemon.stop):
+        ending()
+        daemon.start()
+        open_base(daemon, size=1024 * MIB)
+        daemon.rpc("bdev_wait_for_examine")
+    file, said = back_up(daemon, folder)
+    assert read_with_qemu(file) == contents(daemon, "v")
+    assert "has been given another parent" in said
+    assert backing_of(back_up(daemon, folder)[0]) == file.name
+
+    with stepped(daemon, "volume_backup", folder, "lvs/v") as run:
+        run.run_until("nbd_create_export")
+        daemon.rpc("bdev_lvol_set_parent", lvol_name=early, parent_name="lvs/b")
+        status, said = run.finish()
+    assert status == 1 and "has been given another parent" in said
+
+
 def test_each_folder_has_a_chain_of_its_own_and_may_be_copied(daemon, folder):
     other = folder.with_name("other")
     for place in (folder, other):
