@@ -14,7 +14,7 @@ from pathlib import Path
 
 from . import qemu, volumes
 from .backup_folder import MAX_CHAIN, Folder, Record, make_folder, next_file, number_of
-from .client import Client, ClientError
+from .client import Client, ClientError, RpcError
 from .progress import Bar, note
 from .sizes import KIB
 from .volumes import Volume
@@ -62,7 +62,9 @@ def back_up(
             backup.folder.publish(record)
         for backup in backups:
             backup.tidy()
-            backup.folder.set_snapshots([backup.snapshot_name])
+            backup.folder.set_snapshots([*backup.refusals, backup.snapshot_name])
+            for name, why in backup.refusals.items():
+                note(f"{backup.volume.store}/{name} is left for a later backup to delete: {why}")
             if keep:
                 backup.folder.prune(backup.volume.uuid, keep)
     return [backup.folder.path / file for backup in backups]
@@ -83,6 +85,7 @@ class _Backup:
     def __init__(self, client: Client, volume: Volume, folder: Folder) -> None:
         self._client, self.volume, self.folder = client, volume, folder
         self.snapshot_name = ""
+        self.refusals: dict[str, str] = {}  # why the last tidy() could not delete these snapshots
 
     def _find(self, name: str) -> Volume | None:
         return volumes.find(self._client, f"{self.volume.store}/{name}")
@@ -95,12 +98,16 @@ class _Backup:
     def tidy(self) -> None:
         """Leaves only whole backups, and the newest one's snapshot."""
         self.folder.remove_partial_files()
+        self.refusals.clear()
         needed = [record.snapshot_uuid for record in self.folder.sound_records()][-1:]
         for name in filter(_OUR_SNAPSHOT.fullmatch, self.folder.snapshots()):
             volumes.end_export(self._client, name)
             snapshot = self._find(name)
             if snapshot and snapshot.is_snapshot and snapshot.uuid not in needed:
-                volumes.delete(self._client, snapshot.uuid)
+                try:
+                    volumes.delete(self._client, snapshot.uuid)
+                except RpcError as error:  # one that is in use must not put an end to backups
+                    self.refusals[name] = error.one_line()
 
     def write(self, file: str, full: bool, longest_chain: int) -> Record:
         snapshot = self.volume

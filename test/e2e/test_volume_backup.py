@@ -14,9 +14,11 @@ from pathlib import Path
 import pytest
 
 from harness.backups import backing_of, qemu_img, rpc, snapshot_of, stepped, tries
+from harness.blk import attach_blk
 from harness.lvol import (
     attached,
     contents,
+    create_faulty_store,
     create_volume,
     open_base,
     snapshot,
@@ -285,6 +287,32 @@ def test_a_folder_can_have_only_backups_snapshots_deleted(daemon, folder):
     (file.parent / ".snapshots").write_text('["kept", "v", "w.backup-1-00000000", 1]')
     assert backing_of(back_up(daemon, folder)[0]) == file.name
     assert {"kept", "v", "w.backup-1-00000000"} < volumes(daemon).keys()
+
+
+def test_an_old_snapshot_that_is_in_use_stops_no_backup(daemon, folder):
+    old = snapshot_of(back_up(daemon, folder)[0])
+    with attach_blk(serve_blk(daemon, old, "reader")):
+        for _ in range(2):
+            file, said = back_up(daemon, folder)
+            assert "is left for a later backup to delete" in said
+            assert snapshots(daemon) == {old, snapshot_of(file)}
+    daemon.rpc("vhost_delete_controller", ctrlr="reader")
+    file, said = back_up(daemon, folder)
+    assert (said, snapshots(daemon)) == ("", {snapshot_of(file)})
+
+
+def test_a_read_that_fails_fails_the_backup(start_daemon, folder):
+    daemon = start_daemon()
+    fault = {"name": create_faulty_store(daemon), "io_type": "read", "error_type": "failure"}
+    create_volume(daemon, "v", SIZE_MIB)
+    for copy in ("qemu-img convert", "qemu-io --copy-on-read"):
+        change(daemon)
+        with stepped(daemon, "volume_backup", folder, "lvs/v") as run:
+            run.run_until(copy)
+            daemon.rpc("bdev_error_inject_error", **fault)
+            assert run.finish()[0] == 1
+        assert read_with_qemu(back_up(daemon, folder)[0]) == contents(daemon, "v")
+    assert len(list(folder.rglob("*.qcow2"))) == 2
 
 
 def test_several_volumes_share_one_instant_and_one_name(daemon, folder):
