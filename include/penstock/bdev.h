@@ -283,6 +283,7 @@ struct bdev_open_options {
 	const char *user;	 /* "controller vhost.0", for error messages; copied */
 	bool is_export; /* at a stop it closes by itself, and the bdev stays whole until it has */
 	bool is_declaration; /* see bdev_declaration.h */
+	bool needs_contents; /* a claim under which no module may replace them */
 	bool stays; /* it keeps this very bdev in being, so a replacement leaves it behind */
 	/*
 	 * For a user that examining finds by so many bytes at the start of its bdev. A move never

@@ -47,15 +47,22 @@ static int check_access(const struct bdev *bdev, const struct bdev_open_options 
 	return options->to_insert ? 0 : check_beside_all(bdev, options->access, NULL, err);
 }
 
+static bool is_frozen(const struct bdev *bdev)
+{
+	return bdev->claim && (bdev->claim->options.access == BDEV_ACCESS_CLAIM_READ ||
+			       bdev->claim->options.needs_contents);
+}
+
 int bdev_check_may_change(const struct bdev *bdev, struct error *err)
 {
-	bool frozen = bdev->claim && bdev->claim->options.access == BDEV_ACCESS_CLAIM_READ;
-
 	if (bdev_move_sides(bdev))
 		return error_set(err, -EBUSY,
 				 "bdev %s is part of a move; complete or cancel that job first",
 				 bdev->name);
-	return frozen ? check_beside_all(bdev, BDEV_ACCESS_WRITE, NULL, err) : 0;
+	for (const struct bdev *top = NULL; (top = registry_next(top));)
+		if (is_frozen(top) && bdev_stands_on(top, bdev))
+			return check_beside_all(top, BDEV_ACCESS_WRITE, NULL, err);
+	return 0;
 }
 
 static void find_claim(struct bdev *bdev)

@@ -169,3 +169,26 @@ def test_a_shallow_copy_needs_the_whole_volume(daemon):
     assert "call bdev_set_shape first" in copy()["error"]
     daemon.rpc("bdev_set_shape", name="lvs/v")
     assert copy()["state"] == "done"
+
+
+@pytest.mark.parametrize("on_split", [False, True])
+@pytest.mark.parametrize("user", ["array", "clone"])
+def test_a_volume_under_an_array_or_a_clone_keeps_its_contents(daemon, user, on_split):
+    create_store(daemon)
+    for name in "v", "foreign":
+        create_volume(daemon, name, 4)
+        snapshot(daemon, name, f"of-{name}")
+    top = "lvs/v"
+    if on_split:
+        (top,) = daemon.rpc("bdev_split_create", base_bdev=top, split_count=1)
+    if user == "array":
+        legs = [top, create_file(daemon, "file")]
+        daemon.rpc("bdev_raid_create", name="r", raid_level="raid1", base_bdevs=legs)
+    else:
+        create_pool(daemon, create_file(daemon, "far", LONG), "far")
+        daemon.rpc("bdev_lvol_clone_bdev", bdev=top, lvs_name="far", clone_name="c")
+    reasons = "is claimed by|is the external snapshot|is in use"
+    with pytest.raises(RpcError, match=reasons):
+        daemon.rpc("bdev_lvol_set_parent", lvol_name="lvs/v", parent_name="lvs/of-foreign")
+    with pytest.raises(RpcError, match=reasons):
+        daemon.rpc("bdev_lvol_revert", lvol_name="lvs/v", snapshot_name="lvs/of-v")

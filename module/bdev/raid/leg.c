@@ -310,6 +310,7 @@ static int open_wait(struct leg *leg, struct bdev *bdev, struct error *err)
 		.access = bdev_shape(bdev).read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
 		.user = user,
 		.is_declaration = true,
+		.needs_contents = true,
 		.event_wait = event_wait,
 		.cache_lost = cache_lost,
 		.may_replace_wait = may_replace_wait,
