@@ -266,6 +266,8 @@ struct bdev_module {
 	void (*examine_wait)(struct bdev *bdev);
 	/* The state file has been loaded, or a change is about to be answered. */
 	void (*settle_wait)(void);
+	/* The operator has called framework_retry_state. */
+	void (*retry_wait)(void);
 	/* What a bdev of this name is waiting for, so that no other may take the name; or NULL. */
 	const char *(*awaited_base)(const char *name);
 	/* After every bdev has gone. */

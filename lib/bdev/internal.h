@@ -223,6 +223,7 @@ void modules_hand_over(struct bdev *old, struct bdev *new);
 
 const char *modules_awaited_base(const char *name);
 void modules_settle_wait(void);
+void modules_retry_wait(void);
 
 /* The caller holds the bdev. */
 void modules_announce_wait(struct bdev *bdev);

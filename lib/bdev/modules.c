@@ -38,6 +38,16 @@ void modules_settle_wait(void)
 	waiters_settle_wait();
 }
 
+void modules_retry_wait(void)
+{
+	const struct bdev_module *module;
+
+	waiters_retry_wait();
+	list_for_each(module, &modules, link)
+		if (module->retry_wait)
+			module->retry_wait();
+}
+
 static bool was_asked_for(const struct bdev *bdev)
 {
 	const char *name = bdev->name;

@@ -213,4 +213,4 @@ static int init_wait(struct error *err)
 }
 
 RPC_SUBSYSTEM(bdev, .init_wait = init_wait, .settle_wait = modules_settle_wait,
-	      .retry_wait = waiters_retry_wait, .shutdown_wait = bdev_shutdown_wait);
+	      .retry_wait = modules_retry_wait, .shutdown_wait = bdev_shutdown_wait);

@@ -459,6 +459,19 @@ def test_a_leg_that_was_replaced_cannot_stand_in_for_its_successor(start_daemon)
     assert array_info(daemon)["state"] == "offline"
 
 
+def test_a_mirror_that_could_not_write_its_record_is_tried_again(start_daemon):
+    daemon = start_daemon(*STATE_FILE)
+    create_mirror(daemon)
+    daemon.stop()
+    hide(daemon, "a")
+    (daemon.dir / "state.json.new").mkdir()
+    daemon.start()
+    assert "cannot write its record" in array_info(daemon)["error"]
+    (daemon.dir / "state.json.new").rmdir()
+    daemon.rpc("framework_retry_state")
+    assert array_info(daemon)["state"] == "online"
+
+
 def test_superblocks_outrank_a_state_file_that_is_older(start_daemon):
     daemon = start_daemon(*STATE_FILE)
     create_mirror(daemon, faulty=True, superblock=True)

@@ -285,6 +285,16 @@ static void settle_wait(void)
 	}
 }
 
+/* One that could not write its record, as in a full store, hears of no cure by itself. */
+static void retry_wait(void)
+{
+	struct array *array;
+
+	list_for_each(array, &arrays, link)
+		array->is_restoring |= !array->bdev;
+	settle_wait();
+}
+
 static const char *awaited_base(const char *name)
 {
 	const struct array *array = array_find(name);
@@ -308,7 +318,11 @@ static void shutdown_wait(void)
 }
 
 static struct bdev_module module = {
-	.settle_wait = settle_wait, .awaited_base = awaited_base, .shutdown_wait = shutdown_wait};
+	.settle_wait = settle_wait,
+	.retry_wait = retry_wait,
+	.awaited_base = awaited_base,
+	.shutdown_wait = shutdown_wait,
+};
 
 static CONSTRUCTOR void add_module(void)
 {
