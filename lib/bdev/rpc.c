@@ -74,7 +74,7 @@ static json_t *describe(const struct bdev *bdev, json_t *specific)
 	if (bdev->claim)
 		json_object_set_new(info, "claim_type",
 				    json_string(bdev->claim->options.access == BDEV_ACCESS_CLAIM &&
-								!bdev->read_only
+								!bdev_shape(bdev).read_only
 							? "exclusive_write"
 							: "read_many_write_none"));
 	json_object_set_new(info, "zoned", json_false());
