@@ -588,6 +588,23 @@ def test_volumes_can_be_legs_and_a_guest_cannot_make_its_own_one(daemon, forged)
 
 
 @pytest.mark.parametrize("superblock", [False, True])
+@pytest.mark.parametrize("level", ["raid1", "concat"])
+def test_an_array_follows_a_leg_that_is_made_read_only(daemon, level, superblock):
+    create_store(daemon)
+    legs = [create_volume(daemon, name, 4) for name in "ab"]
+    create_array(daemon, legs, level, superblock=superblock)
+    await_health(daemon, "ok")
+    daemon.rpc("bdev_lvol_set_read_only", name=legs[0])
+    if level == "raid1":
+        assert leg_states(daemon) == ["missing", "in_sync"]
+        write_block(daemon, NEW)
+    elif superblock:
+        assert "it is read-only" in array_info(daemon)["error"]
+    else:
+        assert not daemon.rpc("bdev_get_bdevs", name=ARRAY)[0]["supported_io_types"]["write"]
+
+
+@pytest.mark.parametrize("superblock", [False, True])
 def test_a_store_opens_through_its_array_and_not_through_a_leg(daemon, superblock):
     create_mirror(daemon, superblock=superblock)
     daemon.rpc("bdev_lvol_create_lvstore", bdev_name=ARRAY, lvs_name="lvs", cluster_sz=64 * KIB)

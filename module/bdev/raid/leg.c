@@ -90,6 +90,30 @@ static void lose_wait(struct leg *leg)
 
 /* Events. */
 
+static bool needs_writable_legs(const struct array *array)
+{
+	return array->level == RAID_1 || array->has_superblock;
+}
+
+/* It does now what its next start would do. */
+static void follow_read_only_wait(struct leg *leg)
+{
+	struct bdev *bdev = leg->array->bdev;
+	struct error err;
+
+	if (!leg_shape(leg).read_only)
+		return;
+	if (needs_writable_legs(leg->array)) {
+		error_set(&err, -EROFS, "bdev %s cannot be a leg of array %s: it is read-only",
+			  leg->waiter.name, leg->array->name);
+		lose_wait(leg);
+		bdev_waiter_blocked(&leg->waiter, &err);
+		array_try_start_wait(leg->array); /* so that its error gives that reason */
+	} else if (bdev && !bdev->ref.going) {
+		bdev_set_read_only_wait(bdev, true);
+	}
+}
+
 static void event_wait(struct bdev_desc *desc, enum bdev_event event, void *arg)
 {
 	struct leg *leg = arg;
@@ -101,6 +125,8 @@ static void event_wait(struct bdev_desc *desc, enum bdev_event event, void *arg)
 		/* It has let go meanwhile. */
 	} else if (event == BDEV_EVENT_REMOVE) {
 		lose_wait(leg);
+	} else if (event == BDEV_EVENT_READ_ONLY) {
+		follow_read_only_wait(leg);
 	} else if (event == BDEV_EVENT_REPLACE) {
 		/* Its superblock says what it was written to. */
 		if (array->bdev && array->has_superblock && is_mirror)
@@ -164,7 +190,7 @@ static int check_fit(const struct leg *leg, const struct bdev *bdev, struct erro
 
 	if (bdev_is_reserved(bdev))
 		return error_set(err, -EPERM, "it is a controller's disk");
-	if (shape.read_only && (array->level == RAID_1 || array->has_superblock))
+	if (shape.read_only && needs_writable_legs(array))
 		return error_set(err, -EROFS, "it is read-only");
 	for_each_slot(other, array)
 		if (other->desc && leg_shape(other).block_size != shape.block_size)
