@@ -297,8 +297,8 @@ def test_a_flush_is_not_answered_by_a_sync_that_began_before_it(filtered):
 def test_a_stalled_file_holds_up_no_other(filtered):
     daemon = filtered("threads", "preadv2")
     with ThreadPoolExecutor() as pool:
-        # The search for a volume store reads each new bdev twice.
-        pool.submit(lambda: [daemon.next_call("preadv2").proceed() for _ in range(4)])
+        # The searches for a volume store and for an array each read a new bdev twice.
+        pool.submit(lambda: [daemon.next_call("preadv2").proceed() for _ in range(8)])
         other = serve_blk(daemon, create_bdev(daemon, "uring", "Other"), "other")
         first = serve_new(daemon, "uring")
     with attach_blk(first) as stalled, attach_blk(other) as disk:
