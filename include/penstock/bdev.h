@@ -517,6 +517,12 @@ void bdev_writer_init(struct bdev_writer *writer, const struct bdev_desc *desc);
 int bdev_writer_flushed(struct bdev_writer *writer, struct bdev_desc *desc,
 			const struct bdev_io *flush, int status);
 
+/* For one with no flush under way: whether only the others had heard of a loss. Now it has too. */
+bool bdev_writer_catch_up(struct bdev_writer *writer, const struct bdev_desc *desc);
+
+/* For one that stops, and may be back in the next daemon: keeps a loss that it has not heard of. */
+void bdev_writer_leave(struct bdev_writer *writer, const struct bdev_desc *desc);
+
 /*
  * Names the present life of the device's volatile cache. Whoever later gets the same `id`, in any
  * process, knows that no completed write has been lost in between, flushed or not; and the death of

@@ -230,6 +230,22 @@ int bdev_writer_flushed(struct bdev_writer *writer, struct bdev_desc *desc,
 	return -ENOTRECOVERABLE;
 }
 
+bool bdev_writer_catch_up(struct bdev_writer *writer, const struct bdev_desc *desc)
+{
+	uint64_t until_ticks = load_once(desc->flushes_fail_until_ticks);
+
+	if (until_ticks == UNTIL_TOLD || until_ticks <= load_once(writer->heard_ticks))
+		return false;
+	store_once(writer->heard_ticks, until_ticks);
+	return true;
+}
+
+void bdev_writer_leave(struct bdev_writer *writer, const struct bdev_desc *desc)
+{
+	if (bdev_writer_catch_up(writer, desc))
+		bdev_pass_cache_loss(bdev_of(desc));
+}
+
 /* The loss may have come between the change and the flush that stands in for its FUA. */
 static bool fua_is_void(const struct bdev *device, const struct bdev_io *io)
 {

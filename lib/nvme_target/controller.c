@@ -54,7 +54,7 @@ static void enable_wait(struct nvmet_controller *controller)
 			controller,
 			"the host asked for a command set, page size or arbitration not on offer");
 	else if (nvmet_admin_queue_start(controller, &err) ||
-		 nvmet_writer_join_wait(controller->subsystem, &err))
+		 nvmet_writer_join_wait(controller, &err))
 		nvmet_fail(controller, "%s", err.message);
 	else
 		set_state(controller, NVMET_RUNNING);
@@ -64,11 +64,11 @@ static void shut_down_wait(struct nvmet_controller *controller)
 {
 	nvmet_queues_destroy_wait(controller);
 
-	int rc = nvmet_flush_wait(controller->subsystem);
+	int rc = nvmet_flush_wait(controller);
 
 	if (rc)
 		nvmet_fail(controller, "a flush failed during its shutdown: %s", strerror(-rc));
-	nvmet_writer_leave_wait(controller->subsystem);
+	nvmet_writer_leave_wait(controller);
 	set_state(controller, NVMET_SHUT_DOWN);
 }
 
@@ -76,7 +76,7 @@ static void disable_wait(struct nvmet_controller *controller)
 {
 	nvmet_queues_destroy_wait(controller);
 	if (controller->state == NVMET_RUNNING)
-		nvmet_writer_leave_wait(controller->subsystem);
+		nvmet_writer_leave_wait(controller);
 	set_state(controller, NVMET_DISABLED);
 	controller->reset_wanted = false;
 	controller->interrupt_mask = 0;

@@ -99,7 +99,7 @@ static int set_write_cache_wait(struct nvmet_controller *controller, bool enable
 {
 	nvmet_queues_halt_wait(controller);
 
-	int rc = enabled ? 0 : nvmet_flush_wait(controller->subsystem);
+	int rc = enabled ? 0 : nvmet_flush_wait(controller);
 
 	if (!rc)
 		controller->features.write_through = !enabled;

@@ -185,9 +185,9 @@ static inline uint16_t nvmet_status_field(int status)
 /* subsystem.c. All but the first need the lock. */
 struct nvmet_namespace *nvmet_namespace_find(const struct nvmet_subsystem *subsystem,
 					     uint32_t nsid);
-int nvmet_writer_join_wait(struct nvmet_subsystem *subsystem, struct error *err);
-void nvmet_writer_leave_wait(struct nvmet_subsystem *subsystem);
-int nvmet_flush_wait(struct nvmet_subsystem *subsystem);
+int nvmet_writer_join_wait(struct nvmet_controller *controller, struct error *err);
+void nvmet_writer_leave_wait(struct nvmet_controller *controller);
+int nvmet_flush_wait(struct nvmet_controller *controller);
 
 /* controller.c */
 void nvmet_wake(struct nvmet_controller *controller);

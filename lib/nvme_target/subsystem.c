@@ -328,8 +328,9 @@ int nvmet_guard_namespaces(const struct nvmet_subsystem *subsystem, struct error
 
 /* For controllers. */
 
-int nvmet_writer_join_wait(struct nvmet_subsystem *subsystem, struct error *err)
+int nvmet_writer_join_wait(struct nvmet_controller *controller, struct error *err)
 {
+	struct nvmet_subsystem *subsystem = controller->subsystem;
 	const struct nvmet_namespace *namespace;
 
 	subsystem->writers++;
@@ -337,29 +338,41 @@ int nvmet_writer_join_wait(struct nvmet_subsystem *subsystem, struct error *err)
 		int rc = bdev_export_activate_wait(namespace->export, err);
 
 		if (rc) {
-			nvmet_writer_leave_wait(subsystem);
+			nvmet_writer_leave_wait(controller);
 			return rc;
 		}
 	}
 	return 0;
 }
 
-void nvmet_writer_leave_wait(struct nvmet_subsystem *subsystem)
+static struct bdev_writer *writer_of(const struct nvmet_controller *controller,
+				     const struct nvmet_namespace *namespace)
 {
+	return &controller->writers[namespace - controller->subsystem->namespaces];
+}
+
+void nvmet_writer_leave_wait(struct nvmet_controller *controller)
+{
+	struct nvmet_subsystem *subsystem = controller->subsystem;
 	const struct nvmet_namespace *namespace;
 
+	nvmet_for_each_namespace(namespace, subsystem)
+		bdev_writer_leave(writer_of(controller, namespace), namespace->desc);
 	if (--subsystem->writers)
 		return;
 	for_each_export(namespace, subsystem)
 		bdev_export_deactivate_wait(namespace->export);
 }
 
-int nvmet_flush_wait(struct nvmet_subsystem *subsystem)
+int nvmet_flush_wait(struct nvmet_controller *controller)
 {
 	const struct nvmet_namespace *namespace;
 	int rc = 0;
 
-	nvmet_for_each_namespace(namespace, subsystem)
+	nvmet_for_each_namespace(namespace, controller->subsystem) {
 		rc = bdev_io_wait(namespace->desc, BDEV_FLUSH, 0, NULL, 0, 0) ?: rc;
+		if (bdev_writer_catch_up(writer_of(controller, namespace), namespace->desc))
+			rc = -ENOTRECOVERABLE;
+	}
 	return rc;
 }

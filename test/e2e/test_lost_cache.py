@@ -123,6 +123,21 @@ def test_a_loss_is_kept_for_the_writer_that_has_not_heard(daemon, start_daemon, 
 
 
 @pytest.mark.slow
+def test_a_stop_keeps_a_loss_for_the_nvme_host_that_has_not_heard(daemon, start_daemon):
+    remote = Remote(daemon, start_daemon(), "blk")
+    paths = serve_nvme(daemon, remote.bdev), add_listener(daemon, "second")
+    with Host(paths[0]).start() as host, Host(paths[1]).start() as other:
+        host.write(0, DATA)
+        remote.restart(losing=0)
+        assert other.io.run(NVME_FLUSH, nsid=1).status
+        daemon.stop()
+    daemon.start()
+    remote.attach()
+    with Host(serve_nvme(daemon, remote.bdev)).start() as host:
+        assert [bool(host.io.run(NVME_FLUSH, nsid=1).status) for _ in range(2)] == [True, False]
+
+
+@pytest.mark.slow
 def test_no_flush_fails_where_nothing_was_lost(daemon, remote):
     chance = random.Random(1)
     with attach_blk(serve_blk(daemon, remote.bdev), queue_count=2) as disk:
