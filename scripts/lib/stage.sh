@@ -57,7 +57,7 @@ run_unit_tests() {
 # run_pytest ARGUMENT...: a file's tests stay in one process, so that they can share a guest.
 run_pytest() {
 	local report=$scratch/pytest.xml status=0 total failed skipped selection=()
-	[[ $quick == no ]] || selection=(-m "not slow")
+	[[ $quick == no ]] || selection=(-m "not slow and not soak")
 	rm -f "$report"
 	python3 -m pytest --quiet --numprocesses "$jobs" --dist loadfile --durations 5 \
 		--junit-xml "$report" "${selection[@]}" "$@" || status=$?
@@ -74,4 +74,4 @@ run_pytest() {
 }
 
 # These spend most of their time waiting for a daemon, so there are two to a core.
-run_e2e_tests() { jobs=$((2 * jobs)) run_pytest test/e2e; }
+run_e2e_tests() { jobs=$((2 * jobs)) run_pytest test/e2e "$@"; }

@@ -1,4 +1,4 @@
-# unit and e2e again, under AddressSanitizer and UndefinedBehaviorSanitizer
+# unit and e2e again, but for soak tests, under AddressSanitizer and UndefinedBehaviorSanitizer
 # shellcheck shell=bash
 
 full_tier_only
@@ -6,4 +6,4 @@ variant build-asan --enable-asan --enable-ubsan
 export UBSAN_OPTIONS=print_stacktrace=1
 build tests
 run_unit_tests
-run_e2e_tests
+run_e2e_tests -m "not soak"

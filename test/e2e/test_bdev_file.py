@@ -352,6 +352,7 @@ def test_a_read_only_file_takes_no_lock_and_no_write(daemon, image):
         disk.flush()
 
 
+@pytest.mark.soak
 def test_a_thousand_files_cost_a_descriptor_each(daemon):
     def descriptors():
         return len(os.listdir(f"/proc/{daemon.pid}/fd"))

@@ -32,7 +32,7 @@ def bench(folder, *flags, status=0):
     return done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_every_study_fills_its_place_in_the_manual(tmp_path):
     page = tmp_path / "page.md"
     before = (ROOT / "doc/performance.md").read_text()

@@ -55,7 +55,7 @@ def without_claim(image):
     return image[: CLAIMS[0]] + image[CLAIMS[-1] + BLOCK :]
 
 
-@pytest.mark.parametrize("power_cuts", [300, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("power_cuts", [300, pytest.param(10_000, marks=pytest.mark.soak)])
 def test_simulated_power_cuts(power_cuts):
     seed = os.environ.get("PENSTOCK_TEST_SEED", "1")
     command = [BUILD / "test" / "lvsim", seed, str(power_cuts)]

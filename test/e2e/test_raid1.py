@@ -90,7 +90,7 @@ def unhide(daemon, name):
     (daemon.dir / "hidden").rename(image_path(daemon, name))
 
 
-@pytest.mark.parametrize("crashes", [100, pytest.param(800, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("crashes", [100, pytest.param(800, marks=pytest.mark.soak)])
 def test_simulated_crashes_and_failing_legs(crashes):
     command = [BUILD / "test" / "raidsim", os.environ.get("PENSTOCK_TEST_SEED", "1"), str(crashes)]
     run = subprocess.run(command, capture_output=True, text=True, check=False)

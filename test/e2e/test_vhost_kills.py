@@ -38,7 +38,7 @@ def migrate(front_end, socket):
     front_end.inflight, front_end.path = None, socket
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.parametrize("protocol", ["blk", "scsi"])
 def test_no_request_is_lost_or_completed_twice(start_daemon, tmp_path, protocol, packed):
     image = tmp_path / "image"

@@ -31,7 +31,7 @@ from harness.rpc_clients import OURS
 from harness.serving import BDEV, create_bdev, iostat, serve_blk
 from harness.terminal import on_terminal
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.soak
 
 DATA = random.Random(1).randbytes(MIB)
 SIZE_MIB = 4

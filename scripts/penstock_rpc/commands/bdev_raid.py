@@ -1,6 +1,6 @@
 """Arrays: raid0, concat and raid1."""
 
-from penstock_rpc.table import Command, arg, as_json, flag, force, opt
+from penstock_rpc.table import Command, arg, as_json, flag, force, mebibytes, opt
 
 LEG = arg("name", "the leg's bdev")
 
@@ -56,6 +56,6 @@ COMMANDS = [
         "bdev_raid_set_options",
         "Set the rate of mirrors' later jobs.",
         opt("-w --process-window-size-kb", "ignored", int),
-        opt("-b --process-max-bandwidth-mb-sec", "in MiB a second; 0 for no limit", int),
+        opt("-b --process-max-bandwidth-mb-sec", "in MiB a second; 0 for no limit", mebibytes),
     ),
 ]
