@@ -300,6 +300,11 @@ def set_up_of(daemon):
     return set_up
 
 
+def saved_set_up(daemon):
+    """That a leg has been rebuilt is saved a moment later. set_up_of() has the legs' states."""
+    return unordered(without(saved_calls(daemon), "session", "in_sync"))
+
+
 def wait_for_no_guest(daemon):
     wait_until(
         lambda: not any(each["sessions"] for each in daemon.rpc("vhost_get_controllers")),
@@ -377,12 +382,12 @@ def test_a_restart_changes_nothing(start_daemon, seed):
                 if write:
                     write((nbd_chance if label[0] == "nbd" else operator.random).randbytes(512))
         served, set_up = bytes_served(daemon), set_up_of(daemon)
-        saved = unordered(without(saved_calls(daemon), "session"))
+        saved = saved_set_up(daemon)
         print("restart")
         crash(daemon) if turn % 2 else daemon.restart()
         for query, items in set_up_of(daemon).items():
             assert not differences(set_up[query], items), query
-        assert not differences(saved, unordered(without(saved_calls(daemon), "session")))
+        assert not differences(saved, saved_set_up(daemon))
         assert bytes_served(daemon) == served
         wait_for_no_guest(daemon)
         disks_served += len(served)
