@@ -252,7 +252,10 @@ struct nvme_identify_controller {
 	uint16_t wctemp, cctemp;
 	uint8_t reserved270[50];
 	uint16_t kas;
-	uint8_t reserved322[190];
+	uint8_t reserved322[20];
+	uint8_t anatt, anacap; /* ANATT: the longest transition, in seconds */
+	uint32_t anagrpmax, nanagrpid;
+	uint8_t reserved352[160];
 	uint8_t sqes, cqes;
 	uint16_t maxcmd;
 	uint32_t nn;
@@ -264,7 +267,11 @@ struct nvme_identify_controller {
 	uint32_t sgls, mnan;
 	uint8_t reserved544[224];
 	char subnqn[256];
-	uint8_t reserved1024[1024];
+	uint8_t reserved1024[768];
+	uint32_t ioccsz, iorcsz; /* a fabric's capsules, in 16 bytes */
+	uint16_t icdoff;
+	uint8_t fcatt, msdbd;
+	uint8_t reserved1804[244];
 	uint8_t psd[32][32];
 	uint8_t vendor[1024];
 };

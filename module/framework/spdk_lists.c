@@ -24,5 +24,4 @@ EMPTY_LIST(accel_crypto_keys_get, "encryption keys", RPC_OPTIONAL(key_name, "Onl
 EMPTY_LIST(accel_get_module_info, "acceleration modules");
 EMPTY_LIST(bdev_nvme_get_discovery_info, "connections to discovery services");
 EMPTY_LIST(iobuf_get_stats, "the users of shared pools of buffers");
-EMPTY_LIST(keyring_get_keys, "the keys in the keyring");
 EMPTY_LIST(ublk_get_disks, "ublk devices", RPC_OPTIONAL(ublk_id, "Only this one"));

@@ -33,6 +33,5 @@ COMMANDS = [
     view("accel_get_module_info", f"List acceleration modules, {NONE}"),
     view("bdev_nvme_get_discovery_info", f"List discovery services, {NONE}"),
     view("iobuf_get_stats", f"List the users of buffer pools, {NONE}"),
-    view("keyring_get_keys", f"List the keyring's keys, {NONE}"),
     view("ublk_get_disks", f"List ublk devices, {NONE}", opt("-n --ublk-id", ONLY, int)),
 ]
