@@ -517,6 +517,12 @@ void bdev_writer_init(struct bdev_writer *writer, const struct bdev_desc *desc);
 int bdev_writer_flushed(struct bdev_writer *writer, struct bdev_desc *desc,
 			const struct bdev_io *flush, int status);
 
+/* For one that takes the place of an earlier one: it has heard of no loss since that time. */
+void bdev_writer_was_away(struct bdev_writer *writer, uint64_t since_ticks);
+
+/* The failure of a flush may not have reached it, so the next fails too. */
+void bdev_writer_missed_answer(struct bdev_writer *writer);
+
 /* For one with no flush under way: whether only the others had heard of a loss. Now it has too. */
 bool bdev_writer_catch_up(struct bdev_writer *writer, const struct bdev_desc *desc);
 

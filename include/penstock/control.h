@@ -177,6 +177,24 @@ int listener_adopt(int fd, const struct listener_options *options, struct listen
 /* Closes a connection whose peer has gone, with nothing unread, before its `serve_wait` returns. */
 void listener_close_connection(struct listener *listener, int fd);
 
+/*
+ * Connections that have not yet said who they are. The oldest makes room, so that peers which
+ * connect and say nothing keep nobody out. Both are all zeros to begin with.
+ */
+struct lobby {
+	struct list newcomers;
+	unsigned count;
+};
+
+struct newcomer {
+	int fd;
+	struct list link;
+};
+
+/* Returns true where it has had to shut another connection down. */
+bool lobby_enter(struct lobby *lobby, struct newcomer *newcomer, int fd, unsigned most);
+void lobby_leave(struct lobby *lobby, struct newcomer *newcomer);
+
 /* For guests' sockets. An id of -1 stays ours, and a mode of 0 follows the umask. */
 struct socket_access {
 	uid_t user;

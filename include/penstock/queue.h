@@ -65,7 +65,7 @@ struct queue {
 	struct queue_stats stats;
 	struct throttle_source source;
 	struct watch kick;
-	struct timer bar_review; /* runs in place of the poller while its source is barred */
+	struct timer bar_review; /* wakes it while its source is barred, or at queue_wake_at() */
 	struct list untrimmed_link;
 	bool attached;
 	bool leaving; /* a move is draining it */
@@ -129,6 +129,9 @@ json_t *queue_describe(const struct queue *queue, json_t *object);
 
 /* On its reactor: has a parked queue polled again. Does nothing to one that is not attached. */
 void queue_wake(struct queue *queue);
+
+/* From its poll: the same at that time, or sooner. */
+void queue_wake_at(struct queue *queue, uint64_t ticks);
 
 /*
  * On its reactor, before the guest is told of a batch of answers. A guest that is quick to follow

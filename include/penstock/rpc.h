@@ -139,6 +139,8 @@ struct rpc_effect {
 	const struct config_kind *kind;
 	const char *name_param;	       /* NULL where there is only one of the kind */
 	const char *part, *part_param; /* a kind of part, such as "target", and which of them */
+	/* May be NULL. Tells apart two calls whose part_param is the same. */
+	bool (*is_same_part)(const json_t *params, const json_t *others);
 
 	const char *disk_param;		 /* the bdevs that it needs; it takes CONFIG_IDENTITY */
 	bool for_guest;			 /* a guest may write that bdev, */

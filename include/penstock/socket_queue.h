@@ -11,6 +11,7 @@
 #include <penstock/control.h>
 #include <penstock/queue.h>
 #include <penstock/socket_rights.h>
+#include <penstock/tls.h>
 #include <sys/uio.h>
 
 #define SOCKET_QUEUE_TURN_BYTES (256 * KiB) /* each way, in one poll */
@@ -36,6 +37,7 @@ struct socket_queue {
 	struct queue queue;
 	const struct socket_queue_ops *ops;
 	int fd;
+	struct tls *tls; /* the owner's to set before it first runs; or NULL */
 	bool may_receive, may_send, has_hung_up; /* as epoll has said */
 	bool is_finishing; /* it receives no more, and ends when all has been answered */
 	bool has_progressed;

@@ -230,6 +230,17 @@ int bdev_writer_flushed(struct bdev_writer *writer, struct bdev_desc *desc,
 	return -ENOTRECOVERABLE;
 }
 
+void bdev_writer_was_away(struct bdev_writer *writer, uint64_t since_ticks)
+{
+	store_once(writer->heard_ticks, MIN(load_once(writer->heard_ticks), since_ticks));
+}
+
+void bdev_writer_missed_answer(struct bdev_writer *writer)
+{
+	if (load_once(writer->fails_until_ticks))
+		store_release(writer->heard_ticks, 0);
+}
+
 bool bdev_writer_catch_up(struct bdev_writer *writer, const struct bdev_desc *desc)
 {
 	uint64_t until_ticks = load_once(desc->flushes_fail_until_ticks);

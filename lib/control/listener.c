@@ -129,6 +129,31 @@ static void accept_peer(struct watch *watch, uint32_t events)
 	}
 }
 
+void lobby_leave(struct lobby *lobby, struct newcomer *newcomer)
+{
+	lobby->count -= list_is_linked(&newcomer->link);
+	list_remove(&newcomer->link);
+}
+
+bool lobby_enter(struct lobby *lobby, struct newcomer *newcomer, int fd, unsigned most)
+{
+	if (!lobby->count)
+		list_init(&lobby->newcomers);
+	newcomer->fd = fd;
+	list_append(&lobby->newcomers, &newcomer->link);
+
+	bool is_full = ++lobby->count > most;
+
+	if (is_full) {
+		struct newcomer *oldest =
+			container_of(lobby->newcomers.next, struct newcomer, link);
+
+		shutdown(oldest->fd, SHUT_RDWR);
+		lobby_leave(lobby, oldest);
+	}
+	return is_full;
+}
+
 static int new_socket(void)
 {
 	return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);

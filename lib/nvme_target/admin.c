@@ -1,34 +1,35 @@
 /* The admin commands that a controller has. */
 #include "internal.h"
 
-static int (*const handlers_wait[UINT8_MAX + 1])(struct nvmet_admin *admin) = {
-	[NVME_ADMIN_DELETE_SQ] = nvmet_delete_sq_wait,
-	[NVME_ADMIN_CREATE_SQ] = nvmet_create_sq_wait,
-	[NVME_ADMIN_GET_LOG_PAGE] = nvmet_get_log_wait,
-	[NVME_ADMIN_DELETE_CQ] = nvmet_delete_cq_wait,
-	[NVME_ADMIN_CREATE_CQ] = nvmet_create_cq,
-	[NVME_ADMIN_IDENTIFY] = nvmet_identify,
-	[NVME_ADMIN_ABORT] = nvmet_abort,
-	[NVME_ADMIN_SET_FEATURES] = nvmet_set_features_wait,
-	[NVME_ADMIN_GET_FEATURES] = nvmet_get_features,
-	[NVME_ADMIN_ASYNC_EVENT] = nvmet_request_event,
-	[NVME_ADMIN_DOORBELL_BUFFER] = nvmet_shadow_doorbells_wait,
+static const struct nvmet_operation operations[UINT8_MAX + 1] = {
+	[NVME_ADMIN_GET_LOG_PAGE].run_wait = nvmet_get_log_wait,
+	[NVME_ADMIN_IDENTIFY].run_wait = nvmet_identify,
+	[NVME_ADMIN_ABORT].run_wait = nvmet_abort,
+	[NVME_ADMIN_SET_FEATURES].run_wait = nvmet_set_features_wait,
+	[NVME_ADMIN_GET_FEATURES].run_wait = nvmet_get_features,
+	[NVME_ADMIN_ASYNC_EVENT].run_wait = nvmet_request_event,
 };
+
+static struct nvmet_operation operation_of(const struct nvmet_controller *controller,
+					   uint8_t opcode)
+{
+	struct nvmet_operation own = controller->options.ops->own_command(controller, opcode);
+
+	return own.run_wait ? own : operations[opcode];
+}
 
 bool nvmet_admin_supports(const struct nvmet_controller *controller, uint8_t opcode)
 {
-	const struct nvmet_host *host = controller->host;
-
-	if (opcode == NVME_ADMIN_DOORBELL_BUFFER)
-		return !host->doorbells && host->may_shadow_doorbells(host);
-	return handlers_wait[opcode] != NULL;
+	return operation_of(controller, opcode).run_wait != NULL;
 }
 
 int nvmet_admin_run_wait(struct nvmet_admin *admin)
 {
-	if (!nvmet_admin_supports(admin->controller, admin->command.opcode))
+	struct nvmet_operation operation = operation_of(admin->controller, admin->command.opcode);
+
+	if (!operation.run_wait)
 		return NVME_INVALID_OPCODE;
-	if (admin->command.flags) /* fused, or with an SGL */
+	if (admin->command.flags) /* fused, or with a kind of buffer that the transport lacks */
 		return NVME_INVALID_FIELD;
-	return handlers_wait[admin->command.opcode](admin);
+	return operation.run_wait(admin);
 }

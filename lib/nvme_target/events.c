@@ -1,5 +1,5 @@
 /*
- * Asynchronous events (NVMe 1.4, section 5.2), and Abort. Once an event has been reported, its type
+ * Asynchronous events (NVMe 1.4, section 5.2), and Abort. Once an event has been reported, it
  * is masked until the host has read the log that goes with it.
  */
 #include "internal.h"
@@ -7,16 +7,35 @@
 #define HEALTH_TEMPERATURE 1
 #define NOT_ABORTED 1
 
-void nvmet_event_raise(struct nvmet_controller *controller, unsigned type)
+static const struct {
+	uint32_t enabled_by; /* in the feature */
+	uint8_t type, info, log;
+} kinds[] = {
+	[NVMET_EVENT_TEMPERATURE] = {NVMET_WARNING_TEMPERATURE, NVME_EVENT_HEALTH,
+				     HEALTH_TEMPERATURE, NVME_LOG_HEALTH},
+	[NVMET_EVENT_NAMESPACES] = {NVME_EVENTS_NAMESPACES, NVME_EVENT_NOTICE,
+				    NVME_NOTICE_NAMESPACES, NVME_LOG_CHANGED_NAMESPACES},
+	[NVMET_EVENT_ANA] = {NVME_OAES_ANA_CHANGES, NVME_EVENT_NOTICE, NVME_NOTICE_ANA,
+			     NVME_LOG_ANA},
+	[NVMET_EVENT_DISCOVERY] = {NVME_OAES_DISCOVERY_CHANGES, NVME_EVENT_NOTICE,
+				   NVME_NOTICE_DISCOVERY, NVME_LOG_DISCOVERY},
+};
+
+bool nvmet_event_raise(struct nvmet_controller *controller, enum nvmet_event event)
 {
-	controller->events.pending |= BIT(type);
+	struct nvmet_events *events = &controller->events;
+
+	if (!(controller->features.async_events & kinds[event].enabled_by))
+		return false;
+	events->pending |= BIT(event);
 	nvmet_wake(controller);
+	return events->request_count && !(events->masked & BIT(event));
 }
 
-void nvmet_event_acknowledge(struct nvmet_controller *controller, unsigned type)
+void nvmet_event_acknowledge(struct nvmet_controller *controller, enum nvmet_event event)
 {
-	controller->events.pending &= ~BIT(type);
-	controller->events.masked &= ~BIT(type);
+	controller->events.pending &= ~BIT(event);
+	controller->events.masked &= ~BIT(event);
 }
 
 void nvmet_namespace_changed(struct nvmet_subsystem *subsystem, uint32_t nsid)
@@ -27,8 +46,7 @@ void nvmet_namespace_changed(struct nvmet_subsystem *subsystem, uint32_t nsid)
 		if (controller->state != NVMET_RUNNING)
 			continue;
 		controller->events.changed[nsid - 1] = true;
-		if (controller->features.async_events & NVME_EVENTS_NAMESPACES)
-			nvmet_event_raise(controller, NVME_EVENT_NOTICE);
+		nvmet_event_raise(controller, NVMET_EVENT_NAMESPACES);
 	}
 }
 
@@ -43,13 +61,11 @@ int nvmet_request_event(struct nvmet_admin *admin)
 	return NVMET_UNDER_WAY;
 }
 
-static uint32_t event_result(unsigned type)
+static uint32_t event_result(enum nvmet_event event)
 {
-	bool health = type == NVME_EVENT_HEALTH;
-
-	return NVME_PUT(NVME_EVENT_TYPE, type) |
-	       NVME_PUT(NVME_EVENT_INFO, health ? HEALTH_TEMPERATURE : NVME_NOTICE_NAMESPACES) |
-	       NVME_PUT(NVME_EVENT_LOG, health ? NVME_LOG_HEALTH : NVME_LOG_CHANGED_NAMESPACES);
+	return NVME_PUT(NVME_EVENT_TYPE, kinds[event].type) |
+	       NVME_PUT(NVME_EVENT_INFO, kinds[event].info) |
+	       NVME_PUT(NVME_EVENT_LOG, kinds[event].log);
 }
 
 bool nvmet_event_take(struct nvmet_controller *controller, struct nvme_completion *completion)

@@ -11,9 +11,12 @@
 #define VECTOR_UNCOALESCED BIT(16)
 
 /* Whatever the host asks for, it gets all that there are. */
-#define QUEUE_COUNTS                                      \
-	(NVME_PUT(NVME_QUEUES_SQ, NVMET_MAX_QUEUES - 2) | \
-	 NVME_PUT(NVME_QUEUES_CQ, NVMET_MAX_QUEUES - 2))
+static uint32_t queue_counts(const struct nvmet_controller *controller)
+{
+	uint32_t less_one = controller->options.limits.queue_count - 2;
+
+	return NVME_PUT(NVME_QUEUES_SQ, less_one) | NVME_PUT(NVME_QUEUES_CQ, less_one);
+}
 
 void nvmet_features_reset(struct nvmet_features *features)
 {
@@ -73,7 +76,7 @@ int nvmet_get_features(struct nvmet_admin *admin)
 	else if (id == NVME_FEATURE_WRITE_CACHE)
 		admin->result = !features->write_through;
 	else if (id == NVME_FEATURE_QUEUES)
-		admin->result = QUEUE_COUNTS;
+		admin->result = queue_counts(admin->controller);
 	else if (id == NVME_FEATURE_VECTOR && vector < NVMET_MAX_QUEUES)
 		admin->result = vector | (features->uncoalesced[vector] ? VECTOR_UNCOALESCED : 0);
 	else
@@ -88,22 +91,21 @@ static int set_threshold(struct nvmet_controller *controller, uint32_t value)
 	if (!kelvin)
 		return NVME_INVALID_FIELD;
 	*kelvin = NVME_GET(THRESHOLD_KELVIN, value);
-	if (nvmet_temperature_alarm(&controller->features) &&
-	    controller->features.async_events & NVMET_WARNING_TEMPERATURE)
-		nvmet_event_raise(controller, NVME_EVENT_HEALTH);
+	if (nvmet_temperature_alarm(&controller->features))
+		nvmet_event_raise(controller, NVMET_EVENT_TEMPERATURE);
 	return NVME_SUCCESS;
 }
 
 /* A host that has turned the cache off sends no more flushes, not for earlier writes either. */
 static int set_write_cache_wait(struct nvmet_controller *controller, bool enabled)
 {
-	nvmet_queues_halt_wait(controller);
+	controller->options.ops->halt_wait(controller);
 
 	int rc = enabled ? 0 : nvmet_flush_wait(controller);
 
 	if (!rc)
 		controller->features.write_through = !enabled;
-	nvmet_queues_run_wait(controller);
+	controller->options.ops->run_wait(controller);
 	return rc ? NVME_INTERNAL_ERROR : NVME_SUCCESS;
 }
 
@@ -112,9 +114,9 @@ static int set_queue_counts(struct nvmet_admin *admin, uint32_t value)
 	if (NVME_GET(NVME_QUEUES_SQ, value) == UINT16_MAX ||
 	    NVME_GET(NVME_QUEUES_CQ, value) == UINT16_MAX)
 		return NVME_INVALID_FIELD;
-	if (nvmet_has_io_queues(admin->controller))
+	if (admin->controller->io_queue_count)
 		return NVME_COMMAND_SEQUENCE_ERROR;
-	admin->result = QUEUE_COUNTS;
+	admin->result = queue_counts(admin->controller);
 	return NVME_SUCCESS;
 }
 

@@ -6,10 +6,11 @@
 #define CRITICAL_KELVIN 358
 #define ABORTS_AT_ONCE 4
 #define ARBITRATION_BURST_SHIFT 5
-#define CONTROLLER_TYPE_IO 1
 #define FRMW_ONE_READ_ONLY_SLOT 0x03
 #define LPA_HEALTH_EFFECTS_OFFSETS 0x07 /* health by namespace, the effects log, log offsets */
 #define VWC_NO_FLUSH_OF_ALL 0x04
+#define ANA_TRANSITION_SECONDS 10
+#define ANACAP_THREE_STATES_FIXED_GROUPS 0x47
 
 union page {
 	struct nvme_identify_controller controller;
@@ -24,23 +25,17 @@ void nvmet_pad(char *field, size_t size, const char *text)
 	memcpy(field, text, strnlen(text, size));
 }
 
-static void describe_controller(const struct nvmet_controller *controller,
-				struct nvme_identify_controller *data)
+static void describe_io_controller(const struct nvmet_controller *controller,
+				   struct nvme_identify_controller *data)
 {
 	const struct nvmet_subsystem_options *options = &controller->subsystem->options;
 
 	*data = (struct nvme_identify_controller){
-		.vid = controller->host->vendor_id,
-		.ssvid = controller->host->vendor_id,
 		.rab = ARBITRATION_BURST_SHIFT,
 		.cmic = NVME_CMIC_MULTI_CONTROLLER,
-		.mdts = __builtin_ctzll(NVMET_MAX_TRANSFER / NVMET_PAGE_SIZE),
-		.cntlid = controller->id,
-		.ver = NVME_VERSION(1, 4),
 		.oaes = NVME_OAES_NAMESPACE_CHANGES,
-		.cntrltype = CONTROLLER_TYPE_IO,
+		.cntrltype = NVME_CONTROLLER_IO,
 		.acl = ABORTS_AT_ONCE - 1,
-		.aerl = NVMET_EVENT_REQUESTS - 1,
 		.frmw = FRMW_ONE_READ_ONLY_SLOT,
 		.lpa = LPA_HEALTH_EFFECTS_OFFSETS,
 		.wctemp = NVMET_WARNING_KELVIN,
@@ -51,12 +46,35 @@ static void describe_controller(const struct nvmet_controller *controller,
 		.oncs = NVME_ONCS_DATASET | NVME_ONCS_WRITE_ZEROES,
 		.vwc = NVME_VWC_PRESENT | VWC_NO_FLUSH_OF_ALL,
 	};
-	if (nvmet_admin_supports(controller, NVME_ADMIN_DOORBELL_BUFFER))
-		data->oacs = NVME_OACS_DOORBELL_BUFFER;
+	if (!options->reports_ana)
+		return;
+	data->cmic |= NVME_CMIC_ANA;
+	data->oaes |= NVME_OAES_ANA_CHANGES;
+	data->anatt = ANA_TRANSITION_SECONDS;
+	data->anacap = ANACAP_THREE_STATES_FIXED_GROUPS;
+	data->anagrpmax = data->nanagrpid = data->mnan = options->max_namespaces;
+}
+
+static void describe_controller(const struct nvmet_controller *controller,
+				struct nvme_identify_controller *data)
+{
+	const struct nvmet_subsystem_options *options = &controller->subsystem->options;
+
+	if (options->is_discovery)
+		*data = (struct nvme_identify_controller){.oaes = NVME_OAES_DISCOVERY_CHANGES,
+							  .cntrltype = NVME_CONTROLLER_DISCOVERY,
+							  .lpa = NVME_LPA_EXTENDED_DATA};
+	else
+		describe_io_controller(controller, data);
+	data->mdts = __builtin_ctz(controller->options.limits.transfer_bytes / NVME_MIN_PAGE_SIZE);
+	data->cntlid = controller->id;
+	data->ver = NVMET_VERSION;
+	data->aerl = NVMET_EVENT_REQUESTS - 1;
 	nvmet_pad(data->sn, sizeof(data->sn), options->serial_number);
 	nvmet_pad(data->mn, sizeof(data->mn), options->model_number);
 	nvmet_pad(data->fr, sizeof(data->fr), NVMET_FIRMWARE);
 	memcpy(data->subnqn, options->nqn, strlen(options->nqn) + 1);
+	controller->options.ops->identify(controller, data);
 }
 
 static uint16_t blocks_less_one(const struct bdev_shape *shape, uint64_t bytes)
@@ -140,6 +158,8 @@ int nvmet_identify(struct nvmet_admin *admin)
 			return NVME_INVALID_NAMESPACE;
 		if (namespace) /* an inactive one is all zeros */
 			describe_namespace(namespace, &page.namespace);
+		if (namespace && subsystem->options.reports_ana)
+			page.namespace.anagrpid = namespace->ids.ana_group;
 		break;
 	case NVME_IDENTIFY_ACTIVE_NAMESPACES:
 		if (nsid >= NVME_ALL_NAMESPACES - 1)
@@ -154,5 +174,5 @@ int nvmet_identify(struct nvmet_admin *admin)
 	default:
 		return NVME_INVALID_FIELD;
 	}
-	return nvmet_admin_reply(admin, &page, sizeof(page), sizeof(page));
+	return admin->controller->options.ops->reply(admin, &page, sizeof(page), sizeof(page));
 }

@@ -4,7 +4,6 @@
 #include <ctype.h>
 #include <string.h>
 
-#define NQN_MAX_BYTES 223
 #define FIELD_SIZE(field) sizeof(((struct nvme_identify_controller *)0)->field)
 
 /* nqn.YYYY-MM.DOMAIN:NAME */
@@ -33,14 +32,22 @@ static int check_text(const char *parameter, const char *text, size_t max, struc
 			 parameter, max);
 }
 
+int nvmet_check_nqn(const char *what, const char *nqn, struct error *err)
+{
+	if (is_nqn(nqn) && strlen(nqn) <= NVME_NQN_MAX)
+		return 0;
+	return error_set(
+		err, -EINVAL,
+		"%s '%.230s' is not like nqn.2024-01.org.example:name, in at most %d bytes", what,
+		nqn, NVME_NQN_MAX);
+}
+
 static int check_options(const struct nvmet_subsystem_options *options, struct error *err)
 {
-	assert(options->max_namespaces && options->max_namespaces <= NVMET_MAX_NAMESPACES);
-	if (!is_nqn(options->nqn) || strlen(options->nqn) > NQN_MAX_BYTES)
-		return error_set(err, -EINVAL,
-				 "nqn '%.230s' is not like nqn.2024-01.org.example:name, in at "
-				 "most %d bytes",
-				 options->nqn, NQN_MAX_BYTES);
+	assert(!options->max_namespaces == options->is_discovery);
+	assert(options->max_namespaces <= NVMET_MAX_NAMESPACES);
+	if (!options->is_discovery && nvmet_check_nqn("nqn", options->nqn, err))
+		return -EINVAL;
 	if (options->min_cntlid > options->max_cntlid)
 		return error_set(err, -EINVAL, "min_cntlid must not be above max_cntlid");
 	return check_text("serial_number", options->serial_number, FIELD_SIZE(sn), err)
@@ -60,7 +67,8 @@ struct nvmet_subsystem *nvmet_subsystem_create(const struct nvmet_subsystem_opti
 	subsystem->options.nqn = string_copy(options->nqn);
 	subsystem->options.serial_number = string_copy(options->serial_number);
 	subsystem->options.model_number = string_copy(options->model_number);
-	subsystem->namespaces = zalloc(options->max_namespaces * sizeof(struct nvmet_namespace));
+	subsystem->namespaces =
+		zalloc(MAX(options->max_namespaces, 1) * sizeof(struct nvmet_namespace));
 	list_init(&subsystem->controllers);
 	return subsystem;
 }
@@ -124,18 +132,51 @@ void nvmet_describe_missing(const struct nvmet_subsystem *subsystem, json_t *dis
 		bdev_export_describe_missing(namespace->export, "nsid", disks);
 }
 
-/* A namespace's disk. */
+static void update_queues_wait(struct nvmet_controller *controller, uint32_t gone_nsid,
+			       struct list *leftovers)
+{
+	const struct nvmet_controller_ops *ops = controller->options.ops;
 
-/* A queue copies the namespaces when it resumes. */
-static void set_desc_wait(struct nvmet_subsystem *subsystem, uint32_t nsid, struct bdev_desc *desc)
+	if (ops->update_wait) {
+		ops->update_wait(controller, gone_nsid, leftovers);
+	} else {
+		ops->halt_wait(controller);
+		ops->run_wait(controller);
+	}
+}
+
+void nvmet_set_ana_state_wait(struct nvmet_subsystem *subsystem, uint8_t *ana_states,
+			      uint32_t group, uint8_t state)
 {
 	struct nvmet_controller *controller;
 
-	list_for_each(controller, &subsystem->controllers, link)
-		nvmet_queues_halt_wait(controller);
+	ref_lock_wait(&subsystem->ref);
+	if (group)
+		ana_states[group - 1] = state;
+	else
+		memset(ana_states, state, subsystem->options.max_namespaces);
+	subsystem->ana_changes++;
+	list_for_each(controller, &subsystem->controllers, link) {
+		if (controller->options.ana_states != ana_states)
+			continue;
+		update_queues_wait(controller, 0, NULL);
+		nvmet_event_raise(controller, NVMET_EVENT_ANA);
+	}
+	unlock(&subsystem->ref);
+}
+
+/* A namespace's disk. */
+
+/* `leftovers` is for a `desc` of NULL. */
+static void set_desc_wait(struct nvmet_subsystem *subsystem, uint32_t nsid, struct bdev_desc *desc,
+			  struct list *leftovers)
+{
+	struct nvmet_controller *controller;
+
 	subsystem->namespaces[nsid - 1].desc = desc;
+	subsystem->ana_changes++;
 	list_for_each(controller, &subsystem->controllers, link)
-		nvmet_queues_run_wait(controller);
+		update_queues_wait(controller, desc ? 0 : nsid, leftovers);
 	nvmet_namespace_changed(subsystem, nsid);
 }
 
@@ -179,14 +220,39 @@ static int plug_wait(struct bdev_export *export, struct error *err)
 		       err) ||
 	    report_completion(subsystem, err))
 		return err->code;
-	set_desc_wait(subsystem, nsid, export->desc);
+	set_desc_wait(subsystem, nsid, export->desc, NULL);
 	return 0;
 }
 
+struct remains {
+	struct bdev_desc *desc;
+	struct list leftovers;
+};
+
 static void *unplug_wait(struct bdev_export *export)
 {
-	set_desc_wait(subsystem_of(export->options.owner), export->options.number, NULL);
+	struct remains *remains = zalloc(sizeof(*remains));
+
+	remains->desc = export->desc;
+	list_init(&remains->leftovers);
+	set_desc_wait(subsystem_of(export->options.owner), export->options.number, NULL,
+		      &remains->leftovers);
+	if (!list_is_empty(&remains->leftovers))
+		return remains;
+	free(remains);
 	return NULL;
+}
+
+static void drain_wait(void *arg)
+{
+	struct remains *remains = arg;
+	struct nvmet_leftover *leftover;
+
+	list_for_each_safe(leftover, &remains->leftovers, link) {
+		bdev_drain_wait(remains->desc, leftover->reactor, &leftover->gate);
+		free(leftover);
+	}
+	free(remains);
 }
 
 static void resized_wait(struct bdev_export *export)
@@ -198,6 +264,7 @@ static const struct bdev_export_ops namespace_ops = {
 	.unlock = unlock,
 	.plug_wait = plug_wait,
 	.unplug_wait = unplug_wait,
+	.drain_wait = drain_wait,
 	.resized_wait = resized_wait,
 };
 
@@ -262,6 +329,10 @@ static int add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name, js
 			return (int)slot->ids.nsid;
 	if (choose_nsid(subsystem, &ids.nsid, err))
 		return err->code;
+	ids.ana_group = ids.ana_group ?: ids.nsid;
+	if (subsystem->options.reports_ana && ids.ana_group > subsystem->options.max_namespaces)
+		return error_set(err, -EINVAL, "anagrpid %u is above max_namespaces, which is %u",
+				 ids.ana_group, subsystem->options.max_namespaces);
 	slot = &subsystem->namespaces[ids.nsid - 1];
 
 	AUTO_FREE char *user =

@@ -68,6 +68,12 @@ void queue_wake(struct queue *queue)
 	poller_start(&queue->poller);
 }
 
+void queue_wake_at(struct queue *queue, uint64_t ticks)
+{
+	if (!list_is_linked(&queue->bar_review.link))
+		timer_start(&queue->bar_review, ticks);
+}
+
 inline void queue_answered(struct queue *queue)
 {
 	ASSERT_ON_REACTOR(queue->reactor);

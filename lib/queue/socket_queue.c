@@ -39,22 +39,30 @@ static void keep_stray_fds(struct socket_queue *socket, const struct cmsghdr *he
 	memcpy(socket->stray_fds, CMSG_DATA(header), socket->stray_fd_count * sizeof(int));
 }
 
+static ssize_t receive_plain(struct socket_queue *socket, struct iovec *iov, size_t count)
+{
+	union socket_rights rights;
+	struct msghdr message = {.msg_iov = iov,
+				 .msg_iovlen = count,
+				 .msg_control = &rights,
+				 .msg_controllen = sizeof(rights)};
+	ssize_t result = recvmsg(socket->fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+
+	if (result > 0 && message.msg_controllen)
+		keep_stray_fds(socket, &rights.header);
+	return result;
+}
+
 /* Straight to its place, and what follows it into `early`, which is empty. */
 static size_t receive_more(struct socket_queue *socket, void *to, size_t length)
 {
 	size_t direct = MIN(length, socket->receivable_bytes);
 	size_t ahead = direct == length ? sizeof(socket->early) : 0;
 	struct iovec iov[] = {{to, direct}, {socket->early, ahead}};
-	union socket_rights rights;
-	struct msghdr message = {.msg_iov = iov,
-				 .msg_iovlen = ARRAY_SIZE(iov),
-				 .msg_control = &rights,
-				 .msg_controllen = sizeof(rights)};
-	ssize_t result = recvmsg(socket->fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+	ssize_t result = socket->tls ? tls_readv(socket->tls, socket->fd, iov, ARRAY_SIZE(iov))
+				     : receive_plain(socket, iov, ARRAY_SIZE(iov));
 	size_t count = MAX(result, 0);
 
-	if (result > 0 && message.msg_controllen)
-		keep_stray_fds(socket, &rights.header);
 	if ((result < 0 && errno != EAGAIN) || socket->stray_fd_count) {
 		socket->may_receive = false;
 		socket_queue_end(socket);
@@ -145,7 +153,7 @@ static void send_some(struct socket_queue *socket)
 	struct iovec iov[PARTS_PER_SEND];
 	struct msghdr turn = {.msg_iov = iov};
 	size_t length = gather_unsent(socket, &turn);
-	ssize_t count = sendmsg(socket->fd, &turn, MSG_DONTWAIT | MSG_NOSIGNAL);
+	ssize_t count = tls_writev(socket->tls, socket->fd, iov, turn.msg_iovlen);
 
 	socket->may_send = count == (ssize_t)length;
 	if (count > 0) {
@@ -211,11 +219,12 @@ static void became_ready(struct watch *watch, uint32_t events)
 	}
 }
 
-/* A new watch reports whatever is ready already. */
+/* A new watch reports whatever is ready already, but for what a TLS session holds. */
 static void attach(struct queue *queue)
 {
 	struct socket_queue *socket = socket_of(queue);
 
+	socket->may_receive |= socket->tls != NULL;
 	if (watch_start(&queue->kick, socket->fd, EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLET))
 		socket_queue_end(socket);
 }

@@ -46,7 +46,8 @@ bool effect_is_same_part(const char *method, const json_t *params, const json_t 
 		return !strcmp(method, call_method(call));
 	return !strcmp(one->part, other->part) &&
 	       json_equal(effect_param(params, one->part_param),
-			  effect_param(call_params(call), other->part_param));
+			  effect_param(call_params(call), other->part_param)) &&
+	       (!one->is_same_part || one->is_same_part(params, call_params(call)));
 }
 
 static void count_key(const json_t *key, int change)

@@ -9,10 +9,12 @@ from harness.blk import attach_blk
 from harness.disk import DiskError
 from harness.host import CORES, mask
 from harness.memory import KIB, MIB
-from harness.nvme_host import Host, add_listener, serve_nvme
+from harness.nvme_host import NQN, Host, add_listener, controllers, serve_nvme
+from harness.nvme_tcp_host import HOST, TcpHost, serve_tcp
 from harness.scsi import attach_scsi, outcome_of, serve_scsi
 from harness.serving import BDEV, create_bdev, image_path, iostat, serve_blk
 from harness.survival import delay
+from harness.wait import wait_until
 
 DATA = b"d" * 4096
 NVME_FLUSH = 0
@@ -135,6 +137,25 @@ def test_a_stop_keeps_a_loss_for_the_nvme_host_that_has_not_heard(daemon, start_
     remote.attach()
     with Host(serve_nvme(daemon, remote.bdev)).start() as host:
         assert [bool(host.io.run(NVME_FLUSH, nsid=1).status) for _ in range(2)] == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("missed", ["the loss", "the failure of its flush"])
+def test_a_remote_host_that_reconnects_hears_what_it_missed(daemon, start_daemon, missed):
+    remote = Remote(daemon, start_daemon(), "blk")
+    address = serve_tcp(daemon, remote.bdev)
+    with TcpHost(address, NQN, f"{HOST}2").start() as other:
+        with TcpHost(address).start() as host:
+            host.io.write(0, DATA)
+            if missed != "the loss":
+                remote.restart(losing=0)
+                assert host.io.run(NVME_FLUSH, nsid=1).status
+        wait_until(lambda: len(controllers(daemon)) == 1)
+        if missed == "the loss":
+            remote.restart(losing=0)
+        assert other.io.run(NVME_FLUSH, nsid=1).status
+        with TcpHost(address).start() as host:
+            assert [bool(host.io.run(NVME_FLUSH, nsid=1).status) for _ in range(2)] == [True, False]
 
 
 @pytest.mark.slow

@@ -22,8 +22,8 @@ def test_save_and_load(daemon, mode):
     path = serve_nvme(daemon, create_bdev(daemon, "uring"), mode=mode)
     add_namespace(daemon, create_bdev(daemon, name="more"), nsid=9, eui64="00-11-22-33-44-55-66-7f")
     before = daemon.rpc("nvmf_get_subsystems")
-    assert before[0]["listen_addresses"] == [{**address_of(path.parent), "adrfam": "unknown"}]
-    assert before[0]["namespaces"][1]["eui64"] == "001122334455667F"
+    assert before[1]["listen_addresses"] == [{**address_of(path.parent), "adrfam": "unknown"}]
+    assert before[1]["namespaces"][1]["eui64"] == "001122334455667F"
     with Host(path) as host:
         host.start().write(0, b"s" * 512)
         restart_from_saved(daemon)
@@ -40,14 +40,14 @@ def test_refusals_say_why_and_change_nothing(daemon):
     here = address_of(serve_nvme(daemon, create_bdev(daemon)).parent)
     free = {"bdev_name": create_bdev(daemon, name="free")}
     before = daemon.rpc("nvmf_get_subsystems")
-    taken_uuid = before[1]["namespaces"][0]["uuid"]
+    taken_uuid = before[2]["namespaces"][0]["uuid"]
     for method, params, words in [
-        ("create_transport", {"trtype": "TCP"}, "'TCP' is not supported"),
+        ("create_transport", {"trtype": "RDMA"}, "'RDMA' is not supported; use TCP or VFIOUSER"),
         ("create_transport", {"trtype": "vfiouser"}, "exists already"),
         ("create_subsystem", {"nqn": NQN}, "exists already"),
         ("create_subsystem", {"nqn": "disks"}, "is not like"),
         ("create_subsystem", {"nqn": f"{NQN}2", "serial_number": "9" * 21}, "serial_number"),
-        ("create_subsystem", {"nqn": f"{NQN}2", "ana_reporting": True}, "ana_reporting"),
+        ("create_subsystem", {"nqn": f"{NQN}2", "passthrough": True}, "passthrough"),
         ("delete_subsystem", {"nqn": f"{NQN}2"}, "no subsystem"),
         ("get_subsystems", {"nqn": f"{NQN}2"}, "no subsystem"),
         ("subsystem_add_ns", {"namespace": BDEV}, "must be an object"),

@@ -200,6 +200,11 @@ class Operator:
             ]
         )
         self.call(f"nvmf_{method}", nqn=nqn, **params)
+        if method == "subsystem_add_ns":
+            self.call("nvmf_subsystem_add_host", nqn=nqn, host=NQNS[nsid - 1])
+        if method == "subsystem_remove_ns":
+            self.call("nvmf_subsystem_remove_host", nqn=nqn, host=NQNS[nsid - 1])
+            self.call("nvmf_subsystem_allow_any_host", nqn=nqn, allow_any_host=nsid == 1)
 
     def change_nbd(self, chance):
         """It has random numbers of its own, and takes what the other calls have left."""
@@ -346,7 +351,7 @@ def served_disks(daemon):
         if export["state"] == "serving":
             with Client(daemon).go(export["name"]) as client:
                 yield ("nbd", export["name"]), *accessors(client)
-    for subsystem in daemon.rpc("nvmf_get_subsystems"):
+    for subsystem in daemon.rpc("nvmf_get_subsystems")[1:]:
         for address in subsystem["listen_addresses"] if subsystem["namespaces"] else []:
             with Host(Path(address["traddr"], "cntrl")) as host:
                 host.start()

@@ -1,8 +1,8 @@
 /* A host that writes any command, register and doorbell, and whose memory comes and goes. */
 #include "support/fuzz.h"
 
+#include <penstock/nvme_rings.h>
 #include <penstock/nvme_spec.h>
-#include <penstock/nvme_target.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -17,25 +17,25 @@
 static struct peer peer;
 static struct guest_memory memory = {.peer = &peer};
 static struct nvmet_subsystem *subsystem;
-static struct nvmet_controller *controller;
+static struct nvme_rings *controller;
 static uint32_t tails[QUEUES];
 static char *pages;
 static int memory_fd;
 
-static bool may_shadow(const struct nvmet_host *host)
+static bool may_shadow(const struct nvme_rings_host *host)
 {
 	(void)host;
 	return true;
 }
 
-static void interrupt(const struct nvmet_host *host, unsigned vector)
+static void interrupt(const struct nvme_rings_host *host, unsigned vector)
 {
 	(void)host;
 	FUZZ_CHECK(vector < NVMET_MAX_QUEUES);
 }
 
 static struct queue_group group;
-static const struct nvmet_host host = {
+static const struct nvme_rings_host host = {
 	.group = &group,
 	.name = "fuzz",
 	.memory = &memory,
@@ -53,7 +53,7 @@ void fuzz_setup_wait(void)
 {
 	static struct config_object config;
 	struct nvmet_subsystem_options options = {
-		"nqn.2024-01.org.example:f", "s", "m", 2, 1, 1, &config, NULL};
+		"nqn.2024-01.org.example:f", "s", "m", 2, 1, 1, .config = &config};
 	struct error err;
 
 	memory_fd = memfd_create("host", MFD_CLOEXEC);
@@ -70,14 +70,14 @@ void fuzz_setup_wait(void)
 
 static void write32(uint64_t offset, uint32_t value)
 {
-	nvmet_write(controller, offset, &value, sizeof(value));
+	nvme_rings_write(controller, offset, &value, sizeof(value));
 }
 
 /* Lets the controller's fiber and the reactor have a turn. */
 static void settle_wait(void)
 {
-	nvmet_pause_wait(controller);
-	nvmet_resume_wait(controller);
+	nvme_rings_pause_wait(controller);
+	nvme_rings_resume_wait(controller);
 	fiber_yield_wait();
 }
 
@@ -136,17 +136,17 @@ static void act_wait(struct fuzz_input *input)
 		fuzz_bytes(input, pages + round_down(place, 16) % MEMORY_SIZE, 16);
 		break;
 	case 2:
-		nvmet_pause_wait(controller);
+		nvme_rings_pause_wait(controller);
 		if (memory.count)
 			guest_memory_clear_wait(&memory);
 		else
 			share_memory();
-		nvmet_resume_wait(controller);
+		nvme_rings_resume_wait(controller);
 		break;
 	default:
 		submit_wait(place % QUEUES, any_command(input));
 	}
-	nvmet_interrupt_asserted(controller);
+	nvme_rings_interrupt_asserted(controller);
 }
 
 void fuzz_one_wait(struct fuzz_input *input)
@@ -155,12 +155,12 @@ void fuzz_one_wait(struct fuzz_input *input)
 
 	memset(pages, 0, MEMORY_SIZE);
 	memset(tails, 0, sizeof(tails));
-	controller = nvmet_controller_create_wait(subsystem, &host, &err);
+	controller = nvme_rings_create_wait(subsystem, &host, &err);
 	FUZZ_CHECK(controller);
 	start_wait();
 	for (unsigned steps = 0; input->size && steps < 32; steps++)
 		act_wait(input);
-	nvmet_controller_destroy_wait(controller);
+	nvme_rings_destroy_wait(controller);
 	FUZZ_CHECK(!subsystem->writers);
 	if (!memory.count)
 		share_memory();

@@ -50,7 +50,7 @@ def add_listener(daemon: Daemon, name: str, nqn: str = NQN) -> Path:
 
 def serve_nvme(daemon: Daemon, *bdevs: str, mode: str = "shadow", nqn: str = NQN) -> Path:
     """Makes a subsystem of these bdevs, and returns its socket."""
-    if not daemon.rpc("nvmf_get_transports"):
+    if not daemon.rpc("nvmf_get_transports", trtype="VFIOUSER"):
         daemon.rpc("nvmf_create_transport", trtype="VFIOUSER", **MODES[mode])
     name = nqn.partition(":")[2]
     daemon.rpc("nvmf_create_subsystem", nqn=nqn, serial_number=name)

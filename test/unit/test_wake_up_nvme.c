@@ -3,7 +3,7 @@
  * The completion queue is the shorter, so that both doorbells have to wake it. There is no
  * namespace, and an error is as good an answer as any.
  */
-#include "lib/nvme_target/internal.h"
+#include "lib/nvme_rings/internal.h"
 #include "models/restless_guest.h"
 #include "support/test.h"
 
@@ -17,8 +17,8 @@
 
 enum page { ADMIN_SQ, ADMIN_CQ, SQ, CQ, SHADOWS, EVENT_INDEXES, PAGES };
 
-static char (*pages)[NVMET_PAGE_SIZE];
-static struct nvmet_controller *controller;
+static char (*pages)[RING_PAGE_SIZE];
+static struct nvme_rings *controller;
 static int interrupt_fd;
 static uint64_t sent, reaped;
 static bool has_shadows, is_apart;
@@ -33,7 +33,7 @@ static struct bell {
 
 static void write_register(uint64_t offset, uint32_t value)
 {
-	nvmet_write(controller, offset, &value, sizeof(value));
+	nvme_rings_write(controller, offset, &value, sizeof(value));
 }
 
 static void trapped_wait(struct message *trap)
@@ -103,13 +103,13 @@ static bool is_answered(void)
 	return reaped == sent;
 }
 
-static bool may_shadow(const struct nvmet_host *host)
+static bool may_shadow(const struct nvme_rings_host *host)
 {
 	(void)host;
 	return true;
 }
 
-static void interrupt(const struct nvmet_host *host, unsigned vector)
+static void interrupt(const struct nvme_rings_host *host, unsigned vector)
 {
 	(void)host, (void)vector;
 	eventfd_write(interrupt_fd, 1);
@@ -126,21 +126,21 @@ static void administer_wait(unsigned place, struct nvme_command command)
 static void create_queues_wait(void)
 {
 	write_register(NVME_REG_AQA, (SQ_ENTRIES - 1) * 0x10001);
-	write_register(NVME_REG_ACQ, ADMIN_CQ * NVMET_PAGE_SIZE);
+	write_register(NVME_REG_ACQ, ADMIN_CQ * RING_PAGE_SIZE);
 	write_register(NVME_REG_CC, ENABLED);
-	WAIT_UNTIL(controller->state == NVMET_RUNNING);
+	WAIT_UNTIL(controller->controller.state == NVMET_RUNNING);
 	administer_wait(0, (struct nvme_command){.opcode = NVME_ADMIN_CREATE_CQ,
-						 .prp1 = CQ * NVMET_PAGE_SIZE,
+						 .prp1 = CQ * RING_PAGE_SIZE,
 						 .cdw10 = (CQ_ENTRIES - 1) << 16 | 1,
 						 .cdw11 = 1 << 16 | 3});
 	administer_wait(1, (struct nvme_command){.opcode = NVME_ADMIN_CREATE_SQ,
-						 .prp1 = SQ * NVMET_PAGE_SIZE,
+						 .prp1 = SQ * RING_PAGE_SIZE,
 						 .cdw10 = (SQ_ENTRIES - 1) << 16 | 1,
 						 .cdw11 = 1 << 16 | 1});
 	if (has_shadows)
 		administer_wait(2, (struct nvme_command){.opcode = NVME_ADMIN_DOORBELL_BUFFER,
-							 .prp1 = SHADOWS * NVMET_PAGE_SIZE,
-							 .prp2 = EVENT_INDEXES * NVMET_PAGE_SIZE});
+							 .prp1 = SHADOWS * RING_PAGE_SIZE,
+							 .prp2 = EVENT_INDEXES * RING_PAGE_SIZE});
 }
 
 static void exchange_wait(unsigned batches)
@@ -151,13 +151,13 @@ static void exchange_wait(unsigned batches)
 	static struct peer peer;
 	struct guest_memory memory = {.peer = &peer};
 	struct queue_group group;
-	struct nvmet_host host = {.name = "host",
-				  .group = &group,
-				  .memory = &memory,
-				  .may_shadow_doorbells = may_shadow,
-				  .interrupt = interrupt};
+	struct nvme_rings_host host = {.name = "host",
+				       .group = &group,
+				       .memory = &memory,
+				       .may_shadow_doorbells = may_shadow,
+				       .interrupt = interrupt};
 	struct nvmet_subsystem_options options = {
-		"nqn.2024-01.org.example:w", "serial", "model", 1, 1, 1, &config, NULL};
+		"nqn.2024-01.org.example:w", "serial", "model", 1, 1, 1, .config = &config};
 	struct nvmet_subsystem *subsystem = nvmet_subsystem_create(&options, NULL);
 	size_t size = PAGES * sizeof(*pages);
 	int fd = memfd_create("host", MFD_CLOEXEC);
@@ -170,15 +170,15 @@ static void exchange_wait(unsigned batches)
 	sq_bell = (struct bell){.trap.deliver_wait = trapped_wait, .number = 2, .size = SQ_ENTRIES};
 	cq_bell = (struct bell){.trap.deliver_wait = trapped_wait, .number = 3, .size = CQ_ENTRIES};
 	CHECK_EQ(queue_group_init(&group, host.name, NULL, NULL), 0);
-	controller = nvmet_controller_create_wait(subsystem, &host, NULL);
+	controller = nvme_rings_create_wait(subsystem, &host, NULL);
 	create_queues_wait();
 
 	guest_run_wait(&(struct guest_options){&guest, &controller->cqs[1]->queue, interrupt_fd,
 					       batches, is_apart});
 
 	WAIT_UNTIL(!load_once(sq_bell.is_trapping) && !load_once(cq_bell.is_trapping));
-	CHECK(!load_once(controller->failed));
-	nvmet_controller_destroy_wait(controller);
+	CHECK(!load_once(controller->controller.failed));
+	nvme_rings_destroy_wait(controller);
 	nvmet_subsystem_destroy_wait(subsystem);
 	queue_group_destroy(&group);
 	guest_memory_clear_wait(&memory);

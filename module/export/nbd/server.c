@@ -14,14 +14,9 @@ struct server {
 	struct nbd_catalog catalog;
 	char *path;
 	struct listener *listener;
-	unsigned export_count, handshake_count;
-	struct list handshakes; /* the oldest first */
+	unsigned export_count;
+	struct lobby handshakes;
 	struct log_limit log_limit;
-};
-
-struct newcomer {
-	int fd;
-	struct list link;
 };
 
 struct named_export {
@@ -52,40 +47,21 @@ static struct nbd_export *next_export(const struct nbd_catalog *catalog,
 	return NULL;
 }
 
-static void end_handshake(struct server *server, struct newcomer *newcomer)
-{
-	server->handshake_count -= list_is_linked(&newcomer->link);
-	list_remove(&newcomer->link);
-}
-
-/* The oldest makes room, so that clients which connect and say nothing keep nobody out. */
-static void begin_handshake(struct server *server, struct newcomer *newcomer)
-{
-	if (server->handshake_count == MAX_HANDSHAKES) {
-		struct newcomer *oldest = list_first(&server->handshakes, struct newcomer, link);
-
-		log_limited(&server->log_limit, LOG_LEVEL_WARNING,
-			    "NBD socket %s: dropped a client: it was the slowest of %d handshakes",
-			    server->path, MAX_HANDSHAKES);
-		shutdown(oldest->fd, SHUT_RDWR);
-		end_handshake(server, oldest);
-	}
-	list_append(&server->handshakes, &newcomer->link);
-	server->handshake_count++;
-}
-
 static void serve_wait(int fd, void *arg)
 {
 	struct server *server = arg;
-	struct newcomer newcomer = {.fd = fd};
+	struct newcomer newcomer = {0};
 	struct nbd_connection *connection;
 	struct error err;
 
-	begin_handshake(server, &newcomer);
+	if (lobby_enter(&server->handshakes, &newcomer, fd, MAX_HANDSHAKES))
+		log_limited(&server->log_limit, LOG_LEVEL_WARNING,
+			    "NBD socket %s: dropped a client: it was the slowest of %d handshakes",
+			    server->path, MAX_HANDSHAKES);
 
 	int rc = nbd_handshake_wait(fd, &server->catalog, &connection, &err);
 
-	end_handshake(server, &newcomer);
+	lobby_leave(&server->handshakes, &newcomer);
 	if (rc && rc != -ECONNRESET)
 		log_limited(&server->log_limit, LOG_LEVEL_WARNING,
 			    "NBD socket %s: dropped a client: %s", server->path, err.message);
@@ -116,7 +92,6 @@ static struct server *join_server(const char *path, struct error *err)
 	server = zalloc(sizeof(*server));
 	*server = (struct server){
 		.catalog.next = next_export, .path = string_copy(path), .export_count = 1};
-	list_init(&server->handshakes);
 
 	struct listener_options options = {
 		.path = path, .mode = 0600, .serve_wait = serve_wait, .arg = server};

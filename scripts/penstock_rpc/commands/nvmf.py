@@ -1,5 +1,6 @@
-"""NVMe subsystems, served over vfio-user."""
+"""NVMe subsystems, served over TCP and vfio-user."""
 
+from penstock_rpc.client import Params
 from penstock_rpc.table import (
     Argument,
     Command,
@@ -10,6 +11,7 @@ from penstock_rpc.table import (
     flag,
     force,
     opt,
+    toggle,
 )
 
 NQN = arg("nqn", "the subsystem")
@@ -22,19 +24,37 @@ def ignored_numbers(*spellings: str) -> list[Argument]:
     return [opt(words, "ignored", int) for words in spellings]
 
 
+def expand_discovery(params: Params) -> None:
+    if params["nqn"] == "discovery":
+        params["nqn"] = "nqn.2014-08.org.nvmexpress.discovery"
+
+
+NQN_OR_DISCOVERY = arg("nqn", "the subsystem, or discovery")
+HOST = arg("host", "the host's NQN")
+ANA_STATES = "optimized, non_optimized or inaccessible"
 ADDRESS = (
-    opt("-t --trtype", "only VFIOUSER is supported", param="listen_address.trtype", required=True),
-    opt("-a --traddr", "the socket's folder", param="listen_address.traddr", required=True),
-    opt("-s --trsvcid", "only reported back", param="listen_address.trsvcid"),
-    opt("-f --adrfam", "ignored", param="listen_address.adrfam"),
+    opt("-t --trtype", "TCP or VFIOUSER", param="listen_address.trtype", required=True),
+    opt(
+        "-a --traddr",
+        "the IP address, or the socket's folder",
+        param="listen_address.traddr",
+        required=True,
+    ),
+    opt("-s --trsvcid", "the TCP port", param="listen_address.trsvcid"),
+    opt("-f --adrfam", "ipv4 or ipv6; by default the address's", param="listen_address.adrfam"),
     opt("-p --tgt-name", TARGET_HELP),
 )
 
 COMMANDS = [
     Command(
         "nvmf_create_transport",
-        "Let NVMe subsystems be served over vfio-user.",
-        opt("-t --trtype", "only VFIOUSER is supported", required=True),
+        "Let NVMe subsystems be served over TCP, or over vfio-user.",
+        opt("-t --trtype", "TCP or VFIOUSER", required=True),
+        opt("-q --max-queue-depth", "TCP: entries in an I/O queue", int),
+        opt("-m --max-io-qpairs-per-ctrlr", "TCP: I/O queues of a controller", int),
+        opt("-c --in-capsule-data-size", "TCP: bytes that a write may send with its command", int),
+        opt("-i --max-io-size", "TCP: bytes in a transfer", int),
+        flag("-o --c2h-success", "TCP: follow a read's data with a completion", value=False),
         flag(
             "--mappable-bar0",
             "let clients map the doorbells, which are then polled always",
@@ -47,17 +67,12 @@ COMMANDS = [
         flag("-f --dif-insert-or-strip", UNSUPPORTED),
         opt("--masked-oncs", UNSUPPORTED, comma_list),
         opt("--masked-fuses", "ignored", comma_list),
-        flag("-o --c2h-success", "ignored", value=False),
         flag("-z --zcopy", "ignored"),
         flag("-r --no-srq", "ignored"),
         flag("-w --no-wr-batching", "ignored"),
         flag("-I --disable-adaptive-irq", "ignored"),
         flag("--disable-command-passthru", "ignored"),
         *ignored_numbers(
-            "-q --max-queue-depth",
-            "-m --max-io-qpairs-per-ctrlr",
-            "-c --in-capsule-data-size",
-            "-i --max-io-size",
             "-u --io-unit-size",
             "-a --max-aq-depth",
             "-n --num-shared-buffers",
@@ -79,8 +94,8 @@ COMMANDS = [
     ),
     Command(
         "nvmf_get_transports",
-        "List the transport.",
-        opt("--trtype", "only VFIOUSER is supported"),
+        "List the transports.",
+        opt("--trtype", "only this one"),
         TARGET,
         show=as_json,
     ),
@@ -91,11 +106,11 @@ COMMANDS = [
         opt("-s --serial-number", "up to 20 characters"),
         opt("-d --model-number", "up to 40 characters"),
         opt("-m --max-namespaces", "the highest NSID", int),
-        flag("-a --allow-any-host", "only reported back: whoever can open a socket may connect"),
+        flag("-a --allow-any-host", "let hosts that are not on its list connect over TCP"),
         opt("-i --min-cntlid", "the lowest controller ID", int),
         opt("-I --max-cntlid", "the highest controller ID", int),
         TARGET,
-        flag("-r --ana-reporting", UNSUPPORTED),
+        flag("-r --ana-reporting", "tell hosts the ANA state of each listener"),
         flag("-p --passthrough", UNSUPPORTED),
         flag("-n --enable-nssr", UNSUPPORTED),
         opt("--max-discard-size", "ignored", int, param="max_discard_size_kib"),
@@ -104,7 +119,7 @@ COMMANDS = [
     ),
     Command(
         "nvmf_delete_subsystem",
-        "Delete a subsystem with its sockets.",
+        "Delete a subsystem with its listeners.",
         NQN,
         TARGET,
         force("even under a running guest"),
@@ -128,7 +143,7 @@ COMMANDS = [
         TARGET,
         opt("-p --ptpl-file", UNSUPPORTED, param="namespace.ptpl_file"),
         flag("-i --no-auto-visible", UNSUPPORTED, param="namespace.no_auto_visible"),
-        opt("-a --anagrpid", "ignored", int, param="namespace.anagrpid"),
+        opt("-a --anagrpid", "its ANA group; by default its NSID", int, param="namespace.anagrpid"),
         flag("-N --hide-metadata", "ignored", param="namespace.hide_metadata"),
         force("even as a second writer"),
     ),
@@ -142,20 +157,56 @@ COMMANDS = [
     ),
     Command(
         "nvmf_subsystem_add_listener",
-        "Offer a controller of a subsystem on the socket cntrl in a folder.",
-        NQN,
+        "Offer a subsystem on a TCP port, or on the vfio-user socket cntrl in a folder.",
+        NQN_OR_DISCOVERY,
         *ADDRESS,
-        flag("-k --secure-channel", UNSUPPORTED),
-        opt("-n --ana-state", "only optimized is supported"),
-        opt("-S --sock-impl", "ignored"),
+        flag("-k --secure-channel", "take only TLS, from hosts with a key"),
+        opt("-n --ana-state", ANA_STATES),
+        opt("-S --sock-impl", "ssl means --secure-channel, and others change nothing"),
         *ignored_numbers("--numa-id"),
+        convert=expand_discovery,
     ),
     Command(
         "nvmf_subsystem_remove_listener",
-        "Remove a subsystem's socket, and drop its client.",
-        NQN,
+        "Remove a subsystem's listener, and drop the hosts that came by it.",
+        NQN_OR_DISCOVERY,
         *ADDRESS,
         force("even from a running guest"),
+        convert=expand_discovery,
+    ),
+    Command(
+        "nvmf_subsystem_listener_set_ana_state",
+        "Tell hosts how good a way to the namespaces a listener is.",
+        NQN,
+        opt("-n --ana-state", ANA_STATES, required=True),
+        *ADDRESS,
+        opt("-g --anagrpid", "only for this group of namespaces", int),
+    ),
+    Command(
+        "nvmf_subsystem_add_host",
+        "Let a host connect to a subsystem over TCP.",
+        NQN,
+        HOST,
+        TARGET,
+        opt("--psk", "the name of a key in the keyring; the host must then use TLS"),
+        opt("--dhchap-key", UNSUPPORTED),
+        opt("--dhchap-ctrlr-key", UNSUPPORTED),
+    ),
+    Command(
+        "nvmf_subsystem_remove_host",
+        "Take a host off a subsystem's list, and disconnect it.",
+        NQN,
+        HOST,
+        TARGET,
+        *ignored_numbers("-T --timeout-ms"),
+        force("even while it is connected"),
+    ),
+    Command(
+        "nvmf_subsystem_allow_any_host",
+        "Say whether hosts that are not on a subsystem's list may connect over TCP.",
+        NQN,
+        toggle("--allow-any-host", "whether they may", required=True),
+        TARGET,
     ),
     Command(
         "nvmf_subsystem_get_controllers",

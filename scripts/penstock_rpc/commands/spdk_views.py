@@ -27,7 +27,7 @@ COMMANDS = [
     view("virtio_blk_get_transports", "List the virtio-blk transports.", opt("--name", ONLY)),
     view("bdev_nvme_get_io_paths", "List the paths to NVMe bdevs.", opt("-n --name", ONLY)),
     view("nvmf_get_stats", "Count the NVMe controllers' queues and commands.", TARGET),
-    view("nvmf_subsystem_get_listeners", "List a subsystem's sockets.", NQN, TARGET),
+    view("nvmf_subsystem_get_listeners", "List a subsystem's listeners.", NQN, TARGET),
     view("nvmf_subsystem_get_qpairs", "List a subsystem's submission queues.", NQN, TARGET),
     view("accel_crypto_keys_get", f"List encryption keys, {NONE}", opt("-k --key-name", ONLY)),
     view("accel_get_module_info", f"List acceleration modules, {NONE}"),

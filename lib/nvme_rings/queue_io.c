@@ -17,27 +17,28 @@
 
 #define ENTRIES_PER_LINE (CACHE_LINE >> NVME_CQE_SHIFT)
 
-static struct nvmet_cq *cq_of(struct queue *queue)
+static struct ring_cq *cq_of(struct queue *queue)
 {
-	return container_of(queue, struct nvmet_cq, queue);
+	return container_of(queue, struct ring_cq, queue);
 }
 
-bool nvmet_sq_set_tail(struct nvmet_controller *controller, struct nvmet_ring *sq, uint32_t tail)
+bool rings_sq_set_tail(struct nvme_rings *rings, struct ring *sq, uint32_t tail)
 {
 	if (unlikely(tail >= sq->size)) {
-		nvmet_fail(controller, "the doorbell of submission queue %u says %u, of %u entries",
-			   sq->id, tail, sq->size);
+		nvmet_fail(&rings->controller,
+			   "the doorbell of submission queue %u says %u, of %u entries", sq->id,
+			   tail, sq->size);
 		return false;
 	}
 	sq->tail = tail;
 	return true;
 }
 
-bool nvmet_cq_set_head(struct nvmet_controller *controller, struct nvmet_ring *cq, uint32_t head)
+bool rings_cq_set_head(struct nvme_rings *rings, struct ring *cq, uint32_t head)
 {
 	if (unlikely(head >= cq->size ||
 		     ring_distance(cq, cq->head, head) > ring_distance(cq, cq->head, cq->tail))) {
-		nvmet_fail(controller,
+		nvmet_fail(&rings->controller,
 			   "the doorbell of completion queue %u says %u, which has not been filled",
 			   cq->id, head);
 		return false;
@@ -46,7 +47,7 @@ bool nvmet_cq_set_head(struct nvmet_controller *controller, struct nvmet_ring *c
 	return true;
 }
 
-static void silence(struct nvmet_ring *ring, uint32_t doorbell)
+static void silence(struct ring *ring, uint32_t doorbell)
 {
 	ring->silenced_at = doorbell;
 	if (ring->event_index)
@@ -54,34 +55,34 @@ static void silence(struct nvmet_ring *ring, uint32_t doorbell)
 }
 
 /* Seldom, since the host reads that line for every ring. An index that asks for a kick stays. */
-static void keep_silent(const struct nvmet_cq *cq, struct nvmet_ring *ring, uint32_t doorbell)
+static void keep_silent(const struct ring_cq *cq, struct ring *ring, uint32_t doorbell)
 {
 	if (ring_distance(ring, ring->silenced_at, doorbell) > ring->size / 8 &&
-	    cq->kicks == NVMET_KICK_NEVER)
+	    cq->kicks == RING_KICK_NEVER)
 		silence(ring, doorbell);
 }
 
 /* Takes back the slots that the host has read. */
-static void read_head(struct nvmet_cq *cq)
+static void read_head(struct ring_cq *cq)
 {
 	uint32_t old = cq->ring.head, head = load_acquire(*cq->ring.doorbell);
 
-	if (head != old && nvmet_cq_set_head(cq->controller, &cq->ring, head)) {
+	if (head != old && rings_cq_set_head(cq->rings, &cq->ring, head)) {
 		cq->room += ring_distance(&cq->ring, old, head);
 		keep_silent(cq, &cq->ring, head);
 	}
 }
 
-static uint32_t sq_waiting(const struct nvmet_sq *sq)
+static uint32_t sq_waiting(const struct ring_sq *sq)
 {
 	return ring_distance(&sq->ring, sq->ring.head, sq->ring.tail);
 }
 
-static void read_tail(struct nvmet_sq *sq)
+static void read_tail(struct ring_sq *sq)
 {
 	uint32_t tail = load_acquire(*sq->ring.doorbell);
 
-	if (tail != sq->ring.tail && nvmet_sq_set_tail(sq->cq->controller, &sq->ring, tail))
+	if (tail != sq->ring.tail && rings_sq_set_tail(sq->cq->rings, &sq->ring, tail))
 		keep_silent(sq->cq, &sq->ring, tail);
 }
 
@@ -89,9 +90,9 @@ static void read_tail(struct nvmet_sq *sq)
  * A host that has not yet read up to the last interrupt is still in its handler, and will most
  * likely find the new entries too. `last` says that no poll will come to make sure.
  */
-static void interrupt_if_needed(struct nvmet_cq *cq, bool last)
+static void interrupt_if_needed(struct ring_cq *cq, bool last)
 {
-	const struct nvmet_host *host = cq->controller->host;
+	const struct nvme_rings_host *host = cq->rings->host;
 
 	read_head(cq);
 
@@ -108,16 +109,16 @@ static void interrupt_if_needed(struct nvmet_cq *cq, bool last)
 }
 
 /* In one burst, since the host may be spinning on the line that is being written. */
-void nvmet_cq_publish(struct deferred *publish)
+void rings_cq_publish(struct deferred *publish)
 {
-	struct nvmet_cq *cq = container_of(publish, struct nvmet_cq, publish);
+	struct ring_cq *cq = container_of(publish, struct ring_cq, publish);
 	uint64_t(*entries)[2] = cq->ring.entries;
 	const uint64_t *staged = cq->staged;
 	uint32_t count = cq->staged_count, size = cq->ring.size, slot = cq->ring.tail;
 	uint64_t phase = cq->phase;
 
 	queue_answered(&cq->queue);
-	/* First, so that nvmet_interrupt_asserted() never sees the host ahead of it. */
+	/* First, so that nvme_rings_interrupt_asserted() never sees the host ahead of it. */
 	store_once(cq->ring.tail, slot + count - (slot + count >= size ? size : 0));
 	for (uint32_t i = 0; i < count; i++) {
 		store_once(entries[slot][0], 0);
@@ -151,47 +152,97 @@ static ALWAYS_INLINE struct nvme_command read_command(const volatile struct nvme
 	};
 }
 
+void rings_command_done(struct nvmet_request *request, int status)
+{
+	rings_complete(container_of(request, struct ring_request, base), status);
+}
+
+static __attribute__((noinline)) void start(struct ring_cq *cq, struct ring_request *request,
+					    const struct nvme_command *command)
+{
+	struct bdev_io *io = &request->base.io;
+	uint64_t length;
+	int status = nvmet_io_check(&cq->commands, command, &length);
+
+	if (!status && length)
+		status = rings_request_map(request, command, length);
+	/* A list is a page at most, so its buffers are not in the overflow that it is copied to. */
+	if (!status && length && command->opcode == NVME_IO_DATASET) {
+		void *ranges = rings_overflow_of(request)->ranges;
+
+		iov_gather(io->iov, io->iov_count, 0, ranges, length);
+		request->short_iov[0] = (struct iovec){ranges, length};
+	}
+	/* Part of the command, or of a list, may then have been read as zeros. */
+	if (!status && peer_is_lost(cq->rings->host->memory->peer))
+		status = NVME_DATA_TRANSFER_ERROR;
+	if (status)
+		rings_complete(request, status);
+	else
+		nvmet_io_start(&cq->commands, &request->base, command);
+}
+
+/* The queue's namespaces stay as they are until all its requests have ended. */
+static COLD void plain_failed(struct ring_request *request, int status)
+{
+	struct nvmet_queue *commands = &request->sq->cq->commands;
+
+	request->base.queue = commands;
+	request->base.desc = commands->paths[request->base.nsid - 1].desc;
+	nvmet_io_done(&request->base.io, status);
+}
+
+static void plain_done(struct bdev_io *io, int status)
+{
+	struct ring_request *request = container_of(io, struct ring_request, base.io);
+
+	if (likely(!status))
+		rings_complete(request, NVME_SUCCESS);
+	else
+		plain_failed(request, status);
+}
+
 /* A read or a write of one piece of memory. Nothing here branches on which, since hosts mix them.
  */
-static ALWAYS_INLINE bool start_plain(struct nvmet_cq *cq, struct nvmet_request *request,
+static ALWAYS_INLINE bool start_plain(struct ring_cq *cq, struct ring_request *request,
 				      const struct nvme_command *command)
 {
 	_Static_assert(NVME_IO_READ - NVME_IO_WRITE == BDEV_WRITE && !BDEV_READ,
 		       "one gives the other");
 	uint32_t op = NVME_IO_READ - command->opcode, index = command->nsid - 1;
 
-	if (unlikely(op > BDEV_WRITE || index >= cq->path_count ||
-		     (command->flags | cq->write_flags | command->cdw12 >> 16)))
+	if (unlikely(op > BDEV_WRITE || index >= cq->commands.path_count ||
+		     (command->flags | cq->commands.write_flags | command->cdw12 >> 16)))
 		return false;
 
-	const struct nvmet_path *path = &cq->paths[index];
+	const struct nvmet_path *path = &cq->commands.paths[index];
 	uint64_t length = (uint64_t)(command->cdw12 + 1) << path->block_shift;
-	uint64_t offset = command->prp1 % NVMET_PAGE_SIZE, end = offset + length;
+	uint64_t offset = command->prp1 % RING_PAGE_SIZE, end = offset + length;
 	void *data = guest_region_translate(&cq->window, command->prp1, length);
 
 	if (unlikely(!path->desc || !data || offset % sizeof(uint32_t)))
 		return false;
-	if (end > NVMET_PAGE_SIZE && (end > 2 * NVMET_PAGE_SIZE ||
-				      command->prp2 != command->prp1 - offset + NVMET_PAGE_SIZE))
+	if (end > RING_PAGE_SIZE &&
+	    (end > 2 * RING_PAGE_SIZE || command->prp2 != command->prp1 - offset + RING_PAGE_SIZE))
 		return false;
 
-	struct bdev_io *io = &request->io;
+	struct bdev_io *io = &request->base.io;
 
-	request->nsid = command->nsid;
+	request->base.nsid = command->nsid;
 	request->short_iov[0] = (struct iovec){data, length};
 	io->op = op;
 	io->flags = 0;
 	io->iov_count = 1;
-	io->offset = request->offset = nvmet_block_offset(path, command->slba);
+	io->offset = request->base.offset = nvmet_block_offset(path->block_shift, command->slba);
 	io->length = length;
 	io->iov = request->short_iov;
-	io->done = nvmet_io_done;
+	io->done = plain_done;
 	bdev_submit(bdev_channel(path->desc), io);
 	return true;
 }
 
 /* Starts the cache misses of a whole batch at once. */
-static void prefetch_batch(const struct nvmet_cq *cq, const struct nvme_command *commands,
+static void prefetch_batch(const struct ring_cq *cq, const struct nvme_command *commands,
 			   unsigned count)
 {
 	const struct nvme_completion *completions = cq->ring.entries;
@@ -210,7 +261,7 @@ static void prefetch_batch(const struct nvmet_cq *cq, const struct nvme_command 
  * What it reads of them is only a hint. A queue whose commands have no lists stops paying for this.
  */
 static __attribute__((noinline)) unsigned
-prefetch_lists(struct nvmet_cq *cq, const volatile struct nvme_command *commands, unsigned count)
+prefetch_lists(struct ring_cq *cq, const volatile struct nvme_command *commands, unsigned count)
 {
 	uint64_t budget = BATCH_PAGES;
 	unsigned seen = 0;
@@ -219,13 +270,14 @@ prefetch_lists(struct nvmet_cq *cq, const volatile struct nvme_command *commands
 		const volatile struct nvme_command *command = &commands[seen++];
 		uint32_t index = command->nsid - 1;
 		uint64_t blocks = NVME_GET(NVME_RW_BLOCKS, command->cdw12) + 1;
-		uint64_t length =
-			index < cq->path_count ? blocks << cq->paths[index].block_shift : 0;
+		uint64_t length = index < cq->commands.path_count
+					  ? blocks << cq->commands.paths[index].block_shift
+					  : 0;
 
-		if (length <= 2 * NVMET_PAGE_SIZE)
+		if (length <= 2 * RING_PAGE_SIZE)
 			continue;
 
-		uint64_t pages = MIN(length / NVMET_PAGE_SIZE, budget);
+		uint64_t pages = MIN(length / RING_PAGE_SIZE, budget);
 
 		prefetch_range(guest_region_guess(&cq->window, command->prp2),
 			       pages * sizeof(uint64_t));
@@ -236,7 +288,7 @@ prefetch_lists(struct nvmet_cq *cq, const volatile struct nvme_command *commands
 }
 
 /* Doorbells are on a line that the host keeps taking back, so they are read only in need. */
-static unsigned serve_batch(struct nvmet_cq *cq, struct nvmet_sq *sq)
+static unsigned serve_batch(struct ring_cq *cq, struct ring_sq *sq)
 {
 	if (sq->ring.head == sq->ring.tail)
 		read_tail(sq);
@@ -252,7 +304,7 @@ static unsigned serve_batch(struct nvmet_cq *cq, struct nvmet_sq *sq)
 		return 0;
 
 	const struct nvme_command *commands = (const struct nvme_command *)sq->ring.entries + head;
-	const struct peer *peer = cq->controller->host->memory->peer;
+	const struct peer *peer = cq->rings->host->memory->peer;
 
 	prefetch_batch(cq, commands, count);
 	if (unlikely(cq->expects_lists))
@@ -264,14 +316,14 @@ static unsigned serve_batch(struct nvmet_cq *cq, struct nvmet_sq *sq)
 
 	for (unsigned i = 0; i < count; i++) {
 		struct nvme_command command = read_command(&commands[i]);
-		struct nvmet_request *request = pool_get(&cq->pool);
+		struct ring_request *request = pool_get(&cq->pool);
 
 		request->sq = sq;
 		request->cid = command.cid;
 		if (peer_is_lost(peer) || unlikely(!start_plain(cq, request, &command))) {
 			struct nvme_command copy = command; /* lets `command` stay in registers */
 
-			nvmet_io_start(request, &copy);
+			start(cq, request, &copy);
 		}
 	}
 	return count;
@@ -279,11 +331,11 @@ static unsigned serve_batch(struct nvmet_cq *cq, struct nvmet_sq *sq)
 
 static unsigned poll_queue(struct queue *queue)
 {
-	struct nvmet_cq *cq = cq_of(queue);
-	struct nvmet_sq *sq;
+	struct ring_cq *cq = cq_of(queue);
+	struct ring_sq *sq;
 	unsigned count = 0;
 
-	if (unlikely(load_once(cq->controller->failed)))
+	if (unlikely(load_once(cq->rings->controller.failed)))
 		return 0;
 	list_for_each(sq, &cq->sqs, link)
 		count += serve_batch(cq, sq);
@@ -299,9 +351,9 @@ static unsigned poll_queue(struct queue *queue)
 	return count;
 }
 
-static bool has_commands(struct nvmet_cq *cq)
+static bool has_commands(struct ring_cq *cq)
 {
-	struct nvmet_sq *sq;
+	struct ring_sq *sq;
 	bool found = false;
 
 	list_for_each(sq, &cq->sqs, link) {
@@ -314,15 +366,15 @@ static bool has_commands(struct nvmet_cq *cq)
 /* With commands waiting, what the queue lacks is slots, which the other doorbell gives back. */
 static bool enable_kicks(struct queue *queue)
 {
-	struct nvmet_cq *cq = cq_of(queue);
-	struct nvmet_sq *sq;
+	struct ring_cq *cq = cq_of(queue);
+	struct ring_sq *sq;
 
 	if (cq->unannounced)
 		interrupt_if_needed(cq, true);
 
 	bool starved = has_commands(cq);
 
-	store_once(cq->kicks, starved ? NVMET_KICK_ON_CQ : NVMET_KICK_ON_SQ);
+	store_once(cq->kicks, starved ? RING_KICK_ON_CQ : RING_KICK_ON_SQ);
 	if (cq->ring.event_index && starved)
 		store_once(*cq->ring.event_index, cq->ring.head);
 	else if (cq->ring.event_index)
@@ -331,15 +383,16 @@ static bool enable_kicks(struct queue *queue)
 	full_barrier();
 	if (starved)
 		read_head(cq);
-	return (starved ? cq->room > 0 : has_commands(cq)) && !load_once(cq->controller->failed);
+	return (starved ? cq->room > 0 : has_commands(cq)) &&
+	       !load_once(cq->rings->controller.failed);
 }
 
 static void disable_kicks(struct queue *queue)
 {
-	struct nvmet_cq *cq = cq_of(queue);
-	struct nvmet_sq *sq;
+	struct ring_cq *cq = cq_of(queue);
+	struct ring_sq *sq;
 
-	store_once(cq->kicks, NVMET_KICK_NEVER);
+	store_once(cq->kicks, RING_KICK_NEVER);
 	silence(&cq->ring, cq->ring.head);
 	list_for_each(sq, &cq->sqs, link)
 		silence(&sq->ring, sq->ring.tail);
@@ -347,16 +400,7 @@ static void disable_kicks(struct queue *queue)
 
 static void attach(struct queue *queue)
 {
-	struct nvmet_cq *cq = cq_of(queue);
-
-	for (uint32_t i = 0; i < cq->path_count; i++) {
-		struct bdev_desc *desc = cq->controller->subsystem->namespaces[i].desc;
-
-		cq->paths[i] = (struct nvmet_path){0};
-		if (desc)
-			cq->paths[i] = (struct nvmet_path){
-				desc, __builtin_ctz(bdev_shape(bdev_of(desc)).block_size)};
-	}
+	(void)queue;
 }
 
 static void detach(struct queue *queue)
@@ -365,7 +409,7 @@ static void detach(struct queue *queue)
 		interrupt_if_needed(cq_of(queue), true);
 }
 
-const struct queue_ops nvmet_queue_ops = {
+const struct queue_ops rings_queue_ops = {
 	.attach = attach,
 	.poll = poll_queue,
 	.enable_kicks = enable_kicks,

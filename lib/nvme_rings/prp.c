@@ -27,7 +27,7 @@ static void *translate(struct walk *walk, uint64_t address, uint64_t length)
 /* Adds what is wanted of the page from `address` on. Pages that adjoin become one buffer. */
 static int add_page(struct walk *walk, uint64_t address, uint64_t alignment)
 {
-	uint64_t length = MIN(walk->left, NVMET_PAGE_SIZE - address % NVMET_PAGE_SIZE);
+	uint64_t length = MIN(walk->left, RING_PAGE_SIZE - address % RING_PAGE_SIZE);
 	struct iovec *next = &walk->iov[walk->count];
 
 	if (address & (alignment - 1))
@@ -57,7 +57,7 @@ static size_t add_usual_pages(struct walk *walk, const uint64_t *list, size_t co
 			      uint64_t *stray)
 {
 	const struct guest_region window = *walk->window;
-	uint64_t starts = window.size < NVMET_PAGE_SIZE ? 0 : window.size - NVMET_PAGE_SIZE;
+	uint64_t starts = window.size < RING_PAGE_SIZE ? 0 : window.size - RING_PAGE_SIZE;
 	struct iovec *last = &walk->iov[walk->count - 1];
 	char *end = (char *)last->iov_base + last->iov_len;
 	size_t taken = 0;
@@ -67,7 +67,7 @@ static size_t add_usual_pages(struct walk *walk, const uint64_t *list, size_t co
 
 		/* The window's first page is left out, since add_page() must not join it to
 		 * another. */
-		if (unlikely(address % NVMET_PAGE_SIZE || offset - 1 >= starts)) {
+		if (unlikely(address % RING_PAGE_SIZE || offset - 1 >= starts)) {
 			*stray = address;
 			break;
 		}
@@ -75,40 +75,40 @@ static size_t add_usual_pages(struct walk *walk, const uint64_t *list, size_t co
 		char *data = window.host + offset;
 
 		if (data == end)
-			last->iov_len += NVMET_PAGE_SIZE;
+			last->iov_len += RING_PAGE_SIZE;
 		else
-			*++last = (struct iovec){data, NVMET_PAGE_SIZE};
-		end = data + NVMET_PAGE_SIZE;
+			*++last = (struct iovec){data, RING_PAGE_SIZE};
+		end = data + RING_PAGE_SIZE;
 	}
 	walk->count = last + 1 - walk->iov;
-	walk->left -= taken * NVMET_PAGE_SIZE;
+	walk->left -= taken * RING_PAGE_SIZE;
 	return taken;
 }
 
 static int add_pages(struct walk *walk, const uint64_t *list, size_t count)
 {
-	size_t whole = MIN(count, walk->left / NVMET_PAGE_SIZE);
+	size_t whole = MIN(count, walk->left / RING_PAGE_SIZE);
 
 	for (size_t i = 0; i < whole; i++) {
 		uint64_t stray = 0;
 
 		i += add_usual_pages(walk, list + i, whole - i, &stray);
 
-		int status = i < whole ? add_page(walk, stray, NVMET_PAGE_SIZE) : NVME_SUCCESS;
+		int status = i < whole ? add_page(walk, stray, RING_PAGE_SIZE) : NVME_SUCCESS;
 
 		if (status)
 			return status;
 	}
-	return whole < count ? add_page(walk, load_once(list[whole]), NVMET_PAGE_SIZE)
+	return whole < count ? add_page(walk, load_once(list[whole]), RING_PAGE_SIZE)
 			     : NVME_SUCCESS;
 }
 
 /* Only the first page of a list may begin part way, so every later one makes progress. */
 static int add_list(struct walk *walk, uint64_t address)
 {
-	for (uint64_t alignment = sizeof(uint64_t); walk->left; alignment = NVMET_PAGE_SIZE) {
-		uint64_t slots = (NVMET_PAGE_SIZE - address % NVMET_PAGE_SIZE) / sizeof(uint64_t);
-		uint64_t pages = div_round_up(walk->left, NVMET_PAGE_SIZE);
+	for (uint64_t alignment = sizeof(uint64_t); walk->left; alignment = RING_PAGE_SIZE) {
+		uint64_t slots = (RING_PAGE_SIZE - address % RING_PAGE_SIZE) / sizeof(uint64_t);
+		uint64_t pages = div_round_up(walk->left, RING_PAGE_SIZE);
 		bool chains = pages > slots;
 
 		if (address & (alignment - 1))
@@ -129,7 +129,7 @@ static int add_list(struct walk *walk, uint64_t address)
 	return NVME_SUCCESS;
 }
 
-int nvmet_prp_map(const struct guest_memory *memory, struct guest_region *window,
+int rings_prp_map(const struct guest_memory *memory, struct guest_region *window,
 		  const struct nvme_command *command, uint64_t length, struct iovec *iov,
 		  uint16_t *count)
 {
@@ -137,24 +137,24 @@ int nvmet_prp_map(const struct guest_memory *memory, struct guest_region *window
 	int status = length > NVMET_MAX_TRANSFER ? NVME_INVALID_FIELD
 						 : add_page(&walk, command->prp1, sizeof(uint32_t));
 
-	if (!status && walk.left > NVMET_PAGE_SIZE)
+	if (!status && walk.left > RING_PAGE_SIZE)
 		status = add_list(&walk, command->prp2);
 	else if (!status && walk.left)
-		status = add_page(&walk, command->prp2, NVMET_PAGE_SIZE);
+		status = add_page(&walk, command->prp2, RING_PAGE_SIZE);
 	*count = walk.count;
 	return status;
 }
 
-int nvmet_request_map(struct nvmet_request *request, const struct nvme_command *command,
+int rings_request_map(struct ring_request *request, const struct nvme_command *command,
 		      uint64_t length)
 {
-	struct nvmet_cq *cq = request->sq->cq;
-	bool is_short = command->prp1 % NVMET_PAGE_SIZE + length <=
-			ARRAY_SIZE(request->short_iov) * NVMET_PAGE_SIZE;
-	struct iovec *iov = is_short ? request->short_iov : nvmet_overflow_of(request)->iov;
+	struct ring_cq *cq = request->sq->cq;
+	bool is_short = command->prp1 % RING_PAGE_SIZE + length <=
+			ARRAY_SIZE(request->short_iov) * RING_PAGE_SIZE;
+	struct iovec *iov = is_short ? request->short_iov : rings_overflow_of(request)->iov;
 
 	cq->expects_lists |= !is_short;
-	request->io.iov = iov;
-	return nvmet_prp_map(cq->controller->host->memory, &cq->window, command, length, iov,
-			     &request->io.iov_count);
+	request->base.io.iov = iov;
+	return rings_prp_map(cq->rings->host->memory, &cq->window, command, length, iov,
+			     &request->base.io.iov_count);
 }

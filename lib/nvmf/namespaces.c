@@ -1,5 +1,5 @@
 /* The methods for a subsystem's namespaces. */
-#include "export.h"
+#include "internal.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -13,7 +13,7 @@ struct namespace_args {
 
 struct members {
 	const char *bdev_name, *nguid, *eui64;
-	uint32_t nsid;
+	uint32_t nsid, anagrpid;
 	uuid_t uuid;
 };
 
@@ -45,18 +45,21 @@ static json_t *id_json(const uint8_t *id, size_t size)
 	return text[strspn(text, "0")] ? json_string(text) : NULL;
 }
 
-json_t *nvmf_namespace_json(const struct nvmet_namespace *namespace)
+json_t *nvmf_namespace_json(const struct nvmet_subsystem *target,
+			    const struct nvmet_namespace *namespace)
 {
 	const struct nvmet_namespace_ids *ids = &namespace->ids;
 
-	return json_pack("{si ss so* so* so}", "nsid", ids->nsid, "bdev_name",
+	return json_pack("{si ss so* so* so so*}", "nsid", ids->nsid, "bdev_name",
 			 namespace->desc ? bdev_of(namespace->desc)->name
 					 : bdev_export_disk_name(namespace->export),
 			 "nguid", id_json(ids->nguid, sizeof(ids->nguid)), "eui64",
-			 id_json(ids->eui64, sizeof(ids->eui64)), "uuid", rpc_json_uuid(ids->uuid));
+			 id_json(ids->eui64, sizeof(ids->eui64)), "uuid", rpc_json_uuid(ids->uuid),
+			 "anagrpid",
+			 target->options.reports_ana ? json_integer(ids->ana_group) : NULL);
 }
 
-static int add_wait(struct subsystem *subsystem, const void *data, json_t **result,
+static int add_wait(struct nvmf_subsystem *subsystem, const void *data, json_t **result,
 		    struct error *err)
 {
 	typedef struct members rpc_args;
@@ -64,18 +67,21 @@ static int add_wait(struct subsystem *subsystem, const void *data, json_t **resu
 		RPC_REQUIRED(bdev_name, ""),	  RPC_OPTIONAL(nsid, ""),
 		RPC_OPTIONAL(uuid, ""),		  RPC_OPTIONAL(nguid, ""),
 		RPC_OPTIONAL(eui64, ""),	  RPC_UNSUPPORTED(ptpl_file),
-		RPC_ONLY(no_auto_visible, false), RPC_IGNORED(anagrpid),
+		RPC_ONLY(no_auto_visible, false), RPC_OPTIONAL(anagrpid, ""),
 		RPC_IGNORED(hide_metadata),	  {0},
 	};
 	const struct namespace_args *args = data;
 	struct nvmet_namespace_ids ids = {0};
 	struct members members = {0};
 
+	if (subsystem == nvmf_discovery)
+		return error_set(err, -EINVAL, "it is for discovery, and has no namespaces");
 	if (rpc_decode_object("namespace", table, args->namespace, &members, err) ||
 	    parse_id("nguid", members.nguid, ids.nguid, sizeof(ids.nguid), err) ||
 	    parse_id("eui64", members.eui64, ids.eui64, sizeof(ids.eui64), err))
 		return err->code;
 	ids.nsid = members.nsid;
+	ids.ana_group = members.anagrpid;
 	uuid_copy(ids.uuid, members.uuid);
 
 	int nsid = nvmet_namespace_add_wait(subsystem->target, members.bdev_name, args->identity,
@@ -93,10 +99,10 @@ SUBSYSTEM_METHOD(nvmf_subsystem_add_ns, add_wait, struct namespace_args,
 					.disk_param = "namespace.bdev_name", .for_guest = true),
 		 "Claims a bdev as a namespace of a subsystem, and returns its NSID.",
 		 RPC_REQUIRED(namespace, "An object with `bdev_name`, and perhaps `nsid`, `uuid`, "
-					 "`nguid` and `eui64`"),
+					 "`nguid`, `eui64` and `anagrpid`"),
 		 BDEV_IDENTITY_PARAM);
 
-static int remove_wait(struct subsystem *subsystem, const void *data, json_t **result,
+static int remove_wait(struct nvmf_subsystem *subsystem, const void *data, json_t **result,
 		       struct error *err)
 {
 	const struct namespace_args *args = data;
