@@ -22,7 +22,7 @@ union page {
 void nvmet_pad(char *field, size_t size, const char *text)
 {
 	memset(field, ' ', size);
-	memcpy(field, text, strnlen(text, size));
+	memcpy(field, text, MIN(strlen(text), size));
 }
 
 static void describe_io_controller(const struct nvmet_controller *controller,
