@@ -35,7 +35,8 @@ endif
 CPPFLAGS := -D_GNU_SOURCE -Iinclude $(DEPENDENCY_CFLAGS)
 # Without the checkout's path in them, objects are reproducible and ccache shares them among clones.
 CFLAGS := -std=gnu11 -pthread -Wall -Wextra $(WERROR) $(CODE_FLAGS) -ffile-prefix-map=$(CURDIR)=.
-LDFLAGS := -Wl,--as-needed $(LINK_FLAGS)
+# Binding a symbol late would spill the vector registers, with any key in them, onto a stack.
+LDFLAGS := -Wl,--as-needed,-z,now $(LINK_FLAGS)
 LDLIBS := $(DPDK_LIBS) $(DEPENDENCY_LIBS) -lm
 # Not in config.mk: it changes no object, so its coming or going should rebuild none.
 CCACHE := $(if $(findstring ccache,$(CC)),,$(shell command -v ccache))

@@ -41,6 +41,9 @@ void fiber_sleep_wait(uint64_t us);
 /* Yields if the fiber has had the thread for long. For loops that may never have to wait. */
 void fiber_share_wait(void);
 
+/* After a key's end: drops what calls that have returned left deep in the fibers' stacks. */
+void fibers_wipe_stacks(void);
+
 /* The client for which this fiber works: NULL, until whoever serves that client sets it. */
 void *fiber_client(void);
 void fiber_set_client(void *client);

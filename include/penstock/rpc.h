@@ -68,7 +68,7 @@ struct rpc_param {
 	enum rpc_type type;
 	size_t offset;
 	size_t given_end; /* where the flag of RPC_GIVEN() ends; 0 without one */
-	bool has_default, has_range;
+	bool has_default, has_range, is_secret;
 	int64_t default_number, min, max;
 	const char *default_text;
 	const char *neutral; /* as JSON */
@@ -77,7 +77,7 @@ struct rpc_param {
 
 /*
  * A parameter has the name and type of a field of the handler's arguments. One that is absent or
- * null leaves the field zero. After the help may come any of the four options below.
+ * null leaves the field zero. After the help may come any of the options below.
  */
 #define RPC_REQUIRED(field, ...) RPC_FIELD(field, RPC_USE_REQUIRED, __VA_ARGS__)
 #define RPC_OPTIONAL(field, ...) RPC_FIELD(field, RPC_USE_OPTIONAL, __VA_ARGS__)
@@ -98,6 +98,9 @@ struct rpc_param {
 
 /* Names a bool field that says whether the caller gave the parameter. */
 #define RPC_GIVEN(flag) .given_end = offsetof(rpc_args, flag) + sizeof(bool)
+
+/* A key: neither an error nor the list of pending calls shows it. */
+#define RPC_SECRET .is_secret = true
 
 /* These need no field. One that only tunes SPDK: any value is accepted, with one notice. */
 #define RPC_IGNORED(key) RPC_PARAM(.name = #key, .use = RPC_USE_IGNORED)
@@ -124,6 +127,7 @@ enum rpc_flags {
 	 */
 	RPC_LISTS = 8,
 	RPC_GUARDED = 16, /* takes `force`, and --protect may refuse it; see guard.h */
+	RPC_CAUTIOUS = 32 | RPC_GUARDED, /* refused so without --protect too, and from a -c file */
 	RPC_ANYTIME = RPC_STARTUP | RPC_RUNTIME,
 	RPC_CHANGES = 4, /* may change the configuration, so its answer waits for the state file */
 };

@@ -11,6 +11,7 @@
 
 /* Zeroed, and aligned like malloc()'s. NULL where there is no memory. */
 void *secret_alloc(size_t size);
+void *secret_realloc(void *secret, size_t size);
 void secret_free(void *secret); /* may be NULL */
 
 #define AUTO_SECRET __attribute__((cleanup(secret_free_pointee)))

@@ -27,6 +27,7 @@
 #define STACK_SIZE (256 * KiB)
 /* Wide, so that a large frame cannot step over it. */
 #define GUARD_SIZE (128 * KiB)
+#define CALLEES_SIZE (4 * KiB) /* more than the frames under switch_context() or madvise() */
 #define SPARE_MAX 8
 #define TIME_SLICE_US 500
 
@@ -34,6 +35,7 @@ struct context {
 	ucontext_t registers;
 	const void *stack;
 	size_t stack_size;
+	const char *last_frame; /* when it was switched away from */
 	void *tsan_fiber;
 };
 
@@ -69,6 +71,7 @@ static __attribute__((noinline)) void switch_context(struct context *from, struc
 	void *fake_stack = NULL;
 
 	(void)for_good;
+	from->last_frame = __builtin_frame_address(0);
 	getcontext(&from->registers);
 	if (back) {
 		arrive(fake_stack);
@@ -233,6 +236,27 @@ void fiber_share_wait(void)
 	ASSERT_CONTROL_THREAD();
 	if (env_ticks() - resumed_ticks > env_ticks_from_us(TIME_SLICE_US))
 		fiber_yield_wait();
+}
+
+static void wipe_unused(const struct fiber *fiber)
+{
+	const char *stack = fiber->context.stack;
+	const char *frame =
+		fiber == current ? __builtin_frame_address(0) : fiber->context.last_frame;
+
+	if (frame && frame > stack + CALLEES_SIZE)
+		lazy_discard((void *)stack, frame - CALLEES_SIZE - stack);
+}
+
+void fibers_wipe_stacks(void)
+{
+	const struct fiber *fiber;
+
+	ASSERT_CONTROL_THREAD();
+	list_for_each(fiber, &live, link)
+		wipe_unused(fiber);
+	list_for_each(fiber, &spare, link)
+		wipe_unused(fiber);
 }
 
 /* Their stacks stay, because a helper thread or a reactor may still be working on one. */

@@ -254,7 +254,7 @@ void rpc_config_free(struct rpc_config *config)
 		json_decref(call->subsystem);
 		free(call);
 	}
-	free(config->text.bytes);
+	config_text_free(&config->text);
 	free(config->path);
 	free(config);
 }

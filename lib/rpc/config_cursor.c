@@ -67,6 +67,7 @@ int cursor_parse(struct config_cursor *cursor, json_t **value, struct error *err
 	*value = json_load_callback(
 		feed, &source, JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES,
 		&problem);
+	rpc_wipe_parser_stack();
 	if (!*value && source.scan.values > RPC_MAX_VALUES)
 		return complain(cursor, "this has too many values in it for one call", err);
 	if (!*value)

@@ -16,30 +16,28 @@
 /* The file may be a pipe, so its size is not known beforehand. */
 static int read_all(int fd, struct config_text *text, struct error *err)
 {
-	size_t room = 0;
+	struct rpc_text all = {0};
+	char chunk[16 * KiB];
+	ssize_t length;
+	int rc = 0;
 
-	while (text->length <= RPC_MAX_CONFIG_BYTES) {
-		if (text->length == room) {
-			room = MIN(2 * room + 64 * KiB, RPC_MAX_CONFIG_BYTES + 1);
-
-			char *grown = realloc(text->bytes, room);
-
-			if (!grown)
-				return error_set(err, -ENOMEM, "no memory to read it");
-			text->bytes = grown;
-		}
-
-		ssize_t length = read(fd, text->bytes + text->length, room - text->length);
-
-		if (length == 0)
-			return 0;
-		if (length > 0)
-			text->length += length;
-		else if (errno != EINTR)
-			return error_set(err, -errno, "cannot read it: %m");
+	while (!rc && (length = read(fd, chunk, sizeof(chunk)))) {
+		if (length < 0)
+			rc = errno == EINTR ? 0 : error_set(err, -errno, "cannot read it: %m");
+		else if (all.length + length > RPC_MAX_CONFIG_BYTES)
+			rc = error_set(err, -EFBIG, "it is longer than %" PRIu64 " MiB",
+				       RPC_MAX_CONFIG_BYTES / MiB);
+		else if (rpc_text_append(chunk, length, &all))
+			rc = error_set(err, -ENOMEM, "no memory to read it");
 	}
-	return error_set(err, -EFBIG, "it is longer than %" PRIu64 " MiB",
-			 RPC_MAX_CONFIG_BYTES / MiB);
+	explicit_bzero(chunk, sizeof(chunk));
+	*text = (struct config_text){all.bytes, all.length};
+	return rc;
+}
+
+void config_text_free(struct config_text *text)
+{
+	rpc_text_free(&(struct rpc_text){.bytes = text->bytes, .length = text->length});
 }
 
 bool config_text_has_at(const struct config_text *text, size_t offset, const char *word)
@@ -56,12 +54,13 @@ static int convert_from_utf16(struct config_text *text, struct error *err)
 	if (converter == (iconv_t)-1)
 		return error_set(err, -EILSEQ, "it is in UTF-16; save it as UTF-8");
 
-	AUTO_FREE char *original = text->bytes;
+	struct config_text original = *text;
 	size_t left = text->length, size = 2 * left, room = size;
-	char *from = original, *to = text->bytes = malloc(size);
+	char *from = original.bytes, *to = text->bytes = malloc(size);
 	bool converted = to && iconv(converter, &from, &left, &to, &room) != (size_t)-1;
 
 	iconv_close(converter);
+	config_text_free(&original);
 	text->length = size - room;
 	return converted ? 0 : error_set(err, -EILSEQ, "it is not valid UTF-16; save it as UTF-8");
 }
@@ -117,6 +116,8 @@ static void blank_comments(struct config_text *text)
 		while (from < end)
 			bytes[to++] = bytes[from++];
 	}
+	if (to < text->length)
+		explicit_bzero(bytes + to, text->length - to);
 	text->length = to;
 }
 
@@ -164,6 +165,6 @@ int rpc_config_parse(const char *path, json_t **document, struct error *err)
 	struct config_text text = {0};
 	int rc = config_text_read(path, &text, err) ?: parse(&text, document, err);
 
-	free(text.bytes);
+	config_text_free(&text);
 	return rc;
 }

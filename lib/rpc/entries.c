@@ -100,7 +100,7 @@ void entry_release(struct config_entry *entry)
 		return;
 	json_decref(entry->pending);
 	json_decref(entry->undo);
-	free(entry->text);
+	rpc_text_free(&entry->text);
 	free(entry->key);
 	free(entry);
 }
@@ -118,7 +118,7 @@ void entry_changed(struct config_entry *entry)
 			tdelete(entry, &tree, compare);
 		list_remove(&entry->link);
 		list_remove(&entry->changed_link);
-		text_has_changed |= entry->text_length > 0;
+		text_has_changed |= entry->text.length > 0;
 		entry_release(entry);
 	}
 	state_save_soon();
@@ -345,9 +345,15 @@ static void add_waiting_calls(const struct config_entry *entry, json_t *to)
 	json_t *call;
 	size_t i;
 
-	json_array_foreach(calls, i, call)
-		if (json_object_get(call, CALL_ERROR))
-			json_array_append_new(to, json_deep_copy(call));
+	json_array_foreach(calls, i, call) {
+		if (!json_object_get(call, CALL_ERROR))
+			continue;
+
+		json_t *shown = json_deep_copy(call);
+
+		rpc_hide_secrets(call_method(shown), call_params(shown));
+		json_array_append_new(to, shown);
+	}
 }
 
 json_t *rpc_state_pending(void)
@@ -367,25 +373,25 @@ json_t *rpc_state_pending(void)
 static void encode(struct config_entry *entry)
 {
 	json_auto_t *calls = all_calls_of(entry);
-	AUTO_FREE char *old = entry->text;
-	FILE *file = open_memstream(&entry->text, &entry->text_length);
+	struct rpc_text text = {0};
 	json_t *call;
 	size_t i;
 
-	if (!file)
-		abort(); /* as zalloc() does */
 	json_array_foreach(calls, i, call) {
 		json_auto_t *line = json_copy(call);
 
 		json_object_del(line, CALL_ERROR);
 		json_object_del(line, CALL_STATE_ONLY);
-		fputs(",\n    ", file);
-		if (json_dumpf(line, file, JSON_COMPACT))
-			abort();
+		rpc_text_add(&text, ",\n    ");
+		rpc_text_add_json(&text, line);
 	}
-	if (fclose(file))
-		abort();
-	text_has_changed |= !old || strcmp(old, entry->text) != 0;
+	if (text.failed)
+		abort(); /* as zalloc() does */
+	text_has_changed |=
+		text.length != entry->text.length ||
+		(text.length && memcmp(text.bytes, entry->text.bytes, text.length) != 0);
+	rpc_text_free(&entry->text);
+	entry->text = text;
 }
 
 bool entries_refresh_text(void)
@@ -403,33 +409,34 @@ bool entries_refresh_text(void)
 	return has_changed;
 }
 
-static void write_section(const struct section *section, FILE *file)
+static void write_section(const struct section *section, struct rpc_text *file)
 {
 	json_auto_t *name = json_string(section->subsystem);
 	const struct config_entry *entry;
 	size_t comma = 1;
 
-	fputs("\n  {\"subsystem\": ", file);
-	json_dumpf(name, file, JSON_ENCODE_ANY);
-	fputs(", \"config\": [", file);
+	rpc_text_add(file, "\n  {\"subsystem\": ");
+	rpc_text_add_json(file, name);
+	rpc_text_add(file, ", \"config\": [");
 	for_each_entry(entry, section) {
-		if (entry->text_length) {
-			fwrite_unlocked(entry->text + comma, 1, entry->text_length - comma, file);
+		if (entry->text.length) {
+			rpc_text_append(entry->text.bytes + comma, entry->text.length - comma,
+					file);
 			comma = 0;
 		}
 	}
-	fputs(comma ? "]}" : "\n  ]}", file);
+	rpc_text_add(file, comma ? "]}" : "\n  ]}");
 }
 
-void entries_write_text(FILE *file)
+void entries_write_text(struct rpc_text *file)
 {
 	const struct section *section;
 
 	sort_sections();
-	fputs("{\"subsystems\": [", file);
+	rpc_text_add(file, "{\"subsystems\": [");
 	list_for_each(section, &sections, link) {
 		write_section(section, file);
-		fputs(section->link.next == &sections ? "\n" : ",", file);
+		rpc_text_add(file, section->link.next == &sections ? "\n" : ",");
 	}
-	fputs("]}\n", file);
+	rpc_text_add(file, "]}\n");
 }

@@ -4,7 +4,6 @@
 #include "internal.h"
 
 #include <penstock/control.h>
-#include <stdio.h>
 
 /* Notes on a call, which are never written to a file. */
 #define CALL_ERROR "error" /* why it waits, or has failed */
@@ -18,9 +17,7 @@ struct config_entry {
 	struct config_object *object; /* NULL while there is none */
 	json_t *pending;	      /* an array of the calls that are still to be made */
 
-	/* Its lines in the state file. */
-	char *text;
-	size_t text_length;
+	struct rpc_text text; /* its lines in the state file */
 	struct list changed_link;
 
 	/* pending.c's. The lock is held while its calls are tried. */
@@ -66,7 +63,7 @@ struct config_entry **entries_with_pending(void);
 
 /* Whether the text of the state file has changed since this was last asked. */
 bool entries_refresh_text(void);
-void entries_write_text(FILE *file);
+void entries_write_text(struct rpc_text *file);
 
 /* effect.c */
 

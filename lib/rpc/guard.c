@@ -1,5 +1,5 @@
 /*
- * Who may do what is dangerous. Only a client is ever refused: a start must bring back whatever was
+ * Who may do what is dangerous. A saved call is never refused: a start must bring back whatever was
  * running, even if a guest has since written something alarming on its disk.
  */
 #include "internal.h"
@@ -33,10 +33,12 @@ int guard_check(struct error *err, const char *format, ...)
 	va_end(args);
 
 	bool is_forced = json_is_true(json_object_get(call->params, RPC_FORCE));
+	unsigned flags = rpc_signature(call->method)->flags;
+	bool is_cautious = (flags & RPC_CAUTIOUS) == RPC_CAUTIOUS;
 
-	if (guard_protects && !is_forced && call->origin == RPC_FROM_CLIENT &&
-	    rpc_signature(call->method)->flags & RPC_GUARDED) {
-		call->is_refused = true;
+	if (!is_forced && (is_cautious || (guard_protects && call->origin == RPC_FROM_CLIENT &&
+					   flags & RPC_GUARDED))) {
+		call->is_refused = !is_cautious;
 		return error_set(err, -EACCES, "%s; if you mean that, set force (--force)", loss);
 	}
 	log_warning("%s %s, although %s", call->method->name,

@@ -76,6 +76,9 @@ bool pending_note_call(const char *method, json_t *params, bool succeeded);
 /* Fills in `args`, which is all zeros. Every failure is RPC_INVALID_PARAMS. */
 int rpc_decode(const struct rpc_param *table, json_t *params, void *args, struct error *err);
 
+/* Takes what is RPC_SECRET out of a call's parameters. */
+void rpc_hide_secrets(const char *method, json_t *params);
+
 /* New references; NULL where the parameter has no such value. */
 json_t *rpc_param_default(const struct rpc_param *param);
 json_t *rpc_param_neutral(const struct rpc_param *param);
@@ -102,6 +105,26 @@ const char *rpc_parse_cause(const json_error_t *problem);
 /* Returns RPC_PARSE_ERROR, with the line, the column and the cause. */
 int rpc_parse_error(const json_error_t *problem, struct error *err);
 
+/* wipe.c */
+
+void rpc_free_wiped(void *memory); /* from malloc(), or NULL */
+
+/* Straight after json_load_callback(), which leaves the last of its input on the stack. */
+void rpc_wipe_parser_stack(void);
+
+/* Text that grows, and leaves no copy of itself. All zeros to begin with. */
+struct rpc_text {
+	char *bytes;
+	size_t length, room;
+	bool failed; /* for lack of memory; nothing more is added */
+};
+
+int rpc_text_append(const char *bytes, size_t length, void *text); /* 0 or -1, as jansson wants */
+void rpc_text_add(struct rpc_text *text, const char *words);
+void rpc_text_add_json(struct rpc_text *text, const json_t *value);
+void rpc_text_drop(struct rpc_text *text, size_t length); /* from its start */
+void rpc_text_free(struct rpc_text *text);
+
 /* config_text.c */
 
 struct config_text {
@@ -109,8 +132,9 @@ struct config_text {
 	size_t length;
 };
 
-/* Reads a file that a person or any editor may have written. Free `bytes`, after a failure too. */
+/* Reads a file that a person or any editor may have written. Free it, after a failure too. */
 int config_text_read(const char *path, struct config_text *text, struct error *err);
+void config_text_free(struct config_text *text);
 
 /* Reads and parses it whole. */
 int rpc_config_parse(const char *path, json_t **document, struct error *err);
@@ -166,9 +190,7 @@ struct rpc_client {
 
 /* A connection's replies on their way out. All zeros to begin with. */
 struct rpc_output {
-	char *text;
-	size_t length, room;
-	bool failed; /* nothing more is sent */
+	struct rpc_text text; /* once it has failed, nothing more is sent */
 	int fd;
 	uint64_t moved_ticks; /* when the client last took some */
 	struct list link;     /* while it is being sent */
@@ -193,7 +215,7 @@ struct rpc_reader {
 	char buffer[4096];
 	size_t values; /* of the latest request, which its caller holds until the next read */
 
-	/* Once `fd` is -1: what the peer sent before it left. The caller frees `rest`. */
+	/* Once `fd` is -1: what the peer sent before it left. The caller wipes and frees `rest`. */
 	char *rest;
 	size_t rest_start, rest_end;
 };

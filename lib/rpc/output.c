@@ -22,36 +22,9 @@
 static struct list senders = LIST_INIT(senders); /* the one that moved longest ago comes first */
 static size_t unsent_bytes;
 
-static int append(const char *text, size_t length, void *arg)
-{
-	struct rpc_output *output = arg;
-
-	if (output->failed)
-		return -1;
-	if (length > output->room - output->length) {
-		size_t room = MAX(2 * output->room, output->length + length + 256);
-		char *grown = realloc(output->text, room);
-
-		output->failed = !grown;
-		if (!grown)
-			return -1;
-		output->text = grown;
-		output->room = room;
-	}
-	memcpy(output->text + output->length, text, length);
-	output->length += length;
-	return 0;
-}
-
 void rpc_output_add(struct rpc_output *output, const char *text)
 {
-	append(text, strlen(text), output);
-}
-
-static void add_whole(struct rpc_output *output, const json_t *value)
-{
-	if (json_dump_callback(value, append, output, JSON_COMPACT | JSON_ENCODE_ANY))
-		output->failed = true;
+	rpc_text_add(&output->text, text);
 }
 
 /* `value` is ours alone. A long list is encoded and freed an item at a time, with waits between. */
@@ -64,7 +37,7 @@ static void add_in_parts_wait(struct rpc_output *output, json_t *value, unsigned
 	if (json_array_size(value) > SHORT_LIST_ITEMS && value->refcount == 1) {
 		json_array_foreach(value, i, item) {
 			rpc_output_add(output, i ? "," : "[");
-			add_whole(output, item);
+			rpc_text_add_json(&output->text, item);
 			json_array_set_new(value, i, json_null());
 			fiber_share_wait();
 		}
@@ -75,14 +48,14 @@ static void add_in_parts_wait(struct rpc_output *output, json_t *value, unsigned
 			json_auto_t *name = json_string(key);
 
 			rpc_output_add(output, comma);
-			add_whole(output, name);
+			rpc_text_add_json(&output->text, name);
 			rpc_output_add(output, ":");
 			add_in_parts_wait(output, item, depth + 1);
 			comma = ",";
 		}
 		rpc_output_add(output, "}");
 	} else {
-		add_whole(output, value);
+		rpc_text_add_json(&output->text, value);
 	}
 }
 
@@ -95,14 +68,14 @@ void rpc_output_add_reply_wait(struct rpc_output *output, json_t *reply)
 static void leave_senders(struct rpc_output *output)
 {
 	if (list_is_linked(&output->link))
-		unsent_bytes -= output->length;
+		unsent_bytes -= output->text.length;
 	list_remove(&output->link);
 }
 
 static void join_senders(struct rpc_output *output)
 {
 	output->moved_ticks = env_ticks();
-	unsent_bytes += output->length;
+	unsent_bytes += output->text.length;
 	list_append(&senders, &output->link);
 }
 
@@ -118,7 +91,7 @@ static void drop_stalled_clients(void)
 			    "RPC replies of over %" PRIu64
 			    " MiB are waiting; disconnecting a client that does not read its own",
 			    MAX_UNSENT_BYTES / MiB);
-		oldest->failed = true;
+		oldest->text.failed = true;
 		shutdown(oldest->fd, SHUT_RDWR);
 		leave_senders(oldest);
 	}
@@ -128,39 +101,40 @@ static void drop_stalled_clients(void)
 static void send_wait(struct rpc_output *output, int fd, size_t length)
 {
 	output->fd = fd;
-	output->failed |= fd < 0;
-	for (size_t sent = 0; sent < length && !output->failed; sent += PIECE_BYTES) {
+	output->text.failed |= fd < 0;
+	for (size_t sent = 0; sent < length && !output->text.failed; sent += PIECE_BYTES) {
 		drop_stalled_clients();
 		join_senders(output);
-		if (socket_send_wait(fd, output->text + sent, MIN(length - sent, PIECE_BYTES), NULL,
-				     0, WAIT_FOREVER))
-			output->failed = true;
+		if (socket_send_wait(fd, output->text.bytes + sent, MIN(length - sent, PIECE_BYTES),
+				     NULL, 0, WAIT_FOREVER))
+			output->text.failed = true;
 		leave_senders(output);
 	}
-	if (output->failed && fd >= 0)
+	if (output->text.failed && fd >= 0)
 		shutdown(fd, SHUT_RDWR);
-	if (output->failed || length == output->length) {
-		free(output->text);
-		*output = (struct rpc_output){.failed = output->failed};
+	if (output->text.failed || length == output->text.length) {
+		bool failed = output->text.failed;
+
+		rpc_text_free(&output->text);
+		*output = (struct rpc_output){.text.failed = failed};
 	} else {
-		output->length -= length;
-		memmove(output->text, output->text + length, output->length);
+		rpc_text_drop(&output->text, length);
 	}
 }
 
 void rpc_output_spill_wait(struct rpc_output *output, int fd)
 {
-	size_t length = output->length;
+	size_t length = output->text.length;
 
 	if (length < PIECE_BYTES)
 		return;
 	/* Clients try to parse all that they have whenever it ends in a bracket. */
-	while (length && strchr("]}", output->text[length - 1]))
+	while (length && strchr("]}", output->text.bytes[length - 1]))
 		length--;
 	send_wait(output, fd, length);
 }
 
 void rpc_output_send_wait(struct rpc_output *output, int fd)
 {
-	send_wait(output, fd, output->length);
+	send_wait(output, fd, output->text.length);
 }

@@ -19,6 +19,9 @@ static void list_word(char list[LIST_BYTES], const char *word)
 static int refuse_value(const struct rpc_param *param, const char *expected, const json_t *value,
 			struct error *err)
 {
+	if (param->is_secret)
+		return error_set(err, RPC_INVALID_PARAMS, "parameter '%s' must be %s", param->name,
+				 expected);
 	/* What is inside these is not repeated, since it could be a key. */
 	if (json_is_object(value) || json_is_array(value))
 		return error_set(err, RPC_INVALID_PARAMS, "parameter '%s' must be %s, not an %s",
@@ -217,6 +220,17 @@ int rpc_decode(const struct rpc_param *table, json_t *params, void *args, struct
 	for (const struct rpc_param *param = table; param->name && !rc; param++)
 		rc = decode_param(param, json_object_get(params, param->name), args, err);
 	return rc;
+}
+
+void rpc_hide_secrets(const char *method, json_t *params)
+{
+	const struct rpc_method *found = rpc_method_find(method);
+
+	if (!found)
+		return;
+	for (const struct rpc_param *param = rpc_signature(found)->params; param->name; param++)
+		if (param->is_secret && json_object_get(params, param->name))
+			json_object_set_new(params, param->name, json_string("(hidden)"));
 }
 
 int rpc_decode_object(const char *name, const struct rpc_param *members, json_t *object, void *args,

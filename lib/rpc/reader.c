@@ -106,7 +106,8 @@ static size_t feed_wait(void *data, size_t room, void *arg)
 		return 0;
 	while (length < room && reader->start < reader->end && !progress->scan.complete &&
 	       !progress->refusal.code) {
-		to[length] = reader->buffer[reader->start++];
+		to[length] = reader->buffer[reader->start];
+		reader->buffer[reader->start++] = 0; /* it may be part of a key */
 		follow(progress, to[length++]);
 	}
 	return progress->refusal.code ? 0 : length;
@@ -134,6 +135,7 @@ int rpc_read_wait(struct rpc_reader *reader, json_t **value, struct error *err)
 		feed_wait, &progress,
 		JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK | JSON_REJECT_DUPLICATES, &problem);
 
+	rpc_wipe_parser_stack();
 	if (!progress.refusal.code && (json_is_object(parsed) || json_is_array(parsed))) {
 		*value = json_incref(parsed);
 		return 0;

@@ -213,7 +213,8 @@ static void serve_wait(int fd, void *arg)
 	}
 	trim_soon(server);
 	fiber_set_client(NULL);
-	free(connection.reader.rest);
+	rpc_free_wiped(connection.reader.rest);
+	explicit_bzero(connection.reader.buffer, sizeof(connection.reader.buffer));
 }
 
 int rpc_server_open(const char *path, struct rpc_server **opened, struct error *err)

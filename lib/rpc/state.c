@@ -35,10 +35,7 @@ static struct {
 	struct timer delay;
 	struct message save;
 	bool save_is_posted;
-	/* A stream in memory, kept between saves so that its pages are. */
-	FILE *stream;
-	char *text;
-	size_t text_length;
+	struct rpc_text text; /* empty between saves, and kept so that its pages are */
 } state = {.lock_fd = -1};
 
 static int take_lock(struct error *err)
@@ -88,11 +85,8 @@ void rpc_state_close(void)
 {
 	close_fd(&state.lock_fd);
 	free(state.path);
-	if (state.stream)
-		fclose(state.stream);
-	free(state.text);
-	state.path = state.text = NULL;
-	state.stream = NULL;
+	state.path = NULL;
+	rpc_text_free(&state.text);
 	state.is_loaded = state.restored = false;
 	json_decref(state.document);
 	state.document = NULL;
@@ -125,7 +119,7 @@ static int replace_file(void *unused)
 	unlink(draft);
 
 	int fd = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-	int rc = fd < 0 || write_all(fd, state.text, state.text_length) || fsync(fd) ||
+	int rc = fd < 0 || write_all(fd, state.text.bytes, state.text.length) || fsync(fd) ||
 				 rename(draft, state.path)
 			 ? -errno
 			 : 0;
@@ -136,13 +130,15 @@ static int replace_file(void *unused)
 	return rc ?: sync_folder();
 }
 
-static int render(void)
+static int write_file_wait(void)
 {
-	if (!state.stream && !(state.stream = open_memstream(&state.text, &state.text_length)))
-		return -ENOMEM;
-	rewind(state.stream);
-	entries_write_text(state.stream);
-	return fflush(state.stream) || ferror(state.stream) ? -ENOMEM : 0;
+	state.text.failed = false;
+	entries_write_text(&state.text);
+
+	int rc = state.text.failed ? -ENOMEM : blocking_call_wait(replace_file, NULL);
+
+	rpc_text_drop(&state.text, state.text.length);
+	return rc;
 }
 
 bool state_is_kept(void)
@@ -180,7 +176,7 @@ static int save_wait(struct error *err)
 	if (rpc_phase() != RPC_RUNTIME) {
 		rc = error_set(err, -ESHUTDOWN, "the daemon is stopping");
 	} else if ((state.is_stale |= entries_refresh_text())) {
-		rc = render() ?: blocking_call_wait(replace_file, NULL);
+		rc = write_file_wait();
 		state.is_stale = rc;
 		if (rc) {
 			error_set(err, rc, "cannot write the state file %s: %s", state.path,

@@ -131,6 +131,20 @@ void secret_free(void *secret)
 	}
 }
 
+void *secret_realloc(void *old, size_t size)
+{
+	void *moved = secret_alloc(size);
+
+	if (moved && old) {
+		size_t old_size =
+			container_of(old, struct block, bytes)->size - sizeof(struct block);
+
+		memcpy(moved, old, MIN(size, old_size));
+		secret_free(old);
+	}
+	return moved;
+}
+
 static void *openssl_malloc(size_t size, const char *file, int line)
 {
 	(void)file, (void)line;
@@ -145,15 +159,11 @@ static void openssl_free(void *old, const char *file, int line)
 
 static void *openssl_realloc(void *old, size_t size, const char *file, int line)
 {
-	void *new = openssl_malloc(size, file, line);
-
-	if (new &&old)
-		memcpy(new, old,
-		       MIN(size,
-			   container_of(old, struct block, bytes)->size - sizeof(struct block)));
-	if (new || !size)
-		secret_free(old);
-	return new;
+	(void)file, (void)line;
+	if (size)
+		return secret_realloc(old, size);
+	secret_free(old);
+	return NULL;
 }
 
 /* OpenSSL takes these only before its first allocation, which a program of ours has not made. */

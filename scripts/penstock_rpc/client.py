@@ -23,6 +23,7 @@ RETRY_PAUSE_S = 0.2
 MEANWHILE_S = 0.1
 
 Params = dict[str, Any]
+SECRET_PARAMS = ("key", "key2")  # errors end up in logs
 
 
 class ClientError(Exception):
@@ -40,6 +41,7 @@ class RpcError(ClientError):
         self.code = error.get("code")
         self.message = error.get("message")
         echo = {**request.get("params", {}), "method": request["method"], "req_id": request["id"]}
+        echo.update({name: "(hidden)" for name in SECRET_PARAMS if name in echo})
         super().__init__(
             f"request:\n{json.dumps(echo, indent=2)}\n"
             f"Got JSON-RPC error response\nresponse:\n{json.dumps(error, indent=2)}"
