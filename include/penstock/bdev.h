@@ -21,7 +21,8 @@ enum bdev_op {
 	BDEV_READ,
 	BDEV_WRITE,
 	BDEV_FLUSH, /* makes every completed write durable; its offset and length are 0 */
-	BDEV_UNMAP, /* a hint: afterwards the range reads as zeros or as before */
+	BDEV_UNMAP, /* a hint: afterwards the range reads as zeros, as before, or, if encrypted, as
+		       noise */
 	BDEV_WRITE_ZEROES,
 	BDEV_OP_COUNT
 };

@@ -38,9 +38,11 @@ struct declared_bdev {
 };
 
 struct bdev_declaration_ops {
-	const char *user; /* of the base, as in bdev_open_options */
+	const char *user;    /* of the base, as in bdev_open_options */
+	bool needs_contents; /* likewise */
 
-	/* These run with the declaration locked. */
+	/* These run with the declaration locked. One that fails to build is offered its base again.
+	 */
 	int (*build_wait)(struct bdev_declaration *declaration, struct error *err);
 	void (*base_resized_wait)(struct bdev_declaration *declaration); /* may be NULL */
 	void (*dismantling_wait)(struct bdev_declaration *declaration);	 /* may be NULL */

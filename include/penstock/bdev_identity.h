@@ -30,6 +30,7 @@ struct bdev_waiter {
 	struct bdev_identity identity; /* null until it has had a disk */
 	bool gone;		       /* its owner saw the disk go, and has acted on that */
 	char *obstacle;		       /* why it does not have a disk that is there; or NULL */
+	bool is_in_progress;	       /* that obstacle is only work that takes time */
 
 	struct list link, offer_link;
 };
@@ -56,8 +57,18 @@ void bdev_waiter_stop(struct bdev_waiter *waiter);
 /* Stops it, and ties it to this disk. */
 void bdev_waiter_served(struct bdev_waiter *waiter, const struct bdev *bdev);
 
-/* It cannot have its disk now. That is logged once, and the disk is offered again later. */
+/*
+ * It cannot have its disk now. That is logged once, unless the code is -EINPROGRESS, and the disk
+ * is offered again later.
+ */
 void bdev_waiter_blocked(struct bdev_waiter *waiter, const struct error *why);
+
+/* Something has come, or has been let go of, that a blocked waiter may need. */
+void bdev_waiters_wake(void);
+
+/* Whether any is blocked with -EINPROGRESS, so that more bdevs are about to come by themselves. */
+bool bdev_waiters_are_in_progress(void);
+int bdev_waiters_finish_wait(void); /* until none is; -ECANCELED at a stop */
 
 static inline bool bdev_waiter_is_waiting(const struct bdev_waiter *waiter)
 {

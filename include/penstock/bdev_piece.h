@@ -59,7 +59,7 @@ struct bdev_piece {
 	const struct iovec *iov;
 	uint16_t iov_count, unreturned, abandoned;
 	uint8_t stage;
-	bool has_ended;
+	bool has_ended, is_copied;
 
 	struct bdev_child children[]; /* as many as the bdev's `child_count` */
 };
@@ -71,6 +71,11 @@ enum bdev_piece_data {
 	 * it at the start, and a read's is handed to the parent when the piece ends with success.
 	 */
 	BDEV_PIECE_BUFFERED,
+	/*
+	 * The same buffer, with whatever this channel last left in it. Nothing is copied, so the
+	 * module can change the data on its way, and checks peer_buffers_are_lost() itself.
+	 */
+	BDEV_PIECE_UNFILLED,
 };
 
 /*

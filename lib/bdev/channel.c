@@ -238,7 +238,7 @@ int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err)
 	ref_unlock(&bdev->ref);
 	if (changes) {
 		config_changed(&bdev->config);
-		waiters_wake();
+		bdev_waiters_wake();
 		modules_note(bdev, BDEV_HAS_NEW_SIZE);
 		descs_notify_wait(bdev, BDEV_EVENT_RESIZE);
 	}

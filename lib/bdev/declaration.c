@@ -228,6 +228,7 @@ static int build_wait(struct bdev_declaration *declaration, struct bdev *base, s
 		.access = bdev_shape(base).read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
 		.user = declaration->ops->user,
 		.is_declaration = true,
+		.needs_contents = declaration->ops->needs_contents,
 		.event_wait = base_event_wait,
 		.replaced = base_replaced,
 		.cache_lost = base_lost_cache,

@@ -141,7 +141,7 @@ void bdev_close_wait(struct bdev_desc *desc)
 	cache_leave(desc);
 	list_remove(&desc->link);
 	condition_broadcast(&bdev->closed);
-	waiters_wake();
+	bdev_waiters_wake();
 	settle_wait(bdev);
 	ref_unlock(&bdev->ref);
 	bdev_release(bdev);

@@ -210,7 +210,6 @@ void stop_end_wait(void);
 /* waiter.c */
 void waiters_offer_wait(struct bdev *bdev); /* a new bdev, held */
 void waiters_name_added(const char *name);
-void waiters_wake(void); /* something has been let go of that a waiter may need */
 void waiters_settle_wait(void);
 void waiters_retry_wait(void);
 bool waiters_have_export_for(const struct bdev_waiter *disk);

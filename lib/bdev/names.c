@@ -126,7 +126,7 @@ static void remove_name(struct bdev_name **place)
 	tdelete(name, &tree, compare);
 	free(name->text);
 	free(name);
-	waiters_wake();
+	bdev_waiters_wake();
 }
 
 void bdev_remove_alias(struct bdev *bdev, const char *alias)

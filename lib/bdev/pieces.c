@@ -22,7 +22,7 @@ struct __attribute__((may_alias)) progress {
 		bdev_measure *measure;
 	};
 	uint32_t unfinished; /* pieces, and one more while some are still to be cut */
-	bool has_measure, buffered;
+	bool has_measure, buffered, unfilled;
 };
 
 _Static_assert(sizeof(struct progress) <= sizeof(((struct bdev_io *)0)->scratch), "must fit");
@@ -97,7 +97,7 @@ void bdev_piece_end(struct bdev_piece *piece, int status)
 	struct bdev_io *parent = piece->parent;
 
 	assert(!piece->unreturned);
-	if (!status && piece->buffer && parent->op == BDEV_READ)
+	if (!status && piece->is_copied && parent->op == BDEV_READ)
 		iov_scatter(parent->iov, parent->iov_count, piece->skip, piece->buffer,
 			    piece->length);
 	if (!parent->status)
@@ -120,6 +120,9 @@ static int give_buffer(const struct supply *supply, struct bdev_piece *piece)
 	piece->buffer_iov = (struct iovec){piece->buffer, piece->length};
 	piece->iov = &piece->buffer_iov;
 	piece->iov_count = 1;
+	piece->is_copied = !progress_of(piece->parent)->unfilled;
+	if (!piece->is_copied)
+		return 0;
 	if (parent->op == BDEV_WRITE)
 		return peer_buffers_gather(parent->iov, parent->iov_count, piece->skip,
 					   piece->buffer, piece->length);
@@ -244,11 +247,13 @@ void bdev_make_pieces(struct bdev_channel *channel, struct bdev_io *io, uint64_t
 {
 	ASSERT_ON_CHANNEL(channel);
 
-	bool buffered = data == BDEV_PIECE_BUFFERED && has_data(io->op);
+	bool buffered = data != BDEV_PIECE_IN_PLACE && has_data(io->op);
 
 	assert(channel->bdev->child_count && !(boundary & channel->block_mask));
 	begin(channel, STAGE_MODULE, io,
-	      (struct progress){.boundary = boundary, .buffered = buffered});
+	      (struct progress){.boundary = boundary,
+				.buffered = buffered,
+				.unfilled = data == BDEV_PIECE_UNFILLED});
 }
 
 void bdev_make_pieces_at(struct bdev_channel *channel, struct bdev_io *io, bdev_measure *measure)

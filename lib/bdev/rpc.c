@@ -212,6 +212,6 @@ static int init_wait(struct error *err)
 	return 0;
 }
 
-RPC_SUBSYSTEM(bdev, .depends_on = {"keyring"}, .init_wait = init_wait,
+RPC_SUBSYSTEM(bdev, .depends_on = {"keyring", "accel"}, .init_wait = init_wait,
 	      .settle_wait = modules_settle_wait, .retry_wait = modules_retry_wait,
 	      .shutdown_wait = bdev_shutdown_wait);

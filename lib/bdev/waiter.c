@@ -163,6 +163,7 @@ static void clear_obstacle(struct bdev_waiter *waiter)
 {
 	free(waiter->obstacle);
 	waiter->obstacle = NULL;
+	waiter->is_in_progress = false;
 }
 
 void bdev_waiter_stop(struct bdev_waiter *waiter)
@@ -258,6 +259,8 @@ static void offer_again_wait(void)
 /* An offer that fails closes descriptors itself, so what happens during a round starts no other. */
 static void keep_offering_wait(void *unused)
 {
+	const struct bdev_waiter *waiter;
+
 	(void)unused;
 	while (!list_is_empty(&blocked.waiters)) {
 		if (!blocked.is_due &&
@@ -266,6 +269,8 @@ static void keep_offering_wait(void *unused)
 		blocked.is_due = true;
 		offer_again_wait();
 		blocked.is_due = false;
+		list_for_each(waiter, &blocked.waiters, offer_link)
+			blocked.is_due |= waiter->is_in_progress; /* it has come meanwhile */
 		condition_broadcast(&blocked.offered);
 	}
 	blocked.has_fiber = blocked.is_due = false;
@@ -280,15 +285,38 @@ static void offer_later(struct bdev_waiter *waiter)
 
 void bdev_waiter_blocked(struct bdev_waiter *waiter, const struct error *why)
 {
-	if (!waiter->obstacle || strcmp(waiter->obstacle, why->message))
+	waiter->is_in_progress = why->code == -EINPROGRESS;
+	if (!waiter->is_in_progress &&
+	    (!waiter->obstacle || strcmp(waiter->obstacle, why->message)))
 		log_error("%s", why->message);
 	free(waiter->obstacle);
 	waiter->obstacle = string_copy(why->message);
 	bdev_waiter_start(waiter);
 	offer_later(waiter);
+	if (waiter->is_in_progress)
+		bdev_waiters_wake();
 }
 
-void waiters_wake(void)
+bool bdev_waiters_are_in_progress(void)
+{
+	const struct bdev_waiter *waiter;
+
+	for (enum bdev_waiter_rank rank = 0; rank < BDEV_RANK_COUNT; rank++)
+		list_for_each(waiter, &waiters[rank], link)
+			if (waiter->is_in_progress)
+				return true;
+	return false;
+}
+
+int bdev_waiters_finish_wait(void)
+{
+	while (bdev_waiters_are_in_progress())
+		if (rpc_condition_wait(&blocked.offered, OFFER_PERIOD_US) == -ECANCELED)
+			return -ECANCELED;
+	return 0;
+}
+
+void bdev_waiters_wake(void)
 {
 	blocked.is_due = blocked.has_fiber;
 	condition_broadcast(&blocked.due);
@@ -308,7 +336,7 @@ void waiters_name_added(const char *name)
 		list_for_each(waiter, &waiters[rank], link) {
 			if (goes_by_name(waiter) && !strcmp(waiter->name, name)) {
 				offer_later(waiter);
-				waiters_wake();
+				bdev_waiters_wake();
 			}
 		}
 	}
@@ -403,7 +431,7 @@ void waiters_retry_wait(void)
 	}
 	while (blocked.is_due)
 		condition_wait(&blocked.offered, WAIT_FOREVER);
-	waiters_wake();
+	bdev_waiters_wake();
 	while (blocked.is_due)
 		condition_wait(&blocked.offered, WAIT_FOREVER);
 }

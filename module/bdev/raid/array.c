@@ -270,8 +270,7 @@ static struct array *find_restoring(void)
 	return NULL;
 }
 
-/* The state file has been loaded, so a mirror need wait no longer for a leg that it can spare. */
-static void settle_wait(void)
+static void give_up_on_late_legs_wait(void)
 {
 	for (struct array *array; (array = find_restoring());) {
 		array->is_restoring = false;
@@ -285,6 +284,31 @@ static void settle_wait(void)
 	}
 }
 
+static bool settles_later;
+
+static void settle_later_wait(void *unused)
+{
+	(void)unused;
+
+	int rc = bdev_waiters_finish_wait();
+
+	settles_later = false;
+	if (!rc)
+		give_up_on_late_legs_wait();
+}
+
+/*
+ * The state file has been loaded, so a mirror need wait no longer for a leg that it can spare. But
+ * one that is only being unlocked would then have to be rebuilt, at every start.
+ */
+static void settle_wait(void)
+{
+	if (!settles_later && find_restoring() && bdev_waiters_are_in_progress())
+		settles_later = !fiber_spawn(settle_later_wait, NULL);
+	if (!settles_later)
+		give_up_on_late_legs_wait();
+}
+
 /* One that could not write its record, as in a full store, hears of no cure by itself. */
 static void retry_wait(void)
 {
@@ -292,7 +316,7 @@ static void retry_wait(void)
 
 	list_for_each(array, &arrays, link)
 		array->is_restoring |= !array->bdev;
-	settle_wait();
+	give_up_on_late_legs_wait();
 }
 
 static const char *awaited_base(const char *name)
