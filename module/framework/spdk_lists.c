@@ -2,7 +2,6 @@
 #include <penstock/rpc.h>
 
 struct list_args {
-	const char *key_name;
 	json_t *ublk_id;
 };
 
@@ -10,7 +9,7 @@ static int list_nothing(const void *data, json_t **result, struct error *err)
 {
 	const struct list_args *args = data;
 
-	if (args->key_name || args->ublk_id)
+	if (args->ublk_id)
 		return error_set(err, -ENODEV, "No such device: Penstock has none of that kind");
 	*result = json_array();
 	return 0;
@@ -20,7 +19,6 @@ static int list_nothing(const void *data, json_t **result, struct error *err)
 	RPC_METHOD(method, list_nothing, struct list_args, RPC_RUNTIME, \
 		   "Lists " things ", of which there are none.", __VA_ARGS__)
 
-EMPTY_LIST(accel_crypto_keys_get, "encryption keys", RPC_OPTIONAL(key_name, "Only this one"));
 EMPTY_LIST(accel_get_module_info, "acceleration modules");
 EMPTY_LIST(bdev_nvme_get_discovery_info, "connections to discovery services");
 EMPTY_LIST(iobuf_get_stats, "the users of shared pools of buffers");

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness.blk import attach_blk
+from harness.crypto import halves
 from harness.daemon import RpcError
 from harness.disk import DiskError
 from harness.memory import MIB
@@ -27,6 +28,7 @@ RESTARTS_PER_SEED = 10
 SEEDS = int(os.environ.get("PENSTOCK_RESTARTS", "80")) // RESTARTS_PER_SEED
 CALLS_PER_RESTART = 30
 NBD_CALLS_PER_RESTART = 3
+CRYPTO_CALLS_PER_RESTART = 2
 
 # Few names, so that they collide and pass from one object to another.
 NAMES = ["a", "b", "c", "d", "ap0", "EE_b"]
@@ -225,6 +227,23 @@ class Operator:
         )
         self.call(method, **params)
 
+    def change_crypto(self, chance):
+        """As change_nbd(). Its bdevs have names of their own."""
+        name, key = chance.choice(["k0", "k1"]), chance.choice(["key0", "key1"])
+        free = [bdev["name"] for bdev in self.bdevs() if not bdev["claimed"]]
+        new = {"name": name, "base_bdev_name": chance.choice(free or NAMES)}
+        digits = halves(chance.randbytes(32))
+        method, params = chance.choice(
+            [
+                *2 * [("accel_crypto_key_create", {"name": key, **digits})],
+                ("accel_crypto_key_destroy", {"key_name": key}),
+                ("bdev_crypto_create", {**new, "key_name": key}),
+                ("bdev_crypto_create", {**new, **digits}),
+                ("bdev_crypto_delete", {"name": name}),
+            ]
+        )
+        self.call(method, **params)
+
     def move(self):
         """Some are left ready, for later calls to meet."""
         size = self.pick([24, 24, 30])
@@ -374,8 +393,10 @@ def bytes_served(daemon):
 def test_a_restart_changes_nothing(start_daemon, seed):
     daemon = start_daemon(*STATE_FILE)
     operator, disks_served = Operator(daemon, seed), 0
-    nbd_chance = random.Random(seed)
+    nbd_chance, crypto_chance = random.Random(seed), random.Random(seed)
     for turn in range(RESTARTS_PER_SEED):
+        for _ in range(CRYPTO_CALLS_PER_RESTART):
+            operator.change_crypto(crypto_chance)
         for _ in range(CALLS_PER_RESTART):
             operator.act()
         operator.end_moves()

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness.blk import attach_blk
+from harness.crypto import encrypt
 from harness.disk import DiskError
 from harness.layout import Layout
 from harness.load import Load
@@ -254,11 +255,16 @@ def test_a_file_that_shrinks(daemon, victim, packed, part):
 
 
 @pytest.mark.parametrize(
-    ("kind", "skew"), [("malloc", 0), ("uring", 0), ("uring", 1)], ids=["copy", "kernel", "bounce"]
+    ("kind", "skew"),
+    [("malloc", 0), ("uring", 0), ("uring", 1), ("crypto", 0)],
+    ids=["copy", "kernel", "bounce", "cipher"],
 )
 def test_lost_memory_is_not_written_to_the_disk(daemon, kind, skew):
     """The write is already under way when a fault makes the daemon cover its buffer with zeros."""
-    create_bdev(daemon, kind)
+    if kind == "crypto":
+        encrypt(daemon, create_bdev(daemon, name="Base"), BDEV)
+    else:
+        create_bdev(daemon, kind)
     held = f"EE_{BDEV}"
     daemon.rpc("bdev_error_create", base_name=BDEV)
     path = serve_blk(daemon, held)

@@ -44,6 +44,7 @@ class Daemon:
 
     def __init__(self, *flags: str | Path) -> None:
         self.flags = flags
+        self.wrapper: list[str] = []  # a command that replaces itself with the daemon
         # Not pytest's tmp_path: a socket's path holds 107 bytes.
         self.dir = Path(tempfile.mkdtemp(prefix="pst"))
         self.rpc_socket = self.dir / "rpc.sock"
@@ -54,7 +55,7 @@ class Daemon:
     @property
     def command(self) -> list[str]:
         words = [BINARY, "--no-huge", "-S", self.dir, "-r", self.rpc_socket, *self.flags]
-        return [str(word) for word in words]
+        return [str(word) for word in [*self.wrapper, *words]]
 
     @property
     def pid(self) -> int:

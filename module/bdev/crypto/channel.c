@@ -1,0 +1,161 @@
+/*
+ * An encrypted bdev on a reactor. The base only ever sees a piece's own buffer, and the cipher is
+ * what copies between that and the guest's. So a guest's buffer is read once and never holds
+ * ciphertext, and the legs of a mirror below all get the same bytes.
+ */
+#include "crypto.h"
+
+#include <penstock/bdev_piece.h>
+#include <penstock/guest_memory.h>
+
+struct crypto_channel {
+	struct bdev_channel base;
+	const struct bdev_desc *lower;
+	uint64_t data_offset;
+	struct cipher cipher;
+};
+
+static struct crypto_channel *channel_of(struct bdev_channel *base)
+{
+	return container_of(base, struct crypto_channel, base);
+}
+
+/* A block that lies in several segments is put together in our buffer. `iov` has its first byte. */
+static void run_on_split_block(const struct cipher *cipher, enum direction direction,
+			       uint64_t offset, char *ours, const struct iovec *iov, unsigned count,
+			       size_t skip)
+{
+	if (direction == ENCRYPT)
+		iov_gather(iov, count, skip, ours, cipher->block_size);
+	cipher_run(cipher, direction, offset, ours, ours, cipher->block_size);
+	if (direction == DECRYPT)
+		iov_scatter(iov, count, skip, ours, cipher->block_size);
+}
+
+/* Encrypts from the parent's buffers into the piece's, or decrypts the other way. */
+static void run_cipher(const struct bdev_piece *piece, enum direction direction)
+{
+	const struct cipher *cipher = &channel_of(piece->channel)->cipher;
+	const struct iovec *iov = piece->parent->iov, *end = iov + piece->parent->iov_count;
+	size_t skip = piece->skip, length;
+
+	for (size_t done = 0; done < piece->length; done += length, skip += length) {
+		for (; skip >= iov->iov_len; iov++)
+			skip -= iov->iov_len;
+
+		char *ours = (char *)piece->buffer + done, *theirs = (char *)iov->iov_base + skip;
+		uint64_t offset = piece->offset + done;
+
+		length = MIN(iov->iov_len - skip, piece->length - done) &
+			 -(size_t)cipher->block_size;
+		if (unlikely(!length)) {
+			length = cipher->block_size;
+			run_on_split_block(cipher, direction, offset, ours, iov, end - iov, skip);
+		} else if (direction == ENCRYPT) {
+			cipher_run(cipher, ENCRYPT, offset, ours, theirs, length);
+		} else {
+			cipher_run(cipher, DECRYPT, offset, theirs, ours, length);
+		}
+	}
+}
+
+static void decrypt_what_was_read(struct bdev_piece *piece)
+{
+	int status = bdev_children_status(piece);
+
+	if (!status)
+		run_cipher(piece, DECRYPT);
+	bdev_piece_end(piece, status);
+}
+
+static void start_piece(struct bdev_piece *piece)
+{
+	const struct crypto_channel *channel = channel_of(piece->channel);
+	const struct bdev_io *parent = piece->parent;
+	bool reads = parent->op == BDEV_READ;
+
+	if (!reads) {
+		run_cipher(piece, ENCRYPT);
+		if (peer_buffers_are_lost(parent->iov, parent->iov_count)) {
+			bdev_piece_end(piece, -EIO);
+			return;
+		}
+	}
+
+	struct bdev_io *io = bdev_child_prepare(piece, 0, channel->lower);
+
+	io->offset += channel->data_offset;
+	io->flags &= ~BDEV_IO_MAY_UNMAP; /* of write zeroes, which has become this write */
+	bdev_children_submit(piece, reads ? decrypt_what_was_read : bdev_piece_end_as_children);
+}
+
+static void submit(struct bdev_channel *base, struct bdev_io *io)
+{
+	const struct crypto_channel *channel = channel_of(base);
+
+	if (likely(io->op == BDEV_READ || io->op == BDEV_WRITE)) {
+		bdev_make_pieces(base, io, 0, BDEV_PIECE_UNFILLED);
+		return;
+	}
+	assert(io->op == BDEV_FLUSH || io->op == BDEV_UNMAP);
+	if (io->op == BDEV_UNMAP)
+		io->offset += channel->data_offset;
+	bdev_forward(bdev_channel(channel->lower), io);
+}
+
+static void close_wait(struct bdev *bdev)
+{
+	struct crypto_disk *disk = crypto_disk_of(bdev);
+
+	for (unsigned i = 0; i < reactor_count(); i++)
+		cipher_close(&disk->ciphers[i]);
+	free(disk->ciphers);
+}
+
+static int open_wait(struct bdev *bdev, struct error *err)
+{
+	struct crypto_disk *disk = crypto_disk_of(bdev);
+	int rc = 0;
+
+	disk->ciphers = zalloc(reactor_count() * sizeof(*disk->ciphers));
+	for (unsigned i = 0; i < reactor_count() && !rc; i++) {
+		disk->ciphers[i].block_size = disk->layout.block_size;
+		disk->ciphers[i].tweak = disk->layout.tweak;
+		rc = cipher_open(&disk->ciphers[i], disk->key, err);
+	}
+	if (rc)
+		close_wait(bdev);
+	return rc;
+}
+
+static void channel_start(struct bdev_channel *base)
+{
+	struct crypto_channel *channel = channel_of(base);
+	const struct crypto_disk *disk = crypto_disk_of(base->bdev);
+
+	channel->lower = declared_bdev_base(base->bdev);
+	channel->data_offset = disk->layout.data_offset;
+	channel->cipher = disk->ciphers[reactor_index()];
+}
+
+static void destroy_wait(struct bdev *bdev)
+{
+	secret_free(crypto_disk_of(bdev)->key);
+	declared_bdev_destroy_wait(bdev);
+}
+
+/* Not `is_filter`, since its base can never stand in for it. */
+const struct bdev_ops crypto_ops = {
+	.channel_size = sizeof(struct crypto_channel),
+	.submit = submit,
+	.start_piece = start_piece,
+	.base = declared_bdev_base_at,
+	.open_wait = open_wait,
+	.channel_start = channel_start,
+	.close_wait = close_wait,
+	.activate_wait = declared_bdev_activate_wait,
+	.deactivate_wait = declared_bdev_deactivate_wait,
+	.cache_id = declared_bdev_cache_id,
+	.describe = crypto_describe,
+	.destroy_wait = destroy_wait,
+};

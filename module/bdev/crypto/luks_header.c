@@ -1,0 +1,437 @@
+/*
+ * libcryptsetup works only on a file, and a base may be one that nobody else can reach. So it is
+ * given a sparse file in memory that is as long as the base, and the header is copied in or out.
+ */
+#include "luks.h"
+
+#include <inttypes.h>
+#include <libcryptsetup.h>
+#include <penstock/bdev_guard.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define SECTOR_BYTES 512
+#define CHUNK_BYTES MiB
+#define MAX_PASSPHRASE_BYTES (8 * MiB) /* as cryptsetup has it */
+
+/* The largest that LUKS2 allows: both copies of the metadata, and those with the key slots. */
+#define MAX_METADATA_BYTES (8 * MiB)
+#define MAX_HEADER_BYTES (MAX_METADATA_BYTES + 128 * MiB)
+
+/* Of a header that we make: all of it, and the part by which it is recognised. */
+#define NEW_HEADER_BYTES (16 * MiB)
+#define NEW_METADATA_BYTES BDEV_MAX_BLOCK_SIZE
+
+/* A derivation cannot be interrupted, so one that would take many minutes is not begun. */
+#define MAX_PBKDF2_ITERATIONS 500000000
+#define MAX_ARGON2_KIB_PASSES (256 * GiB / KiB)
+
+/* Each derivation may take a GiB of memory, and several cores. */
+static struct mutex derivation_turn;
+
+struct header {
+	struct bdev_desc *base;
+	uint64_t base_size, copied_bytes;
+	int fd;
+	char *chunk;
+	struct crypt_device *device;
+	char complaint[160]; /* the library's last */
+
+	/* For the helper. */
+	const struct secret *passphrase;
+	const struct luks_format *format;
+	struct secret *key;
+};
+
+int luks_read_passphrase_wait(const char *path, struct secret **passphrase, struct error *err)
+{
+	crypto_forbid_core_dumps();
+	return secret_read_file_wait(path, MAX_PASSPHRASE_BYTES, passphrase, err);
+}
+
+/* The copy. */
+
+static void note_complaint(int level, const char *message, void *arg)
+{
+	struct header *header = arg;
+
+	if (header && level == CRYPT_LOG_ERROR)
+		snprintf(header->complaint, sizeof(header->complaint), "%.*s",
+			 (int)strcspn(message, "\n"), message);
+}
+
+static const char *complaint(const struct header *header, int rc)
+{
+	return *header->complaint ? header->complaint : strerror(-rc);
+}
+
+static CONSTRUCTOR void prepare_library(void)
+{
+	crypt_set_log_callback(NULL, note_complaint, NULL);
+	crypt_metadata_locking(NULL, false); /* the file is ours alone */
+}
+
+static int open_file(void *arg)
+{
+	struct header *header = arg;
+
+	header->fd = memfd_create("luks", MFD_CLOEXEC);
+	if (header->fd < 0 || ftruncate(header->fd, header->base_size))
+		return -errno;
+
+	AUTO_FREE char *path = string_printf("/proc/self/fd/%d", header->fd);
+	int rc = crypt_init(&header->device, path);
+
+	if (!rc)
+		crypt_set_log_callback(header->device, note_complaint, header);
+	return rc;
+}
+
+/* Close it, after a failure too. */
+static int header_open_wait(struct header *header, struct bdev_desc *base, struct error *err)
+{
+	*header = (struct header){.base = base,
+				  .base_size = bdev_shape(bdev_of(base)).size,
+				  .fd = -1,
+				  .chunk = lazy_map(CHUNK_BYTES)};
+
+	int rc = header->chunk ? blocking_call_wait(open_file, header) : -ENOMEM;
+
+	return rc ? error_set(err, rc, "cannot make a copy of a LUKS header: %s", strerror(-rc))
+		  : 0;
+}
+
+static void header_close(struct header *header)
+{
+	crypt_free(header->device);
+	close_fd(&header->fd);
+	lazy_unmap(header->chunk, CHUNK_BYTES);
+	secret_free(header->key);
+}
+
+static int transfer_wait(struct header *header, enum bdev_op op, uint64_t offset, uint64_t length,
+			 struct error *err)
+{
+	int rc = bdev_io_wait(header->base, op, 0, header->chunk, offset, length);
+
+	return rc ? error_set(err, rc, "cannot %s it at byte %" PRIu64 ": %s",
+			      op == BDEV_READ ? "read" : "write", offset, strerror(-rc))
+		  : 0;
+}
+
+static int copy_in_wait(struct header *header, uint64_t end, struct error *err)
+{
+	while (header->copied_bytes < MIN(end, header->base_size)) {
+		uint64_t offset = header->copied_bytes;
+		ssize_t length = MIN(header->base_size - offset, CHUNK_BYTES);
+
+		if (transfer_wait(header, BDEV_READ, offset, length, err))
+			return err->code;
+		if (pwrite(header->fd, header->chunk, length, offset) != length)
+			return error_set(err, -ENOMEM, "there is no memory for its header");
+		header->copied_bytes += length;
+	}
+	return 0;
+}
+
+/* Flushes what it has written. */
+static int copy_out_wait(struct header *header, uint64_t offset, uint64_t end, struct error *err)
+{
+	for (ssize_t length; offset < end; offset += length) {
+		length = MIN(end - offset, CHUNK_BYTES);
+		if (pread(header->fd, header->chunk, length, offset) != length)
+			return error_set(err, -EIO, "the new header is cut short");
+		if (transfer_wait(header, BDEV_WRITE, offset, length, err))
+			return err->code;
+	}
+
+	int rc = bdev_io_wait(header->base, BDEV_FLUSH, 0, NULL, 0, 0);
+
+	return rc ? error_set(err, rc, "cannot flush it: %s", strerror(-rc)) : 0;
+}
+
+static int derive_wait(int (*derive)(void *header), struct header *header)
+{
+	mutex_lock_wait(&derivation_turn);
+
+	int rc = bdev_is_stopping() ? -ECANCELED : blocking_call_wait(derive, header);
+
+	mutex_unlock(&derivation_turn);
+	return rc;
+}
+
+static uint64_t data_offset(const struct header *header)
+{
+	return MIN(crypt_get_data_offset(header->device), UINT64_MAX / SECTOR_BYTES) * SECTOR_BYTES;
+}
+
+/* Unlocking. */
+
+static int load(void *arg)
+{
+	return crypt_load(((struct header *)arg)->device, CRYPT_LUKS, NULL);
+}
+
+static bool is_luks2(const struct header *header)
+{
+	return !strcmp(crypt_get_type(header->device), CRYPT_LUKS2);
+}
+
+/* Whether all of the rest of the base is data, with nothing but the cipher in the way. */
+static bool is_plain_luks2(const struct header *header)
+{
+	uint32_t requirements;
+	const char *text;
+
+	if (crypt_persistent_flags_get(header->device, CRYPT_FLAGS_REQUIREMENTS, &requirements) ||
+	    requirements || crypt_dump_json(header->device, &text, 0))
+		return false;
+
+	json_auto_t *metadata = json_loads(text, 0, NULL);
+	json_t *segments = json_object_get(metadata, "segments"), *integrity = NULL;
+	const char *type, *size, *tweak;
+
+	return json_object_size(segments) == 1 &&
+	       !json_unpack(segments, "{s{ss ss ss s?o}}", "0", "type", &type, "size", &size,
+			    "iv_tweak", &tweak, "integrity", &integrity) &&
+	       !strcmp(type, "crypt") && !strcmp(size, "dynamic") && !strcmp(tweak, "0") &&
+	       !integrity;
+}
+
+static int check_format(const struct header *header, struct error *err)
+{
+	const char *cipher = crypt_get_cipher(header->device) ?: "";
+	const char *mode = crypt_get_cipher_mode(header->device) ?: "";
+	int key_bytes = crypt_get_volume_key_size(header->device);
+
+	if (is_luks2(header) && !is_plain_luks2(header))
+		return error_set(
+			err, -EMEDIUMTYPE,
+			"its LUKS header asks for integrity, a fixed size or the end of a reencryption, which only cryptsetup can give");
+	if (strcmp(cipher, "aes") != 0 || strcmp(mode, "xts-plain64") != 0)
+		return error_set(
+			err, -EMEDIUMTYPE,
+			"its cipher, %.32s-%.32s, is not supported; have cryptsetup reencrypt it with aes-xts-plain64",
+			cipher, mode);
+	if (key_bytes != XTS_128_KEY_BYTES && key_bytes != XTS_256_KEY_BYTES)
+		return error_set(err, -EMEDIUMTYPE,
+				 "its LUKS header has no key of 256 or 512 bits");
+	return 0;
+}
+
+static bool is_affordable(const struct crypt_pbkdf_type *pbkdf)
+{
+	return pbkdf->iterations <= MAX_PBKDF2_ITERATIONS &&
+	       (uint64_t)pbkdf->iterations * pbkdf->max_memory_kb <= MAX_ARGON2_KIB_PASSES;
+}
+
+/* Gives the end of the last slot. For another cipher, the library would set up a kernel device. */
+static int check_slots(const struct header *header, uint64_t *end, struct error *err)
+{
+	struct crypt_device *device = header->device;
+
+	*end = 0;
+	for (int slot = 0; slot < crypt_keyslot_max(crypt_get_type(device)); slot++) {
+		struct crypt_pbkdf_type pbkdf = {0};
+		uint64_t offset, length;
+		size_t key_bytes;
+
+		if (crypt_keyslot_status(device, slot) == CRYPT_SLOT_INACTIVE)
+			continue;
+
+		const char *cipher = crypt_keyslot_get_encryption(device, slot, &key_bytes) ?: "";
+
+		if (strcmp(cipher, "aes-xts-plain64") != 0 ||
+		    crypt_keyslot_area(device, slot, &offset, &length) ||
+		    !range_fits(offset, length, MAX_HEADER_BYTES) ||
+		    crypt_keyslot_get_pbkdf(device, slot, &pbkdf) || !is_affordable(&pbkdf))
+			return error_set(
+				err, -EMEDIUMTYPE,
+				"its key slot %d has another cipher than aes-xts-plain64, or would take many minutes to open; change that with cryptsetup",
+				slot);
+		*end = MAX(*end, offset + length);
+	}
+	return 0;
+}
+
+/* With a detached header, a guest's writes would land on the key slots. */
+static int check_data_offset(const struct header *header, uint64_t slots_end, struct error *err)
+{
+	uint64_t metadata_bytes = 0, slots_bytes = 0;
+
+	crypt_get_metadata_size(header->device, &metadata_bytes, &slots_bytes);
+	if (data_offset(header) <
+	    MAX(slots_end, (is_luks2(header) ? 2 : 1) * metadata_bytes + slots_bytes))
+		return error_set(err, -EMEDIUMTYPE,
+				 "it holds a detached LUKS header, whose data lies elsewhere");
+	return 0;
+}
+
+static int get_key_with(struct header *header, const struct secret *passphrase)
+{
+	size_t length = header->key->length;
+	int slot =
+		crypt_volume_key_get(header->device, CRYPT_ANY_SLOT, (char *)header->key->bytes,
+				     &length, (const char *)passphrase->bytes, passphrase->length);
+
+	return MIN(slot, 0);
+}
+
+/* As cryptsetup's --key-file takes it, and then as it would have been typed. */
+static int get_key(void *arg)
+{
+	struct header *header = arg;
+	const struct secret *whole = header->passphrase;
+	AUTO_SECRET struct secret *typed = secret_new(whole->bytes, whole->length);
+
+	header->key = secret_new(NULL, crypt_get_volume_key_size(header->device));
+	if (!typed || !header->key)
+		return -ENOMEM;
+	secret_trim(typed);
+
+	int rc = get_key_with(header, whole);
+
+	return rc == -EPERM && typed->length != whole->length ? get_key_with(header, typed) : rc;
+}
+
+static int unlock_wait(struct header *header, struct error *err)
+{
+	uint64_t slots_end;
+
+	if (copy_in_wait(header, MAX_METADATA_BYTES, err))
+		return err->code;
+	if (blocking_call_wait(load, header))
+		return error_set(err, -EMEDIUMTYPE,
+				 "it has no sound LUKS header; bdev_luks_format makes a new one");
+	if (check_format(header, err) || check_slots(header, &slots_end, err) ||
+	    check_data_offset(header, slots_end, err) || copy_in_wait(header, slots_end, err))
+		return err->code;
+
+	int rc = derive_wait(get_key, header);
+
+	if (rc == -EPERM)
+		return error_set(err, -EKEYREJECTED, "the passphrase opens none of its key slots");
+	return rc ? error_set(err, rc, "cannot open its key slots: %s", complaint(header, rc)) : 0;
+}
+
+int luks_unlock_wait(struct bdev_desc *base, const struct secret *passphrase,
+		     struct luks_volume *volume, struct secret **key, struct error *err)
+{
+	struct header header;
+	int rc = header_open_wait(&header, base, err);
+
+	header.passphrase = passphrase;
+	if (!rc && !(rc = unlock_wait(&header, err))) {
+		*volume = (struct luks_volume){
+			.version = is_luks2(&header) ? 2 : 1,
+			.layout = {data_offset(&header), crypt_get_sector_size(header.device),
+				   TWEAK_PLAIN64},
+		};
+		uuid_parse(crypt_get_uuid(header.device) ?: "", volume->uuid);
+		*key = header.key;
+		header.key = NULL;
+	}
+	header_close(&header);
+	return rc;
+}
+
+/* Formatting. */
+
+static int choose_pbkdf(struct header *header, const char *type)
+{
+	const struct luks_format *format = header->format;
+	const struct crypt_pbkdf_type *usual = format->pbkdf
+						       ? crypt_get_pbkdf_type_params(format->pbkdf)
+						       : crypt_get_pbkdf_default(type);
+
+	if (!usual)
+		return -EINVAL;
+
+	struct crypt_pbkdf_type pbkdf = *usual;
+
+	pbkdf.time_ms = format->time_ms ?: pbkdf.time_ms;
+	pbkdf.max_memory_kb = format->memory_kib ?: pbkdf.max_memory_kb;
+	if (format->iterations) {
+		pbkdf.iterations = format->iterations;
+		pbkdf.flags |= CRYPT_PBKDF_NO_BENCHMARK;
+	}
+	if (is_affordable(&pbkdf))
+		return crypt_set_pbkdf_type(header->device, &pbkdf);
+	note_complaint(CRYPT_LOG_ERROR, "it would take many minutes to open; lower the costs",
+		       header);
+	return -EINVAL;
+}
+
+static int make(void *arg)
+{
+	struct header *header = arg;
+	const struct luks_format *format = header->format;
+	const char *type = format->version == 2 ? CRYPT_LUKS2 : CRYPT_LUKS1;
+	struct crypt_params_luks2 luks2 = {.sector_size = format->block_size};
+	struct crypt_params_luks1 luks1 = {.hash = "sha256"};
+	int rc = choose_pbkdf(header, type);
+
+	if (!rc)
+		rc = crypt_format(header->device, type, "aes", "xts-plain64", NULL, NULL,
+				  format->key_bytes,
+				  format->version == 2 ? (void *)&luks2 : (void *)&luks1);
+	if (!rc)
+		rc = crypt_keyslot_add_by_volume_key(header->device, CRYPT_ANY_SLOT, NULL, 0,
+						     (const char *)header->passphrase->bytes,
+						     header->passphrase->length);
+	return MIN(rc, 0);
+}
+
+static int guard_contents_wait(struct header *header, struct error *err)
+{
+	uint64_t end = MIN(header->base_size, NEW_HEADER_BYTES);
+
+	if (bdev_guard_overwrite_wait(header->base, BDEV_ANY_DATA, err))
+		return err->code;
+	for (uint64_t offset = 0; offset < end; offset += CHUNK_BYTES) {
+		uint64_t length = MIN(end - offset, CHUNK_BYTES);
+
+		if (transfer_wait(header, BDEV_READ, offset, length, err))
+			return err->code;
+		if (!bytes_are_zero(header->chunk, length))
+			return guard_check(err, "it holds data, which would be overwritten");
+	}
+	return 0;
+}
+
+static int format_wait(struct header *header, struct error *err)
+{
+	if (guard_contents_wait(header, err))
+		return err->code;
+
+	int rc = derive_wait(make, header);
+
+	if (rc)
+		return error_set(err, rc, "libcryptsetup refuses: %s", complaint(header, rc));
+
+	uint64_t end = data_offset(header);
+
+	if (end >= header->base_size)
+		return error_set(err, -ENOSPC,
+				 "it must be larger than the header's %" PRIu64 " MiB",
+				 div_round_up(end, MiB));
+	/* So no power cut leaves a header that can be found, and whose key slot is not there. */
+	return copy_out_wait(header, NEW_METADATA_BYTES, end, err)
+		       ?: copy_out_wait(header, 0, NEW_METADATA_BYTES, err);
+}
+
+int luks_format_wait(struct bdev_desc *base, const struct luks_format *format,
+		     const struct secret *passphrase, uuid_t uuid, struct error *err)
+{
+	struct header header;
+	int rc = header_open_wait(&header, base, err);
+
+	header.passphrase = passphrase;
+	header.format = format;
+	if (!rc && !(rc = format_wait(&header, err)))
+		uuid_parse(crypt_get_uuid(header.device), uuid);
+	header_close(&header);
+	return rc;
+}
