@@ -61,7 +61,8 @@ class Bench:
 @dataclass(frozen=True)
 class Layout:
     export: str = "blk"  # or "scsi" or "nvme"
-    # A null bdev; "raid1", on two; or "split" or "lvol", in RAM. On drives, whole is split.
+    # A null bdev; "raid1", on two; or "split", "lvol" or "luks", in RAM.
+    # On drives, whole is split.
     store: str = "whole"
     packed: bool = False
     guests: int = 1

@@ -35,7 +35,7 @@ class Stand:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=bench.scratch)))
         self._served = stack.enter_context(self._target.serve(bench, layout, folder))
         sockets = SocketLoad(bench, layout, self._served)
-        if self._served.sockets and (bench.drives or layout.store == "lvol"):
+        if self._served.sockets and (bench.drives or layout.store in ("lvol", "luks")):
             sockets.fill()
         if bench.guests:
             return stack.enter_context(guest_load(bench, layout, self._served))

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from . import sharing
 from .driver_cost import driver_cost
+from .encryption import encryption
 from .loads import Bdevperf, Fio, Perf
 from .model import MIB, Bench, Contender, Layout, Load, cores_text, is_pci_address
 from .moves import moves
@@ -216,8 +217,9 @@ STUDIES: dict[str, tuple[str, Callable[[Field, Section], None]]] = {
     "file": ("A file", file),
     "moves": ("Moves", moves),
     "nvme-driver": ("The NVMe driver", driver_cost),
+    "encryption": ("Encryption", encryption),
     "nbd": ("NBD", nbdcopy),
 }
-# Those that are left out boot a guest, or need other servers.
-USUAL = [name for name in STUDIES if name not in ("nvme-driver", "nbd")]
+# Those that are left out boot a guest, or need other programs.
+USUAL = [name for name in STUDIES if name not in ("nvme-driver", "encryption", "nbd")]
 GROUPS = {"vhost": [name for name in USUAL if name not in ("nvme", "in-process", "file", "moves")]}

@@ -72,6 +72,13 @@ def test_nbdcopy_is_measured_against_every_server(tmp_path):
     assert [row.count("×") for row in rows] == [2] * 5
 
 
+@pytest.mark.soak
+def test_encryption_is_measured_against_the_libraries_and_qemu(tmp_path):
+    bench(tmp_path, "--study=encryption", "--disk-mib=1")
+    rows = [row for row in (tmp_path / "page.md").read_text().splitlines() if "×" in row]
+    assert [row.count("×") for row in rows] == [1] * 2 + [2] * 4 + [1] * 6
+
+
 @pytest.mark.slow
 def test_a_drive_is_handed_from_target_to_target(tmp_path):
     drive = tmp_path / "drive"
