@@ -12,11 +12,10 @@
 #pragma once
 
 #include <penstock/dma.h>
-#include <penstock/nvme_spec.h>
+#include <penstock/nvme_identify.h>
 #include <penstock/nvme_transport.h>
 
 #define NVME_MAX_SEGMENTS 512 /* in one transfer */
-#define NVME_MAX_NAMESPACES 4096
 
 struct nvme_controller;
 struct nvme_queue;
@@ -28,20 +27,6 @@ struct nvme_options {
 	unsigned queue_count;	   /* I/O queues to ask for */
 	uint64_t admin_timeout_us; /* 0: a minute */
 	bool interrupts;	   /* for those queues; one that is always polled needs none */
-};
-
-/* Constant while the controller is open. */
-struct nvme_info {
-	const struct nvme_link *link;
-	struct nvme_identify_controller identify;
-	char serial[21], model[41], firmware[9]; /* trimmed, and printable */
-	uint32_t version;
-	uint32_t page_size;
-	uint32_t max_transfer;	   /* in bytes */
-	uint64_t max_write_zeroes; /* in bytes, beside NVME_RW_MAX_BLOCKS */
-	uint32_t max_deallocate_blocks;
-	unsigned queue_count; /* at least 1, and no more than were asked for */
-	bool shadow_doorbells;
 };
 
 /* Resets, enables and identifies the controller. */
@@ -57,18 +42,6 @@ const struct nvme_info *nvme_info(const struct nvme_controller *controller);
 int nvme_map(struct nvme_controller *controller, void *address, size_t size, uint64_t *iova,
 	     struct error *err);
 void nvme_unmap(struct nvme_controller *controller, uint64_t iova, size_t size);
-
-struct nvme_namespace {
-	uint32_t id;
-	uint8_t block_shift;
-	uint64_t block_count;
-	uint32_t physical_block_size, deallocate_granularity; /* in bytes */
-	uint32_t boundary_blocks; /* transfers had better not cross a multiple; or 0 */
-	bool write_protected, shared;
-	bool deallocates_to_ones; /* so it is no way to unmap */
-	bool zeroes_may_deallocate;
-	uint8_t uuid[16], nguid[16], eui64[8]; /* all zeros where it has none */
-};
 
 /*
  * The active namespace that follows ns->id, which is 0 at first. Returns -ENOENT after the last.
@@ -172,6 +145,3 @@ struct nvme_queue_stats {
 };
 
 struct nvme_queue_stats nvme_queue_stats(const struct nvme_queue *queue);
-
-/* "unrecovered read error", for messages. */
-const char *nvme_status_text(uint16_t status);

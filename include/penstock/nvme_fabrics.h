@@ -6,6 +6,7 @@
 
 #define NVME_NQN_SIZE 256 /* of a field; a name has up to NVME_NQN_MAX bytes */
 #define NVME_NQN_MAX 223
+#define NVME_UUID_NQN_PREFIX "nqn.2014-08.org.nvmexpress:uuid:"
 #define NVME_DISCOVERY_NQN "nqn.2014-08.org.nvmexpress.discovery"
 
 /* Fabrics commands share one opcode, and have a type where others have the namespace. */

@@ -255,7 +255,9 @@ struct nvme_identify_controller {
 	uint8_t reserved322[20];
 	uint8_t anatt, anacap; /* ANATT: the longest transition, in seconds */
 	uint32_t anagrpmax, nanagrpid;
-	uint8_t reserved352[160];
+	uint8_t reserved352[34];
+	uint16_t cqt; /* how long commands may outlast their host, in milliseconds */
+	uint8_t reserved388[124];
 	uint8_t sqes, cqes;
 	uint16_t maxcmd;
 	uint32_t nn;

@@ -86,6 +86,7 @@ struct rpc_server;
 /* Claims the socket, for its owner only. Clients can connect, and wait for rpc_server_serve(). */
 int rpc_server_open(const char *path, struct rpc_server **opened, struct error *err);
 void rpc_server_serve(struct rpc_server *server);
+const char *rpc_server_path(void); /* which tells this daemon from the host's others; or "" */
 
 /* Starts no more calls, and waits for those that are running. */
 void rpc_server_close_wait(struct rpc_server *server);

@@ -228,33 +228,3 @@ int nvme_check(struct nvme_controller *controller, struct error *err)
 		return 0;
 	}
 }
-
-const char *nvme_status_text(uint16_t status)
-{
-	static const struct {
-		enum nvme_status status;
-		const char *text;
-	} texts[] = {
-		{NVME_SUCCESS, "success"},
-		{NVME_INVALID_OPCODE, "invalid opcode"},
-		{NVME_INVALID_FIELD, "invalid field"},
-		{NVME_DATA_TRANSFER_ERROR, "data transfer error"},
-		{NVME_INTERNAL_ERROR, "internal error"},
-		{NVME_ABORT_REQUESTED, "aborted"},
-		{NVME_INVALID_NAMESPACE, "invalid namespace"},
-		{NVME_WRITE_PROTECTED, "the namespace is write-protected"},
-		{NVME_LBA_OUT_OF_RANGE, "block out of range"},
-		{NVME_CAPACITY_EXCEEDED, "capacity exceeded"},
-		{NVME_NAMESPACE_NOT_READY, "the namespace is not ready"},
-		{NVME_INVALID_QUEUE_ID, "invalid queue identifier"},
-		{NVME_INVALID_QUEUE_SIZE, "invalid queue size"},
-		{NVME_WRITE_TO_READ_ONLY_RANGE, "the range is read-only"},
-		{NVME_WRITE_FAULT, "write fault"},
-		{NVME_UNRECOVERED_READ_ERROR, "unrecovered read error"},
-	};
-
-	for (size_t i = 0; i < ARRAY_SIZE(texts); i++)
-		if (texts[i].status == (status & NVME_STATUS_CODE))
-			return texts[i].text;
-	return "another error";
-}

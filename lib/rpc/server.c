@@ -217,6 +217,13 @@ static void serve_wait(int fd, void *arg)
 	explicit_bzero(connection.reader.buffer, sizeof(connection.reader.buffer));
 }
 
+static char *last_path;
+
+const char *rpc_server_path(void)
+{
+	return last_path ?: "";
+}
+
 int rpc_server_open(const char *path, struct rpc_server **opened, struct error *err)
 {
 	struct rpc_server *server = zalloc(sizeof(*server));
@@ -224,6 +231,8 @@ int rpc_server_open(const char *path, struct rpc_server **opened, struct error *
 		.path = path, .mode = 0600, .serve_wait = serve_wait, .arg = server};
 	int rc = listener_open(&options, &server->listener, err);
 
+	free(last_path);
+	last_path = path_absolute(path);
 	server->trim.expired = trim;
 	if (rc)
 		free(server);

@@ -12,6 +12,7 @@
 
 #define SHA256_SUITE "TLS_AES_128_GCM_SHA256"
 #define SHA384_SUITE "TLS_AES_256_GCM_SHA384"
+#define MAX_STRAY_MESSAGES 16
 
 /* A key goes with one hash, so it decides the cipher suite. */
 static SSL_SESSION *session_for(SSL *ssl, const struct tls_psk *psk)
@@ -94,6 +95,17 @@ static int choose_suite(SSL *ssl, int *alert, void *unused)
 	return SSL_CLIENT_HELLO_ERROR;
 }
 
+/* OpenSSL would stay in one read for as long as the peer sent it new keys or tickets. */
+static void limit_messages(int is_ours, int version, int type, const void *message, size_t length,
+			   SSL *ssl, void *unused)
+{
+	struct tls *tls = SSL_get_app_data(ssl);
+
+	(void)version, (void)message, (void)length, (void)unused;
+	if (!is_ours && type == SSL3_RT_HANDSHAKE && ++tls->stray_messages > MAX_STRAY_MESSAGES)
+		SSL_set_shutdown(ssl, SSL_SENT_SHUTDOWN | SSL_RECEIVED_SHUTDOWN);
+}
+
 static SSL_CTX *shared_context(void)
 {
 	static SSL_CTX *context;
@@ -106,6 +118,7 @@ static SSL_CTX *shared_context(void)
 	SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
 	/* NVMe's PDUs have lengths, so a stream that is cut short deceives nobody. */
 	SSL_CTX_set_options(context, SSL_OP_IGNORE_UNEXPECTED_EOF);
+	SSL_CTX_set_msg_callback(context, limit_messages);
 	SSL_CTX_set_read_ahead(context, true);
 	SSL_CTX_set_psk_use_session_callback(context, offer_psk);
 	SSL_CTX_set_psk_find_session_callback(context, find_psk);

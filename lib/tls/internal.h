@@ -6,6 +6,8 @@
 struct tls {
 	SSL *ssl;
 
+	unsigned stray_messages; /* that have come in this read, and are no data */
+
 	/* For the handshake. The key is wiped after it. */
 	struct tls_psk psk;
 	tls_find_psk *find;

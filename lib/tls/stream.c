@@ -30,6 +30,7 @@ ssize_t tls_readv(struct tls *tls, int fd, const struct iovec *iov, unsigned cou
 	if (!tls)
 		return recvmsg(fd, &(struct msghdr){.msg_iov = (void *)iov, .msg_iovlen = count},
 			       MSG_DONTWAIT);
+	tls->stray_messages = 0;
 	for (unsigned i = 0; i < count; i++)
 		for (size_t at = 0, got; at < iov[i].iov_len; at += got, done += got)
 			if (!SSL_read_ex(tls->ssl, (char *)iov[i].iov_base + at,

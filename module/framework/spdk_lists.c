@@ -20,6 +20,5 @@ static int list_nothing(const void *data, json_t **result, struct error *err)
 		   "Lists " things ", of which there are none.", __VA_ARGS__)
 
 EMPTY_LIST(accel_get_module_info, "acceleration modules");
-EMPTY_LIST(bdev_nvme_get_discovery_info, "connections to discovery services");
 EMPTY_LIST(iobuf_get_stats, "the users of shared pools of buffers");
 EMPTY_LIST(ublk_get_disks, "ublk devices", RPC_OPTIONAL(ublk_id, "Only this one"));

@@ -31,7 +31,7 @@ def test_bad_attachments_are_explained_and_leave_nothing(daemon):
         "../x",
     ):
         assert "is not a PCI address" in attach_error(daemon, traddr=wrong)
-    assert "trtype 'tcp' is not supported; use " in attach_error(daemon, trtype="tcp")
+    assert "trtype 'rdma' is not supported; use " in attach_error(daemon, trtype="rdma")
     assert "prchk_guard" in attach_error(daemon, prchk_guard=True)
     assert "name" in attach_error(daemon, name="")
     assert daemon.rpc("bdev_nvme_get_controllers") == []

@@ -23,7 +23,7 @@ BUILD = ROOT / os.environ.get("PENSTOCK_BUILD", "build")
 BINARY = BUILD / "bin" / "penstock"
 
 SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|: runtime error: ")
-LOSS_MARK = re.compile(r"(/dev/shm/penstock-cache-lost-[-0-9a-f]{36}) tells the next daemon")
+LOSS_MARK = re.compile(r"(/dev/shm/penstock-[-a-z]+[-0-9a-f]{36}) tells the next daemon")
 
 
 class RpcError(Exception):

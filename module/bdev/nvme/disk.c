@@ -1,13 +1,13 @@
 /* A namespace as a bdev, and keeping a drive's bdevs in line with its namespaces. */
 #include "drive.h"
 
-#include <penstock/bdev_guard.h>
+#include <inttypes.h>
 #include <penstock/rpc.h>
-#include <stdio.h>
-#include <string.h>
 
-/* So that a drive that deallocates slowly still meets its deadline. */
-#define MAX_UNMAP GiB
+static struct drive *drive_of(const struct disk *disk)
+{
+	return container_of(disk, struct drive_disk, disk)->drive;
+}
 
 static struct disk_channel *channel_at(const struct disk *disk, unsigned index)
 {
@@ -46,7 +46,7 @@ static int map_bounce_areas(struct nvme_controller *controller, void *disk, stru
 static int open_wait(struct bdev *bdev, struct error *err)
 {
 	struct disk *disk = disk_of(bdev);
-	struct drive *drive = disk->drive;
+	struct drive *drive = drive_of(disk);
 
 	for (unsigned i = 0; i < reactor_count(); i++) {
 		struct disk_channel *channel = channel_at(disk, i);
@@ -73,39 +73,16 @@ static void close_wait(struct bdev *bdev)
 {
 	struct disk *disk = disk_of(bdev);
 
-	if (disk->drive->direct)
+	if (drive_of(disk)->direct)
 		dma_translation_leave_wait();
-	drive_call_wait(disk->drive, unmap_bounce_areas, disk, NULL);
-}
-
-static json_t *describe_controller(const struct nvme_info *info)
-{
-	const struct nvme_identify_controller *id = &info->identify;
-	char vendor[8], nqn[sizeof(id->subnqn) + 1] = "";
-
-	snprintf(vendor, sizeof(vendor), "0x%04x", id->vid);
-	memcpy(nqn, id->subnqn, sizeof(id->subnqn));
-	return json_pack("{si ss ss ss ss so s{si si si si} sb sb}", "cntlid", id->cntlid,
-			 "vendor_id", vendor, "model_number", info->model, "serial_number",
-			 info->serial, "firmware_revision", info->firmware, "subnqn",
-			 rpc_json_text(nqn), "oacs", "security", !!(id->oacs & NVME_OACS_SECURITY),
-			 "format", !!(id->oacs & NVME_OACS_FORMAT), "firmware",
-			 !!(id->oacs & NVME_OACS_FIRMWARE), "ns_manage",
-			 !!(id->oacs & NVME_OACS_NAMESPACES), "multi_ctrlr",
-			 !!(id->cmic & NVME_CMIC_MULTI_CONTROLLER), "ana_reporting",
-			 !!(id->cmic & NVME_CMIC_ANA));
+	drive_call_wait(drive_of(disk), unmap_bounce_areas, disk, NULL);
 }
 
 static void describe(const struct bdev *bdev, json_t *specific)
 {
 	const struct disk *disk = disk_of(bdev);
-	const struct nvme_info *info = disk->drive->info;
-	AUTO_FREE char *version =
-		string_printf("%u.%u", info->version >> 16, info->version >> 8 & 0xff);
-	json_t *path =
-		json_pack("{so so s{ss} s{sI sb}}", "trid", drive_json_trid(disk->drive),
-			  "ctrlr_data", describe_controller(info), "vs", "nvme_version", version,
-			  "ns_data", "id", (json_int_t)disk->ns.id, "can_share", disk->ns.shared);
+	const struct nvme_info *info = drive_of(disk)->info;
+	json_t *path = namespace_describe(&disk->ns, info, drive_json_trid(drive_of(disk)));
 
 	if (info->link->transport->shares_dma_space)
 		json_object_set_new(path, "pci_address", json_string(info->link->address));
@@ -119,9 +96,9 @@ static void destroy_wait(struct bdev *bdev)
 
 	/* It may be a controller of our own, which waits for us to hang up. */
 	if (bdev_is_stopping())
-		drive_begin_detach_wait(disk->drive);
+		drive_begin_detach_wait(drive_of(disk));
 	list_remove(&disk->link);
-	condition_broadcast(&disk->drive->changed);
+	condition_broadcast(&drive_of(disk)->changed);
 	free(disk->writes);
 	free(disk);
 }
@@ -137,25 +114,6 @@ static const struct bdev_ops disk_ops = {
 	.destroy_wait = destroy_wait,
 };
 
-static bool is_taken(const uuid_t uuid)
-{
-	char text[UUID_STR_LEN];
-
-	uuid_unparse_lower(uuid, text);
-	return bdev_find(text);
-}
-
-static void derive_uuid(struct disk *disk, const char *place)
-{
-	static const uuid_t space = {0x6f, 0x1c, 0x52, 0x9e, 0x0b, 0x74, 0x4d, 0x38,
-				     0xa5, 0xe2, 0x47, 0x90, 0xc3, 0x1d, 0x8b, 0x66};
-	const struct nvme_info *info = disk->drive->info;
-	AUTO_FREE char *name =
-		string_printf("%s/%s/%u/%s", info->model, info->serial, disk->ns.id, place);
-
-	uuid_generate_sha1(disk->bdev.uuid, space, name, strlen(name));
-}
-
 /*
  * The same at every start. Cheap drives share their identifiers, even their serial numbers. The
  * second of such twins is saved as one, or it would pass for the first whenever that is missing.
@@ -164,74 +122,37 @@ static int choose_uuid(struct disk *disk, struct error *err)
 {
 	const struct nvme_namespace *ns = &disk->ns;
 	struct bdev *bdev = &disk->bdev;
-	json_t *twins = disk->drive->settings.twins;
+	json_t *twins = drive_of(disk)->settings.twins;
 	AUTO_FREE char *key = string_printf("%u", ns->id);
 
 	uuid_copy(bdev->uuid, uuid_is_null(ns->nguid) ? ns->uuid : ns->nguid);
 	if (uuid_is_null(bdev->uuid))
-		derive_uuid(disk, "");
-	if (!is_taken(bdev->uuid) && !json_object_get(twins, key))
+		namespace_derive_uuid(bdev->uuid, drive_of(disk)->info, ns->id, "");
+	if (!uuid_names_a_bdev(bdev->uuid) && !json_object_get(twins, key))
 		return 0;
-	if (is_taken(bdev->uuid) && ns->shared)
+	if (uuid_names_a_bdev(bdev->uuid) && ns->shared)
 		return error_set(err, -EEXIST,
 				 "namespace %u is attached already through another controller, and "
-				 "multipath is not supported",
+				 "only NVMe/TCP has multipath",
 				 ns->id);
-	derive_uuid(disk, disk->drive->info->link->address);
+	namespace_derive_uuid(bdev->uuid, drive_of(disk)->info, ns->id,
+			      drive_of(disk)->info->link->address);
 	json_object_set_new(twins, key, json_true());
-	config_changed(&disk->drive->config);
+	config_changed(&drive_of(disk)->config);
 	return 0;
-}
-
-static struct bdev_limits limits_of(const struct nvme_info *info, const struct nvme_namespace *ns)
-{
-	uint64_t block_size = BIT(ns->block_shift);
-
-	return (struct bdev_limits){
-		.max_transfer = info->max_transfer,
-		.max_unmap = MIN(info->max_deallocate_blocks * block_size, MAX_UNMAP),
-		.max_write_zeroes = MAX(
-			MIN(info->max_write_zeroes, NVME_RW_MAX_BLOCKS * block_size), block_size),
-		.boundary = ns->boundary_blocks * block_size,
-	};
-}
-
-static uint32_t ops_of(const struct nvme_identify_controller *id, const struct nvme_namespace *ns)
-{
-	uint32_t ops = BIT(BDEV_READ) | BIT(BDEV_WRITE);
-
-	if (id->vwc & NVME_VWC_PRESENT)
-		ops |= BIT(BDEV_FLUSH);
-	if (id->oncs & NVME_ONCS_DATASET && !ns->deallocates_to_ones)
-		ops |= BIT(BDEV_UNMAP);
-	if (id->oncs & NVME_ONCS_WRITE_ZEROES)
-		ops |= BIT(BDEV_WRITE_ZEROES);
-	return ops;
 }
 
 static int add_wait(struct drive *drive, const struct nvme_namespace *ns, struct error *err)
 {
-	struct disk *disk = zalloc_aligned(sizeof(*disk));
+	struct drive_disk *own = zalloc_aligned(sizeof(*own));
+	struct disk *disk = &own->disk;
 
-	disk->writes = zalloc_aligned(drive->pair_count * sizeof(*disk->writes));
-	disk->drive = drive;
-	disk->ns = *ns;
-	disk->bdev = (struct bdev){
-		.ops = &disk_ops,
-		.product_name = "NVMe disk",
-		.name = string_printf("%sn%u", drive->settings.name, ns->id),
-		.size = ns->block_count << ns->block_shift,
-		.block_size = BIT(ns->block_shift),
-		.physical_block_size = ns->physical_block_size,
-		.unmap_granularity = ns->deallocate_granularity,
-		.native_ops = ops_of(&drive->info->identify, ns),
-		.native_fua = true,
-		.read_only = ns->write_protected,
-		.is_unchosen =
-			drive->attached || config_is_restoring(&drive_kind, drive->settings.name),
-		.numa_node = drive->info->link->numa_node,
-		.limits = limits_of(drive->info, ns),
-	};
+	own->drive = drive;
+	disk_init(disk, drive->settings.name, drive->info, ns, drive->pair_count);
+	disk->bdev.ops = &disk_ops;
+	disk->bdev.is_unchosen =
+		drive->attached || config_is_restoring(&drive_kind, drive->settings.name);
+	disk->bdev.numa_node = drive->info->link->numa_node;
 	list_append(&drive->disks, &disk->link);
 
 	int status = choose_uuid(disk, err) ?: bdev_register_wait(&disk->bdev, err);
@@ -267,23 +188,11 @@ static void drop_between_wait(struct drive *drive, uint32_t first, uint32_t last
 	}
 }
 
-/* Whether a bdev's users can go on: it holds the same data, and no less of it. */
-static bool continues(const struct nvme_namespace *was, const struct nvme_namespace *is)
-{
-	/* The UUID comes from a command of its own, which may have failed. */
-	bool knows_uuids = !uuid_is_null(is->uuid) && !uuid_is_null(was->uuid);
-
-	return is->block_shift == was->block_shift && is->block_count >= was->block_count &&
-	       !(knows_uuids && uuid_compare(is->uuid, was->uuid)) &&
-	       !memcmp(is->nguid, was->nguid, sizeof(is->nguid)) &&
-	       !memcmp(is->eui64, was->eui64, sizeof(is->eui64));
-}
-
 static int update_wait(struct drive *drive, const struct nvme_namespace *ns, struct error *err)
 {
 	struct disk *disk = disk_between(drive, ns->id, ns->id);
 
-	if (!disk || !continues(&disk->ns, ns)) {
+	if (!disk || !namespace_continues(&disk->ns, ns)) {
 		drop_between_wait(drive, ns->id, ns->id);
 		return add_wait(drive, ns, err);
 	}
@@ -340,16 +249,6 @@ int disks_scan_wait(struct drive *drive, bool first, struct error *err)
 	return status;
 }
 
-int disks_guard_removal(const struct drive *drive, struct error *err)
-{
-	const struct disk *disk;
-
-	list_for_each(disk, &drive->disks, link)
-		if (bdev_guard_removal(&disk->bdev, err))
-			return -EACCES;
-	return 0;
-}
-
 void disks_remove_wait(struct drive *drive)
 {
 	struct disk *disk;
@@ -360,4 +259,30 @@ void disks_remove_wait(struct drive *drive)
 	while (!list_is_empty(&drive->disks))
 		condition_wait(&drive->changed, WAIT_FOREVER);
 	mutex_unlock(&drive->disks_lock);
+}
+
+bool disks_have_unflushed_writes(const struct drive *drive)
+{
+	const struct disk *disk;
+
+	list_for_each(disk, &drive->disks, link)
+		if (disk_unflushed_writes(disk))
+			return true;
+	return false;
+}
+
+void disks_settle_writes(struct drive *drive, bool are_durable, const char *why)
+{
+	struct disk *disk;
+
+	list_for_each(disk, &drive->disks, link) {
+		uint64_t count = disk_forget_writes(disk);
+
+		if (!are_durable)
+			bdev_cache_lost(&disk->bdev, count, why);
+		else if (count)
+			log_notice("bdev %s: its drive has saved %" PRIu64
+				   " unflushed write%s, and is reset",
+				   disk->bdev.name, count, count == 1 ? "" : "s");
+	}
 }

@@ -22,6 +22,11 @@ static struct drive *find(const char *name)
 	return NULL;
 }
 
+bool drive_has_name(const char *name)
+{
+	return find(name);
+}
+
 struct drive *drive_get(const char *name, struct error *err)
 {
 	struct drive *drive = find(name);
@@ -178,8 +183,8 @@ int drive_attach_wait(const struct drive_settings *settings, struct drive **atta
 		return err->code;
 	if (find(settings->name))
 		return error_set(err, -EALREADY,
-				 "an NVMe controller is named %s already, and multipath is not "
-				 "supported; choose another name",
+				 "an NVMe controller is named %s already, and only NVMe/TCP has "
+				 "multipath; choose another name",
 				 settings->name);
 
 	struct drive *drive = create(settings, transport);

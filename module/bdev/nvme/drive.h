@@ -4,11 +4,9 @@
  */
 #pragma once
 
-#include "options.h"
+#include "namespace.h"
 
-#include <penstock/bdev_module.h>
 #include <penstock/interrupt.h>
-#include <penstock/log.h>
 #include <penstock/nvme.h>
 
 struct pair_stats {
@@ -77,18 +75,9 @@ struct drive {
 	struct log_limit log_limit;
 };
 
-/* The writes to one disk that one queue pair has completed without FUA. Anybody may look. */
-struct write_count {
-	_Alignas(CACHE_LINE) uint64_t value;
-};
-
-struct disk {
-	struct bdev bdev;
+struct drive_disk {
+	struct disk disk;
 	struct drive *drive;
-	struct nvme_namespace ns;
-	struct list link;
-	struct write_count *writes;		      /* by queue pair */
-	_Alignas(CACHE_LINE) uint64_t flushed_writes; /* of their sum; atomic */
 };
 
 /* Constant while the disk is open, so another reactor's queue pair may read it. */
@@ -104,11 +93,6 @@ struct disk_channel {
 	uint64_t bounce_iova; /* valid where bounce_area is not empty */
 };
 
-static inline struct disk *disk_of(const struct bdev *bdev)
-{
-	return container_of(bdev, struct disk, bdev);
-}
-
 /* pair.c. Those that wait need the drive's lock, but for pairs_stats_wait(). */
 
 struct queue_pair *pair_create(const struct drive *drive, struct nvme_queue *queue, unsigned index);
@@ -123,24 +107,15 @@ void pairs_resume_wait(struct drive *drive, int failure);
 unsigned pair_age_wait(struct queue_pair *pair, uint16_t *oldest_cid);
 struct pair_stats pairs_stats_wait(struct drive *drive);
 
-/* cache.c */
-
-/* On any thread. */
-uint64_t disk_count_writes(const struct disk *disk);
-
-/* With the queue pairs stopped. After the second, none is left: `why` says how they were lost. */
-bool disks_have_unflushed_writes(const struct drive *drive);
-void disks_settle_writes(struct drive *drive, bool are_durable, const char *why);
-
-/* When its last writer has finished, so that a failure can still be kept for that guest. */
-void disk_flush_wait(struct bdev *bdev);
-
 /* disk.c */
 
 /* Brings the disks into line with the namespaces. After the `first` time, it logs what it skips. */
 int disks_scan_wait(struct drive *drive, bool first, struct error *err);
-int disks_guard_removal(const struct drive *drive, struct error *err); /* see guard.h */
 void disks_remove_wait(struct drive *drive);
+
+/* With the queue pairs stopped. After the second, none is left: `why` says how they were lost. */
+bool disks_have_unflushed_writes(const struct drive *drive);
+void disks_settle_writes(struct drive *drive, bool are_durable, const char *why);
 
 /* keeper.c */
 
@@ -152,6 +127,9 @@ int keeper_reset_wait(struct drive *drive, struct error *err);
 
 extern struct list drives;
 extern const struct config_kind drive_kind;
+
+/* Whether a drive has this name, if only while it is being attached or detached. */
+bool drive_has_name(const char *name);
 
 /* Returns it held. */
 int drive_attach_wait(const struct drive_settings *settings, struct drive **drive,

@@ -7,13 +7,7 @@
  */
 #include "drive.h"
 
-#include <inttypes.h>
-#include <penstock/bdev_hop.h>
-
 #define REAP_BATCH 32
-
-/* A request's hop.counts. The second is a flush's: the low half of the writes that it covers. */
-enum { FAILURES, COVERED };
 
 static const struct disk_channel *channel_of(const struct bdev_io *io)
 {
@@ -101,55 +95,14 @@ static void issue_waiting(struct queue_pair *pair)
 		issue(pair, bdev_io_list_take(&pair->waiting));
 }
 
-static int errno_of(uint16_t status)
-{
-	switch (status & NVME_STATUS_CODE) {
-	case NVME_CAPACITY_EXCEEDED:
-		return -ENOSPC;
-	case NVME_WRITE_PROTECTED:
-	case NVME_WRITE_TO_READ_ONLY_RANGE:
-		return -EROFS;
-	default:
-		return -EIO;
-	}
-}
-
 static COLD void retry_or_fail(struct queue_pair *pair, struct bdev_io *io, uint16_t status)
 {
-	static const char *const names[BDEV_OP_COUNT] = {"read", "write", "flush", "unmap",
-							 "write zeroes"};
-	int32_t retries = pair->drive->options.bdev_retry_count;
-	/* An abort is our own doing, whatever the drive advises. */
-	bool hopeless =
-		status & NVME_STATUS_DNR && (status & NVME_STATUS_CODE) != NVME_ABORT_REQUESTED;
-
-	if (!hopeless && (retries < 0 || io->hop.counts[FAILURES]++ < (uint32_t)retries)) {
+	if (request_may_retry(io, status, &pair->drive->options)) {
 		pair->retried++;
 		bdev_io_list_append(&pair->waiting, io);
-		return;
+	} else {
+		request_fail(io, status, &pair->log_limit);
 	}
-	log_limited(&pair->log_limit, LOG_LEVEL_ERROR,
-		    "bdev %s: %s of %" PRIu64 " bytes at %" PRIu64 " failed: %s (NVMe status %#x)",
-		    io->hop.channel->bdev->name, names[io->op], io->length, io->offset,
-		    nvme_status_text(status), status);
-	bdev_hop_complete(io, errno_of(status));
-}
-
-static __attribute__((noinline)) void note_flush(const struct bdev_io *io)
-{
-	struct disk *disk = disk_of(io->hop.channel->bdev);
-	uint64_t writes = disk_count_writes(disk);
-
-	store_max(&disk->flushed_writes, writes - (uint32_t)(writes - io->hop.counts[COVERED]));
-}
-
-static ALWAYS_INLINE void succeed(struct bdev_io *io)
-{
-	if (io->op == BDEV_WRITE ? !(io->flags & BDEV_IO_FUA) : io->op == BDEV_WRITE_ZEROES)
-		store_once(channel_of(io)->writes->value, channel_of(io)->writes->value + 1);
-	else if (unlikely(io->op == BDEV_FLUSH))
-		note_flush(io);
-	bdev_hop_complete(io, 0);
 }
 
 static void expect(struct queue_pair *pair)
@@ -168,7 +121,7 @@ static unsigned poll_pair(struct poller *poller)
 		interrupt_found_work(&pair->interrupt);
 	for (unsigned i = 0; i < count; i++) {
 		if (likely(!results[i].status))
-			succeed(results[i].tag);
+			request_succeed(results[i].tag, channel_of(results[i].tag)->writes);
 		else
 			retry_or_fail(pair, results[i].tag, results[i].status);
 	}

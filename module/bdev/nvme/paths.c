@@ -1,5 +1,6 @@
-/* SPDK's list of the ways to each NVMe bdev. Ours have one each. */
+/* SPDK's list of the ways to each NVMe bdev. A drive's have one each. */
 #include "drive.h"
+#include "remote_rpc.h"
 
 #include <penstock/bdev_rpc.h>
 
@@ -24,6 +25,7 @@ static json_t *describe_paths(const struct bdev *only)
 						  "connected", works, "accessible", works,
 						  "transport", drive_json_trid(drive)));
 	}
+	remotes_describe_paths(only, paths);
 	return paths;
 }
 
@@ -46,6 +48,7 @@ static int get_paths(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(bdev_nvme_get_io_paths, get_paths, struct bdev_name_args, RPC_RUNTIME,
-	   "Lists, for each reactor, the one path to each NVMe bdev and whether it works.",
-	   RPC_OPTIONAL(name, "Only this bdev"));
+RPC_METHOD(
+	bdev_nvme_get_io_paths, get_paths, struct bdev_name_args, RPC_RUNTIME,
+	"Lists, for each reactor, the paths to each NVMe bdev, and which of them work and are in use.",
+	RPC_OPTIONAL(name, "Only this bdev"));

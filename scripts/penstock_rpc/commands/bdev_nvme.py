@@ -1,29 +1,43 @@
 """NVMe controllers, whose namespaces become bdevs."""
 
-from penstock_rpc.table import Command, arg, as_json, as_words, comma_list, flag, force, opt, toggle
+from penstock_rpc.table import (
+    Argument,
+    Command,
+    arg,
+    as_json,
+    as_words,
+    comma_list,
+    flag,
+    force,
+    opt,
+    toggle,
+)
 
 RECONNECTION = [
-    opt("-l --ctrlr-loss-timeout-sec", "ignored", int),
-    opt("-o --reconnect-delay-sec", "ignored", int),
-    opt("-u --fast-io-fail-timeout-sec", "ignored", int),
+    opt("-l --ctrlr-loss-timeout-sec", "TCP: when to give a path up; -1 for never", int),
+    opt("-o --reconnect-delay-sec", "TCP: the pause between attempts to reconnect", int),
+    opt("-u --fast-io-fail-timeout-sec", "TCP: when requests stop waiting for a path", int),
 ]
 
-MULTIPATH = [
-    opt(
-        "--policy",
-        "ignored",
-        param="multipath_opts.policy",
-        choices=["active_passive", "active_active"],
-    ),
-    opt(
-        "--selector",
-        "ignored",
-        param="multipath_opts.selector",
-        choices=["round_robin", "queue_depth"],
-    ),
-    opt("--min-io", "ignored", int, param="multipath_opts.min_io"),
-]
+POLICIES = ["active_passive", "active_active"]
+SELECTORS = ["round_robin", "queue_depth"]
+POLICY_HELP = "use the first of the best paths, or all of those"
+SELECTOR_HELP = "how active_active chooses a path"
+MIN_IO_HELP = "the requests in one path's turn"
 
+
+def multipath(policy: str, selector: str, min_io: str) -> list[Argument]:
+    return [
+        opt("--policy", policy, param="multipath_opts.policy", choices=POLICIES),
+        opt("--selector", selector, param="multipath_opts.selector", choices=SELECTORS),
+        opt("--min-io", min_io, int, param="multipath_opts.min_io"),
+    ]
+
+
+ADRFAM = opt("-f --adrfam", "TCP: ipv4 or ipv6")
+HOSTNQN = opt("-q --hostnqn", "TCP: the name by which targets know this host")
+BDEV = opt("-b --name", "the bdev", required=True)
+SERVICE = opt("-b --name", "the service; nvme gives the controllers nvme0 and so on", required=True)
 NAME = arg("name", "the controller")
 
 COMMANDS = [
@@ -31,42 +45,46 @@ COMMANDS = [
         "bdev_nvme_attach_controller",
         "Take over an NVMe controller, and make a bdev of each namespace.",
         opt("-b --name", "the controller's name; Nvme0 gives Nvme0n1", required=True),
-        opt("-t --trtype", "the transport, such as PCIe", required=True),
-        opt("-a --traddr", "its address, such as 0000:5e:00.0", required=True),
+        opt("-t --trtype", "the transport, PCIe, TCP or VFIOUSER", required=True),
+        opt("-a --traddr", "its address, such as 0000:5e:00.0 or 192.0.2.1", required=True),
         opt("--num-io-queues", "the most queue pairs to use", int),
         flag("--bounce-only", "copy all data, and pin no guest's memory"),
-        opt("-f --adrfam", "ignored"),
-        opt("-s --trsvcid", "ignored"),
+        ADRFAM,
+        opt("-s --trsvcid", "TCP: the port; 4420 by default"),
         opt("-p --priority", "ignored"),
-        opt("-n --subnqn", "ignored"),
-        opt("-q --hostnqn", "ignored"),
-        opt("-i --hostaddr", "ignored"),
+        opt("-n --subnqn", "TCP: the subsystem"),
+        HOSTNQN,
+        opt("-i --hostaddr", "TCP: the address to connect from"),
         opt("-c --hostsvcid", "ignored"),
-        flag("-e --hdgst", "ignored"),
-        flag("-d --ddgst", "ignored"),
+        flag("-e --hdgst", "TCP: protect headers with a checksum"),
+        flag("-d --ddgst", "TCP: protect data with a checksum"),
         opt("--fabrics-timeout", "ignored", int, param="fabrics_connect_timeout_us"),
-        opt("-x --multipath", "ignored", choices=["disable", "failover", "multipath"]),
+        opt(
+            "-x --multipath",
+            "TCP: disable refuses to add a path",
+            choices=["disable", "failover", "multipath"],
+        ),
         opt("-m --max-bdevs", "ignored", int),
         *RECONNECTION,
-        *MULTIPATH,
+        *multipath(POLICY_HELP, SELECTOR_HELP, MIN_IO_HELP),
         flag("-r --prchk-reftag", "not supported"),
         flag("-g --prchk-guard", "not supported"),
         flag("-U --allow-unrecognized-csi", "not supported"),
-        opt("-k --psk", "not supported"),
+        opt("-k --psk", "TCP: use TLS, with this key of the keyring"),
         opt("--dhchap-key", "not supported"),
         opt("--dhchap-ctrlr-key", "not supported"),
         show=as_words,
     ),
     Command(
         "bdev_nvme_detach_controller",
-        "Remove a controller's bdevs, and shut it down.",
+        "Remove a controller's bdevs, and shut it down; or remove one of its paths.",
         NAME,
         opt("-t --trtype", "only if it has this transport"),
         opt("-a --traddr", "only if it has this address"),
-        opt("-f --adrfam", "ignored"),
-        opt("-s --trsvcid", "ignored"),
-        opt("-n --subnqn", "ignored"),
-        opt("-i --hostaddr", "ignored"),
+        opt("-f --adrfam", "TCP: only paths of this family"),
+        opt("-s --trsvcid", "TCP: only paths to this port"),
+        opt("-n --subnqn", "TCP: only if it is this subsystem"),
+        opt("-i --hostaddr", "TCP: only paths from this address"),
         opt("-c --hostsvcid", "ignored"),
         force("even while its disks are served"),
     ),
@@ -99,7 +117,7 @@ COMMANDS = [
         opt("-t --timeout-us", "an I/O command's deadline; 0 means 30 s", int),
         opt("--timeout-admin-us", "an admin command's deadline; 0 means the same", int),
         opt("-r --bdev-retry-count", "how often to try a failed command again", int),
-        opt("-k --keep-alive-timeout-ms", "ignored", int),
+        opt("-k --keep-alive-timeout-ms", "TCP: how long to wait for a silent peer", int),
         opt("--arbitration-burst", "ignored", int),
         opt("--low-priority-weight", "ignored", int),
         opt("--medium-priority-weight", "ignored", int),
@@ -125,8 +143,42 @@ COMMANDS = [
         toggle("--rdma-umr-per-io", "ignored"),
         opt("--tcp-connect-timeout-ms", "ignored", int),
         flag("--enable-flush", "ignored: a drive with a volatile cache gets every flush"),
-        *MULTIPATH,
+        *multipath("ignored", "ignored", "ignored"),
     ),
+    Command(
+        "bdev_nvme_set_multipath_policy",
+        "Say whether a bdev, and the others of its controller, use one path or all.",
+        BDEV,
+        opt("-p --policy", POLICY_HELP, choices=POLICIES, required=True),
+        opt("-s --selector", SELECTOR_HELP, choices=SELECTORS),
+        opt("-r --rr-min-io", MIN_IO_HELP, int),
+    ),
+    Command(
+        "bdev_nvme_set_preferred_path",
+        "Make a path the first for a bdev, and for the others of its controller.",
+        BDEV,
+        opt("-c --cntlid", "the path's controller ID", int, required=True),
+    ),
+    Command(
+        "bdev_nvme_start_discovery",
+        "Keep attached the subsystems that a discovery controller lists.",
+        SERVICE,
+        opt("-t --trtype", "the transport, TCP", required=True),
+        opt("-a --traddr", "the discovery controller's address", required=True),
+        ADRFAM,
+        opt("-s --trsvcid", "its port; 8009 by default"),
+        HOSTNQN,
+        flag("-w --wait-for-attach", "answer only when each path in the log has been tried"),
+        opt("-T --attach-timeout-ms", "the same, but stop the service after this long", int),
+        *RECONNECTION,
+    ),
+    Command(
+        "bdev_nvme_stop_discovery",
+        "Stop a discovery service, and detach its controllers.",
+        SERVICE,
+        force("even while their disks are served"),
+    ),
+    Command("bdev_nvme_get_discovery_info", "List the discovery services.", show=as_json),
     Command(
         "bdev_nvme_set_hotplug",
         "Only --no-hotplug is accepted. A drive's removal is always noticed.",

@@ -30,7 +30,6 @@ COMMANDS = [
     view("nvmf_subsystem_get_listeners", "List a subsystem's listeners.", NQN, TARGET),
     view("nvmf_subsystem_get_qpairs", "List a subsystem's submission queues.", NQN, TARGET),
     view("accel_get_module_info", f"List acceleration modules, {NONE}"),
-    view("bdev_nvme_get_discovery_info", f"List discovery services, {NONE}"),
     view("iobuf_get_stats", f"List the users of buffer pools, {NONE}"),
     view("ublk_get_disks", f"List ublk devices, {NONE}", opt("-n --ublk-id", ONLY, int)),
 ]

@@ -1,0 +1,167 @@
+/* A connection's life, and its slots for commands. */
+#include "connection.h"
+
+#include <unistd.h>
+
+struct nvme_connection *nvme_connection_create(int fd, struct tls *tls,
+					       struct nvme_connection_terms terms, unsigned depth)
+{
+	struct nvme_connection *connection = lazy_map(sizeof(*connection));
+
+	assert(depth && depth <= NVME_CONNECTION_MAX_DEPTH);
+	if (!connection)
+		return NULL;
+	connection->fd = fd;
+	connection->tls = tls;
+	connection->terms = terms;
+	connection->capsule_data = NVME_TCP_ADMIN_CAPSULE_DATA;
+	connection->depth = depth;
+	while (depth)
+		connection->free_slots[connection->free_count++] = --depth;
+	list_init(&connection->unsent);
+	return connection;
+}
+
+void nvme_connection_destroy(struct nvme_connection *connection)
+{
+	if (!connection)
+		return;
+	tls_free(connection->tls);
+	close(connection->fd);
+	lazy_unmap(connection, sizeof(*connection));
+}
+
+void nvme_connection_set_capsule_data(struct nvme_connection *connection, uint32_t length)
+{
+	connection->capsule_data = length;
+}
+
+int nvme_connection_fd(const struct nvme_connection *connection)
+{
+	return connection->fd;
+}
+
+unsigned nvme_connection_outstanding(const struct nvme_connection *connection)
+{
+	return connection->depth - connection->free_count;
+}
+
+bool nvme_connection_has_room(const struct nvme_connection *connection)
+{
+	return connection->free_count;
+}
+
+const char *nvme_connection_fault(const struct nvme_connection *connection)
+{
+	return connection->fault;
+}
+
+struct nvme_command *nvme_connection_add(struct nvme_connection *connection,
+					 const struct iovec *iov, unsigned iov_count,
+					 uint32_t length, void *tag)
+{
+	if (unlikely(!connection->free_count))
+		return NULL;
+
+	unsigned index = connection->free_slots[--connection->free_count];
+	struct slot *slot = &connection->slots[index];
+
+	slot->command = (struct nvme_command){0};
+	slot->tag = tag;
+	slot->iov = iov;
+	slot->iov_count = iov_count;
+	slot->length = length;
+	slot->offset = slot->send_end = slot->age = 0;
+	slot->cid = (slot->cid | CID_SLOT) + 1 + index;
+	slot->has_begun = slot->is_damaged = false;
+	list_append(&connection->unsent, &slot->unsent_link);
+	return &slot->command;
+}
+
+struct nvme_command *nvme_connection_add_range(struct nvme_connection *connection,
+					       struct nvme_dataset_range range, void *tag)
+{
+	struct nvme_command *command = nvme_connection_add(connection, NULL, 1, sizeof(range), tag);
+
+	if (!command)
+		return NULL;
+
+	struct slot *slot = container_of(command, struct slot, command);
+
+	slot->range = range;
+	slot->range_iov = (struct iovec){&slot->range, sizeof(range)};
+	slot->iov = &slot->range_iov;
+	return command;
+}
+
+unsigned slot_next_parts(const struct slot *slot, size_t length, struct iovec *parts, unsigned max)
+{
+	size_t skip = slot->offset;
+	unsigned count = 0;
+
+	for (const struct iovec *iov = slot->iov; length && count < max; iov++) {
+		if (skip >= iov->iov_len) {
+			skip -= iov->iov_len;
+			continue;
+		}
+		parts[count] = (struct iovec){(char *)iov->iov_base + skip,
+					      MIN(iov->iov_len - skip, length)};
+		length -= parts[count++].iov_len;
+		skip = 0;
+	}
+	return count;
+}
+
+/*
+ * A front end can take its memory away, which must not end the connection that others share. A
+ * touch of our own has the page covered, and that front end dropped; see guest_memory.h.
+ */
+static COLD void touch(const struct iovec *parts, unsigned count)
+{
+	for (unsigned i = 0; i < count; i++) {
+		const volatile char *bytes = parts[i].iov_base;
+
+		for (size_t at = 0; at < parts[i].iov_len; at += NVME_MIN_PAGE_SIZE)
+			(void)bytes[at];
+		(void)bytes[parts[i].iov_len - 1];
+	}
+}
+
+bool connection_stopped(struct nvme_connection *connection, const struct iovec *parts,
+			unsigned count)
+{
+	if (likely(errno == EAGAIN))
+		return false;
+	if (errno == EFAULT) {
+		touch(parts, count);
+		return true;
+	}
+	connection->fault = errno == EBADMSG ? "a TLS record is damaged" : strerrordesc_np(errno);
+	return true;
+}
+
+unsigned nvme_connection_age(struct nvme_connection *connection)
+{
+	unsigned most = 0;
+
+	for (struct slot *slot = connection->slots; slot < connection->slots + connection->depth;
+	     slot++)
+		if (slot->tag) {
+			slot->age += slot->age < UINT8_MAX;
+			most = MAX(most, slot->age);
+		}
+	return most;
+}
+
+void *nvme_connection_reclaim(struct nvme_connection *connection)
+{
+	connection->fault = connection->fault ?: "it has been closed";
+	for (unsigned i = 0; i < connection->depth; i++) {
+		void *tag = connection->slots[i].tag;
+
+		connection->slots[i].tag = NULL;
+		if (tag)
+			return tag;
+	}
+	return NULL;
+}

@@ -1,0 +1,282 @@
+/*
+ * The data path's second half: from a request to a command on one connection, and back.
+ *
+ * A connection with commands outstanding is polled while that pays. Otherwise it waits for epoll,
+ * which is also how an idle one is seen to close.
+ */
+#include "remote.h"
+
+#include <penstock/guest_memory.h>
+#include <sys/epoll.h>
+
+static struct nvme_command *add_other(struct nvme_connection *connection,
+				      const struct remote_channel *channel, struct bdev_io *io)
+{
+	uint64_t lba = io->offset >> channel->block_shift;
+	uint32_t blocks = io->length >> channel->block_shift;
+	struct nvme_command *command =
+		io->op == BDEV_UNMAP
+			? nvme_connection_add_range(connection,
+						    (struct nvme_dataset_range){0, blocks, lba}, io)
+			: nvme_connection_add(connection, NULL, 0, 0, io);
+
+	if (io->op == BDEV_FLUSH) {
+		io->hop.counts[COVERED] = disk_count_writes(disk_of(channel->channel.bdev));
+		command->opcode = NVME_IO_FLUSH;
+	} else if (io->op == BDEV_UNMAP) {
+		command->opcode = NVME_IO_DATASET;
+		command->cdw11 = NVME_DATASET_DEALLOCATE;
+	} else {
+		command->opcode = NVME_IO_WRITE_ZEROES;
+		command->slba = lba;
+		command->cdw12 = blocks - 1;
+		if (io->flags & BDEV_IO_MAY_UNMAP && channel->zeroes_may_deallocate)
+			command->cdw12 |= NVME_RW_DEALLOCATE;
+	}
+	return command;
+}
+
+static struct nvme_command *add_transfer(struct nvme_connection *connection,
+					 const struct remote_channel *channel, struct bdev_io *io)
+{
+	struct nvme_command *command =
+		nvme_connection_add(connection, io->iov, io->iov_count, io->length, io);
+
+	command->opcode = io->op == BDEV_READ ? NVME_IO_READ : NVME_IO_WRITE;
+	command->slba = io->offset >> channel->block_shift;
+	command->cdw12 = (io->length >> channel->block_shift) - 1;
+	if (io->flags & BDEV_IO_FUA && io->op == BDEV_WRITE)
+		command->cdw12 |= NVME_RW_FUA;
+	return command;
+}
+
+static void issue(struct path_queue *queue, struct bdev_io *io)
+{
+	const struct remote_channel *channel = remote_channel_of(io);
+
+	if (io->op == BDEV_WRITE && peer_buffers_are_lost(io->iov, io->iov_count)) {
+		bdev_hop_complete(io, -EIO);
+		return;
+	}
+
+	struct nvme_command *command = likely(io->op == BDEV_READ || io->op == BDEV_WRITE)
+					       ? add_transfer(queue->connection, channel, io)
+					       : add_other(queue->connection, channel, io);
+
+	command->nsid = channel->nsid;
+	defer(&queue->kick);
+}
+
+void path_queue_issue(struct path_queue *queue, struct bdev_io *io)
+{
+	if (likely(queue->connection && !queue->waiting.first &&
+		   nvme_connection_has_room(queue->connection)))
+		issue(queue, io);
+	else
+		bdev_io_list_append(&queue->waiting, io);
+}
+
+/* Telling the control thread. */
+
+static void report(struct path_queue *queue)
+{
+	if (!__atomic_exchange_n(&queue->is_reporting, true, __ATOMIC_SEQ_CST))
+		control_post(&queue->report);
+}
+
+static void hear_report_wait(struct message *message)
+{
+	struct path_queue *queue = container_of(message, struct path_queue, report);
+	struct nvme_host *host = queue->path->host;
+
+	(void)__atomic_exchange_n(&queue->is_reporting, false, __ATOMIC_SEQ_CST);
+	if (load_once(queue->fault))
+		nvme_host_fail(host, -ECONNRESET, "%s", load_once(queue->fault));
+	if (__atomic_exchange_n(&queue->has_path_error, false, __ATOMIC_RELAXED))
+		host->news |= NVME_HOST_NAMESPACES;
+	condition_broadcast(&queue->path->remote->changed);
+}
+
+/* Completions. */
+
+static COLD void retry_or_fail(struct path_queue *queue, struct bdev_io *io, uint16_t status)
+{
+	if (nvme_is_path_error(status) || (status & NVME_STATUS_CODE) == NVME_INVALID_NAMESPACE) {
+		route_avoid(remote_channel_of(io)->route, queue);
+		store_once(queue->has_path_error, true);
+		report(queue);
+		store_once(queue->retried, queue->retried + 1);
+		route_detour(io, status, &queue->log_limit);
+	} else if (request_may_retry(io, status, &queue->path->remote->options)) {
+		store_once(queue->retried, queue->retried + 1);
+		route_request(io);
+	} else {
+		request_fail(io, status, &queue->log_limit);
+	}
+}
+
+static void completed(void *queue, void *tag, uint16_t status, uint64_t value)
+{
+	(void)value;
+	if (likely(!status))
+		request_succeed(tag, remote_channel_of(tag)->writes);
+	else
+		retry_or_fail(queue, tag, status);
+}
+
+static unsigned poll_queue(struct poller *poller)
+{
+	struct path_queue *queue = container_of(poller, struct path_queue, poller);
+	struct nvme_connection *connection = queue->connection;
+	bool has_received = nvme_connection_receive(connection, completed, queue);
+
+	while (unlikely(queue->waiting.first) && nvme_connection_has_room(connection))
+		issue(queue, bdev_io_list_take(&queue->waiting));
+
+	bool has_moved = nvme_connection_send(connection) || has_received;
+
+	if (has_moved)
+		spin_found(&queue->spin);
+	if (unlikely(nvme_connection_fault(connection))) {
+		poller_stop(poller);
+		store_once(queue->fault, nvme_connection_fault(connection));
+		report(queue);
+	} else if (!nvme_connection_outstanding(connection)) {
+		poller_stop(poller);
+		store_once(queue->is_busy, false);
+	} else if (has_moved) {
+		spin_expect(&queue->spin);
+	} else if (spin_is_over(&queue->spin)) {
+		poller_stop(poller);
+	}
+	return has_moved;
+}
+
+static void kick(struct deferred *deferred)
+{
+	struct path_queue *queue = container_of(deferred, struct path_queue, kick);
+
+	if (nvme_connection_send(queue->connection))
+		spin_expect(&queue->spin);
+	store_once(queue->is_busy, true);
+	poller_start(&queue->poller);
+}
+
+static void became_ready(struct watch *watch, uint32_t events)
+{
+	(void)events;
+	poller_start(&container_of(watch, struct path_queue, watch)->poller);
+}
+
+void path_queue_init(struct path_queue *queue, struct path *path, unsigned index)
+{
+	queue->kick.run = kick;
+	queue->poller.poll = poll_queue;
+	queue->watch.ready = became_ready;
+	queue->report.deliver_wait = hear_report_wait;
+	queue->path = path;
+	queue->index = index;
+}
+
+/* What the control thread asks of queues. */
+
+struct order {
+	struct path_queue *queue;
+	struct nvme_connection **connections;
+	struct bdev_io_list *interrupted;
+	unsigned age;
+};
+
+static void on_each_queue_wait(struct path *path, void (*run)(void *order), struct order *order)
+{
+	for (unsigned i = 0; i < path->remote->info.queue_count; i++) {
+		order->queue = &path->queues[i];
+		reactor_call_wait(reactor_at(i), run, order);
+	}
+}
+
+static void start(void *arg)
+{
+	const struct order *order = arg;
+	struct path_queue *queue = order->queue;
+
+	queue->connection = order->connections[queue->index];
+	store_once(queue->fault, NULL);
+	if (watch_start(&queue->watch, nvme_connection_fd(queue->connection),
+			EPOLLIN | EPOLLOUT | EPOLLET)) {
+		store_once(queue->fault, "there is no memory to watch a connection");
+		report(queue);
+	}
+}
+
+void path_queues_start_wait(struct path *path)
+{
+	on_each_queue_wait(path, start, &(struct order){.connections = path->host->queues});
+}
+
+static void stop(void *arg)
+{
+	struct path_queue *queue = ((struct order *)arg)->queue;
+
+	queue->connection = NULL;
+	defer_cancel(&queue->kick);
+	poller_stop(&queue->poller);
+	watch_stop(&queue->watch);
+	store_once(queue->is_busy, false);
+}
+
+/* A report is about the association that it was sent in, so none is left for the next. */
+void path_queues_stop_wait(struct path *path)
+{
+	on_each_queue_wait(path, stop, &(struct order){0});
+	for (unsigned i = 0; i < path->remote->info.queue_count; i++)
+		while (load_once(path->queues[i].is_reporting))
+			condition_wait(&path->remote->changed, WAIT_FOREVER);
+}
+
+static void empty(void *arg)
+{
+	const struct order *order = arg;
+	struct path_queue *queue = order->queue;
+	struct bdev_io *io;
+
+	while ((io = bdev_io_list_take(&order->interrupted[queue->index]))) {
+		store_once(queue->retried, queue->retried + 1);
+		route_detour(io, NVME_HOST_PATH_ERROR, &queue->log_limit);
+	}
+	while ((io = bdev_io_list_take(&queue->waiting)))
+		route_request(io);
+}
+
+void path_queues_empty_wait(struct path *path, struct bdev_io_list *interrupted)
+{
+	on_each_queue_wait(path, empty, &(struct order){.interrupted = interrupted});
+}
+
+bool path_queues_are_busy(const struct path *path)
+{
+	for (unsigned i = 0; i < path->remote->info.queue_count; i++)
+		if (load_once(path->queues[i].is_busy))
+			return true;
+	return false;
+}
+
+static void age(void *arg)
+{
+	struct order *order = arg;
+	unsigned its = nvme_connection_age(order->queue->connection);
+
+	order->age = MAX(order->age, its);
+}
+
+unsigned path_queues_age_wait(struct path *path)
+{
+	struct order order = {0};
+
+	for (unsigned i = 0; i < path->remote->info.queue_count; i++) {
+		order.queue = &path->queues[i];
+		if (load_once(order.queue->is_busy))
+			reactor_call_wait(reactor_at(i), age, &order);
+	}
+	return order.age;
+}

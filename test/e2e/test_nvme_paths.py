@@ -1,0 +1,297 @@
+"""Bdevs on NVMe/TCP whose paths, or whose target, fail."""
+
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from harness import raid
+from harness.blk import attach_blk
+from harness.disk import DiskError
+from harness.fabric import (
+    FOR_EVER,
+    NAME,
+    REMOTE,
+    Wire,
+    attach,
+    await_paths,
+    bdev_names,
+    io_paths,
+    path_states,
+)
+from harness.load import Load
+from harness.memory import KIB
+from harness.nvme_host import NQN
+from harness.nvme_tcp_host import listen, serve_tcp
+from harness.serving import create_bdev, image_path, iostat, serve_blk
+from harness.survival import STATE_FILE, TWO_REACTORS
+from harness.wait import wait_until
+
+KEEP_ALIVE_S = 1
+COMMAND_BYTES = 72
+OLD, NEW = b"o" * 512, b"n" * 512
+
+
+@pytest.fixture
+def target(start_daemon):
+    return start_daemon(*STATE_FILE)
+
+
+@pytest.fixture
+def host(target, start_daemon):
+    """Name it after `wires`, so that it stops while they still carry."""
+    daemon = start_daemon(*STATE_FILE, *TWO_REACTORS)
+    yield daemon
+    daemon.stop()
+
+
+@pytest.fixture
+def wires(target):
+    addresses = [serve_tcp(target, create_bdev(target, "uring")), listen(target)]
+    with ExitStack() as stack:
+        yield [stack.enter_context(Wire(address)) for address in addresses]
+
+
+def attach_all(host, wires, is_brisk=False, **params):
+    """Returns the socket of a controller on the bdev."""
+    if is_brisk:
+        host.rpc("bdev_nvme_set_options", keep_alive_timeout_ms=1000 * KEEP_ALIVE_S)
+    for wire in wires:
+        assert attach(host, wire.address, **params) == [REMOTE]
+    return serve_blk(host, REMOTE)
+
+
+def strand_a_write(disk, wire):
+    wire.freeze()
+    request = disk.submit_write(0, OLD)
+    wait_until(lambda: OLD in wire.held, "the write to be on the wire")
+    return request
+
+
+@pytest.mark.slow
+def test_one_path_is_cut_and_the_other_frozen_under_verified_writes(wires, host):
+    socket = attach_all(host, wires, is_brisk=True, **FOR_EVER)
+    host.rpc("bdev_nvme_set_multipath_policy", name=REMOTE, policy="active_active")
+    with attach_blk(socket, queue_count=2) as disk, Load(disk) as load:
+        for victim, harm in (wires[0], Wire.cut), (wires[1], Wire.freeze):
+            (other,) = set(wires) - {victim}
+            load.wait_for_progress()
+            before = other.opened, other.closed
+            harm(victim)
+            await_paths(host, "connected", [wire is other for wire in wires])
+            load.wait_for_progress()
+            victim.mend()
+            await_paths(host, "current", [True, True])
+            assert (other.opened, other.closed) == before
+        disk.flush()
+    assert " error: " not in host.log
+
+
+@pytest.mark.slow
+def test_an_old_copy_of_a_write_cannot_overtake_a_later_write(target, wires, host):
+    with attach_blk(attach_all(host, wires, is_brisk=True)) as disk:
+        stranded = strand_a_write(disk, wires[0])
+        cut_at = time.monotonic()
+        wires[0].cut()
+        disk.result(stranded)
+        later = disk.submit_write(0, NEW)
+        disk.write(512, NEW)
+        wires[0].mend()
+        disk.result(later)
+        assert time.monotonic() - cut_at >= 2 * KEEP_ALIVE_S
+        assert image_path(target).read_bytes()[:1024] == 2 * NEW
+
+
+@pytest.mark.slow
+def test_nor_can_one_that_a_killed_daemon_has_left(target, wires, host):
+    socket = attach_all(host, wires, is_brisk=True)
+    with attach_blk(socket) as disk:
+        strand_a_write(disk, wires[0])
+        host.kill()
+    killed_at = time.monotonic()
+    host.start()
+    wait_until(socket.exists, "the disk, by the path that is not frozen")
+    with attach_blk(socket) as disk:
+        later = disk.submit_write(0, NEW)
+        assert disk.read(512, 512) == bytes(512)
+        wires[0].mend()
+        disk.result(later)
+        assert time.monotonic() - killed_at >= 2 * KEEP_ALIVE_S
+        assert image_path(target).read_bytes()[:512] == NEW
+    host.restart()
+    assert host.log.count("may still have writes from before") == 1
+
+
+def test_requests_wait_for_a_target_that_restarts_and_its_cache_is_lost(target, wires, host):
+    with attach_blk(attach_all(host, wires, **FOR_EVER)) as disk:
+        disk.write(0, OLD)
+        target.kill()
+        await_paths(host, "connected", [False, False])
+        read = disk.submit_read(0, 512)
+        target.start()
+        host.rpc("bdev_nvme_reset_controller", name=NAME)
+        assert disk.result(read) == OLD
+        with pytest.raises(DiskError):
+            disk.flush()
+        disk.flush()
+    assert "may have lost 1 unflushed write" in host.log
+
+
+@pytest.mark.slow
+def test_a_path_that_has_died_unnoticed_hides_no_restart(target, wires, host):
+    with attach_blk(attach_all(host, wires, is_brisk=True, **FOR_EVER)) as disk:
+        disk.write(0, OLD)
+        cntlid = io_paths(host, "cntlid")[0]
+        wires[1].freeze()
+        target.kill()
+        target.start()
+        host.rpc("bdev_nvme_reset_controller", name=NAME, cntlid=cntlid)
+        with pytest.raises(DiskError):
+            disk.flush()
+        wires[1].mend()
+
+
+def test_a_reset_or_a_detached_path_loses_nothing(wires, host):
+    socket = attach_all(host, wires)
+    with attach_blk(socket, queue_count=2) as disk, Load(disk) as load:
+        load.wait_for_progress(20)
+        host.rpc("bdev_nvme_detach_controller", name=NAME, **wires[0].address)
+        load.wait_for_progress(20)
+        host.rpc("bdev_nvme_reset_controller", name=NAME)
+        load.wait_for_progress(20)
+        disk.flush()
+    host.restart()
+    assert io_paths(host, "transport") == [wires[1].address]
+    assert " error: " not in host.log
+
+
+def test_without_timeouts_requests_fail_at_once_and_the_bdev_stays(wires, host):
+    with attach_blk(attach_all(host, wires[:1])) as disk:
+        wires[0].cut()
+        with pytest.raises(DiskError):
+            disk.read(0, 512)
+        assert path_states(host) == ["failed"]
+        wires[0].mend()
+        host.rpc("bdev_nvme_reset_controller", name=NAME)
+        assert disk.read(0, 512) == bytes(512)
+
+
+@pytest.mark.slow
+def test_requests_fail_after_one_timeout_and_the_bdev_goes_after_the_other(wires, host):
+    timeouts = {"fast_io_fail_timeout_sec": 1, "ctrlr_loss_timeout_sec": 2}
+    with attach_blk(attach_all(host, wires[:1], reconnect_delay_sec=1, **timeouts)) as disk:
+        cut_at = time.monotonic()
+        wires[0].cut()
+        with pytest.raises(DiskError):
+            disk.read(0, 512)
+        assert time.monotonic() - cut_at >= 1
+        wait_until(lambda: not bdev_names(host), "the bdev to go")
+        assert time.monotonic() - cut_at >= 2
+        wires[0].mend()
+        wait_until(lambda: bdev_names(host), "the state file's call to succeed")
+
+
+def test_a_late_command_ends_its_path_and_goes_by_the_other(wires, host):
+    host.rpc("bdev_nvme_set_options", timeout_us=200_000, timeout_admin_us=60_000_000)
+    with attach_blk(attach_all(host, wires)) as disk:
+        wires[0].freeze()
+        assert disk.read(0, 512) == bytes(512)
+        wires[0].mend()
+    assert "a command has not completed within 400 ms" in host.log
+
+
+def test_a_detach_fails_the_requests_that_wait_for_a_frozen_target(wires, host):
+    with attach_blk(attach_all(host, wires[:1], **FOR_EVER)) as disk:
+        wires[0].cut()
+        await_paths(host, "connected", [False])
+        wires[0].mend()
+        wires[0].freeze()
+        request = disk.submit_read(0, 512)
+        host.rpc("bdev_nvme_detach_controller", name=NAME)
+        with pytest.raises(DiskError):
+            disk.result(request)
+
+
+def test_a_stop_does_not_wait_to_flush_what_is_lost(wires, host):
+    with attach_blk(attach_all(host, wires[:1], **FOR_EVER)) as disk:
+        disk.write(0, OLD)
+        wires[0].freeze()
+    wait_until(lambda: len(wires[0].held) >= COMMAND_BYTES, "the last flush")
+    wires[0].cut()
+    wait_until(lambda: "may have lost 1 unflushed write" in host.log, "word of the loss")
+
+
+def test_another_disk_in_the_same_place_gets_no_request(target, wires, host):
+    with attach_blk(attach_all(host, wires[:1], **FOR_EVER)) as disk:
+        wires[0].cut()
+        await_paths(host, "connected", [False])
+        request = disk.submit_write(0, NEW)
+        target.rpc("nvmf_subsystem_remove_ns", nqn=NQN, nsid=1)
+        namespace = {"bdev_name": create_bdev(target, name="other"), "nsid": 1}
+        target.rpc("nvmf_subsystem_add_ns", nqn=NQN, namespace=namespace)
+        wires[0].mend()
+        host.rpc("bdev_nvme_reset_controller", name=NAME)
+        with pytest.raises(DiskError):
+            disk.result(request)
+        wait_until(lambda: "has been replaced" in host.log and bdev_names(host), "the new bdev")
+        assert host.rpc("vhost_get_controllers")[0]["state"] == "disk_missing"
+        assert iostat(target, "other")["num_write_ops"] == 0
+
+
+def test_requests_follow_ana_states_and_the_preferred_path(target, host):
+    addresses = [serve_tcp(target, create_bdev(target), ana_reporting=True), listen(target)]
+
+    def set_states(*states):
+        for address, state in zip(addresses, states, strict=True):
+            params = {"nqn": NQN, "listen_address": address, "ana_state": state}
+            target.rpc("nvmf_subsystem_listener_set_ana_state", **params)
+
+    with Wire(addresses[0]) as first, Wire(addresses[1]) as second:
+        socket = attach_all(host, [first, second])
+        carried = []
+        first.alter = lambda data: carried.append((0, len(data))) or data
+        second.alter = lambda data: carried.append((1, len(data))) or data
+
+        def carrier(disk):
+            carried.clear()
+            disk.read(0, 64 * KIB)
+            return max((0, 1), key=lambda wire: sum(size for by, size in carried if by == wire))
+
+        with attach_blk(socket) as disk:
+            assert carrier(disk) == 0
+            cntlid = io_paths(host, "cntlid")[1]
+            host.rpc("bdev_nvme_set_preferred_path", name=REMOTE, cntlid=cntlid)
+            assert carrier(disk) == 1
+            set_states("optimized", "non_optimized")
+            await_paths(host, "current", [False, True])
+            assert carrier(disk) == 0
+            with Load(disk) as load:
+                load.wait_for_progress(20)
+                set_states("inaccessible", "inaccessible")
+                await_paths(host, "accessible", [False, False])
+                set_states("inaccessible", "non_optimized")
+                load.wait_for_progress(50)
+            assert carrier(disk) == 1
+        assert first.closed == second.closed == 0
+
+
+@pytest.mark.parametrize("loss", ["local disk", "remote disk", "remote daemon"])
+def test_a_mirror_with_a_remote_leg_survives(target, host, loss):
+    far = raid.open_leg(target, "far", faulty=True)
+    attach(host, serve_tcp(target, far))
+    raid.create_array(host, [raid.open_leg(host, "near", faulty=True), REMOTE], superblock=True)
+    raid.await_health(host, "ok")
+    with raid.guest(host) as disk:
+        with Load(disk) as load:
+            load.wait_for_progress(50)
+            if loss == "remote daemon":
+                target.kill()
+            else:
+                raid.inject(*((host, "EE_near") if loss == "local disk" else (target, far)), "all")
+            raid.await_health(host, "degraded")
+            load.wait_for_progress(50)
+        disk.flush()
+    survivor = raid.leg_data(*((target, "far") if loss == "local disk" else (host, "near")))
+    assert survivor[: load.size] == load.model
+    if loss == "remote disk":
+        raid.inject(target, far, "clear")
