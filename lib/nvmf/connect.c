@@ -30,9 +30,10 @@ struct attempt {
 	((attempt)->answer->result = (where), \
 	 refuse(attempt, NVME_CONNECT_INVALID_PARAMETERS, __VA_ARGS__))
 
+/* It may be empty, as the host's is that spdk_nvme_perf sends. */
 static bool is_name(const char field[NVME_NQN_SIZE])
 {
-	return *field && strnlen(field, NVME_NQN_SIZE) <= NVME_NQN_MAX;
+	return strnlen(field, NVME_NQN_SIZE) <= NVME_NQN_MAX;
 }
 
 static int check_command(struct attempt *attempt)
@@ -47,9 +48,9 @@ static int check_command(struct attempt *attempt)
 		return refuse(attempt, NVME_CONNECT_INCOMPATIBLE_FORMAT,
 			      "its Connect has an unknown format");
 	if (!is_name(connect->data.subnqn))
-		return refuse_field(attempt, IN_DATA(subnqn), "its Connect names no subsystem");
+		return refuse_field(attempt, IN_DATA(subnqn), "its Connect has too long a subsystem NQN");
 	if (!is_name(connect->data.hostnqn))
-		return refuse_field(attempt, IN_DATA(hostnqn), "its Connect names no host");
+		return refuse_field(attempt, IN_DATA(hostnqn), "its Connect has too long a host NQN");
 	if (id >= limits->queue_count)
 		return refuse_field(attempt, IN_COMMAND(cdw10, 2),
 				    "it asked for queue %u, of %u; see max_io_qpairs_per_ctrlr", id,

@@ -48,6 +48,7 @@ SPDK_EXPORTS = {
     "nvmf_tgt": ("nvme",),
     "spdk_tgt": ("blk", "scsi", "nvme"),
 }
+SPDK_LOADS = ("bdevperf", "spdk_nvme_perf")
 GUEST_SECONDS = 5
 
 
@@ -70,13 +71,13 @@ def _parser() -> argparse.ArgumentParser:
         help="check only shows that it all works; short (the default) is one round; long is five")
     add("--study", action="append", choices=[*STUDIES, *GROUPS],
         help="may be repeated; vhost is all of vhost-user guests "
-        "(default: all but nvme-driver, encryption and nbd)")
+        "(default: all but nvme-driver, encryption, nbd and nvme-tcp)")
     add("--rounds", type=_positive(int), help="instead of the setting's")
     add("--seconds", type=_positive(float), help="for each measurement, instead of the setting's")
     add("--build", type=Path, default=ROOT / os.environ.get("PENSTOCK_BUILD", "build"),
         help="Penstock's build folder")
     add("--spdk", action="append", default=[], type=Path, metavar="PROGRAM",
-        help="SPDK's vhost, nvmf_tgt, spdk_tgt or bdevperf; may be repeated")
+        help="SPDK's vhost, nvmf_tgt, spdk_tgt, bdevperf or spdk_nvme_perf; may be repeated")
     add("--no-qemu", action="store_true", help="leave QEMU's and the kernel's targets out")
     add("--cores", type=_positive(int), metavar="COUNT", help="use only this many of the cores")
     add("--erase-drive", action="append", default=[], metavar="DRIVE",
@@ -139,17 +140,20 @@ def _field(options: argparse.Namespace, bench: Bench) -> Field:
     penstock = RpcTarget("Penstock", bench.build / "bin/penstock", ("blk", "scsi", "nvme"))
     targets: list[Target] = [penstock]
     bdevperfs: dict[str, Path] = {}
+    nvme_perf = None
     taken: list[str] = []
     for program in options.spdk:
-        if not os.access(program, os.X_OK) or program.name not in (*SPDK_EXPORTS, "bdevperf"):
-            names = ", ".join(SPDK_EXPORTS)
-            raise BenchError(f"--spdk {program}: give the path of SPDK's {names} or bdevperf")
+        if not os.access(program, os.X_OK) or program.name not in (*SPDK_EXPORTS, *SPDK_LOADS):
+            names = ", ".join([*SPDK_EXPORTS, *SPDK_LOADS])
+            raise BenchError(f"--spdk {program}: give the path of SPDK's program, one of {names}")
         roles = SPDK_EXPORTS.get(program.name, (program.name,))
         earlier = max(map(taken.count, roles))
         suffix = f" #{earlier + 1}" if earlier else ""
         taken += roles
         if program.name == "bdevperf":
             bdevperfs[f"bdevperf{suffix}"] = program.resolve()
+        elif program.name == "spdk_nvme_perf":
+            nvme_perf = program.resolve()
         else:
             targets.append(RpcTarget(f"SPDK{suffix}", program.resolve(), roles, is_spdk=True))
     if not options.no_qemu:
@@ -157,7 +161,7 @@ def _field(options: argparse.Namespace, bench: Bench) -> Field:
             targets.append(StorageDaemon(daemon))
         if bench.guests:
             targets += [QemuIothread(), *[KernelScsi()] * KernelScsi.is_available()]
-    return Field(bench, targets, bdevperfs)
+    return Field(bench, targets, bdevperfs, nvme_perf)
 
 
 def _versions(field: Field) -> str:

@@ -98,6 +98,8 @@ class Sample:
     p999_us: float = 0
     p50_us: float = 0
     cpu_percent: float = 0  # of one core, which the target used
+    cpu_us: float = 0  # the target's, for each request
+    busy_us: float = 0  # the same, without its polls that found nothing
 
 
 Measure = Callable[[Load], Sample]

@@ -127,6 +127,7 @@ class Field:
     bench: Bench
     targets: list[Target]
     bdevperfs: dict[str, Path]
+    nvme_perf: Path | None = None
     measured: set[tuple[Layout, Load]] = field(default_factory=set)
 
     def race(self, grid: Grid, rows: dict[str, tuple[Layout, Load]]) -> None:

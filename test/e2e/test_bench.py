@@ -103,6 +103,7 @@ def test_a_peer_that_fails_is_named_and_the_rest_is_kept(tmp_path):
     ("flag", "words", "status"),
     [
         ("--spdk=/bin/true", "give the path of SPDK's", 1),
+        ("--study=nvme-tcp", "needs --spdk with the path of spdk_nvme_perf", 1),
         ("--erase-drive=nothing", "--erase-drive nothing: No such file", 1),
         ("--build=nothing", "run make", 1),
         ("--summary=nothing", "--summary nothing: there is no such page", 1),

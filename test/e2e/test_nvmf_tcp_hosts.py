@@ -87,7 +87,8 @@ def test_only_listed_hosts_get_in_or_discover(daemon):
         host.io.wait_for_end()
         daemon.rpc("nvmf_subsystem_allow_any_host", nqn=NQN, allow_any_host=True)
         assert discovered(asker) == [entry]
-    TcpHost(address).close()
+    TcpHost(address, NQN, "").close()
+    assert refusal(address, NQN, "h" * 256) == INVALID_PARAMETERS
     daemon.rpc("nvmf_subsystem_allow_any_host", nqn=DISCOVERY, allow_any_host=False)
     assert refusal(address, DISCOVERY) == INVALID_HOST
 
