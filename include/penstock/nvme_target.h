@@ -73,12 +73,13 @@ int nvmet_guard_namespaces(const struct nvmet_subsystem *subsystem, struct error
 void nvmet_subsystem_destroy_wait(struct nvmet_subsystem *subsystem);
 
 /*
- * Claims the bdev, and returns the NSID. An NSID, UUID, NGUID or ANA group of zero is chosen here.
- * The namespace grows, goes and returns with its disk, and hosts are told of each change.
- * `identity` is as in bdev_export_options.
+ * Claims the bdev, unless it is `shared`, and returns the NSID. An NSID, UUID, NGUID or ANA group
+ * of zero is chosen here. The namespace grows, goes and returns with its disk, and hosts are told
+ * of each change. `identity` is as in bdev_export_options.
  */
 int nvmet_namespace_add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name,
-			     json_t *identity, struct nvmet_namespace_ids ids, struct error *err);
+			     json_t *identity, struct nvmet_namespace_ids ids, bool shared,
+			     struct error *err);
 int nvmet_namespace_remove_wait(struct nvmet_subsystem *subsystem, uint32_t nsid,
 				struct error *err);
 

@@ -318,13 +318,14 @@ static int choose_nsid(const struct nvmet_subsystem *subsystem, uint32_t *nsid, 
 }
 
 static int add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name, json_t *identity,
-		    struct nvmet_namespace_ids ids, struct error *err)
+		    struct nvmet_namespace_ids ids, bool shared, struct error *err)
 {
 	struct nvmet_namespace *slot;
 
 	/* A script that makes a bdev again goes on to add it again, as SPDK needs. */
 	for_each_export(slot, subsystem)
 		if (!identity && (!ids.nsid || ids.nsid == slot->ids.nsid) &&
+		    slot->export->options.exclusive != shared &&
 		    bdev_export_takes_back(slot->export, bdev_name, NULL))
 			return (int)slot->ids.nsid;
 	if (choose_nsid(subsystem, &ids.nsid, err))
@@ -345,7 +346,7 @@ static int add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name, js
 		.config = subsystem->options.config,
 		.bdev_name = bdev_name,
 		.identity = identity,
-		.exclusive = true,
+		.exclusive = !shared,
 		.active = subsystem->writers,
 	};
 	struct nvmet_namespace_ids earlier = slot->ids;
@@ -360,11 +361,12 @@ static int add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name, js
 }
 
 int nvmet_namespace_add_wait(struct nvmet_subsystem *subsystem, const char *bdev_name,
-			     json_t *identity, struct nvmet_namespace_ids ids, struct error *err)
+			     json_t *identity, struct nvmet_namespace_ids ids, bool shared,
+			     struct error *err)
 {
 	ref_lock_wait(&subsystem->ref);
 
-	int rc = add_wait(subsystem, bdev_name, identity, ids, err);
+	int rc = add_wait(subsystem, bdev_name, identity, ids, shared, err);
 
 	unlock(&subsystem->ref);
 	return rc;

@@ -48,9 +48,11 @@ static int check_command(struct attempt *attempt)
 		return refuse(attempt, NVME_CONNECT_INCOMPATIBLE_FORMAT,
 			      "its Connect has an unknown format");
 	if (!is_name(connect->data.subnqn))
-		return refuse_field(attempt, IN_DATA(subnqn), "its Connect has too long a subsystem NQN");
+		return refuse_field(attempt, IN_DATA(subnqn),
+				    "its Connect has too long a subsystem NQN");
 	if (!is_name(connect->data.hostnqn))
-		return refuse_field(attempt, IN_DATA(hostnqn), "its Connect has too long a host NQN");
+		return refuse_field(attempt, IN_DATA(hostnqn),
+				    "its Connect has too long a host NQN");
 	if (id >= limits->queue_count)
 		return refuse_field(attempt, IN_COMMAND(cdw10, 2),
 				    "it asked for queue %u, of %u; see max_io_qpairs_per_ctrlr", id,

@@ -9,6 +9,7 @@ struct namespace_args {
 	const char *nqn;
 	json_t *namespace, *identity;
 	uint32_t nsid;
+	bool shared;
 };
 
 struct members {
@@ -85,7 +86,7 @@ static int add_wait(struct nvmf_subsystem *subsystem, const void *data, json_t *
 	uuid_copy(ids.uuid, members.uuid);
 
 	int nsid = nvmet_namespace_add_wait(subsystem->target, members.bdev_name, args->identity,
-					    ids, err);
+					    ids, args->shared, err);
 
 	if (nsid < 0)
 		return nsid;
@@ -93,14 +94,18 @@ static int add_wait(struct nvmf_subsystem *subsystem, const void *data, json_t *
 	return 0;
 }
 
-SUBSYSTEM_METHOD(nvmf_subsystem_add_ns, add_wait, struct namespace_args,
-		 RPC_GUARDED | RPC_SETS(subsystem_kind, "nqn", .part = "namespace",
-					.part_param = "namespace.nsid",
-					.disk_param = "namespace.bdev_name", .for_guest = true),
-		 "Claims a bdev as a namespace of a subsystem, and returns its NSID.",
-		 RPC_REQUIRED(namespace, "An object with `bdev_name`, and perhaps `nsid`, `uuid`, "
-					 "`nguid`, `eui64` and `anagrpid`"),
-		 BDEV_IDENTITY_PARAM);
+SUBSYSTEM_METHOD(
+	nvmf_subsystem_add_ns, add_wait, struct namespace_args,
+	RPC_GUARDED | RPC_SETS(subsystem_kind, "nqn", .part = "namespace",
+			       .part_param = "namespace.nsid", .disk_param = "namespace.bdev_name",
+			       .for_guest = true),
+	"Claims a bdev as a namespace of a subsystem, and returns its NSID.",
+	RPC_REQUIRED(namespace, "An object with `bdev_name`, and perhaps `nsid`, `uuid`, "
+				"`nguid`, `eui64` and `anagrpid`"),
+	RPC_OPTIONAL(
+		shared,
+		"Do not claim the bdev, so that a controller can wait on it for a guest that is migrating here"),
+	BDEV_IDENTITY_PARAM);
 
 static int remove_wait(struct nvmf_subsystem *subsystem, const void *data, json_t **result,
 		       struct error *err)

@@ -245,6 +245,15 @@ RPC_METHOD(
 	"Lists the NVMe subsystems, with their namespaces, listeners and hosts. The first is for discovery.",
 	RPC_OPTIONAL(nqn, "Only this subsystem"), TARGET_PARAM);
 
+static void save_namespace(const struct nvmet_subsystem *target,
+			   const struct nvmet_namespace *namespace, json_t *calls)
+{
+	bdev_export_save(namespace->export, calls, "nvmf_subsystem_add_ns",
+			 json_pack("{ss so so*}", "nqn", target->options.nqn, "namespace",
+				   nvmf_namespace_json(target, namespace), "shared",
+				   namespace->export->options.exclusive ? NULL : json_true()));
+}
+
 /* Listeners come last, so that no client meets a subsystem without its namespaces or hosts. */
 static void save(const struct config_object *object, json_t *calls)
 {
@@ -264,10 +273,7 @@ static void save(const struct config_object *object, json_t *calls)
 				      "psk", host->psk));
 	for (uint32_t i = 0; i < target->options.max_namespaces; i++)
 		if (target->namespaces[i].export)
-			bdev_export_save(
-				target->namespaces[i].export, calls, "nvmf_subsystem_add_ns",
-				json_pack("{ss so}", "nqn", target->options.nqn, "namespace",
-					  nvmf_namespace_json(target, &target->namespaces[i])));
+			save_namespace(target, &target->namespaces[i], calls);
 	list_for_each(listener, &subsystem->listeners, link)
 		listener->transport->save(listener, calls);
 }

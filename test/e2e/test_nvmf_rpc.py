@@ -14,7 +14,7 @@ from harness.nvme_host import (
     controllers,
     serve_nvme,
 )
-from harness.serving import BDEV, create_bdev
+from harness.serving import BDEV, create_bdev, serve_blk
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -83,3 +83,11 @@ def test_removal_drops_the_client_and_keeps_the_bdev(daemon, method):
     assert not path.exists()
     with Host(add_listener(daemon, "again") if address else serve_nvme(daemon, BDEV)) as host:
         assert host.start().read(0, 512) == b"k" * 512
+
+
+def test_a_shared_namespace_leaves_room_for_a_controller(daemon):
+    serve_nvme(daemon)
+    namespace = {"bdev_name": create_bdev(daemon)}
+    daemon.rpc("nvmf_subsystem_add_ns", nqn=NQN, namespace=namespace, shared=True)
+    restart_from_saved(daemon)
+    assert serve_blk(daemon, BDEV).exists()

@@ -65,7 +65,7 @@ void fuzz_setup_wait(void)
 	FUZZ_CHECK(!queue_group_init(&group, host.name, NULL, &err));
 	subsystem = nvmet_subsystem_create(&options, &err);
 	FUZZ_CHECK(nvmet_namespace_add_wait(subsystem, "m", NULL, (struct nvmet_namespace_ids){0},
-					    &err) == 1);
+					    false, &err) == 1);
 }
 
 static void write32(uint64_t offset, uint32_t value)

@@ -1,7 +1,7 @@
 /*
  * A host that strays from NVMe/TCP, before its Connect and after it, on an admin queue and an I/O
- * queue at once, and cuts its bytes anywhere. Besides the sanitizers' checks: every connection comes
- * to its end, and the subsystem that does not allow the host never has its disk touched.
+ * queue at once, and cuts its bytes anywhere. Besides the sanitizers' checks: every connection
+ * comes to its end, and the subsystem that does not allow the host never has its disk touched.
  */
 #include "support/fuzz.h"
 
@@ -75,8 +75,9 @@ static bool read_wait(struct connection *connection, uint64_t timeout_us)
 static void send_wait(struct connection *connection, const uint8_t *bytes, size_t length)
 {
 	for (size_t done = 0; done < length && connection->fd >= 0;) {
-		ssize_t count = send(connection->fd, bytes + done,
-				     MIN(MAX(connection->cut, length / 8), length - done), MSG_NOSIGNAL);
+		ssize_t count =
+			send(connection->fd, bytes + done,
+			     MIN(MAX(connection->cut, length / 8), length - done), MSG_NOSIGNAL);
 
 		done += MAX(count, 0);
 		if (count < 0)
@@ -91,7 +92,8 @@ static void send_wait(struct connection *connection, const uint8_t *bytes, size_
 static void send_pdu_wait(struct connection *connection, const void *fields, const void *data,
 			  size_t length)
 {
-	static _Alignas(uint64_t) uint8_t pdu[NVME_TCP_MAX_PREFIX + MOST_DATA + NVME_TCP_DIGEST_SIZE];
+	static _Alignas(uint64_t)
+		uint8_t pdu[NVME_TCP_MAX_PREFIX + MOST_DATA + NVME_TCP_DIGEST_SIZE];
 	const struct nvme_tcp_header *header = fields;
 	struct fuzz_input *input = connection->input;
 	unsigned digests = header->type == NVME_TCP_IC_REQUEST ? 0 : connection->digests;
@@ -105,7 +107,8 @@ static void send_pdu_wait(struct connection *connection, const void *fields, con
 	memcpy(pdu + end, data, length);
 	end += length;
 	if (length && digests & NVME_TCP_DATA_DIGEST) {
-		memcpy(pdu + end, &(uint32_t){nvme_tcp_digest(0, data, length)}, NVME_TCP_DIGEST_SIZE);
+		memcpy(pdu + end, &(uint32_t){nvme_tcp_digest(0, data, length)},
+		       NVME_TCP_DIGEST_SIZE);
 		end += NVME_TCP_DIGEST_SIZE;
 	}
 	pdu[late / 256 % end] ^= late;
@@ -119,9 +122,8 @@ static void send_command_wait(struct connection *connection, struct nvme_command
 
 	pdu.command.flags = NVME_FLAGS_SGL;
 	pdu.command.cid = connection->cid++;
-	pdu.command.sgl =
-		(struct nvme_sgl){.length = length,
-				  .type = is_in_capsule ? NVME_SGL_IN_CAPSULE : NVME_SGL_TRANSPORT};
+	pdu.command.sgl = (struct nvme_sgl){
+		.length = length, .type = is_in_capsule ? NVME_SGL_IN_CAPSULE : NVME_SGL_TRANSPORT};
 	send_pdu_wait(connection, &pdu, data, is_in_capsule ? length : 0);
 }
 

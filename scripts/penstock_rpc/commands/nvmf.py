@@ -145,6 +145,7 @@ COMMANDS = [
         flag("-i --no-auto-visible", UNSUPPORTED, param="namespace.no_auto_visible"),
         opt("-a --anagrpid", "its ANA group; by default its NSID", int, param="namespace.anagrpid"),
         flag("-N --hide-metadata", "ignored", param="namespace.hide_metadata"),
+        flag("--shared", "do not claim the bdev, for a guest that is migrating here"),
         force("even as a second writer"),
     ),
     Command(
