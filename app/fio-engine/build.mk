@@ -13,7 +13,7 @@ $(OBJ)/pic/%.o: %.c $(BUILD)/config.mk Makefile
 
 # fio has functions with the same names as some of ours, so only the engine's table is exported. Our
 # threads outlive fio's jobs, so its dlclose() must not unload their code.
-$(FIO_ENGINE): private LDFLAGS += -shared -fPIC -Wl,-z,nodelete,--version-script=$(filter %.map,$^)
+$(FIO_ENGINE): private LDFLAGS += -shared -fPIC -Wl,-z,nodelete,-z,lazy,--version-script=$(filter %.map,$^)
 $(FIO_ENGINE): $(FIO_OBJECTS) $(HERE)/exports.map $(SOURCE_LIST)
 	$(link)
 
