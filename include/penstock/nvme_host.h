@@ -101,6 +101,10 @@ struct nvme_host_namespace {
 int nvme_host_list_namespaces_wait(struct nvme_host *host, struct nvme_host_namespace **list,
 				   unsigned *count, struct error *refusal, struct error *err);
 
+/* In such an array; or NULL. */
+struct nvme_host_namespace *nvme_host_find_namespace(struct nvme_host_namespace *list,
+						     unsigned count, uint32_t nsid);
+
 /* Brings `ana_state` up to date in such an array. */
 int nvme_host_read_ana_wait(struct nvme_host *host, struct nvme_host_namespace *list,
 			    unsigned count, struct error *err);

@@ -133,6 +133,12 @@ static int compare_ids(const void *id, const void *entry)
 	return (wanted > its) - (wanted < its);
 }
 
+struct nvme_host_namespace *nvme_host_find_namespace(struct nvme_host_namespace *list,
+						     unsigned count, uint32_t nsid)
+{
+	return count ? bsearch(&nsid, list, count, sizeof(*list), compare_ids) : NULL;
+}
+
 void nvme_parse_ana_log(const void *log, size_t length, struct nvme_host_namespace *list,
 			unsigned count)
 {
@@ -146,13 +152,12 @@ void nvme_parse_ana_log(const void *log, size_t length, struct nvme_host_namespa
 
 		at += sizeof(*group);
 		for (uint32_t n = 0; n < group->nsid_count && range_fits(at, 4, length); n++) {
-			uint32_t id = group->nsids[n];
 			struct nvme_host_namespace *found =
-				bsearch(&id, list, count, sizeof(*list), compare_ids);
+				nvme_host_find_namespace(list, count, group->nsids[n]);
 
 			if (found)
 				found->ana_state = NVME_GET(NVME_ANA_STATE, group->state);
-			at += sizeof(id);
+			at += sizeof(group->nsids[n]);
 		}
 	}
 }

@@ -11,6 +11,7 @@
 #define BULK_DATA (16 * KiB)
 #define PEEK_SIZE 512 /* more than any header, with its padding */
 #define MAX_DIRECT_PARTS 64
+#define BULK_READS 4 /* in one turn */
 
 union header {
 	struct nvme_tcp_header common;
@@ -217,29 +218,26 @@ static void empty_inbox(const struct reader *reader)
 	connection->inbox_start = 0;
 }
 
-bool nvme_connection_receive(struct nvme_connection *connection, nvme_completed *completed,
-			     void *arg)
+/* Returns whether anything has happened. *is_bulk_left says that more long data may be waiting. */
+static bool receive_once(const struct reader *reader, bool *is_bulk_left)
 {
+	struct nvme_connection *connection = reader->connection;
 	bool is_direct =
 		connection->expects_bulk && !(connection->terms.digests & NVME_TCP_DATA_DIGEST);
+	size_t room = is_direct ? PEEK_SIZE : INBOX_SIZE - connection->inbox_end, direct = 0;
 	struct iovec parts[MAX_DIRECT_PARTS + 1];
-	size_t direct = 0;
 	unsigned count = 0;
 
-	if (unlikely(connection->fault))
-		return false;
 	if (is_direct && connection->filling)
 		count = slot_next_parts(connection->filling, connection->in.left, parts,
 					MAX_DIRECT_PARTS);
 	for (unsigned i = 0; i < count; i++)
 		direct += parts[i].iov_len;
-
-	size_t room = is_direct ? PEEK_SIZE : INBOX_SIZE - connection->inbox_end;
-
 	parts[count++] = (struct iovec){connection->inbox + connection->inbox_end, room};
 
 	ssize_t length = tls_readv(connection->tls, connection->fd, parts, count);
 
+	*is_bulk_left = is_direct && length == (ssize_t)(direct + room);
 	if (length < 0)
 		return connection_stopped(connection, parts, count);
 	if (!length) {
@@ -252,6 +250,18 @@ bool nvme_connection_receive(struct nvme_connection *connection, nvme_completed 
 		connection->in.left -= direct;
 	}
 	connection->inbox_end += length - direct;
-	empty_inbox(&(struct reader){connection, completed, arg});
+	empty_inbox(reader);
 	return true;
+}
+
+/* Several long PDUs in a row let the commands that follow them share a system call. */
+bool nvme_connection_receive(struct nvme_connection *connection, nvme_completed *completed,
+			     void *arg)
+{
+	bool has_happened = false, goes_on = true;
+
+	for (unsigned i = 0; i < BULK_READS && goes_on && !connection->fault; i++)
+		has_happened |=
+			receive_once(&(struct reader){connection, completed, arg}, &goes_on);
+	return has_happened;
 }

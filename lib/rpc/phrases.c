@@ -20,8 +20,8 @@ void rpc_error_mention(struct error *err, const char *phrase)
 
 void rpc_error_mention_code(struct error *err, int code)
 {
-	static const int known[] = {EPERM,  ENOENT, ENOMEM, EBUSY,    EEXIST,
-				    ENODEV, EINVAL, ENOSPC, ETIMEDOUT};
+	static const int known[] = {EPERM,  ENOENT, ENOMEM, EBUSY,     EEXIST,
+				    ENODEV, EINVAL, ENOSPC, ETIMEDOUT, ENOKEY};
 
 	for (size_t i = 0; i < ARRAY_SIZE(known); i++)
 		if (code == -known[i])

@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         help="check only shows that it all works; short (the default) is one round; long is five")
     add("--study", action="append", choices=[*STUDIES, *GROUPS],
         help="may be repeated; vhost is all of vhost-user guests "
-        "(default: all but nvme-driver, encryption, nbd and nvme-tcp)")
+        "(default: all but nvme-driver, nvme-initiator, encryption, nbd and nvme-tcp)")
     add("--rounds", type=_positive(int), help="instead of the setting's")
     add("--seconds", type=_positive(float), help="for each measurement, instead of the setting's")
     add("--build", type=Path, default=ROOT / os.environ.get("PENSTOCK_BUILD", "build"),

@@ -41,6 +41,17 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def run_nvme_perf(bench: Bench, perf: Path, port: int, load: Load, seconds: int) -> str:
+    cores = bench.load_cores(1)[:1]
+    where = f"trtype:TCP adrfam:IPv4 traddr:127.0.0.1 trsvcid:{port} subnqn:{NQN}"
+    command = [
+        perf, "-r", where, "-c", f"[{core_list(cores)}]", "-s", SPDK_MEMORY_MIB,
+        "-q", load.depth, "-o", load.size, "-t", seconds,
+        "-w", "randread" if load.read_percent else "randwrite",
+    ]  # fmt: skip
+    return output_of(command, cores, seconds)
+
+
 @dataclass(frozen=True)
 class _Counters:
     seconds: float
@@ -64,22 +75,12 @@ class _Served:
         requests = stats["num_read_ops"] + stats["num_write_ops"]
         return _Counters(time.monotonic(), requests, cpu_seconds(self.pid), busy)
 
-    def _run_client(self, load: Load, seconds: int) -> str:
-        cores = self.bench.load_cores(1)[:1]
-        where = f"trtype:TCP adrfam:IPv4 traddr:127.0.0.1 trsvcid:{self.port} subnqn:{NQN}"
-        command = [
-            self.perf, "-r", where, "-c", f"[{core_list(cores)}]", "-s", SPDK_MEMORY_MIB,
-            "-q", load.depth, "-o", load.size, "-t", seconds,
-            "-w", "randread" if load.read_percent else "randwrite",
-        ]  # fmt: skip
-        return output_of(command, cores, seconds)
-
     def measure(self, load: Load) -> Sample:
         """By the target's own counters, in the middle of the client's run."""
         setting, idle = self.bench.setting, self._counters().requests
         with ThreadPoolExecutor() as pool:
             seconds = math.ceil(setting.seconds + 2 * setting.warmup_seconds)
-            run = pool.submit(self._run_client, load, seconds)
+            run = pool.submit(run_nvme_perf, self.bench, self.perf, self.port, load, seconds)
             while not run.done() and self._counters().requests == idle:
                 time.sleep(POLL_S)
             time.sleep(setting.warmup_seconds)
@@ -100,6 +101,33 @@ class _Served:
         )
 
 
+@contextmanager
+def serve_null_bdev(bench: Bench, target: RpcTarget) -> Iterator[tuple[Client, int, int]]:
+    """On the first core. Gives the target's client, its process ID and its port."""
+    with tempfile.TemporaryDirectory(dir=bench.scratch) as name:
+        folder, port, cores = Path(name), free_port(), bench.cores[:1]
+        address = {"trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1"}
+        listener = {"nqn": NQN, "listen_address": {**address, "trsvcid": str(port)}}
+        config = write_config(
+            folder / "config.json",
+            bdev=[null_bdev("Null", bench.disk_mib)],
+            nvmf=[
+                ("nvmf_create_transport", {"trtype": "TCP"}),
+                ("nvmf_create_subsystem", {"nqn": NQN, "allow_any_host": True}),
+                ("nvmf_subsystem_add_ns", {"nqn": NQN, "namespace": {"bdev_name": "Null"}}),
+                ("nvmf_subsystem_add_listener", listener),
+            ],
+        )
+        command = [
+            target.program, "--disable-cpumask-locks", "-u", "-r", folder / "rpc",
+            "-m", f"[{core_list(cores)}]", "-c", config,
+            *(["-s", SPDK_MEMORY_MIB] * target.is_spdk),
+        ]  # fmt: skip
+        client = Client(str(folder / "rpc"), timeout_s=PATIENCE_S)
+        with client, server(command, cores, folder, lambda: answers(client)) as process:
+            yield client, process.pid, port
+
+
 @dataclass(frozen=True)
 class _Contender:
     bench: Bench
@@ -108,28 +136,8 @@ class _Contender:
 
     @contextmanager
     def turn(self) -> Iterator[Measure]:
-        with tempfile.TemporaryDirectory(dir=self.bench.scratch) as name:
-            folder, port, cores = Path(name), free_port(), self.bench.cores[:1]
-            address = {"trtype": "TCP", "adrfam": "IPv4", "traddr": "127.0.0.1"}
-            listener = {"nqn": NQN, "listen_address": {**address, "trsvcid": str(port)}}
-            config = write_config(
-                folder / "config.json",
-                bdev=[null_bdev("Null", self.bench.disk_mib)],
-                nvmf=[
-                    ("nvmf_create_transport", {"trtype": "TCP"}),
-                    ("nvmf_create_subsystem", {"nqn": NQN, "allow_any_host": True}),
-                    ("nvmf_subsystem_add_ns", {"nqn": NQN, "namespace": {"bdev_name": "Null"}}),
-                    ("nvmf_subsystem_add_listener", listener),
-                ],
-            )
-            command = [
-                self.target.program, "--disable-cpumask-locks", "-u", "-r", folder / "rpc",
-                "-m", f"[{core_list(cores)}]", "-c", config,
-                *(["-s", SPDK_MEMORY_MIB] * self.target.is_spdk),
-            ]  # fmt: skip
-            client = Client(str(folder / "rpc"), timeout_s=PATIENCE_S)
-            with client, server(command, cores, folder, lambda: answers(client)) as process:
-                yield _Served(self.bench, self.perf, client, process.pid, port).measure
+        with serve_null_bdev(self.bench, self.target) as served:
+            yield _Served(self.bench, self.perf, *served).measure
 
     def close(self) -> None:
         """Nothing outlasts a turn."""

@@ -15,6 +15,7 @@ from .loads import Bdevperf, Fio, Perf
 from .model import MIB, Bench, Contender, Layout, Load, cores_text, is_pci_address
 from .moves import moves
 from .nbd import nbdcopy
+from .nvme_initiator import nvme_initiator
 from .nvme_tcp import nvme_tcp
 from .race import Entry, Field
 from .raid import raid1
@@ -221,7 +222,12 @@ STUDIES: dict[str, tuple[str, Callable[[Field, Section], None]]] = {
     "encryption": ("Encryption", encryption),
     "nbd": ("NBD", nbdcopy),
     "nvme-tcp": ("The NVMe/TCP target", nvme_tcp),
+    "nvme-initiator": ("The NVMe/TCP initiator", nvme_initiator),
 }
 # Those that are left out boot a guest, or need other programs.
-USUAL = [name for name in STUDIES if name not in ("nvme-driver", "encryption", "nbd", "nvme-tcp")]
+USUAL = [
+    name
+    for name in STUDIES
+    if name not in ("nvme-driver", "encryption", "nbd", "nvme-tcp", "nvme-initiator")
+]
 GROUPS = {"vhost": [name for name in USUAL if name not in ("nvme", "in-process", "file", "moves")]}

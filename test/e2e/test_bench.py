@@ -153,3 +153,9 @@ def test_plots_are_to_scale():
         )
         low, middle, high = [float(dot.get("cy")) for dot in svg.iter(f"{SVG}circle")][-3:]
         assert (middle - high) / (low - middle) == pytest.approx(step_ratio, rel=0.01)
+
+
+@pytest.mark.slow
+def test_the_nvme_initiator_is_measured_busy_and_idle(tmp_path):
+    bench(tmp_path, "--study=nvme-initiator")
+    assert "idle paths" in (tmp_path / "page.md").read_text()

@@ -5,19 +5,9 @@
 #include <inttypes.h>
 #include <penstock/rpc.h>
 
-static int compare_ids(const void *id, const void *entry)
-{
-	uint32_t wanted = *(const uint32_t *)id;
-	uint32_t its = ((const struct nvme_host_namespace *)entry)->ns.id;
-
-	return (wanted > its) - (wanted < its);
-}
-
 const struct nvme_host_namespace *path_find_namespace(const struct path *path, uint32_t nsid)
 {
-	return path->namespace_count ? bsearch(&nsid, path->namespaces, path->namespace_count,
-					       sizeof(*path->namespaces), compare_ids)
-				     : NULL;
+	return nvme_host_find_namespace(path->namespaces, path->namespace_count, nsid);
 }
 
 static void match(const struct path *path, struct remote_disk *disk)
@@ -262,9 +252,10 @@ static int add_wait(const struct path *first, const struct nvme_namespace *ns, s
 		rc = bdev_register_wait(bdev, err);
 	}
 	if (rc) {
-		AUTO_FREE char *name = bdev->name;
+		char *name = bdev->name;
 
 		destroy_wait(bdev);
+		free(name);
 	}
 	return rc;
 }

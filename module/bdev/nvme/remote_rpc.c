@@ -185,7 +185,7 @@ static int check_further_path(const struct remote *remote, const struct attach_a
 
 	if (args->multipath == MULTIPATH_OFF || args->other_paths || settings->discovery)
 		return error_set(err, -EALREADY,
-				 "an NVMe controller has that name already, and %s; choose another",
+				 "a controller of that name already exists, and %s; choose another",
 				 settings->discovery ? "a discovery service chooses its paths"
 						     : "this call adds no path to one");
 	if (strcmp(args->subnqn, settings->subnqn) != 0)
