@@ -29,6 +29,12 @@ struct poller {
 void poller_start(struct poller *poller);
 void poller_stop(struct poller *poller);
 
+/* Whether it is started, and its reactor polls nothing else. */
+static inline bool poller_is_alone(const struct poller *poller)
+{
+	return list_is_linked(&poller->link) && poller->link.next == poller->link.prev;
+}
+
 /* Work that is done once for a whole batch, when the current poller or callback has returned. */
 struct deferred {
 	void (*run)(struct deferred *deferred);

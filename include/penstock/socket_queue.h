@@ -3,8 +3,8 @@
  *
  * The peer may stop at any byte, so nothing that waits for the peer is in the gate. A request that
  * is half received, and an answer that is half sent, are plain state that a pause leaves as it is.
- * Each poll moves a bounded number of bytes, and makes no system call until epoll has reported that
- * one would succeed.
+ * Each poll moves a bounded number of bytes. Unless its reactor polls nothing else, it makes no
+ * system call until epoll has reported that one would succeed.
  */
 #pragma once
 

@@ -68,7 +68,7 @@ static int check_command(struct attempt *attempt)
 }
 
 /* A key to any subsystem proves its host's name to discovery too. */
-static int check_host(struct attempt *attempt)
+static int check_key(struct attempt *attempt)
 {
 	const struct nvmf_connect *connect = attempt->connect;
 	const struct nvmf_subsystem *subsystem = attempt->subsystem;
@@ -128,10 +128,6 @@ static int connect_admin(struct attempt *attempt, struct nvmf_association **unwa
 	struct nvmf_subsystem *subsystem = attempt->subsystem;
 	struct nvmf_pair *pair = attempt->pair;
 
-	if (!nvmf_allows_host(subsystem, connect->data.hostnqn))
-		return refuse(attempt, NVME_CONNECT_INVALID_HOST,
-			      "subsystem %s does not allow host %s; see nvmf_subsystem_add_host",
-			      connect->data.subnqn, connect->data.hostnqn);
 	if (connect->data.cntlid != NVME_CONTROLLER_ID_DYNAMIC)
 		return refuse_field(attempt, IN_DATA(cntlid),
 				    "it asked for a particular controller, and all are dynamic");
@@ -190,12 +186,6 @@ static int connect_io(struct attempt *attempt)
 {
 	struct nvmf_association *association = find_association(attempt);
 	struct nvmf_pair *pair = attempt->pair;
-
-	if (!association || attempt->subsystem == nvmf_discovery)
-		return refuse_field(attempt, IN_DATA(cntlid),
-				    "host %s has no I/O controller %u on this listener",
-				    attempt->connect->data.hostnqn, attempt->connect->data.cntlid);
-
 	struct nvmet_controller *controller = &association->controller;
 	const struct nvmet_namespace *first = nvmet_namespace_after(controller->subsystem, 0);
 
@@ -223,6 +213,25 @@ static int no_subsystem(struct attempt *attempt)
 			    attempt->connect->data.subnqn);
 }
 
+static int check_access(struct attempt *attempt)
+{
+	const struct nvmf_connect *connect = attempt->connect;
+	const struct nvmf_subsystem *subsystem = attempt->subsystem;
+
+	if (subsystem->ref.going ||
+	    (subsystem != nvmf_discovery && !nvmf_listener_on(subsystem, connect->port)))
+		return no_subsystem(attempt);
+	if (!attempt->pair->id && !nvmf_allows_host(subsystem, connect->data.hostnqn))
+		return refuse(attempt, NVME_CONNECT_INVALID_HOST,
+			      "subsystem %s does not allow host %s; see nvmf_subsystem_add_host",
+			      connect->data.subnqn, connect->data.hostnqn);
+	if (attempt->pair->id && (subsystem == nvmf_discovery || !find_association(attempt)))
+		return refuse_field(attempt, IN_DATA(cntlid),
+				    "host %s has no I/O controller %u on this listener",
+				    connect->data.hostnqn, connect->data.cntlid);
+	return check_key(attempt);
+}
+
 /* Nothing waits between these checks and the pair's joining, so a removal misses no pair. */
 static int admit_wait(struct attempt *attempt)
 {
@@ -234,13 +243,9 @@ static int admit_wait(struct attempt *attempt)
 	while (attempt->pair->id && queue_id_is_taken(attempt) && env_ticks() < until_ticks)
 		condition_wait(&subsystem->changed, QUEUE_ID_PATIENCE_US);
 	ref_lock_wait(&subsystem->target->ref);
-	if (subsystem->ref.going ||
-	    (subsystem != nvmf_discovery && !nvmf_listener_on(subsystem, attempt->connect->port)))
-		rc = no_subsystem(attempt);
-	else
-		rc = check_host(attempt)
-			     ?: attempt->pair->id ? connect_io(attempt)
-						  : connect_admin(attempt, &unwanted);
+	rc = check_access(attempt);
+	if (!rc)
+		rc = attempt->pair->id ? connect_io(attempt) : connect_admin(attempt, &unwanted);
 	if (unwanted)
 		nvmf_association_end(unwanted);
 	ref_unlock(&subsystem->target->ref);
@@ -261,6 +266,9 @@ int nvmf_connect_wait(const struct nvmf_connect *connect, struct nvmf_pair *pair
 	answer->sq_head = pair->reports_head ? 1 : UINT16_MAX;
 	if (!(attempt.subsystem = nvmf_subsystem_get(connect->data.subnqn, NULL)))
 		return no_subsystem(&attempt);
+	/* Before the lock too, so that no stranger can wait for a slow disk. */
+	if (check_access(&attempt))
+		return err->code;
 	attempt.subsystem->connecting++;
 
 	int rc = admit_wait(&attempt);

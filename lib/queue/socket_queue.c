@@ -172,6 +172,8 @@ static unsigned poll_socket(struct queue *queue)
 	unsigned count = 0;
 
 	socket->has_progressed = false;
+	/* Asking epoll first would only add a system call to the request's time. */
+	socket->may_receive |= poller_is_alone(&queue->poller);
 	socket->receivable_bytes = SOCKET_QUEUE_TURN_BYTES;
 	if (!socket->is_finishing && !socket_queue_has_ended(socket))
 		count = socket->ops->receive(socket);

@@ -2,11 +2,12 @@
 
 import random
 import struct
+import time
 from contextlib import ExitStack
 
 import pytest
 
-from harness.host import CORES, mask
+from harness.host import CORES, cpu_seconds, mask, times_scheduled
 from harness.memory import KIB
 from harness.nvme_host import (
     DATASET,
@@ -233,3 +234,17 @@ def test_strangers_are_bounded_and_keep_nobody_out(daemon, address):
         askers[0].admin.wait_for_end()
         assert askers[1].status == 0
         assert host.io.read(0, 512) == bytes(512)
+
+
+def test_idle_connections_take_no_cpu(daemon, address):
+    with TcpHost(address).start() as host:
+        for io in [host.connect(number, 128) for number in range(2, 10)]:
+            io.socket.sendall(b"".join(io.capsule(READ, nsid=1, size=512) for _ in range(127)))
+            assert not any(io.wait().status for _ in range(127))
+
+        def sleeps():
+            before = times_scheduled(daemon), cpu_seconds(daemon)
+            time.sleep(0.1)
+            return (times_scheduled(daemon), cpu_seconds(daemon)) == before
+
+        wait_until(sleeps, "the daemon to sleep")
