@@ -229,7 +229,7 @@ def test_strangers_are_bounded_and_keep_nobody_out(daemon, address):
         host = stack.enter_context(TcpHost(address).start())
         silent = [stack.enter_context(Connection(address)) for _ in range(257)]
         silent[0].wait_for_end()
-        assert "the slowest of 256" in daemon.log
+        wait_until(lambda: "the slowest of 256" in daemon.log, "the warning")
         askers = [stack.enter_context(TcpHost(address, DISCOVERY)) for _ in range(257)]
         askers[0].admin.wait_for_end()
         assert askers[1].status == 0

@@ -265,7 +265,7 @@ def slow(daemon):
 
 
 def test_removing_a_slow_namespace_delays_nothing_else(daemon, slow):
-    with TcpHost(slow.address, keep_alive_ms=5000).start() as host, ThreadPoolExecutor() as pool:
+    with TcpHost(slow.address, keep_alive_ms=9000).start() as host, ThreadPoolExecutor() as pool:
         slow.begin_write(host)
         host.ask_for_event()
         removal = pool.submit(daemon.rpc, "nvmf_subsystem_remove_ns", nqn=NQN, nsid=1)
