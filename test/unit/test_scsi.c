@@ -57,6 +57,13 @@ static void ask_for_lba_status(void *lun)
 	scsi_submit(lun, &task);
 }
 
+static void take_turns_wait(void *ended)
+{
+	for (; !load_acquire(answered); fiber_yield_wait())
+		turns = extents;
+	completion_signal(ended);
+}
+
 TEST(other_fibers_run_between_the_extents_of_get_lba_status)
 {
 	static const struct bdev_ops ops = {
@@ -66,6 +73,7 @@ TEST(other_fibers_run_between_the_extents_of_get_lba_status)
 			    .size = EXTENTS * UINT64_C(512),
 			    .block_size = 512,
 			    .native_ops = BIT(BDEV_OP_COUNT) - 1};
+	struct completion ended = {0};
 	struct bdev_desc *desc;
 
 	CHECK_EQ(bdev_register_wait(&bdev, NULL), 0);
@@ -73,9 +81,11 @@ TEST(other_fibers_run_between_the_extents_of_get_lba_status)
 
 	struct scsi_lun *lun = scsi_lun_create(desc, "thin");
 
+	/* Not in this fiber, which may still wait for the reactor when the first extents are due.
+	 */
+	CHECK_EQ(fiber_spawn(take_turns_wait, &ended), 0);
 	reactor_call_wait(reactor_at(0), ask_for_lba_status, lun);
-	for (; !load_acquire(answered); fiber_yield_wait())
-		turns = extents;
+	completion_wait(&ended);
 	CHECK_EQ(extents, EXTENTS);
 	scsi_lun_destroy_wait(lun);
 	bdev_close_wait(desc);
