@@ -488,6 +488,47 @@ def test_superblocks_outrank_a_state_file_that_is_older(start_daemon):
     assert read_block(daemon) == NEW
 
 
+@pytest.mark.parametrize("left_at", ["start", "run time"])
+@pytest.mark.parametrize("state", ["of a", "of b", "old", "none"])
+def test_legs_that_two_copies_of_a_state_file_served_alone_are_both_kept(
+    start_daemon, left_at, state
+):
+    daemon = start_daemon(*STATE_FILE)
+    path = daemon.dir / "state.json"
+    create_mirror(daemon, faulty=True, superblock=True)
+    states = {"old": path.read_bytes()}
+    if left_at == "start":
+        daemon.kill()
+        hide(daemon, "b")
+        daemon.start()
+    else:
+        inject(daemon, "EE_b", "write")
+        write_block(daemon, OLD)
+        hide(daemon, "b")
+    write_block(daemon, OLD)
+    daemon.kill()
+    states["of a"] = path.read_bytes()
+    unhide(daemon, "b")
+    hide(daemon, "a")
+    path.write_bytes(states["old"])
+    daemon.start()
+    write_block(daemon, NEW)
+    daemon.kill()
+    states["of b"] = path.read_bytes()
+    unhide(daemon, "a")
+
+    if state == "none":
+        path.unlink()
+        reopen(daemon, "ab")
+    else:
+        path.write_bytes(states[state])
+        daemon.start()
+    told = "written without the other" if state == "none" else "may hold other data"
+    wait_until(lambda: told in daemon.log, "the other leg to be refused")
+    assert array_info(daemon)["num_base_bdevs_in_sync"] == 1
+    assert [leg_data(daemon, leg)[: len(OLD)] for leg in "ab"] == [OLD, NEW]
+
+
 @pytest.mark.parametrize("superblock", [False, True])
 def test_a_mirror_keeps_its_shape_without_the_leg_that_gave_it(start_daemon, superblock):
     def granularity():

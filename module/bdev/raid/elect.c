@@ -109,14 +109,37 @@ static bool is_candidate(const struct leg *leg)
 	       (!known || known & superblock_members(leg->super, MEMBER_IN_SYNC));
 }
 
-/* Two legs can each have gone on alone only if the operator has chosen one in between. */
+/* Whether `later` knows that a leg which `earlier` calls in sync got a newer record than that. */
+static bool descends_from(const struct superblock *later, const struct superblock *earlier)
+{
+	for_each_leg(slot, superblock_members(earlier, MEMBER_IN_SYNC))
+		if (later->members[slot].id == earlier->members[slot].id &&
+		    later->members[slot].sequence > earlier->sequence)
+			return true;
+	return false;
+}
+
+/* A disk whose slot has been given away is no member, whatever it has done since. */
+static bool was_replaced(const struct superblock *super, const struct superblock *record)
+{
+	return super->members[super->slot].id != record->members[super->slot].id;
+}
+
+/*
+ * Two legs can each have gone on alone if the operator has chosen one in between, or if an old copy
+ * of the state file has excused the other.
+ */
 bool superblocks_have_diverged(const struct superblock *one, const struct superblock *other)
 {
 	for_each_leg(slot, superblock_members(one, MEMBER_IN_SYNC) &
 				   superblock_members(other, MEMBER_IN_SYNC))
 		if (one->members[slot].id == other->members[slot].id)
 			return false;
-	return one->lineage != other->lineage;
+	if (one->lineage != other->lineage)
+		return true;
+	if (one->sequence < other->sequence && was_replaced(one, other))
+		return false;
+	return !descends_from(one, other) && !descends_from(other, one);
 }
 
 static int refuse_without_candidate(const struct array *array, struct error *err)
@@ -159,11 +182,11 @@ static int find_newest(const struct array *array, struct superblock *record, str
 	return 0;
 }
 
-/* A leg that the operator chose while it was away keeps its id, but has writes of its own. */
+/* A leg that was served while it was away keeps its id, but has writes of its own. */
 bool record_names(const struct superblock *record, const struct superblock *super, unsigned slot)
 {
 	return super->members[slot].id == record->members[slot].id &&
-	       super->lineage == record->lineage;
+	       super->lineage == record->lineage && !superblocks_have_diverged(super, record);
 }
 
 bool leg_is_member(const struct leg *leg, const struct superblock *record)
