@@ -1,5 +1,6 @@
 """Fixtures for every test that runs the daemon."""
 
+import signal
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -10,6 +11,9 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness.daemon import Daemon  # noqa: E402
+
+# A shell ignores SIGINT in a background job, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
