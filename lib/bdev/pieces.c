@@ -169,6 +169,21 @@ static int cut(const struct supply *supply, struct bdev_piece *piece)
 	return rc;
 }
 
+/* Field by field: for all of it a compiler uses a string instruction, which is slow to start. */
+static void clear(struct bdev_piece *piece, struct bdev_channel *channel, enum stage stage,
+		  struct bdev_io *parent)
+{
+	piece->channel = channel;
+	piece->parent = parent;
+	piece->buffer = NULL;
+	piece->scratch[0] = piece->scratch[1] = 0;
+	piece->prepared = piece->sent = NULL;
+	piece->iov = NULL;
+	piece->iov_count = piece->unreturned = piece->abandoned = 0;
+	piece->stage = stage;
+	piece->has_ended = piece->is_copied = false;
+}
+
 /* Returns false where no request waits in this stage, or no piece is free. */
 static bool start_one(struct bdev_pieces *pieces, enum stage stage)
 {
@@ -186,7 +201,7 @@ static bool start_one(struct bdev_pieces *pieces, enum stage stage)
 		finish_one(parent);
 		return true;
 	}
-	*piece = (struct bdev_piece){.channel = pieces->channel, .parent = parent, .stage = stage};
+	clear(piece, pieces->channel, stage, parent);
 
 	int rc = cut(supply, piece);
 
@@ -218,42 +233,46 @@ static void take_turn(struct deferred *turn)
 	}
 }
 
-static void begin(struct bdev_channel *channel, enum stage stage, struct bdev_io *io,
-		  struct progress progress)
+/* The caller fills in how the request is to be cut, which begins only in the channel's turn. */
+static struct progress *begin(struct bdev_channel *channel, enum stage stage, struct bdev_io *io)
 {
 	assert(!has_data(io->op) || io->iov_count <= BDEV_MAX_SEGMENTS);
-	progress.unfinished = 1;
-	*progress_of(io) = progress;
+	*progress_of(io) = (struct progress){.unfinished = 1};
 	io->status = 0;
 	bdev_io_list_append(&channel->pieces->supplies[stage].waiting, io);
 	defer(&channel->pieces->turn);
+	return progress_of(io);
 }
 
 void pieces_begin(struct bdev_channel *channel, enum stage stage, struct bdev_io *io,
 		  uint64_t boundary)
 {
-	begin(channel, stage, io,
-	      (struct progress){.boundary = boundary, .buffered = stage == STAGE_BOUNCE});
+	struct progress *progress = begin(channel, stage, io);
+
+	progress->boundary = boundary;
+	progress->buffered = stage == STAGE_BOUNCE;
 }
 
 void pieces_begin_measured(struct bdev_channel *channel, enum stage stage, struct bdev_io *io,
 			   bdev_measure *measure)
 {
-	begin(channel, stage, io, (struct progress){.measure = measure, .has_measure = true});
+	struct progress *progress = begin(channel, stage, io);
+
+	progress->measure = measure;
+	progress->has_measure = true;
 }
 
 void bdev_make_pieces(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary,
 		      enum bdev_piece_data data)
 {
 	ASSERT_ON_CHANNEL(channel);
-
-	bool buffered = data != BDEV_PIECE_IN_PLACE && has_data(io->op);
-
 	assert(channel->bdev->child_count && !(boundary & channel->block_mask));
-	begin(channel, STAGE_MODULE, io,
-	      (struct progress){.boundary = boundary,
-				.buffered = buffered,
-				.unfilled = data == BDEV_PIECE_UNFILLED});
+
+	struct progress *progress = begin(channel, STAGE_MODULE, io);
+
+	progress->boundary = boundary;
+	progress->buffered = data != BDEV_PIECE_IN_PLACE && has_data(io->op);
+	progress->unfilled = data == BDEV_PIECE_UNFILLED;
 }
 
 void bdev_make_pieces_at(struct bdev_channel *channel, struct bdev_io *io, bdev_measure *measure)
