@@ -18,6 +18,17 @@ unsigned stack_height(const struct bdev *bdev)
 	return height;
 }
 
+/* Its data is on its first base and on those that it writes, unlike a clone's image. */
+static enum bdev_retention retention_of_bases(const struct bdev *bdev)
+{
+	enum bdev_retention retention = bdev_base(bdev, 0)->bdev->retention;
+
+	for_each_base(base, bdev)
+		if (access_writes(base->options.access))
+			retention = MAX(retention, base->bdev->retention);
+	return retention;
+}
+
 /* Returns whether `bdev` stands on `changed`, however far above it. */
 static bool follow(struct bdev *bdev, const struct bdev *changed, bool stays_exclusive)
 {
@@ -34,8 +45,10 @@ static bool follow(struct bdev *bdev, const struct bdev *changed, bool stays_exc
 		if (base == bdev->ops->base(bdev, 0))
 			bdev->numa_node = base->bdev->numa_node;
 	}
-	if (is_above)
+	if (is_above) {
 		bdev->height = stack_height(bdev);
+		bdev->retention = retention_of_bases(bdev);
+	}
 	return is_above;
 }
 

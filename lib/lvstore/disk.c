@@ -351,6 +351,7 @@ static struct disk *new_disk(struct lvol *volume)
 		.exclusive = true,
 		.child_count = 1,
 		.numa_node = base->numa_node,
+		.retention = base->retention,
 	};
 	uuid_copy(disk->bdev.uuid, volume->state.uuid);
 	disk_identify_base(&disk->bdev, disk->bdev.secret);

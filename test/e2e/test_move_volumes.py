@@ -150,6 +150,16 @@ def test_a_disk_in_use_is_not_moved_to_where_it_would_be_lost(start_daemon):
     assert store_names(daemon) == ["pool"]
 
 
+def test_a_volume_is_memory_for_as_long_as_its_store_is(start_daemon):
+    daemon = start_daemon("--protect")
+    create_pool(daemon, create_bdev(daemon, "malloc", "memory", size=LONG), "pool")
+    daemon.rpc("bdev_lvol_create", lvs_name="pool", lvol_name="v", size_in_mib=8)
+    with pytest.raises(RpcError, match="would be lost when the daemon stops"):
+        begin(daemon, create_file(daemon, "source", 4 * MIB), "pool/v")
+    move(daemon, "memory", create_file(daemon, "lasting", LONG))
+    move(daemon, "source", "pool/v")
+
+
 def test_a_disk_that_a_guest_reads_is_not_overwritten(daemon):
     serve_blk(daemon, create_file(daemon, "theirs"), readonly=True)
     with pytest.raises(RpcError, match="theirs is served by controller"):
