@@ -29,6 +29,34 @@ variant() {
 
 build() { make --silent --jobs "$jobs" BUILD="$PENSTOCK_BUILD" V=1 "$@"; }
 
+# build_variant TARGET...: as `build`, and where build_variants_ahead leaves the stage.
+build_variant() {
+	build "$@"
+	[[ ${is_ahead-} != yes ]] || exit 0
+}
+
+# Does the chosen stages' build_variant with the time that a stage has to spare. What fails here
+# fails again in its own stage.
+build_variants_ahead() {
+	local file is_ahead=yes
+	renice -n 19 -p $BASHPID
+	for file in "${stages[@]}"; do
+		grep -q '^build_variant ' "$file" || continue
+		# shellcheck source=/dev/null
+		(source "$file") || true
+	done
+} > /dev/null 2>&1
+
+# in_parallel FUNCTION ARGUMENT...: calls it for each, a job to a core.
+in_parallel() {
+	local argument running=0
+	for argument in "${@:2}"; do
+		((running++ < jobs)) || wait -n
+		"$1" "$argument" &
+	done
+	wait
+}
+
 # Counts the tests in CUnit's summary. A program that fails without one counts as one failure.
 run_unit_program() {
 	local log=$scratch/$1.log status=0 passed failed
@@ -46,12 +74,9 @@ run_unit_program() {
 }
 
 run_unit_tests() {
-	local source running=0
-	for source in test/unit/test_*.c; do
-		((running++ < jobs)) || wait -n
-		run_unit_program "$(basename "$source" .c)" &
-	done
-	wait
+	local names
+	mapfile -t names < <(basename -s .c test/unit/test_*.c)
+	in_parallel run_unit_program "${names[@]}"
 }
 
 # run_pytest ARGUMENT...: a file's tests stay in one process, so that they can share a guest.
@@ -73,5 +98,6 @@ run_pytest() {
 	((status == 0 || failed > 0)) || record 0 1 "pytest $* ended with status $status"
 }
 
-# These spend most of their time waiting for a daemon, so there are two to a core.
-run_e2e_tests() { jobs=$((2 * jobs)) run_pytest test/e2e "$@"; }
+# These spend most of their time waiting for a daemon, so there are two to a core. They share
+# nothing, so a process that has finished takes over another's.
+run_e2e_tests() { jobs=$((2 * jobs)) run_pytest test/e2e --dist worksteal "$@"; }

@@ -2,4 +2,6 @@
 # shellcheck shell=bash
 
 build tests
+build_variants_ahead &
 run_e2e_tests
+wait

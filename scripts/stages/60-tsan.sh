@@ -3,5 +3,5 @@
 
 full_tier_only
 variant build-tsan --enable-tsan
-build all
-run_pytest test/e2e/test_{two_reactors,vhost_churn,state_file}.py
+build_variant all
+run_pytest test/e2e/test_{two_reactors,vhost_churn,state_file}.py --dist worksteal

@@ -18,12 +18,13 @@ run_fuzzer() {
 	grep '^Done [0-9]* runs' "$log"
 }
 
+check_fuzzer() { check "$1" run_fuzzer "$1"; }
+
 full_tier_only
 variant build-fuzz --enable-asan --enable-ubsan CC="$(command -v clang-14 || echo clang)" \
 	CFLAGS=-fsanitize=fuzzer-no-link
 export UBSAN_OPTIONS=print_stacktrace=1
-build fuzzers
-for source in test/fuzz/${PENSTOCK_FUZZ_TARGET:-*}.c; do
-	name=$(basename "$source" .c)
-	check "$name" run_fuzzer "$name"
-done
+build_variant fuzzers
+mapfile -t names < <(compgen -G "test/fuzz/${PENSTOCK_FUZZ_TARGET:-*}.c" | xargs basename -s .c)
+((${#names[@]})) || die "there is no fuzz target $PENSTOCK_FUZZ_TARGET"
+in_parallel check_fuzzer "${names[@]}"
