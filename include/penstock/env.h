@@ -38,7 +38,7 @@ uint64_t env_ticks_from_eal(void);
 /* The EAL's cycle counter. DPDK's compiler flags would keep a function in lib/env from inlining. */
 static inline uint64_t env_ticks(void)
 {
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(ENV_NO_INLINE_TICKS)
 	return __builtin_ia32_rdtsc();
 #else
 	return env_ticks_from_eal();

@@ -2,7 +2,6 @@
 #include "sim.h"
 
 #include <inttypes.h>
-#include <penstock/job.h>
 #include <stdio.h>
 
 #define CRASHES_PER_STORE 150
@@ -11,34 +10,6 @@ struct tally tally;
 
 static struct bdev *base;
 static struct error err;
-
-/* The clock must not decide anything; see build.mk. */
-
-void __wrap_fiber_share_wait(void);		 /* NOLINT: the linker's name */
-uint64_t __wrap_env_ticks_to_ns(uint64_t ticks); /* NOLINT */
-
-void __wrap_fiber_share_wait(void) /* NOLINT */
-{
-	if (random_one_in(16))
-		guests_pass_time_wait(random_below(8 << random_below(5)));
-}
-
-uint64_t __wrap_env_ticks_to_ns(uint64_t ticks) /* NOLINT */
-{
-	(void)ticks;
-	return 0;
-}
-
-void __wrap_job_sleep_wait(struct job *job, uint64_t us); /* NOLINT */
-void __real_job_sleep_wait(struct job *job, uint64_t us); /* NOLINT */
-
-void __wrap_job_sleep_wait(struct job *job, uint64_t us) /* NOLINT */
-{
-	if (us == WAIT_FOREVER || device_crashed())
-		__real_job_sleep_wait(job, WAIT_FOREVER);
-	else
-		guests_pass_time_wait(1 + random_below(400));
-}
 
 static enum crash random_crash(void)
 {
