@@ -109,20 +109,27 @@ static bool is_candidate(const struct leg *leg)
 	       (!known || known & superblock_members(leg->super, MEMBER_IN_SYNC));
 }
 
-/* Whether `later` knows that a leg which `earlier` calls in sync got a newer record than that. */
-static bool descends_from(const struct superblock *later, const struct superblock *earlier)
-{
-	for_each_leg(slot, superblock_members(earlier, MEMBER_IN_SYNC))
-		if (later->members[slot].id == earlier->members[slot].id &&
-		    later->members[slot].sequence > earlier->sequence)
-			return true;
-	return false;
-}
+enum descent { DESCENT_NONE, DESCENT_UNKNOWN, DESCENT_PROVED };
 
-/* A disk whose slot has been given away is no member, whatever it has done since. */
-static bool was_replaced(const struct superblock *super, const struct superblock *record)
+/*
+ * One record follows from another if a leg that this calls in sync still is, or is known to have got
+ * a newer record. What a leg had got is forgotten when its slot is given to another disk.
+ */
+static enum descent descent(const struct superblock *later, const struct superblock *earlier)
 {
-	return super->members[super->slot].id != record->members[super->slot].id;
+	enum descent found = DESCENT_NONE;
+
+	for_each_leg(slot, superblock_members(earlier, MEMBER_IN_SYNC)) {
+		const struct member *member = &later->members[slot];
+
+		if (member->id != earlier->members[slot].id)
+			found = later->sequence > earlier->sequence ? DESCENT_UNKNOWN : found;
+		else if (member->state == MEMBER_IN_SYNC)
+			return DESCENT_PROVED;
+		else if (member->sequence > earlier->sequence && later->lineage == earlier->lineage)
+			return DESCENT_PROVED;
+	}
+	return later->lineage == earlier->lineage ? found : DESCENT_NONE;
 }
 
 /*
@@ -131,15 +138,7 @@ static bool was_replaced(const struct superblock *super, const struct superblock
  */
 bool superblocks_have_diverged(const struct superblock *one, const struct superblock *other)
 {
-	for_each_leg(slot, superblock_members(one, MEMBER_IN_SYNC) &
-				   superblock_members(other, MEMBER_IN_SYNC))
-		if (one->members[slot].id == other->members[slot].id)
-			return false;
-	if (one->lineage != other->lineage)
-		return true;
-	if (one->sequence < other->sequence && was_replaced(one, other))
-		return false;
-	return !descends_from(one, other) && !descends_from(other, one);
+	return descent(one, other) == DESCENT_NONE && descent(other, one) == DESCENT_NONE;
 }
 
 static int refuse_without_candidate(const struct array *array, struct error *err)
@@ -186,7 +185,7 @@ static int find_newest(const struct array *array, struct superblock *record, str
 bool record_names(const struct superblock *record, const struct superblock *super, unsigned slot)
 {
 	return super->members[slot].id == record->members[slot].id &&
-	       super->lineage == record->lineage && !superblocks_have_diverged(super, record);
+	       super->lineage == record->lineage && descent(record, super) == DESCENT_PROVED;
 }
 
 bool leg_is_member(const struct leg *leg, const struct superblock *record)
