@@ -3,7 +3,7 @@
 
 #include <penstock/job.h>
 
-#define LOOKS_PER_STALL 200
+#define LOOKS_PER_STALL 25
 
 uint64_t __wrap_env_ticks_from_eal(void);	 /* NOLINT: the linker's name */
 uint64_t __wrap_env_ticks_from_us(uint64_t us);	 /* NOLINT */

@@ -36,6 +36,7 @@ static uint64_t write_number = FIRST_GUEST_WRITE_NUMBER;
  */
 static const struct lvstore *running_store;
 static uint64_t doubt_until;
+static uint32_t losses_seen;
 
 static void bring_back_unflushed(void)
 {
@@ -62,8 +63,13 @@ void guests_end_doubt(void)
 	doubt_until = model_tick();
 }
 
+/* The store cannot tell a failed write that was to be durable from a failed flush. */
 static void watch_for_repair(void)
 {
+	if (store_cache_losses(running_store) != losses_seen && device_had_trouble() &&
+	    doubt_until != NEVER)
+		guests_lose_cache();
+	losses_seen = store_cache_losses(running_store);
 	if (!store_has_new_losses(running_store) && !running_store->journal_is_lost)
 		guests_end_doubt();
 }
@@ -306,6 +312,7 @@ static unsigned submit_one(struct poller *poller)
 void guests_start(const struct lvstore *store)
 {
 	running_store = store;
+	losses_seen = store_cache_losses(store);
 	space_choose();
 	depth = random_between(1, MAX_DEPTH);
 	flush_one_in = 4 << random_below(6);
