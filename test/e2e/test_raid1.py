@@ -548,6 +548,12 @@ def test_a_mirror_keeps_its_shape_without_the_leg_that_gave_it(start_daemon, sup
 # Starting, with no record at all.
 
 
+def test_legs_are_flushed_before_they_are_found_alike(daemon):
+    """A rebuild that was killed may have left its copy in a leg's cache."""
+    create_mirror(daemon)
+    assert [iostat(daemon, leg)["num_flush_ops"] for leg in "ab"] == [1, 1]
+
+
 @pytest.mark.parametrize("source", ["script", "config"])
 def test_with_no_record_a_block_in_which_the_legs_differ_is_not_served(daemon, source):
     leave_a_stale(daemon)

@@ -112,8 +112,8 @@ static bool is_candidate(const struct leg *leg)
 enum descent { DESCENT_NONE, DESCENT_UNKNOWN, DESCENT_PROVED };
 
 /*
- * One record follows from another if a leg that this calls in sync still is, or is known to have got
- * a newer record. What a leg had got is forgotten when its slot is given to another disk.
+ * One record follows from another if a leg that this calls in sync still is, or is known to have
+ * got a newer record. What a leg had got is forgotten when its slot is given to another disk.
  */
 static enum descent descent(const struct superblock *later, const struct superblock *earlier)
 {

@@ -179,12 +179,15 @@ int record_rewrite_wait(struct raid1 *raid1)
 	return rc;
 }
 
-/* A superblock that has been read may be only in a cache, and its twin is to be overwritten. */
+/*
+ * What a killed daemon wrote may be only in a cache: a superblock whose twin is to be overwritten,
+ * or data by which the legs will be found alike.
+ */
 int record_begin_wait(struct raid1 *raid1)
 {
 	mutex_lock_wait(&raid1->record_lock);
 
-	int rc = raid1->disk.array->has_superblock ? record_flush_wait(raid1) : 0;
+	int rc = record_flush_wait(raid1);
 
 	mutex_unlock(&raid1->record_lock);
 	return rc ?: record_rewrite_wait(raid1);
