@@ -77,14 +77,14 @@ void nvme_host_destroy_wait(struct nvme_host *host);
  */
 uint64_t nvme_host_linger_us(const struct nvme_host *host);
 
+/* On the first I/O queue, which is idle and which no reactor has. Returns a status, or the failure. */
+int nvme_host_flush_wait(struct nvme_host *host, uint32_t nsid);
+
 /* These return -EREMOTEIO where the controller refuses a command. Any other error is the failure.
  */
 
 /* Returns 0 only if the controller has answered since the call. */
 int nvme_host_ping_wait(struct nvme_host *host);
-
-/* On the first I/O queue, which is idle and which no reactor has. */
-int nvme_host_flush_wait(struct nvme_host *host, uint32_t nsid, struct error *err);
 
 int nvme_host_read_log_wait(struct nvme_host *host, uint8_t log, void *data, size_t length,
 			    struct error *err);

@@ -211,10 +211,10 @@ int nvme_host_ping_wait(struct nvme_host *host)
 	return unless_refused(host_run_wait(host, &ping, NULL));
 }
 
-int nvme_host_flush_wait(struct nvme_host *host, uint32_t nsid, struct error *err)
+int nvme_host_flush_wait(struct nvme_host *host, uint32_t nsid)
 {
 	struct host_command flush = {"Flush", .command = {.opcode = NVME_IO_FLUSH, .nsid = nsid},
 				     .queue = host->queues[0]};
 
-	return host_run_wait(host, &flush, err);
+	return unless_refused(host_run_wait(host, &flush, NULL)) ?: flush.status;
 }

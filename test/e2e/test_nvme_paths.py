@@ -1,7 +1,9 @@
 """Bdevs on NVMe/TCP whose paths, or whose target, fail."""
 
+import itertools
+import struct
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import pytest
 
@@ -22,13 +24,14 @@ from harness.fabric import (
 from harness.load import Load
 from harness.memory import KIB
 from harness.nvme_host import NQN
-from harness.nvme_tcp_host import listen, serve_tcp
+from harness.nvme_tcp_host import RESPONSE, listen, serve_tcp
 from harness.serving import create_bdev, image_path, iostat, serve_blk
 from harness.survival import STATE_FILE, TWO_REACTORS
 from harness.wait import wait_until
 
 KEEP_ALIVE_S = 1
 COMMAND_BYTES = 72
+INTERNAL_ERROR, NOT_READY, WRITE_FAULT, DO_NOT_RETRY = 0x6, 0x82, 0x280, 0x4000
 OLD, NEW = b"o" * 512, b"n" * 512
 
 
@@ -295,3 +298,50 @@ def test_a_mirror_with_a_remote_leg_survives(target, host, loss):
     assert survivor[: load.size] == load.model
     if loss == "remote disk":
         raid.inject(target, far, "clear")
+
+
+def refuse_a_flush_once(wire, status):
+    """The next answer is the flush's. A target may say only once that it has dropped writes."""
+
+    def alter(data):
+        if data[0] != RESPONSE or next(answers):
+            return data
+        return data[:22] + struct.pack("<H", status << 1) + data[24:]
+
+    answers = itertools.count()
+    wire.alter = alter
+
+
+@pytest.mark.parametrize("status", [INTERNAL_ERROR, WRITE_FAULT | DO_NOT_RETRY], ids=hex)
+def test_a_flush_that_the_target_fails_once_fails_for_every_guest(wires, host, status):
+    attach(host, wires[0].address)
+    halves = host.rpc("bdev_split_create", base_bdev=REMOTE, split_count=2)
+    sockets = [serve_blk(host, half, half) for half in halves]
+    with attach_blk(sockets[0]) as first, attach_blk(sockets[1]) as second:
+        for disk in first, second:
+            disk.write(0, OLD)
+        refuse_a_flush_once(wires[0], status)
+        for disk in first, second:
+            with pytest.raises(DiskError):
+                disk.flush()
+            disk.flush()
+
+
+def test_so_does_one_that_it_fails_as_a_path_leaves(wires, host):
+    with attach_blk(attach_all(host, wires)) as disk:
+        disk.write(0, OLD)
+        refuse_a_flush_once(wires[0], INTERNAL_ERROR)
+        host.rpc("bdev_nvme_detach_controller", name=NAME, **wires[0].address)
+        with pytest.raises(DiskError):
+            disk.flush()
+        disk.flush()
+
+
+@pytest.mark.parametrize("status", [INTERNAL_ERROR, NOT_READY], ids=hex)
+def test_a_flush_is_sent_again_only_if_it_was_not_carried_out(wires, host, status):
+    """With no writes of ours, the failure may be about those of an earlier daemon."""
+    with attach_blk(attach_all(host, wires[:1])) as disk:
+        refuse_a_flush_once(wires[0], status)
+        with pytest.raises(DiskError) if status == INTERNAL_ERROR else nullcontext():
+            disk.flush()
+        disk.flush()

@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <penstock/bdev_guard.h>
+#include <penstock/nvme_fabrics.h>
 #include <penstock/rpc.h>
 #include <stdio.h>
 #include <string.h>
@@ -124,8 +125,27 @@ int disks_guard_removal(const struct list *disks, struct error *err)
 	return 0;
 }
 
+bool flush_has_failed(uint16_t status)
+{
+	switch (status & NVME_STATUS_CODE) {
+	case NVME_SUCCESS:
+	case NVME_ABORT_REQUESTED:
+	case NVME_ABORTED_SQ_DELETED:
+	case NVME_INVALID_NAMESPACE:
+	case NVME_COMMAND_INTERRUPTED:
+	case NVME_TRANSIENT_TRANSPORT_ERROR:
+	case NVME_NAMESPACE_NOT_READY:
+		return false;
+	default:
+		return !nvme_is_path_error(status);
+	}
+}
+
 bool request_may_retry(struct bdev_io *io, uint16_t status, const struct drive_options *options)
 {
+	if (io->op == BDEV_FLUSH && flush_has_failed(status))
+		return false;
+
 	int32_t retries = options->bdev_retry_count;
 	/* An abort is our own doing, whatever the drive advises. */
 	bool hopeless =

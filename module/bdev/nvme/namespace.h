@@ -49,6 +49,12 @@ json_t *namespace_describe(const struct nvme_namespace *ns, const struct nvme_in
 
 int disks_guard_removal(const struct list *disks, struct error *err); /* see guard.h */
 
+/*
+ * Whether a flush with this status was carried out, and failed. A controller may drop the writes
+ * and say so only once, so a second try proves nothing.
+ */
+bool flush_has_failed(uint16_t status);
+
 /* On the reactor that has sent a command which has failed: the first counts the failure. */
 bool request_may_retry(struct bdev_io *io, uint16_t status, const struct drive_options *options);
 void request_fail(struct bdev_io *io, uint16_t status, struct log_limit *limit);

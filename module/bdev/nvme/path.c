@@ -145,7 +145,10 @@ static int join_wait(struct path *path, struct error *err)
 		return err->code;
 	if (outlast_dead_paths_wait(path))
 		return error_set(err, host->failure.code, "%s", host->failure.message);
+	/* A path that has just gone down has this lock until the gap has been seen. */
+	mutex_lock_wait(&path->remote->routes_lock);
 	path->state = PATH_CONNECTED;
+	mutex_unlock(&path->remote->routes_lock);
 	timer_stop(&path->loss_timer);
 	path_queues_start_wait(path);
 	path->state = PATH_UP;
@@ -232,9 +235,15 @@ static void flush_disks_wait(struct path *path)
 		uint64_t writes = disk_count_writes(&disk->disk);
 
 		id = disk->disk.ns.id;
-		if (!nvme_host_flush_wait(path->host, id, NULL) &&
-		    next_unflushed_disk(path, id - 1) == disk)
+
+		int status = nvme_host_flush_wait(path->host, id);
+
+		if (status < 0 || next_unflushed_disk(path, id - 1) != disk)
+			continue;
+		if (!status)
 			store_max(&disk->disk.flushed_writes, writes);
+		else if (flush_has_failed(status))
+			disk_note_failed_flush(disk);
 	}
 }
 

@@ -64,6 +64,7 @@ static void issue(struct path_queue *queue, struct bdev_io *io)
 					       : add_other(queue->connection, channel, io);
 
 	command->nsid = channel->nsid;
+	store_once(queue->is_busy, true);
 	defer(&queue->kick);
 }
 
@@ -92,19 +93,24 @@ static void hear_report_wait(struct message *message)
 	(void)__atomic_exchange_n(&queue->is_reporting, false, __ATOMIC_SEQ_CST);
 	if (load_once(queue->fault))
 		nvme_host_fail(host, -ECONNRESET, "%s", load_once(queue->fault));
-	if (__atomic_exchange_n(&queue->has_path_error, false, __ATOMIC_RELAXED))
+	if (__atomic_exchange_n(&queue->wants_route, false, __ATOMIC_RELAXED))
 		host->news |= NVME_HOST_NAMESPACES;
 	condition_broadcast(&queue->path->remote->changed);
 }
 
 /* Completions. */
 
+static void ask_for_route(struct path_queue *queue)
+{
+	store_once(queue->wants_route, true);
+	report(queue);
+}
+
 static COLD void retry_or_fail(struct path_queue *queue, struct bdev_io *io, uint16_t status)
 {
 	if (nvme_is_path_error(status) || (status & NVME_STATUS_CODE) == NVME_INVALID_NAMESPACE) {
 		route_avoid(remote_channel_of(io)->route, queue);
-		store_once(queue->has_path_error, true);
-		report(queue);
+		ask_for_route(queue);
 		store_once(queue->retried, queue->retried + 1);
 		route_detour(io, status, &queue->log_limit);
 	} else if (request_may_retry(io, status, &queue->path->remote->options)) {
@@ -115,13 +121,38 @@ static COLD void retry_or_fail(struct path_queue *queue, struct bdev_io *io, uin
 	}
 }
 
+/*
+ * The writes that a failed flush has dropped may be any user's. So until all have been told, which
+ * the next route follows, it and every other flush wait to be sent again. Returns whether it does.
+ */
+static __attribute__((noinline)) bool hold_flush(struct path_queue *queue, struct bdev_io *io,
+						 uint16_t status)
+{
+	struct remote_disk *disk = remote_disk_of(io->hop.channel->bdev);
+
+	if (flush_has_failed(status) && disk_unflushed_writes(&disk->disk)) {
+		disk_note_failed_flush(disk);
+		ask_for_route(queue);
+		if (io->hop.counts[FAILURES]++)
+			return false;
+	} else if (status || load_acquire(disk->told_flushes) == load_once(disk->failed_flushes)) {
+		return false;
+	}
+	bdev_io_list_append(&remote_channel_of(io)->route->waiting, io);
+	return true;
+}
+
 static void completed(void *queue, void *tag, uint16_t status, uint64_t value)
 {
+	struct bdev_io *io = tag;
+
 	(void)value;
+	if (unlikely(io->op == BDEV_FLUSH) && hold_flush(queue, io, status))
+		return;
 	if (likely(!status))
-		request_succeed(tag, remote_channel_of(tag)->writes);
+		request_succeed(io, remote_channel_of(io)->writes);
 	else
-		retry_or_fail(queue, tag, status);
+		retry_or_fail(queue, io, status);
 }
 
 static unsigned poll_queue(struct poller *poller)
@@ -158,7 +189,6 @@ static void kick(struct deferred *deferred)
 
 	if (nvme_connection_send(queue->connection))
 		spin_expect(&queue->spin);
-	store_once(queue->is_busy, true);
 	poller_start(&queue->poller);
 }
 

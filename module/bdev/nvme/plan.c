@@ -140,6 +140,17 @@ static void plan_doubts(struct plan *plan, uint64_t *review_ticks)
 	condition_broadcast(&disk->remote->changed);
 }
 
+static void tell_of_failed_flushes(struct remote_disk *disk)
+{
+	unsigned failures = load_once(disk->failed_flushes);
+
+	if (failures == disk->told_flushes)
+		return;
+	bdev_cache_lost(&disk->disk.bdev, disk_forget_writes(&disk->disk) ?: 1,
+			"its target has failed a flush");
+	store_release(disk->told_flushes, failures);
+}
+
 static void make_plan(struct plan *plan, struct remote_disk *disk, uint64_t *review_ticks)
 {
 	plan->disk = disk;
@@ -148,6 +159,7 @@ static void make_plan(struct plan *plan, struct remote_disk *disk, uint64_t *rev
 		disk->inaccessible_ticks = 0;
 	if (!plan->path_count)
 		plan->failure = failure_of(disk, review_ticks);
+	tell_of_failed_flushes(disk);
 	if (!is_connected(disk))
 		bdev_cache_lost(&disk->disk.bdev, disk_forget_writes(&disk->disk),
 				"its last path has been lost, and the target may have restarted");

@@ -30,7 +30,7 @@ struct path_queue {
 	bool is_busy;
 	uint64_t retried;
 	const char *fault;
-	bool has_path_error, is_reporting;
+	bool wants_route, is_reporting;
 	struct message report;
 
 	/* Constant. */
@@ -72,6 +72,9 @@ struct remote_disk {
 	struct disk disk;
 	struct remote *remote;
 	struct route *routes;
+
+	/* Atomic. While they differ, a flush has failed that not every user has been told of. */
+	unsigned failed_flushes, told_flushes;
 
 	/* The control thread's. */
 	uint32_t served_by;	     /* BIT(path->slot) for each that had it when it last looked */
@@ -173,6 +176,12 @@ static inline struct remote_disk *remote_disk_of(const struct bdev *bdev)
 static inline const struct remote_channel *remote_channel_of(const struct bdev_io *io)
 {
 	return container_of(io->hop.channel, struct remote_channel, channel);
+}
+
+/* On any thread. The cache is lost with the next routes. */
+static inline void disk_note_failed_flush(struct remote_disk *disk)
+{
+	__atomic_add_fetch(&disk->failed_flushes, 1, __ATOMIC_SEQ_CST);
 }
 
 static inline uint64_t ticks_from_seconds(uint64_t seconds)
