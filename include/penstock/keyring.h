@@ -13,6 +13,9 @@
 /* For a method that names a key: `.needs = &keyring_kind, .needs_param = "psk"`. */
 extern const struct config_kind keyring_kind;
 
+/* Refuses, with -ENOKEY, what can be no key's name and may be a key. */
+int keyring_check_name(const char *name, struct error *err);
+
 /* The file's text without the white space around it, until the next wait; or NULL, and -ENOKEY. */
 const struct secret *keyring_find(const char *name, struct error *err);
 

@@ -48,18 +48,23 @@ static void free_if_unused(struct key *key)
 	free(key);
 }
 
+/* It is not quoted, since it may be the key itself, which SPDK once took in a name's place. */
+int keyring_check_name(const char *name, struct error *err)
+{
+	if (strchr(name, ':'))
+		return error_set(err, -ENOKEY,
+				 "the keyring has no such key; give the name that "
+				 "keyring_file_add_key gave it, not the key itself");
+	return 0;
+}
+
 const struct secret *keyring_find(const char *name, struct error *err)
 {
 	const struct key *key = find(name);
 
 	if (key && key->secret)
 		return key->secret;
-	/* The name is not quoted where it may be the key itself, which SPDK once took here. */
-	if (strchr(name, ':'))
-		error_set(err, -ENOKEY,
-			  "the keyring has no such key; give the name that keyring_file_add_key "
-			  "gave it, not the key itself");
-	else
+	if (!keyring_check_name(name, err))
 		error_set(err, -ENOKEY, "the keyring has no key '%s'; add it with %s", name,
 			  "keyring_file_add_key");
 	return NULL;
@@ -119,6 +124,10 @@ static int add_key_wait(const void *data, json_t **result, struct error *err)
 	(void)result;
 	if (!*args->name || strchr(args->name, ':'))
 		return error_set(err, -EINVAL, "a key's name cannot be empty or have a colon");
+	if (strstr(args->path, "NVMeTLSkey-1:") || strstr(args->path, "DHHC-1:"))
+		return error_set(err, -EINVAL,
+				 "key %s: put the key in a file, and give that file's path",
+				 args->name);
 	if (secret_read_file_wait(args->path, MAX_KEY_LENGTH, &secret, err))
 		return error_prefix(err, "key %s", args->name);
 	if (keyring_find(args->name, NULL)) {

@@ -263,7 +263,12 @@ def test_tls_admits_only_the_right_key_and_no_dump_has_it(target, start_daemon, 
 def test_bad_keys_are_explained_and_not_quoted(address, daemon):
     path = Path(write_key(daemon.dir / "key", bytes(32)))
     text = path.read_text().strip()
-    assert text not in refusal(attach, daemon, address, psk=text).message
+    other_path = {"traddr": "127.0.0.1", "trsvcid": address["trsvcid"], "hostaddr": "127.0.0.2"}
+    for params in {"psk": text}, {"other_paths": [{**other_path, "psk": text}]}:
+        assert "not the key itself" in refusal(attach, daemon, address, **params).message
+    for params in {"name": text, "path": str(path)}, {"name": "k", "path": text}:
+        assert text not in refusal(daemon.rpc, "keyring_file_add_key", **params).message
+    assert text not in daemon.log
     for name, content, words in [
         ("plain", b"sesame", "interchange format"),
         ("wide", text.encode("utf-16"), "UTF-16"),

@@ -70,6 +70,7 @@ static int decode_path_wait(const struct attach_args *args, struct path_settings
 		.reconnection = RECONNECTION_OF(args, defaults),
 	};
 	if (reconnection_check(settings->reconnection, err) ||
+	    (args->psk && keyring_check_name(args->psk, err)) ||
 	    nvme_ip_address_resolve_wait(args->adrfam, args->traddr, args->trsvcid ?: DEFAULT_PORT,
 					 &settings->address, err))
 		return err->code;

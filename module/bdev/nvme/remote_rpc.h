@@ -27,7 +27,7 @@ struct attach_args {
 		RPC_OPTIONAL(hostaddr, "TCP: the address to connect from"),                        \
 		RPC_OPTIONAL(hdgst, "TCP: protect headers with a checksum", RPC_DEFAULT(false)),   \
 		RPC_OPTIONAL(ddgst, "TCP: protect data with a checksum", RPC_DEFAULT(false)),      \
-		RPC_OPTIONAL(psk, "TCP: use TLS, with the key that has this name in the keyring"), \
+		RPC_OPTIONAL(psk, "TCP: use TLS, with the key that has this name in the keyring", RPC_SECRET), \
 		RECONNECTION_PARAMS
 
 struct remote;
