@@ -57,6 +57,7 @@ struct nvme_connection {
 	struct data_in_transit in;
 	bool ends_command;
 	bool expects_bulk; /* the last data was long, so the next had better not pass the inbox */
+	bool owes_ack;	   /* bytes have come since we last sent any */
 	size_t inbox_start, inbox_end;
 
 	struct slot slots[NVME_CONNECTION_MAX_DEPTH];

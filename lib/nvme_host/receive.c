@@ -6,6 +6,7 @@
  */
 #include "connection.h"
 
+#include <netinet/tcp.h>
 #include <penstock/iov.h>
 
 #define BULK_DATA (16 * KiB)
@@ -218,6 +219,17 @@ static void empty_inbox(const struct reader *reader)
 	connection->inbox_start = 0;
 }
 
+/*
+ * With TLS, SPDK's target has room to send one record, and then waits for TCP's acknowledgement.
+ * The kernel would hold that back for 40 ms, in the hope of sending it with a command.
+ */
+static void acknowledge(struct nvme_connection *connection)
+{
+	if (connection->tls && nvme_connection_outstanding(connection))
+		setsockopt(connection->fd, IPPROTO_TCP, TCP_QUICKACK, &(int){1}, sizeof(int));
+	connection->owes_ack = false;
+}
+
 /* Returns whether anything has happened. *is_bulk_left says that more long data may be waiting. */
 static bool receive_once(const struct reader *reader, bool *is_bulk_left)
 {
@@ -238,12 +250,18 @@ static bool receive_once(const struct reader *reader, bool *is_bulk_left)
 	ssize_t length = tls_readv(connection->tls, connection->fd, parts, count);
 
 	*is_bulk_left = is_direct && length == (ssize_t)(direct + room);
-	if (length < 0)
-		return connection_stopped(connection, parts, count);
+	if (length < 0) {
+		bool has_happened = connection_stopped(connection, parts, count);
+
+		if (connection->owes_ack)
+			acknowledge(connection);
+		return has_happened;
+	}
 	if (!length) {
 		refuse(connection, "the target closed the connection");
 		return true;
 	}
+	connection->owes_ack = true;
 	direct = MIN(direct, (size_t)length);
 	if (direct) {
 		connection->filling->offset += direct;

@@ -165,6 +165,7 @@ bool nvme_connection_send(struct nvme_connection *connection)
 
 	if (length < 0)
 		return connection_stopped(connection, parts, count);
+	connection->owes_ack = false;
 	use_up(connection, length);
 	return true;
 }
