@@ -57,6 +57,16 @@ static int decode(const struct secret *secret, struct configured_key *key, struc
 	return 0;
 }
 
+static unsigned hash_number(const struct configured_key *key)
+{
+	return key->length == 32 ? 1 : 2;
+}
+
+static char *hash_name(const struct configured_key *key)
+{
+	return hash_number(key) == 1 ? "SHA256" : "SHA384";
+}
+
 static bool run_kdf(const char *name, const OSSL_PARAM *params, uint8_t *out, size_t length)
 {
 	EVP_KDF *kdf = EVP_KDF_fetch(NULL, name, NULL);
@@ -74,7 +84,7 @@ static bool derive(struct configured_key *key, uint8_t *from, const char *label,
 {
 	int extract = EVP_KDF_HKDF_MODE_EXTRACT_ONLY, expand = EVP_KDF_HKDF_MODE_EXPAND_ONLY;
 	OSSL_PARAM hash = OSSL_PARAM_construct_utf8_string(
-		OSSL_KDF_PARAM_DIGEST, key->length == 32 ? "SHA256" : "SHA384", 0);
+		OSSL_KDF_PARAM_DIGEST, hash_name(key), 0);
 	const OSSL_PARAM extraction[] = {
 		hash,
 		OSSL_PARAM_int(OSSL_KDF_PARAM_MODE, &extract),
@@ -102,27 +112,65 @@ int nvme_tls_check_key(const struct secret *secret, struct error *err)
 	return key ? decode(secret, key, err) : error_set(err, -ENOMEM, "no memory for a key");
 }
 
-int nvme_tls_derive(const struct secret *secret, const char *hostnqn, const char *subnqn,
-		    struct tls_psk *psk, struct error *err)
+/* Version 1's context for the TLS key: the hash's number, and a digest of the retained key. */
+static bool describe_key(const struct configured_key *key, const char *hostnqn, const char *subnqn,
+			 char context[TLS_MAX_IDENTITY])
+{
+	AUTO_FREE char *names = string_printf("%s %s NVMe-over-Fabrics", hostnqn, subnqn);
+	uint8_t digest[sizeof(key->retained)];
+
+	return EVP_Q_mac(NULL, OSSL_MAC_NAME_HMAC, NULL, hash_name(key), NULL, key->retained,
+			 key->length, (const uint8_t *)names, strlen(names), digest, sizeof(digest),
+			 NULL) &&
+	       EVP_EncodeBlock((uint8_t *)context + sprintf(context, "0%u ", hash_number(key)),
+			       digest, (int)key->length);
+}
+
+static int cannot_derive(struct error *err)
+{
+	ERR_clear_error();
+	return error_set(err, -EIO, "OpenSSL cannot derive a TLS key; check its configuration");
+}
+
+int nvme_tls_derive_version(const struct secret *secret, unsigned version, const char *hostnqn,
+			    const char *subnqn, struct tls_psk *psk, struct error *err)
 {
 	AUTO_SECRET struct configured_key *key = secret_alloc(sizeof(*key));
 	int rc = key ? decode(secret, key, err) : error_set(err, -ENOMEM, "no memory for a key");
+	char context[TLS_MAX_IDENTITY];
 
 	if (!key || rc)
 		return rc;
-	psk->length = key->length;
-	/* The identity is a label's context, whose length has one byte. */
-	if (snprintf(psk->identity, sizeof(psk->identity), "NVMe0R0%d %s %s",
-		     key->length == 32 ? 1 : 2, hostnqn, subnqn) > UINT8_MAX)
+	memcpy(key->retained, key->bytes, key->length);
+	if ((key->hash && !derive(key, key->bytes, "HostNQN", hostnqn, key->retained)) ||
+	    (version && !describe_key(key, hostnqn, subnqn, context)))
+		return cannot_derive(err);
+
+	/* In version 0 the identity is a label's context, whose length has one byte. */
+	int most = version ? TLS_MAX_IDENTITY - 1 : UINT8_MAX;
+	int length = snprintf(psk->identity, sizeof(psk->identity), "NVMe%uR0%u %s %s%s", version,
+			      hash_number(key), hostnqn, subnqn, version ? strchr(context, ' ') : "");
+
+	if (length > most)
 		return error_set(err, -ENAMETOOLONG,
-				 "for TLS, the NQNs of host and subsystem can have 245 bytes "
-				 "together; choose shorter ones");
-	if ((!key->hash || derive(key, key->bytes, "HostNQN", hostnqn, key->retained)) &&
-	    derive(key, key->hash ? key->retained : key->bytes, "nvme-tls-psk", psk->identity,
-		   psk->key))
-		return 0;
-	ERR_clear_error();
-	return error_set(err, -EIO, "OpenSSL cannot derive a TLS key; check its configuration");
+				 "for TLS, the NQNs of host and subsystem can have %zu bytes "
+				 "together; choose shorter ones",
+				 strlen(hostnqn) + strlen(subnqn) - (length - most));
+	psk->length = key->length;
+	if (!derive(key, key->retained, "nvme-tls-psk", version ? context : psk->identity, psk->key))
+		return cannot_derive(err);
+	return 0;
+}
+
+static unsigned version_of(const char *identity)
+{
+	return !strncmp(identity, "NVMe1", strlen("NVMe1"));
+}
+
+int nvme_tls_derive(const struct secret *secret, const char *hostnqn, const char *subnqn,
+		    struct tls_psk *psk, struct error *err)
+{
+	return nvme_tls_derive_version(secret, version_of(psk->identity), hostnqn, subnqn, psk, err);
 }
 
 bool nvme_tls_parse_identity(const char *identity, char hostnqn[NVME_NQN_SIZE],
@@ -130,7 +178,7 @@ bool nvme_tls_parse_identity(const char *identity, char hostnqn[NVME_NQN_SIZE],
 {
 	int end = 0;
 
-	return sscanf(identity, "NVMe0R0%*1[12]%*1[ ]%223[^ ]%*1[ ]%223[^ ]%n", hostnqn, subnqn,
-		      &end) == 2 &&
-	       !identity[end];
+	return sscanf(identity, "NVMe%*1[01]R0%*1[12]%*1[ ]%223[^ ]%*1[ ]%223[^ ]%n", hostnqn,
+		      subnqn, &end) == 2 &&
+	       identity[end] == (version_of(identity) ? ' ' : '\0');
 }

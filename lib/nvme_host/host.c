@@ -217,11 +217,16 @@ static int connect_io_queues_wait(struct nvme_host *host, const struct tls_psk *
 	return rc;
 }
 
+/* `psk` is NULL, or has a key for each version of identity. OpenSSL offers only one at a time. */
 static int associate_wait(struct nvme_host *host, const struct tls_psk *psk, struct error *err)
 {
 	struct nvme_connection *admin = host_dial_wait(host, psk, ADMIN_DEPTH);
 	uint64_t cap = 0;
 
+	for (unsigned i = 1; i < NVME_TLS_VERSIONS && psk && host->failure.code == -EACCES; i++) {
+		host->failure.code = 0; /* nobody has seen it, since there has been no wait */
+		admin = host_dial_wait(host, ++psk, ADMIN_DEPTH);
+	}
 	if (!admin || host_drive(&host->admin, host, admin))
 		return host->failure.code;
 
@@ -235,13 +240,13 @@ static int associate_wait(struct nvme_host *host, const struct tls_psk *psk, str
 
 int nvme_host_connect_wait(struct nvme_host *host, const struct secret *key, struct error *err)
 {
-	AUTO_SECRET struct tls_psk *psk = key ? secret_alloc(sizeof(*psk)) : NULL;
+	AUTO_SECRET struct tls_psk *psk = key ? secret_alloc(NVME_TLS_VERSIONS * sizeof(*psk)) : NULL;
 	struct error why = {0};
 	int rc = 0;
 
-	if (key)
-		rc = psk ? nvme_tls_derive(key, host->options.hostnqn, host->options.subnqn, psk,
-					   &why)
+	for (unsigned i = 0; key && i < NVME_TLS_VERSIONS && !rc; i++)
+		rc = psk ? nvme_tls_derive_version(key, i, host->options.hostnqn,
+						   host->options.subnqn, &psk[i], &why)
 			 : error_set(&why, -ENOMEM, "there is no memory for a key");
 	rc = rc ?: associate_wait(host, psk, &why);
 	/* A target may hang up as it refuses, and the refusal says more. */

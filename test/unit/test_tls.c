@@ -1,7 +1,9 @@
 /* TLS with pre-shared keys, and the keys that NVMe derives for it. */
 #include "support/test.h"
 
+#include <penstock/nvme_host.h>
 #include <penstock/nvme_tls.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -17,7 +19,7 @@ static int derive(const char *text, const char *host, struct tls_psk *psk, struc
 {
 	AUTO_SECRET struct secret *key = secret_new(text, strlen(text));
 
-	return nvme_tls_derive(key, host, SUBSYSTEM, psk, err);
+	return nvme_tls_derive_version(key, 0, host, SUBSYSTEM, psk, err);
 }
 
 static struct side {
@@ -123,6 +125,75 @@ TEST(a_malformed_key_is_refused_and_not_quoted)
 	}
 }
 
+/* The answers are those of libnvme, for the first, and of Linux. */
+TEST(version_1_gives_the_known_answers)
+{
+	static const char *const cases[][4] = {
+		{"NVMeTLSkey-1:02:VRLbtnN9AQb2WXW3c9+wEf/DRLz0QuLdbYvEhwtdWwP/w0S89ELi3W2LxIcLXVsDn8kXZQ==:",
+		 "nqn.psk-test-host", "nqn.psk-test-subsys",
+		 "QhW2+Rp6RzHlNtCslyRxMnwJ11tKKhz8JCAQpQ+XUD8f9td1VeH5h53yz2wKJG1a"},
+		{"NVMeTLSkey-1:00:FzPFn6f0j8839fJvxP8CaK1PeOAw9POwv9HUfnuxRHre+Y7v:", "hostnqn",
+		 "subsysnqn", "OldoKuTfKddMuyCznAZojkWD7P4D9/AtzDzLimtOxqI="},
+	};
+	struct tls_psk psk;
+
+	for (unsigned i = 0; i < ARRAY_SIZE(cases); i++) {
+		const char *const *each = cases[i];
+		AUTO_SECRET struct secret *key = secret_new(each[0], strlen(each[0]));
+		AUTO_FREE char *identity =
+			string_printf("NVMe1R0%u %s %s %s", 2 - i, each[1], each[2], each[3]);
+
+		CHECK_EQ(nvme_tls_derive_version(key, 1, each[1], each[2], &psk, NULL), 0);
+		CHECK_TEXT(psk.identity, identity);
+	}
+	CHECK_BYTES(psk.key, "\x3c\x17\xda\x62\x84\x74\xa0\x4d", 8);
+}
+
+static bool find_only_version_1(struct tls_psk *psk, void *key)
+{
+	return psk->identity[strlen("NVMe")] == '1' &&
+	       !nvme_tls_derive(key, HOST, SUBSYSTEM, psk, NULL);
+}
+
+static void accept_twice_wait(void *key)
+{
+	for (unsigned i = 0; i < 2; i++) {
+		CHECK(fd_wait(server.fd, POLLIN, TEST_PATIENCE_US) > 0);
+
+		int fd = accept4(server.fd, NULL, NULL, SOCK_NONBLOCK);
+
+		CHECK_EQ(tls_accept_wait(fd, find_only_version_1, key, TEST_PATIENCE_US,
+					 &server.tls, NULL),
+			 i ? 0 : -EACCES);
+		tls_free(server.tls);
+		close(fd);
+	}
+}
+
+TEST(a_host_offers_version_1_where_version_0_is_refused)
+{
+	AUTO_SECRET struct secret *key = secret_new(KEY, strlen(KEY));
+	struct nvme_host_options options = {.subnqn = SUBSYSTEM, .hostnqn = HOST};
+	struct nvme_ip_address *address = &options.address;
+	struct condition changed = {0};
+	struct crew crew = {0};
+
+	signal(SIGPIPE, SIG_IGN);
+	CHECK_EQ(nvme_ip_address_parse(NULL, "127.0.0.1", NULL, address, NULL), 0);
+	server.fd = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
+	CHECK(!bind(server.fd, &address->any, address->length) && !listen(server.fd, 2) &&
+	      !getsockname(server.fd, &address->any, &address->length));
+	crew_add_wait(&crew, accept_twice_wait, key);
+
+	struct nvme_host *host = nvme_host_create(&options, &changed);
+
+	CHECK(nvme_host_connect_wait(host, key, &client.err));
+	CHECK_CONTAINS(client.err.message, "did not answer as an NVMe/TCP target");
+	crew_finish_wait(&crew);
+	nvme_host_destroy_wait(host);
+	close(server.fd);
+}
+
 TEST(an_identity_gives_its_two_names)
 {
 	char host[NVME_NQN_SIZE], subsystem[NVME_NQN_SIZE];
@@ -130,6 +201,9 @@ TEST(an_identity_gives_its_two_names)
 	CHECK(nvme_tls_parse_identity("NVMe0R02 " HOST " " SUBSYSTEM, host, subsystem));
 	CHECK_TEXT(host, HOST);
 	CHECK_TEXT(subsystem, SUBSYSTEM);
+	CHECK(nvme_tls_parse_identity("NVMe1R01 a b c=", host, subsystem));
+	CHECK_TEXT(subsystem, "b");
+	CHECK(!nvme_tls_parse_identity("NVMe1R01 a b", host, subsystem));
 	CHECK(!nvme_tls_parse_identity("NVMe0R01 " HOST, host, subsystem));
 	CHECK(!nvme_tls_parse_identity("NVMe0R01 a b c", host, subsystem));
 	CHECK(!nvme_tls_parse_identity("NVMe0G01 a b", host, subsystem));
