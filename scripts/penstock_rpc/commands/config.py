@@ -43,11 +43,12 @@ def _save_subsystem(client: Client, params: Params) -> None:
 
 
 def _guarded_methods() -> set[str]:
+    """But for one that erases a disk, which a start with -c refuses too."""
     return {
         command.method
         for command in commands.by_name().values()
         if any(argument.param == "force" for argument in command.arguments)
-    }
+    } - {"bdev_luks_format"}
 
 
 def _load(client: Client, params: Params) -> None:
