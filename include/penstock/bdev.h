@@ -21,8 +21,7 @@ enum bdev_op {
 	BDEV_READ,
 	BDEV_WRITE,
 	BDEV_FLUSH, /* makes every completed write durable; its offset and length are 0 */
-	BDEV_UNMAP, /* a hint: afterwards the range reads as zeros, as before, or, if encrypted, as
-		       noise */
+	BDEV_UNMAP, /* a hint: the range then reads as zeros, as before, or as a cipher's noise */
 	BDEV_WRITE_ZEROES,
 	BDEV_OP_COUNT
 };

@@ -3,7 +3,7 @@
  *
  * A declaration lasts until it is withdrawn. Its bdevs exist whenever its base does, so it may come
  * before the base and outlive it. While they exist, it claims the base; while they do not, it keeps
- * their names for them.
+ * their names for them. A kind that `keeps_base` claims it then too, and follows its moves.
  *
  * It goes by the base's own name, which for a volume is its UUID. Another disk of that name becomes
  * its base, as in SPDK, but its bdevs then have other identities, and no guest takes them for its
@@ -40,9 +40,10 @@ struct declared_bdev {
 struct bdev_declaration_ops {
 	const char *user;    /* of the base, as in bdev_open_options */
 	bool needs_contents; /* likewise */
+	/* What it waits for may be a key, and its data must be safe on the base meanwhile. */
+	bool keeps_base;
 
-	/* These run with the declaration locked. One that fails to build is offered its base again.
-	 */
+	/* These run with the declaration locked. A build that fails is tried again. */
 	int (*build_wait)(struct bdev_declaration *declaration, struct error *err);
 	void (*base_resized_wait)(struct bdev_declaration *declaration); /* may be NULL */
 	void (*dismantling_wait)(struct bdev_declaration *declaration);	 /* may be NULL */

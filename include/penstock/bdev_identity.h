@@ -54,6 +54,8 @@ void bdev_waiter_start(struct bdev_waiter *waiter);
 void bdev_waiter_requeue(struct bdev_waiter *waiter); /* behind the others of its rank */
 void bdev_waiter_stop(struct bdev_waiter *waiter);
 
+void bdev_waiter_tie(struct bdev_waiter *waiter, const struct bdev *bdev);
+
 /* Stops it, and ties it to this disk. */
 void bdev_waiter_served(struct bdev_waiter *waiter, const struct bdev *bdev);
 

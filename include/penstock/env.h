@@ -60,5 +60,8 @@ uint64_t env_ticks_to_ns(uint64_t ticks);
 void *env_map(size_t size, int node);
 void env_unmap(void *address, size_t size);
 
+/* Whether that much more memory can be taken, with no risk of being killed for it. It may block. */
+bool env_can_spare(size_t size);
+
 /* The standard CRC-32C. `seed` is 0, or the result for the bytes that came before. */
 uint32_t env_crc32c(uint32_t seed, const void *data, size_t length);

@@ -154,9 +154,15 @@ static void dismantle_wait(struct bdev_declaration *declaration)
 	declaration->base = NULL;
 }
 
+static bool is_built(const struct bdev_declaration *declaration)
+{
+	return declaration->base &&
+	       !(declaration->ops->keeps_base && list_is_empty(&declaration->bdevs));
+}
+
 static void follow_base(struct bdev_declaration *declaration)
 {
-	bdev_waiter_served(&declaration->waiter, bdev_of(declaration->base));
+	bdev_waiter_tie(&declaration->waiter, bdev_of(declaration->base));
 	config_changed(&declaration->config);
 }
 
@@ -234,16 +240,18 @@ static int build_wait(struct bdev_declaration *declaration, struct bdev *base, s
 		.cache_lost = base_lost_cache,
 		.arg = declaration,
 	};
-	int rc = bdev_open_wait(base, &options, &declaration->base, err);
+	int rc = declaration->base ? 0 : bdev_open_wait(base, &options, &declaration->base, err);
 
 	if (!rc)
 		rc = declaration->ops->build_wait(declaration, err);
 	if (!rc) {
 		bdev_skip_examine(bdev_of(declaration->base), false);
+		bdev_waiter_stop(&declaration->waiter);
 		follow_base(declaration);
 		return 0;
 	}
-	dismantle_wait(declaration);
+	if (!declaration->ops->keeps_base)
+		dismantle_wait(declaration);
 	return error_prefix(err, "bdev %s cannot have %s", declaration->waiter.name,
 			    declaration->ops->user);
 }
@@ -256,12 +264,15 @@ static void take_wait(struct bdev_waiter *waiter, struct bdev *base)
 	struct error err;
 
 	bdev_declaration_lock_wait(declaration);
-	if (!declaration->base && !declaration->ref.going &&
-	    (bdev_is_reserved(base)
+	if (!is_built(declaration) && !declaration->ref.going &&
+	    (!declaration->base && bdev_is_reserved(base)
 		     ? error_set(&err, -EPERM, "bdev %s cannot have %s: it is a controller's disk",
 				 base->name, declaration->ops->user)
 		     : build_wait(declaration, base, &err)))
 		bdev_waiter_blocked(waiter, &err);
+	/* One that it keeps may have come by an alias, which can change. */
+	if (declaration->base && strcmp(waiter->name, bdev_of(declaration->base)->name) != 0)
+		follow_base(declaration);
 	bdev_declaration_unlock(declaration);
 }
 
@@ -306,10 +317,12 @@ int bdev_declare_wait(struct bdev_declaration *declaration, const struct bdev_de
 		rc = build_wait(declaration, base, err);
 	else if (!rc)
 		bdev_waiter_start(&declaration->waiter);
-	if (rc)
+	if (rc) {
+		dismantle_wait(declaration);
 		retire(declaration);
-	else
+	} else {
 		config_add(&declaration->config, ops->kind, NULL);
+	}
 	bdev_declaration_unlock(declaration);
 	return rc;
 }
@@ -424,7 +437,7 @@ static const char *awaited_base(const char *name)
 	const struct bdev_declaration *declaration;
 
 	list_for_each(declaration, &declarations, link)
-		if (!declaration->base && makes_name(declaration, name))
+		if (!is_built(declaration) && makes_name(declaration, name))
 			return declaration->waiter.name;
 	return NULL;
 }

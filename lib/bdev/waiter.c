@@ -173,7 +173,7 @@ void bdev_waiter_stop(struct bdev_waiter *waiter)
 	clear_obstacle(waiter);
 }
 
-static void tie(struct bdev_waiter *waiter, const struct bdev *bdev)
+void bdev_waiter_tie(struct bdev_waiter *waiter, const struct bdev *bdev)
 {
 	free(waiter->name);
 	waiter->name = string_copy(bdev->name);
@@ -183,7 +183,7 @@ static void tie(struct bdev_waiter *waiter, const struct bdev *bdev)
 void bdev_waiter_served(struct bdev_waiter *waiter, const struct bdev *bdev)
 {
 	bdev_waiter_stop(waiter);
-	tie(waiter, bdev);
+	bdev_waiter_tie(waiter, bdev);
 	waiter->gone = false;
 }
 
@@ -236,7 +236,7 @@ void waiters_offer_wait(struct bdev *bdev)
 				continue;
 			/* So that it finds this disk again, if it is blocked. */
 			if (!goes_by_name(waiter))
-				tie(waiter, bdev);
+				bdev_waiter_tie(waiter, bdev);
 			move_to(&offers, waiter);
 		}
 	}
@@ -425,7 +425,7 @@ void waiters_retry_wait(void)
 			if (!namesake || bdev_waiter_find(waiter) ||
 			    !may_take_namesake(waiter, namesake))
 				continue;
-			tie(waiter, namesake);
+			bdev_waiter_tie(waiter, namesake);
 			offer_later(waiter);
 		}
 	}

@@ -110,6 +110,12 @@ static uint64_t available_size(void)
 	return room;
 }
 
+/* Page tables take a 512th. */
+bool env_can_spare(size_t size)
+{
+	return size + size / 512 + RESERVE_SIZE <= available_size();
+}
+
 /* The same for either kind of page, so that env_unmap() need not know which it was. */
 static size_t mapped_size(size_t size)
 {
@@ -154,8 +160,7 @@ static char *map_anonymous(size_t size, int flags)
 /* Ordinary pages, aligned so that the kernel can merge all of them. */
 static char *map_mergeable(size_t size)
 {
-	/* Page tables take a 512th. */
-	if (size + size / 512 + RESERVE_SIZE > available_size())
+	if (!env_can_spare(size))
 		return NULL;
 	if (size < HUGE_PAGE_SIZE)
 		return map_anonymous(size, 0);

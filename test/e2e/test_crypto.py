@@ -1,6 +1,7 @@
 """What is on the base of an encrypted bdev, and what the rest of the daemon makes of one."""
 
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -150,6 +151,28 @@ def test_the_bases_errors_reach_the_guest(daemon):
             with pytest.raises(DiskError):
                 request()
             request()
+
+
+@pytest.mark.parametrize("method", ["bdev_crypto_delete", "bdev_delay_delete"])
+def test_it_is_deleted_or_loses_its_base_with_writes_under_way(start_daemon, method):
+    """Each write is whole on the base, or has failed."""
+    daemon = start_daemon(*TWO_REACTORS)
+    base = delay(daemon, create_file(daemon, BDEV, MIB), 0, 0)
+    slow = {"delay_bdev_name": base, "latency_type": "avg_write", "latency_us": 100_000}
+    daemon.rpc("bdev_delay_update_latency", **slow)
+    size = 256 * KIB
+    with attach_blk(serve_blk(daemon, bdev := encrypt(daemon, base))) as disk:
+        writes = {at: disk.submit_write(at, DATA[at : at + size]) for at in range(0, MIB, size)}
+        wait_until(lambda: any(image_path(daemon).read_bytes()), "the first write")
+        daemon.rpc(method, name=bdev if method == "bdev_crypto_delete" else base)
+        daemon.rpc("accel_crypto_key_destroy", key_name=bdev)
+        stored, done = decrypted(image_path(daemon).read_bytes()), 0
+        for at, request in writes.items():
+            with suppress(DiskError):
+                disk.result(request)
+                assert stored[at : at + size] == DATA[at : at + size]
+                done += 1
+    assert done
 
 
 def test_zeros_are_ciphertext_and_a_hole_is_not_reported(daemon):

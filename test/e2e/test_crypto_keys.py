@@ -292,3 +292,32 @@ def test_a_daemon_with_a_key_leaves_no_core_dump(daemon):
     assert os.waitid(os.P_PID, daemon.pid, os.WEXITED | os.WNOWAIT).si_code == os.CLD_KILLED
     assert daemon.wait() == -signal.SIGABRT
     assert "no core dump" in daemon.log
+
+
+def test_no_bdev_is_made_with_a_key_that_its_file_no_longer_has(daemon):
+    """The next start could not read it. A file that is gone may come back, as a credential does."""
+    path = key_from_file(daemon)
+    params = {"base_bdev_name": create_bdev(daemon), "name": "c", "key_name": "k"}
+    secret_file(daemon, OTHER_KEY.hex().encode())
+    with pytest.raises(RpcError, match=f"{path} has another key"):
+        daemon.rpc("bdev_crypto_create", **params)
+    path.unlink()
+    daemon.rpc("bdev_crypto_create", **params)
+
+
+def test_a_saved_configuration_leaves_out_a_bdev_that_has_no_key(daemon):
+    encrypt(daemon, "absent", "c")
+    daemon.rpc("accel_crypto_key_destroy", key_name="c")
+    restart_from_saved(daemon)
+
+
+def test_a_bdev_that_waits_for_its_key_keeps_its_base(start_daemon):
+    """Nothing else could tell that the base holds data."""
+    daemon = start_daemon(*STATE_FILE)
+    path, _ = serve_with_key_file(daemon)
+    path.unlink()
+    daemon.restart()
+    with pytest.raises(RpcError, match="claimed by a crypto bdev"):
+        daemon.rpc("bdev_lvol_create_lvstore", bdev_name=BDEV, lvs_name="lvs", cluster_sz=65536)
+    daemon.rpc("bdev_crypto_delete", name="c")
+    assert not daemon.rpc("bdev_get_bdevs", name=BDEV)[0]["claimed"]

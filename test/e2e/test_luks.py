@@ -26,6 +26,7 @@ from harness.memory import KIB, MIB
 from harness.move import create_faulty, create_file, inject, served_bdev
 from harness.nbd import tool
 from harness.page import Page
+from harness.rpc_clients import OURS, run_client
 from harness.serving import BDEV, create_bdev, image_path, serve_blk
 from harness.survival import STATE_FILE, crash, saved_calls
 from harness.wait import wait_until
@@ -167,10 +168,18 @@ def test_a_configuration_file_does_not_format_twice(new_daemon):
     before = image_path(daemon).read_bytes()
     daemon.spawn()
     assert daemon.wait() == 1
+    daemon.flags = ()
+    daemon.start()
+    text = (daemon.dir / "config.json").read_text()
+    said = run_client(OURS, daemon.rpc_socket, "load_config", "--force", stdin=text, status=1)
+    assert "crypto_LUKS" in said.stdout + said.stderr
     assert image_path(daemon).read_bytes() == before
 
 
-def test_a_header_is_found_only_once_its_key_slot_is_durable(daemon):
+@pytest.mark.parametrize(
+    ("version", "slot_start", "end"), [(1, 4 * KIB, 2 * MIB), (2, 32 * KIB, 16 * MIB)]
+)
+def test_a_header_is_found_only_once_its_key_slot_is_durable(daemon, version, slot_start, end):
     """Each of the two flushes is held in turn."""
     base = create_faulty(daemon, BDEV, size=SIZE)
     inject(daemon, base, "flush", "pending", 2)
@@ -180,11 +189,11 @@ def test_a_header_is_found_only_once_its_key_slot_is_durable(daemon):
         stats = daemon.rpc("bdev_get_iostat", name=base)["bdevs"][0]
         return stats["bytes_written"] if stats["num_in_flight"] else 0
 
-    with in_background(daemon, "bdev_luks_format", **params) as call:
-        wait_until(lambda: flush_is_held() == 16 * MIB - 64 * KIB, "the first flush")
-        assert not any(image_path(daemon).read_bytes()[: 64 * KIB])
+    with in_background(daemon, "bdev_luks_format", **params, version=version) as call:
+        wait_until(lambda: flush_is_held() == end - slot_start, "the first flush")
+        assert not any(image_path(daemon).read_bytes()[:slot_start])
         daemon.rpc("bdev_error_resume_pending", name=base)
-        wait_until(lambda: flush_is_held() == 16 * MIB, "the second flush")
+        wait_until(lambda: flush_is_held() == end, "the second flush")
         assert not call.done()
         daemon.rpc("bdev_error_resume_pending", name=base)
         call.result()
@@ -222,7 +231,7 @@ def test_a_start_serves_the_others_and_the_disk_waits_for_its_passphrase(start_d
 
 @pytest.mark.slow
 def test_calls_are_answered_while_a_key_is_derived(start_daemon):
-    """Also at a start, which does not wait for it."""
+    """Neither a start nor a stop waits for it."""
     daemon = start_daemon(*STATE_FILE)
     format_luks(daemon, create_file(daemon, BDEV, 3 * MIB), version=1)
     open_luks(daemon, BDEV)
@@ -239,7 +248,9 @@ def test_calls_are_answered_while_a_key_is_derived(start_daemon):
     wait_until(is_deriving, "the derivation")
     create_bdev(daemon, "null", "other")
     assert bdev_names(daemon) == [BDEV, "other"]
-    daemon.kill()
+    daemon.stop()
+    assert "not waiting any longer for the derivation" in daemon.log
+    assert "bdev_luks_open" in json.dumps(saved_calls(daemon))
 
 
 def test_a_revert_cannot_take_the_header_from_under_it(daemon):

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness.blk import attach_blk
-from harness.crypto import halves
+from harness.crypto import PASSPHRASE, QUICK, bdev_names, halves, secret_file
 from harness.daemon import RpcError
 from harness.disk import DiskError
 from harness.memory import MIB
@@ -28,7 +28,7 @@ RESTARTS_PER_SEED = 10
 SEEDS = int(os.environ.get("PENSTOCK_RESTARTS", "80")) // RESTARTS_PER_SEED
 CALLS_PER_RESTART = 30
 NBD_CALLS_PER_RESTART = 3
-CRYPTO_CALLS_PER_RESTART = 2
+CRYPTO_CALLS_PER_RESTART = 3
 
 # Few names, so that they collide and pass from one object to another.
 NAMES = ["a", "b", "c", "d", "ap0", "EE_b"]
@@ -43,6 +43,7 @@ class Operator:
     def __init__(self, daemon, seed):
         self.daemon, self.random, self.stores = daemon, random.Random(seed), 0
         self.pick = self.random.choice
+        self.passphrase = secret_file(daemon, PASSPHRASE)
         self.call("nvmf_create_transport", trtype="VFIOUSER")
 
     def call(self, method, **params):
@@ -233,6 +234,7 @@ class Operator:
         free = [bdev["name"] for bdev in self.bdevs() if not bdev["claimed"]]
         new = {"name": name, "base_bdev_name": chance.choice(free or NAMES)}
         digits = halves(chance.randbytes(32))
+        luks = {"base_bdev_name": new["base_bdev_name"], "key_file": self.passphrase}
         method, params = chance.choice(
             [
                 *2 * [("accel_crypto_key_create", {"name": key, **digits})],
@@ -240,8 +242,12 @@ class Operator:
                 ("bdev_crypto_create", {**new, "key_name": key}),
                 ("bdev_crypto_create", {**new, **digits}),
                 ("bdev_crypto_delete", {"name": name}),
+                *2 * [("bdev_luks_open", {**new, **luks})],
+                ("bdev_luks_close", {"name": name}),
             ]
         )
+        if method == "bdev_luks_open":
+            self.call("bdev_luks_format", **luks, **QUICK, version=1)
         self.call(method, **params)
 
     def move(self):
@@ -346,6 +352,18 @@ def wait_for_no_job(daemon):
     )
 
 
+def bdevs_and_calls(daemon):
+    """A LUKS bdev's call is listed once the bdev has been offered to all that wait for it."""
+    calls = daemon.rpc("framework_get_config", name="bdev")
+    opened = [call["params"]["name"] for call in calls if call["method"] == "bdev_luks_open"]
+    return {*bdev_names(daemon), *(("call", name) for name in opened)}
+
+
+def wait_for_bdevs(daemon, before):
+    """A start does not wait for LUKS volumes."""
+    wait_until(lambda: before <= bdevs_and_calls(daemon), "the bdevs to be back")
+
+
 def trust_first_legs(daemon):
     """Legs that differed may be alike by the next start, which compares them again."""
     wait_for_no_job(daemon)
@@ -383,9 +401,17 @@ def accessors(disk):
 
 
 def bytes_served(daemon):
-    """A store's base can be served read-only, and its superblock is written at each start."""
+    """A store's base can be served read-only, and its superblock is written at each start.
+
+    So it is compared by its UUID. That is one block of AES, and so stays the same in ciphertext,
+    where nothing tells a superblock from other data.
+    """
     blocks = {label: read() for label, read, _ in served_disks(daemon)}
-    return {label: block[:8] if block[:4] == b"PENS" else block for label, block in blocks.items()}
+    encrypts = {"k0", "k1"} & set(bdev_names(daemon))
+    return {
+        label: block[32:48] if encrypts or block[:4] == b"PENS" else block
+        for label, block in blocks.items()
+    }
 
 
 @pytest.mark.slow
@@ -408,9 +434,10 @@ def test_a_restart_changes_nothing(start_daemon, seed):
                 if write:
                     write((nbd_chance if label[0] == "nbd" else operator.random).randbytes(512))
         served, set_up = bytes_served(daemon), set_up_of(daemon)
-        saved = saved_set_up(daemon)
+        saved, bdevs = saved_set_up(daemon), bdevs_and_calls(daemon)
         print("restart")
         crash(daemon) if turn % 2 else daemon.restart()
+        wait_for_bdevs(daemon, bdevs)
         for query, items in set_up_of(daemon).items():
             assert not differences(set_up[query], items), query
         assert not differences(saved, saved_set_up(daemon))

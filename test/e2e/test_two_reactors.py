@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from harness.blk import attach_blk
+from harness.crypto import encrypt, format_luks, open_luks
 from harness.host import CORES, mask
 from harness.load import Load
 from harness.lvol import attached, clone, create_store, create_volume, snapshot
@@ -86,6 +87,23 @@ def test_a_disk_is_written_from_both_while_it_moves(start_daemon):
         progress()
         daemon.rpc("bdev_error_resume_pending", name=faulty)
         move(daemon, "lvs/v", file)
+        look(daemon)
+        progress()
+
+
+def test_a_disk_is_written_from_both_while_it_is_encrypted(start_daemon):
+    daemon = start_daemon(*TWO_REACTORS)
+    create_store(daemon, cluster_sz=64 * KIB)
+    format_luks(daemon, create_volume(daemon, "v", 6), version=1)
+    plain, first = create_file(daemon, "plain"), encrypt(daemon, create_file(daemon, "first"))
+    with guests(daemon, plain) as progress:
+        for source, destination in ((plain, first), (first, open_luks(daemon, "lvs/v"))):
+            move(daemon, source, destination)
+            progress()
+        daemon.rpc("bdev_crypto_delete", name=first)
+        daemon.rpc("accel_crypto_key_destroy", key_name=first)
+        snapshot(daemon, "v", "s")
+        daemon.rpc("bdev_lvol_resize", name="lvs/v", size_in_mib=8)
         look(daemon)
         progress()
 

@@ -77,7 +77,7 @@ struct crypto_args {
 		RPC_SAVED(key_check, "The fingerprint of the only key that the bdev accepts")
 
 #define CRYPTO_DECLARATION_OPS \
-	.base_resized_wait = crypto_follow_size_wait, .only_name = crypto_name
+	.keeps_base = true, .base_resized_wait = crypto_follow_size_wait, .only_name = crypto_name
 
 const char *crypto_name(const struct bdev_declaration *declaration);
 void crypto_follow_size_wait(struct bdev_declaration *declaration);
@@ -93,8 +93,12 @@ bool crypto_accepts(struct crypto *crypto, const struct secret *key);
 int crypto_register_wait(struct crypto *crypto, const struct secret *key,
 			 const struct crypto_layout *layout, struct error *err);
 
-/* Appends its call. Takes over `params`, which has those of its kind alone. */
-void crypto_save(const struct crypto *crypto, const char *method, json_t *params, json_t *calls);
+/*
+ * Appends its call. Takes over `params`, which has those of its kind alone. `lacking` may be NULL,
+ * or says why the call could not be made now even if its base were there.
+ */
+void crypto_save(const struct crypto *crypto, const char *method, json_t *params,
+		 const char *lacking, json_t *calls);
 
 /* Before the first key is handled. No wiping reaches the registers that a core dump would have. */
 void crypto_forbid_core_dumps(void);

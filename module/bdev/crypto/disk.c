@@ -131,7 +131,8 @@ void crypto_follow_size_wait(struct bdev_declaration *declaration)
 		log_error("%s", err.message);
 }
 
-void crypto_save(const struct crypto *crypto, const char *method, json_t *params, json_t *calls)
+void crypto_save(const struct crypto *crypto, const char *method, json_t *params,
+		 const char *lacking, json_t *calls)
 {
 	json_t *all = json_pack("{ss ss so* so* ss*}", "base_bdev_name",
 				bdev_declaration_base_name(&crypto->declaration), "name",
@@ -140,5 +141,5 @@ void crypto_save(const struct crypto *crypto, const char *method, json_t *params
 				"key_check", *crypto->key_check ? crypto->key_check : NULL);
 
 	json_object_update_new(all, params);
-	config_waiting_call(calls, method, all, crypto->declaration.waiter.obstacle);
+	config_waiting_call(calls, method, all, crypto->declaration.waiter.obstacle ?: lacking);
 }

@@ -189,6 +189,29 @@ void crypto_key_reread_wait(const char *name)
 	}
 }
 
+int crypto_key_check_file_wait(const char *name, struct error *err)
+{
+	const struct crypto_key *key = crypto_key_find(name);
+
+	if (!key || !key->file || !key->secret)
+		return 0;
+
+	AUTO_FREE char *path = string_copy(key->file);
+	AUTO_SECRET struct secret *filed = NULL;
+	char before[FINGERPRINT_SIZE], now[FINGERPRINT_SIZE];
+
+	cipher_fingerprint(key->secret, "", 0, before);
+	if (read_file_wait(path, &filed, &(struct error){0}))
+		return 0;
+	cipher_fingerprint(filed, "", 0, now);
+	if (!strcmp(before, now))
+		return 0;
+	return error_set(
+		err, -EKEYREJECTED,
+		"%s has another key than when key %s was made, so a restart would lose the disk; put that one back, or make a new key from the file",
+		path, name);
+}
+
 static json_t *half_json(const struct secret *secret, unsigned which)
 {
 	char text[XTS_256_KEY_BYTES + 1];

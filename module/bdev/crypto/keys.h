@@ -33,5 +33,8 @@ void crypto_key_describe(const struct crypto_key *key, json_t *params);
 /* Reads its file again, if it has one and no bdev is using it. A failure leaves it as it was. */
 void crypto_key_reread_wait(const char *name);
 
+/* Fails if its file now has another key, with which the next start could not read a new disk. */
+int crypto_key_check_file_wait(const char *name, struct error *err);
+
 /* From spdk.c: a bdev that is using the key, or that owns it; or NULL. */
 const char *crypto_key_user(const char *name);

@@ -1,6 +1,7 @@
 /* The bdev_luks_* methods. No bdev is ever searched for a LUKS header: the operator names it. */
 #include "luks.h"
 
+#include <stdio.h>
 #include <string.h>
 
 /* Has a checksum of the metadata in LUKS2, and all of the metadata in LUKS1. */
@@ -12,8 +13,9 @@ struct luks {
 	struct luks_volume volume; /* while it has a bdev */
 	bool was_put_off;
 
-	/* The last header and passphrase that did not go together, which are not tried again. */
-	char refused[FINGERPRINT_SIZE];
+	/* While it waits: the header and passphrase that were tried last, and what came of them. */
+	char tried[FINGERPRINT_SIZE];
+	struct secret *key; /* or else the refusal */
 	struct error refusal;
 };
 
@@ -36,7 +38,15 @@ static int fingerprint_wait(struct bdev_desc *base, const struct secret *passphr
 	return 0;
 }
 
-static int unlock_wait(struct luks *luks, struct secret **key, struct error *err)
+static void forget_attempt(struct luks *luks)
+{
+	*luks->tried = '\0';
+	secret_free(luks->key);
+	luks->key = NULL;
+}
+
+/* Sets `key`. A bdev that waits comes here every few seconds, and must not derive it each time. */
+static int unlock_wait(struct luks *luks, struct error *err)
 {
 	struct bdev_desc *base = luks->crypto.declaration.base;
 	AUTO_SECRET struct secret *passphrase = NULL;
@@ -45,37 +55,40 @@ static int unlock_wait(struct luks *luks, struct secret **key, struct error *err
 	if (luks_read_passphrase_wait(luks->key_file, &passphrase, err) ||
 	    fingerprint_wait(base, passphrase, attempt, err))
 		return err->code;
-	if (!strcmp(attempt, luks->refused)) {
-		*err = luks->refusal;
-		return err->code;
-	}
+	if (!strcmp(attempt, luks->tried))
+		return luks->key ? 0 : (*err = luks->refusal).code;
+	forget_attempt(luks);
 
-	int rc = luks_unlock_wait(base, passphrase, &luks->volume, key, err);
+	int rc = luks_unlock_wait(base, passphrase, &luks->volume, &luks->key, err);
 
-	if (!rc && !crypto_accepts(&luks->crypto, *key))
+	if (!rc && !crypto_accepts(&luks->crypto, luks->key)) {
+		forget_attempt(luks);
 		rc = error_set(
 			err, -EKEYREJECTED,
 			"it has been formatted or reencrypted since %s was opened; if that is meant, close %s and open it again",
 			luks->crypto.name, luks->crypto.name);
-	if (rc == -EKEYREJECTED || rc == -EMEDIUMTYPE) {
-		memcpy(luks->refused, attempt, sizeof(attempt));
-		luks->refusal = *err;
 	}
+	if (rc)
+		luks->refusal = *err;
+	if (!rc || rc == -EKEYREJECTED || rc == -EMEDIUMTYPE)
+		memcpy(luks->tried, attempt, sizeof(attempt));
 	return rc;
 }
 
 static int build_wait(struct bdev_declaration *declaration, struct error *err)
 {
 	struct luks *luks = luks_of(declaration);
-	AUTO_SECRET struct secret *key = NULL;
 
 	/* Unlocking takes seconds, for which a start must not keep other guests waiting. */
 	if (config_is_loading() && !luks->was_put_off) {
 		luks->was_put_off = true;
 		return error_set(err, -EINPROGRESS, "it is still being unlocked");
 	}
-	return unlock_wait(luks, &key, err)
-		       ?: crypto_register_wait(&luks->crypto, key, &luks->volume.layout, err);
+	if (unlock_wait(luks, err) ||
+	    crypto_register_wait(&luks->crypto, luks->key, &luks->volume.layout, err))
+		return err->code;
+	forget_attempt(luks);
+	return 0;
 }
 
 static void describe(const struct crypto *crypto, json_t *specific)
@@ -96,13 +109,14 @@ static void save(const struct config_object *object, json_t *calls)
 	const struct luks *luks = luks_of(bdev_declaration_of(object));
 
 	crypto_save(&luks->crypto, "bdev_luks_open", json_pack("{ss}", "key_file", luks->key_file),
-		    calls);
+		    NULL, calls);
 }
 
 static void destroy(struct bdev_declaration *declaration)
 {
 	struct luks *luks = luks_of(declaration);
 
+	forget_attempt(luks);
 	free(luks->key_file);
 	free(luks->crypto.name);
 	free(luks);
@@ -164,8 +178,7 @@ struct format_args {
 	uint32_t version, key_size, block_size, iter_time_ms, pbkdf_memory_kib, pbkdf_iterations;
 };
 
-/* cryptsetup takes a line's end for part of the passphrase in a file, and not in one that is typed.
- */
+/* To cryptsetup, a line's end is part of a passphrase in a file, and not of a typed one. */
 static int check_unambiguous(const struct secret *passphrase, const char *path, struct error *err)
 {
 	AUTO_SECRET struct secret *typed = secret_new(passphrase->bytes, passphrase->length);
@@ -228,13 +241,13 @@ static int format_wait(const void *data, json_t **result, struct error *err)
 		.version = args->version,
 		.key_bytes = args->key_size / 8,
 		.block_size = args->block_size,
-		.pbkdf = args->pbkdf,
 		.time_ms = args->iter_time_ms,
 		.memory_kib = args->pbkdf_memory_kib,
 		.iterations = args->pbkdf_iterations,
 	};
 	uuid_t uuid;
 
+	snprintf(format.pbkdf, sizeof(format.pbkdf), "%s", args->pbkdf ?: "");
 	if (args->key_size != 8 * XTS_128_KEY_BYTES && args->key_size != 8 * XTS_256_KEY_BYTES)
 		return error_set(err, RPC_INVALID_PARAMS,
 				 "parameter 'key_size' must be 256 or 512");

@@ -16,11 +16,11 @@ int luks_read_passphrase_wait(const char *path, struct secret **passphrase, stru
 int luks_unlock_wait(struct bdev_desc *base, const struct secret *passphrase,
 		     struct luks_volume *volume, struct secret **key, struct error *err);
 
-/* The three costs may be 0, and `pbkdf` NULL, for libcryptsetup's choice. */
+/* The three costs may be 0, and `pbkdf` empty, for libcryptsetup's choice. */
 struct luks_format {
 	unsigned version;
 	uint32_t key_bytes, block_size;
-	const char *pbkdf;
+	char pbkdf[16];
 	uint32_t time_ms, memory_kib, iterations;
 };
 

@@ -87,15 +87,18 @@ static void describe(const struct crypto *crypto, json_t *specific)
 static void save(const struct config_object *object, json_t *calls)
 {
 	const struct spdk_crypto *spdk = spdk_of(bdev_declaration_of(object));
+	const struct crypto_key *key = crypto_key_find(spdk->key_name);
+	AUTO_FREE char *lacking =
+		key && key->secret ? NULL : string_printf("it waits for key %s", spdk->key_name);
 	json_t *params = json_object();
 
 	if (spdk->owns_key)
-		crypto_key_describe(crypto_key_find(spdk->key_name), params);
+		crypto_key_describe(key, params);
 	else
 		json_object_set_new(params, "key_name", json_string(spdk->key_name));
 	if (spdk->block_size)
 		json_object_set_new(params, "block_size", json_integer(spdk->block_size));
-	crypto_save(&spdk->crypto, "bdev_crypto_create", params, calls);
+	crypto_save(&spdk->crypto, "bdev_crypto_create", params, lacking, calls);
 }
 
 static void destroy(struct bdev_declaration *declaration)
@@ -163,9 +166,14 @@ static int name_key(struct spdk_crypto *spdk, const char *name, struct error *er
 static int create_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct crypto_args *args = data;
-	struct spdk_crypto *spdk = zalloc(sizeof(*spdk));
 
 	crypto_forbid_core_dumps();
+	/* A saved call has its key's fingerprint to go by. */
+	if (args->key_name && !args->key_check && crypto_key_check_file_wait(args->key_name, err))
+		return err->code;
+
+	struct spdk_crypto *spdk = zalloc(sizeof(*spdk));
+
 	spdk->block_size = args->block_size;
 	if ((args->block_size && bdev_check_block_size("block_size", args->block_size, err)) ||
 	    crypto_init(&spdk->crypto, args, err) ||
