@@ -83,8 +83,8 @@ static bool derive(struct configured_key *key, uint8_t *from, const char *label,
 		   const char *context, uint8_t *to)
 {
 	int extract = EVP_KDF_HKDF_MODE_EXTRACT_ONLY, expand = EVP_KDF_HKDF_MODE_EXPAND_ONLY;
-	OSSL_PARAM hash = OSSL_PARAM_construct_utf8_string(
-		OSSL_KDF_PARAM_DIGEST, hash_name(key), 0);
+	OSSL_PARAM hash =
+		OSSL_PARAM_construct_utf8_string(OSSL_KDF_PARAM_DIGEST, hash_name(key), 0);
 	const OSSL_PARAM extraction[] = {
 		hash,
 		OSSL_PARAM_int(OSSL_KDF_PARAM_MODE, &extract),
@@ -148,8 +148,9 @@ int nvme_tls_derive_version(const struct secret *secret, unsigned version, const
 
 	/* In version 0 the identity is a label's context, whose length has one byte. */
 	int most = version ? TLS_MAX_IDENTITY - 1 : UINT8_MAX;
-	int length = snprintf(psk->identity, sizeof(psk->identity), "NVMe%uR0%u %s %s%s", version,
-			      hash_number(key), hostnqn, subnqn, version ? strchr(context, ' ') : "");
+	int length =
+		snprintf(psk->identity, sizeof(psk->identity), "NVMe%uR0%u %s %s%s", version,
+			 hash_number(key), hostnqn, subnqn, version ? strchr(context, ' ') : "");
 
 	if (length > most)
 		return error_set(err, -ENAMETOOLONG,
@@ -157,7 +158,8 @@ int nvme_tls_derive_version(const struct secret *secret, unsigned version, const
 				 "together; choose shorter ones",
 				 strlen(hostnqn) + strlen(subnqn) - (length - most));
 	psk->length = key->length;
-	if (!derive(key, key->retained, "nvme-tls-psk", version ? context : psk->identity, psk->key))
+	if (!derive(key, key->retained, "nvme-tls-psk", version ? context : psk->identity,
+		    psk->key))
 		return cannot_derive(err);
 	return 0;
 }
@@ -170,7 +172,8 @@ static unsigned version_of(const char *identity)
 int nvme_tls_derive(const struct secret *secret, const char *hostnqn, const char *subnqn,
 		    struct tls_psk *psk, struct error *err)
 {
-	return nvme_tls_derive_version(secret, version_of(psk->identity), hostnqn, subnqn, psk, err);
+	return nvme_tls_derive_version(secret, version_of(psk->identity), hostnqn, subnqn, psk,
+				       err);
 }
 
 bool nvme_tls_parse_identity(const char *identity, char hostnqn[NVME_NQN_SIZE],

@@ -240,7 +240,8 @@ static int associate_wait(struct nvme_host *host, const struct tls_psk *psk, str
 
 int nvme_host_connect_wait(struct nvme_host *host, const struct secret *key, struct error *err)
 {
-	AUTO_SECRET struct tls_psk *psk = key ? secret_alloc(NVME_TLS_VERSIONS * sizeof(*psk)) : NULL;
+	AUTO_SECRET struct tls_psk *psk =
+		key ? secret_alloc(NVME_TLS_VERSIONS * sizeof(*psk)) : NULL;
 	struct error why = {0};
 	int rc = 0;
 

@@ -7,6 +7,7 @@ import difflib
 import json
 import os
 import random
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,11 +17,14 @@ from harness.blk import attach_blk
 from harness.crypto import PASSPHRASE, QUICK, bdev_names, halves, secret_file
 from harness.daemon import RpcError
 from harness.disk import DiskError
+from harness.fabric import FOR_EVER, write_key
 from harness.memory import MIB
 from harness.nbd import SOCKET, Client, NbdError
 from harness.nvme_host import Host, address_of
+from harness.nvme_tcp_host import HOST, listen, serve_tcp
 from harness.raid import arrays
 from harness.scsi import ScsiDisk, attach_scsi
+from harness.serving import create_bdev, image_path
 from harness.survival import STATE_FILE, crash, saved_calls
 from harness.wait import wait_until
 
@@ -29,6 +33,7 @@ SEEDS = int(os.environ.get("PENSTOCK_RESTARTS", "80")) // RESTARTS_PER_SEED
 CALLS_PER_RESTART = 30
 NBD_CALLS_PER_RESTART = 3
 CRYPTO_CALLS_PER_RESTART = 3
+REMOTE_CALLS_PER_RESTART = 8
 
 # Few names, so that they collide and pass from one object to another.
 NAMES = ["a", "b", "c", "d", "ap0", "EE_b"]
@@ -250,6 +255,30 @@ class Operator:
             self.call("bdev_luks_format", **luks, **QUICK, version=1)
         self.call(method, **params)
 
+    def change_remote(self, addresses, key_path):
+        """`addresses` are each subsystem's. The last subsystem needs TLS."""
+        name, nqn, key = self.pick(["r0", "r1"]), self.pick(NQNS), self.pick(["p", "q"])
+        address = self.pick(addresses[nqn])
+        path = {"name": name, "subnqn": nqn, "hostnqn": HOST, **address}
+        path |= {"hdgst": self.pick([False, True]), **self.pick([{}, FOR_EVER])}
+        if nqn == NQNS[-1]:
+            path["psk"] = key
+        policy = {"policy": self.pick(["active_passive", "active_active"])}
+        policy["selector"] = self.pick(["round_robin", "queue_depth"])
+        method, params = self.pick(
+            [
+                *6 * [("bdev_nvme_attach_controller", path)],
+                ("bdev_nvme_detach_controller", {"name": name, **self.pick([{}, address])}),
+                ("bdev_nvme_reset_controller", {"name": name}),
+                ("bdev_nvme_set_multipath_policy", {"name": f"{name}n1", **policy}),
+                *2 * [("keyring_file_add_key", {"name": key, "path": key_path})],
+            ]
+        )
+        self.call(method, **params)
+        for unused in (k for k in self.daemon.rpc("keyring_get_keys") if k["refcnt"] == 1):
+            if self.random.random() < 0.1:
+                self.call("keyring_file_remove_key", name=unused["name"])
+
     def move(self):
         """Some are left ready, for later calls to meet."""
         size = self.pick([24, 24, 30])
@@ -445,3 +474,40 @@ def test_a_restart_changes_nothing(start_daemon, seed):
         wait_for_no_guest(daemon)
         disks_served += len(served)
     assert disks_served, "this seed tests no guest's data"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(max(SEEDS // 4, 1)))
+def test_nor_with_remote_controllers_and_keys(start_daemon, seed):
+    """Apart, and with one kill, since a remote disk's guests then wait for seconds."""
+    target, daemon = start_daemon(), start_daemon(*STATE_FILE)
+    key_path, addresses = write_key(target.dir / "key", bytes(32)), {}
+    target.rpc("keyring_file_add_key", name="k", path=key_path)
+    for nqn in NQNS:
+        serve_tcp(target, create_bdev(target, "uring", nqn[-1]), nqn=nqn, allow_any_host=False)
+        with image_path(target, nqn[-1]).open("r+b") as image:
+            image.write(nqn.encode())
+        psk = {"psk": "k"} if nqn == NQNS[-1] else {}
+        target.rpc("nvmf_subsystem_add_host", nqn=nqn, host=HOST, **psk)
+        addresses[nqn] = [listen(target, nqn, secure_channel=bool(psk)) for _ in range(3)]
+    daemon.rpc("bdev_nvme_set_options", keep_alive_timeout_ms=1000)
+
+    def remote_set_up():
+        queries = "bdev_nvme_get_controllers", "keyring_get_keys"
+        set_up = set_up_of(daemon) | {query: unordered(without(daemon.rpc(query), "counters")) for query in queries}
+        return sorted(re.sub(r'"cntlid": \d+', "", x) for xs in set_up.values() for x in xs)
+
+    operator, disks_served = Operator(daemon, seed), 0
+    for turn in range(RESTARTS_PER_SEED):
+        for _ in range(REMOTE_CALLS_PER_RESTART):
+            operator.change_remote(addresses, key_path)
+            operator.change_vhost()
+        served, set_up, saved = bytes_served(daemon), remote_set_up(), saved_set_up(daemon)
+        crash(daemon) if turn == RESTARTS_PER_SEED - 1 else daemon.restart()
+        wait_until(lambda was=set_up: not differences(was, remote_set_up()), "the same set-up")
+        assert not differences(saved, saved_set_up(daemon))
+        assert bytes_served(daemon) == served
+        wait_for_no_guest(daemon)
+        disks_served += len(served)
+    assert disks_served, "this seed tests no guest's data"
+    daemon.stop()
