@@ -77,7 +77,8 @@ void nvme_host_destroy_wait(struct nvme_host *host);
  */
 uint64_t nvme_host_linger_us(const struct nvme_host *host);
 
-/* On the first I/O queue, which is idle and which no reactor has. Returns a status, or the failure. */
+/* On the first I/O queue, which is idle and which no reactor has. Returns a status, or the failure.
+ */
 int nvme_host_flush_wait(struct nvme_host *host, uint32_t nsid);
 
 /* These return -EREMOTEIO where the controller refuses a command. Any other error is the failure.

@@ -494,7 +494,9 @@ def test_nor_with_remote_controllers_and_keys(start_daemon, seed):
 
     def remote_set_up():
         queries = "bdev_nvme_get_controllers", "keyring_get_keys"
-        set_up = set_up_of(daemon) | {query: unordered(without(daemon.rpc(query), "counters")) for query in queries}
+        set_up = set_up_of(daemon) | {
+            query: unordered(without(daemon.rpc(query), "counters")) for query in queries
+        }
         return sorted(re.sub(r'"cntlid": \d+', "", x) for xs in set_up.values() for x in xs)
 
     operator, disks_served = Operator(daemon, seed), 0

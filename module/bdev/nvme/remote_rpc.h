@@ -21,13 +21,14 @@ struct attach_args {
 };
 
 /* What each path has of its own, beside `traddr`. */
-#define PATH_PARAMS                                                                                \
-	RPC_OPTIONAL(adrfam, "TCP: `IPv4` or `IPv6`; by default what the address is"),             \
-		RPC_OPTIONAL(trsvcid, "TCP: the port; 4420 by default"),                           \
-		RPC_OPTIONAL(hostaddr, "TCP: the address to connect from"),                        \
-		RPC_OPTIONAL(hdgst, "TCP: protect headers with a checksum", RPC_DEFAULT(false)),   \
-		RPC_OPTIONAL(ddgst, "TCP: protect data with a checksum", RPC_DEFAULT(false)),      \
-		RPC_OPTIONAL(psk, "TCP: use TLS, with the key that has this name in the keyring", RPC_SECRET), \
+#define PATH_PARAMS                                                                               \
+	RPC_OPTIONAL(adrfam, "TCP: `IPv4` or `IPv6`; by default what the address is"),            \
+		RPC_OPTIONAL(trsvcid, "TCP: the port; 4420 by default"),                          \
+		RPC_OPTIONAL(hostaddr, "TCP: the address to connect from"),                       \
+		RPC_OPTIONAL(hdgst, "TCP: protect headers with a checksum", RPC_DEFAULT(false)),  \
+		RPC_OPTIONAL(ddgst, "TCP: protect data with a checksum", RPC_DEFAULT(false)),     \
+		RPC_OPTIONAL(psk, "TCP: use TLS, with the key that has this name in the keyring", \
+			     RPC_SECRET),                                                         \
 		RECONNECTION_PARAMS
 
 struct remote;
