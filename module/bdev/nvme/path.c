@@ -348,6 +348,7 @@ static uint64_t associate_wait(struct path *path)
 	struct error err;
 
 	path->wants_reset = false;
+	path->begun_attempts++;
 	path->host = create_host(path);
 	if (join_wait(path, &err)) {
 		end_association_wait(path);
@@ -416,11 +417,12 @@ static void keep_wait(void *arg)
 
 int path_reset_wait(struct path *path, struct error *err)
 {
-	unsigned attempts = path->attempts;
+	unsigned attempts = path->attempts, begun = path->begun_attempts;
 
 	path->wants_reset = true;
 	condition_broadcast(&path->remote->changed);
-	while (path->attempts == attempts)
+	/* The failure of an attempt that began before this call says nothing about now. */
+	while (path->attempts == attempts || (path->attempts == begun && path->error.code))
 		if (path->ref.going ||
 		    rpc_condition_wait(&path->remote->changed, WAIT_FOREVER) == -ECANCELED)
 			return error_set(err, -ENODEV, "it is being removed");

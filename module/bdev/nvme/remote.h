@@ -127,7 +127,8 @@ struct path {
 	bool is_lost; /* its ctrlr_loss_timeout_sec has passed, and only a reset tries it again */
 	uint64_t down_ticks;
 	struct timer loss_timer;
-	unsigned attempts;	  /* to connect, that have ended */
+	unsigned attempts; /* to connect, that have ended */
+	unsigned begun_attempts;
 	unsigned failed_attempts; /* since it was last up */
 	struct error error;	  /* of the last attempt */
 	uint64_t resets;
