@@ -13,4 +13,6 @@ def raid1(field: Field, section: Section) -> None:
     field.race(grid, {mix: (mirror, Load(128, read_percent=mixes[mix])) for mix in mixes})
     section.rates(grid, "Load")
     section.plot(grid, "4 KiB at depth 128, on a mirror of two null bdevs")
-    section.headline("RAID-1 on two null bdevs, depth 128: reads, 70% reads, writes", grid, grid.rows)
+    section.headline(
+        "RAID-1 on two null bdevs, depth 128: reads, 70% reads, writes", grid, grid.rows
+    )

@@ -71,9 +71,10 @@ def test_simulated_power_cuts(power_cuts):
         "lost_caches",
         "space_waits",
         "full_bases",
+        "failed_flushes",
     )
     assert min(tally[what] for what in often) > power_cuts / 10
-    assert min(tally["failed_flushes"], tally["failed_writes"], tally["revivals"]) > power_cuts / 50
+    assert min(tally["failed_writes"], tally["revivals"]) > power_cuts / 50
     seldom = ("groups_cut", "grafts", "grafts_cut", "streams_resumed", "streams_done")
     assert min(tally[what] for what in seldom) >= power_cuts // 500
 
