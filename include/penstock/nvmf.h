@@ -38,6 +38,7 @@ struct nvmf_listener {
 
 struct nvmf_transport {
 	const char *trtype;
+	bool is_fabric;
 	void (*create)(const struct nvmf_transport_params *params);
 	/* A new object, without `trtype`: the parameters that would create it, or all to be shown.
 	 */

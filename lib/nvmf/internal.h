@@ -81,6 +81,7 @@ struct nvmf_admin {
 /* transports.c. The transport need not have been created. */
 struct nvmf_transport *nvmf_transport_get(const char *trtype, struct error *err);
 json_t *nvmf_transport_names(void); /* of those that have */
+bool nvmf_has_fabric(void);	    /* among those */
 
 /* subsystems.c */
 extern const struct config_kind subsystem_kind;

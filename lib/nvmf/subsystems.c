@@ -234,15 +234,17 @@ static int get_subsystems(const void *data, json_t **result, struct error *err)
 	if (args->nqn && !(only = nvmf_subsystem_get(args->nqn, err)))
 		return err->code;
 	*result = json_array();
+	/* Scripts for vfio-user alone take the first for one that they have made. */
 	list_for_each(subsystem, &nvmf_subsystems, link)
-		if (!only || subsystem == only)
+		if (only ? subsystem == only : subsystem != nvmf_discovery || nvmf_has_fabric())
 			json_array_append_new(*result, describe(subsystem));
 	return 0;
 }
 
 RPC_METHOD(
 	nvmf_get_subsystems, get_subsystems, struct subsystem_args, RPC_RUNTIME,
-	"Lists the NVMe subsystems, with their namespaces, listeners and hosts. The first is for discovery.",
+	"Lists the NVMe subsystems, with their namespaces, listeners and hosts. Once there is a TCP "
+	"transport, the first is for discovery.",
 	RPC_OPTIONAL(nqn, "Only this subsystem"), TARGET_PARAM);
 
 static void save_namespace(const struct nvmet_subsystem *target,

@@ -41,6 +41,16 @@ json_t *nvmf_transport_names(void)
 	return names;
 }
 
+bool nvmf_has_fabric(void)
+{
+	const struct nvmf_transport *transport;
+
+	list_for_each(transport, &transports, link)
+		if (transport->exists && transport->is_fabric)
+			return true;
+	return false;
+}
+
 static json_t *describe(const struct nvmf_transport *transport, bool for_saving)
 {
 	json_t *object = json_pack("{ss}", "trtype", transport->trtype);

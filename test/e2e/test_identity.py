@@ -253,7 +253,7 @@ def test_a_namespace_returns_with_its_identifiers(daemon):
     with Host(serve_nvme(daemon, file_bdev(daemon))) as host:
         before = host.start().identify(3, nsid=1)
         daemon.rpc("bdev_uring_delete", name=BDEV)
-        _, subsystem = daemon.rpc("nvmf_get_subsystems")
+        [subsystem] = daemon.rpc("nvmf_get_subsystems")
         assert (subsystem["namespaces"], subsystem["missing_disks"][0]["nsid"]) == ([], 1)
         assert subsystem["state"] == controllers(daemon)[0]["state"] == "disk_missing"
         create_bdev(daemon, "uring")
@@ -348,7 +348,7 @@ def test_the_numbers_of_deleted_disks_do_not_run_out(daemon):
     for turn in range(34):
         add_namespace(daemon, create_bdev(daemon, "null", f"n{turn}"))
         daemon.rpc("bdev_null_delete", name=f"n{turn}")
-    assert len(daemon.rpc("nvmf_get_subsystems")[1]["missing_disks"]) == 32
+    assert len(daemon.rpc("nvmf_get_subsystems")[0]["missing_disks"]) == 32
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

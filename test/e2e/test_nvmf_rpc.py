@@ -22,8 +22,8 @@ def test_save_and_load(daemon, mode):
     path = serve_nvme(daemon, create_bdev(daemon, "uring"), mode=mode)
     add_namespace(daemon, create_bdev(daemon, name="more"), nsid=9, eui64="00-11-22-33-44-55-66-7f")
     before = daemon.rpc("nvmf_get_subsystems")
-    assert before[1]["listen_addresses"] == [{**address_of(path.parent), "adrfam": "unknown"}]
-    assert before[1]["namespaces"][1]["eui64"] == "001122334455667F"
+    assert before[0]["listen_addresses"] == [{**address_of(path.parent), "adrfam": "unknown"}]
+    assert before[0]["namespaces"][1]["eui64"] == "001122334455667F"
     with Host(path) as host:
         host.start().write(0, b"s" * 512)
         restart_from_saved(daemon)
@@ -33,6 +33,20 @@ def test_save_and_load(daemon, mode):
         assert controllers(daemon)[0]["doorbells"] == mode
 
 
+def test_what_is_for_tcp_leaves_vfio_user_alone(daemon):
+    def subtypes():
+        return [each["subtype"] for each in daemon.rpc("nvmf_get_subsystems")]
+
+    assert subtypes() == []
+    daemon.rpc("nvmf_create_transport", trtype="VFIOUSER")
+    daemon.rpc("nvmf_create_subsystem", nqn=NQN)
+    address = address_of(daemon.dir)
+    daemon.rpc("nvmf_subsystem_add_listener", nqn=NQN, listen_address=address, sock_impl="ssl")
+    assert subtypes() == ["NVMe"]
+    daemon.rpc("nvmf_create_transport", trtype="TCP")
+    assert subtypes() == ["Discovery", "NVMe"]
+
+
 def test_refusals_say_why_and_change_nothing(daemon):
     daemon.rpc("nvmf_create_subsystem", nqn=f"{NQN}0")
     with pytest.raises(RpcError, match="nvmf_create_transport"):
@@ -40,7 +54,7 @@ def test_refusals_say_why_and_change_nothing(daemon):
     here = address_of(serve_nvme(daemon, create_bdev(daemon)).parent)
     free = {"bdev_name": create_bdev(daemon, name="free")}
     before = daemon.rpc("nvmf_get_subsystems")
-    taken_uuid = before[2]["namespaces"][0]["uuid"]
+    taken_uuid = before[1]["namespaces"][0]["uuid"]
     for method, params, words in [
         ("create_transport", {"trtype": "RDMA"}, "'RDMA' is not supported; use TCP or VFIOUSER"),
         ("create_transport", {"trtype": "vfiouser"}, "exists already"),

@@ -83,7 +83,7 @@ def test_nvme_queues_are_listed_and_counted(daemon):
         return [group[key] for key in (*keys, "completed_nvme_io")]
 
     path = serve_nvme(daemon, create_bdev(daemon))
-    [address] = daemon.rpc("nvmf_get_subsystems")[1]["listen_addresses"]
+    [address] = daemon.rpc("nvmf_get_subsystems")[0]["listen_addresses"]
     assert daemon.rpc("nvmf_subsystem_get_listeners", nqn=NQN) == [{"address": address}]
     assert daemon.rpc("nvmf_subsystem_get_qpairs", nqn=NQN) == []
     with Host(path) as host:

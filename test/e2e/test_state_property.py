@@ -417,7 +417,7 @@ def served_disks(daemon):
         if export["state"] == "serving":
             with Client(daemon).go(export["name"]) as client:
                 yield ("nbd", export["name"]), *accessors(client)
-    for subsystem in daemon.rpc("nvmf_get_subsystems")[1:]:
+    for subsystem in daemon.rpc("nvmf_get_subsystems"):
         for address in subsystem["listen_addresses"] if subsystem["namespaces"] else []:
             with Host(Path(address["traddr"], "cntrl")) as host:
                 host.start()

@@ -247,6 +247,7 @@ static json_t *describe(bool for_saving)
 
 static struct nvmf_transport transport = {
 	.trtype = "TCP",
+	.is_fabric = true,
 	.create = create,
 	.describe = describe,
 	.open = open_listener,
