@@ -28,8 +28,12 @@ struct nvmf_port {
 /* A new object, as replies have addresses. */
 json_t *nvmf_address_json(const struct nvmf_port *port, const struct nvme_ip_address *address);
 
-/* The key with which that host may reach that subsystem, until the next wait; or NULL. */
-const struct secret *nvmf_host_key(const char *subnqn, const char *hostnqn, struct error *err);
+/*
+ * The key with which that host may reach that subsystem, until the next wait; or NULL. `serial`
+ * tells it from any that the host is given later.
+ */
+const struct secret *nvmf_host_key(const char *subnqn, const char *hostnqn, uint64_t *serial,
+				   struct error *err);
 
 /* The subsystem's listener on that port, or NULL. */
 struct nvmf_listener *nvmf_listener_on(const struct nvmf_subsystem *subsystem,
@@ -103,8 +107,9 @@ struct nvmf_pair {
 struct nvmf_connect {
 	const struct nvmf_port *port;
 	struct nvme_ip_address local, peer;
-	/* On a secure port: the names whose key the peer has. */
+	/* On a secure port: the names whose key the peer has, and that key's serial. */
 	char proven_hostnqn[NVME_NQN_SIZE], proven_subnqn[NVME_NQN_SIZE];
+	uint64_t proven_serial;
 	struct nvme_command command;
 	struct nvme_connect_data data;
 };

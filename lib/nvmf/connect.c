@@ -67,6 +67,16 @@ static int check_command(struct attempt *attempt)
 	return 0;
 }
 
+/* A peer can take its time between the handshake and its Connect. */
+static bool key_is_current(const struct nvmf_connect *connect)
+{
+	uint64_t serial;
+	struct error err;
+
+	return nvmf_host_key(connect->proven_subnqn, connect->proven_hostnqn, &serial, &err) &&
+	       serial == connect->proven_serial;
+}
+
 /* A key to any subsystem proves its host's name to discovery too. */
 static int check_key(struct attempt *attempt)
 {
@@ -83,8 +93,8 @@ static int check_key(struct attempt *attempt)
 					hostnqn, subnqn)
 			       : 0;
 	if (strcmp(hostnqn, connect->proven_hostnqn) != 0 ||
-	    (subsystem != nvmf_discovery &&
-	     (!has_key || strcmp(subnqn, connect->proven_subnqn) != 0)))
+	    (subsystem != nvmf_discovery && strcmp(subnqn, connect->proven_subnqn) != 0) ||
+	    !key_is_current(connect))
 		return refuse(attempt, NVME_CONNECT_INVALID_HOST,
 			      "its key is not that of host %s for subsystem %s", hostnqn, subnqn);
 	return 0;

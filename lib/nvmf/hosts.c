@@ -20,13 +20,16 @@ bool nvmf_allows_host(const struct nvmf_subsystem *subsystem, const char *nqn)
 	return subsystem->allow_any_host || nvmf_host_find(subsystem, nqn);
 }
 
-const struct secret *nvmf_host_key(const char *subnqn, const char *hostnqn, struct error *err)
+const struct secret *nvmf_host_key(const char *subnqn, const char *hostnqn, uint64_t *serial,
+				   struct error *err)
 {
 	const struct nvmf_subsystem *subsystem = nvmf_subsystem_get(subnqn, err);
 	const struct nvmf_host *host = subsystem ? nvmf_host_find(subsystem, hostnqn) : NULL;
 
-	if (host && host->psk)
+	if (host && host->psk) {
+		*serial = host->serial;
 		return keyring_find(host->psk, err);
+	}
 	if (subsystem)
 		error_set(err, -ENOKEY,
 			  "host %s has no key for subsystem %s; see nvmf_subsystem_add_host",
@@ -69,6 +72,7 @@ static int check_new_host(const struct nvmf_subsystem *subsystem, const struct h
 static int add_host(struct nvmf_subsystem *subsystem, const void *data, json_t **result,
 		    struct error *err)
 {
+	static uint64_t last_serial;
 	const struct host_args *args = data;
 
 	(void)result;
@@ -78,6 +82,7 @@ static int add_host(struct nvmf_subsystem *subsystem, const void *data, json_t *
 	struct nvmf_host *host = zalloc(sizeof(*host));
 
 	host->nqn = string_copy(args->host);
+	host->serial = ++last_serial;
 	if (args->psk) {
 		host->psk = string_copy(args->psk);
 		keyring_hold(host->psk);

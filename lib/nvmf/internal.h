@@ -13,6 +13,7 @@
 struct nvmf_host {
 	char *nqn;
 	char *psk; /* the name of its key, or NULL */
+	uint64_t serial;
 	struct list link;
 };
 

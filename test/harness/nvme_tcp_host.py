@@ -73,6 +73,10 @@ def serve_tcp(daemon: Daemon, *bdevs: str, nqn: str = NQN, **params: Any) -> Any
     return listen(daemon, nqn)
 
 
+def connect_data(nqn: str, host: str, controller: int = 0xFFFF) -> bytes:
+    return struct.pack("<16sH238x256s256s256x", b"i" * 16, controller, nqn.encode(), host.encode())
+
+
 class RefusedError(Exception):
     def __init__(self, answer: "Answer") -> None:
         super().__init__(f"Connect gave status {answer.status:#x}")
@@ -244,8 +248,7 @@ class TcpHost:
     def connect(self, number: int, size: int = 64, keep_alive_ms: int = 0) -> Connection:
         connection = Connection(self.address, **self.terms)
         self._connections.append(connection)
-        names = self.nqn.encode(), self.host.encode()
-        data = struct.pack("<16sH238x256s256s256x", b"i" * 16, self.id, *names)
+        data = connect_data(self.nqn, self.host, self.id)
         way: Any = {"later" if self.by_r2t else "data": data}
         answer = connection.initialize().run(
             FABRICS, number << 16, size - 1, keep_alive_ms, nsid=CONNECT, **way

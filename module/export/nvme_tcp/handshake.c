@@ -73,7 +73,8 @@ static bool find_psk(struct tls_psk *psk, void *arg)
 		return false;
 	}
 
-	const struct secret *key = nvmf_host_key(subnqn, hostnqn, err);
+	const struct secret *key =
+		nvmf_host_key(subnqn, hostnqn, &handshake->connect.proven_serial, err);
 
 	if (!key || nvme_tls_derive(key, hostnqn, subnqn, psk, err))
 		return false;
