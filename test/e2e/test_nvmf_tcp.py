@@ -7,13 +7,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness.host import CORES, cpu_seconds, mask, times_scheduled
+from harness.host import CORES, cpu_seconds, mask, own_memory_bytes, times_scheduled
 from harness.memory import KIB
 from harness.nvme_host import (
     DATASET,
     ENABLED,
     FLUSH,
     GET_FEATURES,
+    GET_LOG,
     IDENTIFY,
     READ,
     READY,
@@ -31,6 +32,7 @@ from harness.nvme_tcp_host import (
     H2C_TERMINATE,
     HEADER,
     INVALID_PARAMETERS,
+    KEEP_ALIVE,
     LAST,
     R2T,
     RESPONSE,
@@ -234,6 +236,17 @@ def test_strangers_are_bounded_and_keep_nobody_out(daemon, address):
         askers[0].admin.wait_for_end()
         assert askers[1].status == 0
         assert host.io.read(0, 512) == bytes(512)
+
+
+def test_a_stranger_cannot_spread_its_answers_over_many_buffers(daemon, address):
+    with TcpHost(address, DISCOVERY).start() as asker:
+        admin, before = asker.admin, own_memory_bytes(daemon)
+        for count in range(32):
+            pdus = [admin.capsule(KEEP_ALIVE) for _ in range(count)]
+            pdus.append(admin.capsule(GET_LOG, 32 * KIB - 1 << 16 | 0x70, size=128 * KIB))
+            admin.socket.sendall(b"".join(pdus))
+            assert not any(admin.wait().status for _ in pdus)
+        assert own_memory_bytes(daemon) - before < 1536 * KIB
 
 
 def test_idle_connections_take_no_cpu(daemon, address):

@@ -348,11 +348,13 @@ static bool receive_pdu(struct tcp_connection *connection)
 static unsigned receive(struct socket_queue *socket)
 {
 	struct tcp_connection *connection = container_of(socket, struct tcp_connection, socket);
+	/* Anybody may have an admin pair, so answers that pile up must not take up its buffers. */
+	size_t most_unsent = connection->pair.id ? BACKLOG_BYTES : 1;
 	unsigned count = 0;
 
 	for (size_t bytes = 0;
 	     !socket->has_hung_up && count < BATCH && bytes < SOCKET_QUEUE_TURN_BYTES;) {
-		if (socket->unsent_bytes >= BACKLOG_BYTES ||
+		if (socket->unsent_bytes >= most_unsent ||
 		    !nvmf_pair_may_start(&connection->pair) || !receive_pdu(connection))
 			break;
 		bytes += connection->arrival.header.plen;
