@@ -115,6 +115,9 @@ void queue_destroy_wait(struct queue *queue);
 void queue_pause_wait(struct queue *queue);
 void queue_resume_wait(struct queue *queue);
 
+/* Likewise, but queue_call_wait() does not wait for the drain. */
+void queue_drain_and_pause_wait(struct queue *queue);
+
 /* Runs `run` on the queue's reactor without draining it, or here if the queue is paused. */
 void queue_call_wait(struct queue *queue, void (*run)(void *arg), void *arg);
 

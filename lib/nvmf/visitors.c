@@ -87,7 +87,7 @@ void nvmf_pause_fenced_wait(struct nvmf_pair *pair)
 	const struct nvmet_controller *controller = &pair->association->controller;
 
 	count_fence(pair, 1);
-	queue_pause_wait(pair->queue);
+	queue_drain_and_pause_wait(pair->queue);
 	if (pair->command_count < pair->loss_heard_at)
 		for (uint32_t i = 0; i < controller->subsystem->options.max_namespaces; i++)
 			bdev_writer_missed_answer(&controller->writers[i]);
@@ -98,7 +98,7 @@ static void settle_wait(void *arg)
 {
 	struct nvmf_pair *pair = arg;
 
-	queue_pause_wait(pair->queue);
+	queue_drain_and_pause_wait(pair->queue);
 	count_fence(pair, -1);
 	queue_resume_wait(pair->queue);
 	ref_release(&pair->ref);

@@ -116,7 +116,7 @@ static void stop_polling(void *arg)
 {
 	struct queue *queue = arg;
 
-	queue->attached = false;
+	queue->attached = queue->leaving = false;
 	list_remove(&queue->untrimmed_link);
 	watch_stop(&queue->kick);
 	timer_stop(&queue->bar_review);
@@ -142,15 +142,20 @@ static void unlock(struct queue *queue)
 	ref_unlock(&queue->ref);
 }
 
-void queue_pause_wait(struct queue *queue)
+static void pause_and_unlock_wait(struct queue *queue)
 {
-	lock_wait(queue);
 	if (!queue->pauses++) {
 		reactor_call_wait(queue->reactor, stop_polling, queue);
 		throttle_drain_wait(&queue->source, queue->reactor, &queue->gate, WAIT_FOREVER);
 		reactor_call_wait(queue->reactor, detach, queue);
 	}
 	unlock(queue);
+}
+
+void queue_pause_wait(struct queue *queue)
+{
+	lock_wait(queue);
+	pause_and_unlock_wait(queue);
 }
 
 void queue_apply_poll_us(struct queue *queue)
@@ -195,10 +200,24 @@ static void leave_if_drained(void *arg)
 }
 
 /* The queue stays attached while it drains, so that calls on it need not wait. */
-static int drain_and_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us)
+static void drain_wait(struct queue *queue, uint64_t timeout_us)
 {
 	reactor_call_wait(queue->reactor, begin_leaving, queue);
 	throttle_drain_wait(&queue->source, queue->reactor, &queue->gate, timeout_us);
+}
+
+void queue_drain_and_pause_wait(struct queue *queue)
+{
+	ref_lock_wait(&queue->ref);
+	if (!queue->pauses)
+		drain_wait(queue, WAIT_FOREVER);
+	mutex_lock_wait(&queue->lock);
+	pause_and_unlock_wait(queue);
+}
+
+static int drain_and_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us)
+{
+	drain_wait(queue, timeout_us);
 	mutex_lock_wait(&queue->lock);
 	reactor_call_wait(queue->reactor, leave_if_drained, queue);
 	if (!queue->attached) {

@@ -4,11 +4,12 @@ import socket
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from harness.daemon import Daemon, RpcError
-from harness.host import restart_from_saved
+from harness.host import CORES, mask, restart_from_saved
 from harness.nvme_host import (
     ASYNC_EVENT,
     GET_FEATURES,
@@ -281,6 +282,22 @@ def test_removing_a_slow_namespace_delays_nothing_else(daemon, slow):
         assert removal.result()
 
 
+@pytest.mark.parametrize("way", ["closed", "doubted"])
+def test_a_lost_connections_slow_write_delays_no_change(daemon, slow, way):
+    with TcpHost(slow.address, keep_alive_ms=60_000).start() as lost:
+        slow.begin_write(lost)
+        if way == "closed":
+            lost.io.socket.shutdown(socket.SHUT_WR)
+            wait_until(
+                lambda: "deactivating" in str(daemon.rpc("nvmf_subsystem_get_qpairs", nqn=NQN))
+            )
+        with TcpHost(slow.address):
+            add_namespace(daemon, create_bdev(daemon, name="new"))
+            daemon.rpc("nvmf_subsystem_remove_ns", nqn=NQN, nsid=2)
+            assert not iostat(daemon)["num_write_ops"]
+            slow.release()
+
+
 @pytest.mark.parametrize("way", ["closed", "another path", "never closed"])
 def test_an_old_write_never_lands_after_a_newer_one(daemon, slow, way):
     with TcpHost(slow.address).start() as old:
@@ -341,3 +358,37 @@ def test_a_silent_host_is_disconnected(daemon):
         host.admin.wait_for_end()
     assert "sent no keep-alive for 100 ms" in daemon.log
     assert not controllers(daemon)
+
+
+@pytest.mark.parametrize("way", ["host", "listener", "namespace", "subsystem", "daemon"])
+def test_anything_can_go_under_load(start_daemon, way):
+    daemon = start_daemon("-m", mask(CORES))
+    address = serve_tcp(daemon, delay(daemon, create_bdev(daemon), 500, 500), allow_any_host=False)
+    daemon.rpc("nvmf_subsystem_add_host", nqn=NQN, host=HOST)
+
+    def load(io):
+        with suppress(ConnectionError):
+            while True:
+                for size in (512, 8192) * 8:
+                    io.submit_write(0, bytes(size))
+                    io.submit(READ, 0, 0, size // 512 - 1, nsid=1, size=size)
+                if any(io.wait().status for _ in range(32)):
+                    return
+
+    with ThreadPoolExecutor() as pool, TcpHost(address).start() as host:
+        loads = [pool.submit(load, host.connect(number)) for number in (2, 3, 4)]
+        wait_until(lambda: iostat(daemon)["num_write_ops"] > 100)
+        if way == "daemon":
+            daemon.stop()
+        else:
+            method, params = {
+                "host": ("subsystem_remove_host", {"host": HOST}),
+                "listener": ("subsystem_remove_listener", {"listen_address": address}),
+                "namespace": ("subsystem_remove_ns", {"nsid": 1}),
+                "subsystem": ("delete_subsystem", {}),
+            }[way]
+            daemon.rpc(f"nvmf_{method}", nqn=NQN, **params)
+            written = iostat(daemon)["num_write_ops"]
+        for each in loads:
+            each.result()
+    assert way == "daemon" or iostat(daemon)["num_write_ops"] == written
