@@ -24,12 +24,15 @@ struct socket_message {
 
 struct socket_queue;
 
-/* These run on the queue's reactor, within a poll. */
+/* Unless they say otherwise, these run on the queue's reactor, within a poll. */
 struct socket_queue_ops {
 	/* Takes what socket_queue_receive() gives, and returns how many requests it has begun. */
 	unsigned (*receive)(struct socket_queue *socket);
 	void (*sent)(struct socket_queue *socket, struct socket_message *message);
 	void (*trim)(struct queue *queue); /* as in queue_ops; outside a poll */
+	/* Optional. Runs once, on the thread that ends it, before `ended` is signalled. */
+	void (*ending)(struct socket_queue *socket);
+	bool ends_at_hang_up; /* and leaves unread what the peer had sent before */
 };
 
 struct socket_queue {

@@ -35,7 +35,7 @@ struct nvmf_subsystem {
 
 /* A host that has controllers of one subsystem, or has lost one. */
 struct nvmf_visitor {
-	unsigned fences; /* reactors read this: it starts no I/O while there are any */
+	unsigned fences; /* for any thread: it starts no I/O while there are any */
 	char nqn[NVME_NQN_SIZE];
 	uuid_t id;
 	unsigned association_count;

@@ -76,9 +76,14 @@ void nvmf_visitors_free(struct nvmf_subsystem *subsystem)
 
 static void count_fence(const struct nvmf_pair *pair, int change)
 {
-	struct nvmf_visitor *visitor = pair->association->visitor;
+	__atomic_fetch_add(&pair->association->visitor->fences, change, __ATOMIC_RELEASE);
+}
 
-	store_release(visitor->fences, visitor->fences + change);
+/* The host's next command may be here before the control thread has heard of the end. */
+void nvmf_pair_ending(struct nvmf_pair *pair)
+{
+	if (pair->id)
+		count_fence(pair, 1);
 }
 
 /* A host that never saw its flush fail will send it again, and must hear the same. */
@@ -86,7 +91,6 @@ void nvmf_pause_fenced_wait(struct nvmf_pair *pair)
 {
 	const struct nvmet_controller *controller = &pair->association->controller;
 
-	count_fence(pair, 1);
 	queue_drain_and_pause_wait(pair->queue);
 	if (pair->command_count < pair->loss_heard_at)
 		for (uint32_t i = 0; i < controller->subsystem->options.max_namespaces; i++)

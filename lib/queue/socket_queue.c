@@ -15,8 +15,11 @@ static struct socket_queue *socket_of(struct queue *queue)
 
 void socket_queue_end(struct socket_queue *socket)
 {
-	if (!__atomic_exchange_n(&socket->has_ended, true, __ATOMIC_RELAXED))
-		completion_signal(&socket->ended);
+	if (__atomic_exchange_n(&socket->has_ended, true, __ATOMIC_RELAXED))
+		return;
+	if (socket->ops->ending)
+		socket->ops->ending(socket);
+	completion_signal(&socket->ended);
 }
 
 /* Receiving. */
@@ -215,6 +218,8 @@ static void became_ready(struct watch *watch, uint32_t events)
 	socket->has_hung_up |= !!(events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR));
 	socket->may_receive |= events & EPOLLIN || socket->has_hung_up;
 	socket->may_send |= !!(events & (EPOLLOUT | EPOLLHUP | EPOLLERR));
+	if (socket->has_hung_up && socket->ops->ends_at_hang_up)
+		socket_queue_end(socket);
 	if (socket->may_receive || !could_send) {
 		queue_count(&socket->queue, kicks, 1);
 		queue_wake(&socket->queue);

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from harness.host import CORES, restart_from_saved
+from harness.host import wait_until_parked, CORES, restart_from_saved
 from harness.memory import GIB, KIB, MIB, PAGE_BYTES
 from harness.nvme_host import (
     CC,
@@ -65,17 +65,6 @@ def take_interrupt(fd):
 
 def is_signalled(fd):
     return bool(select.select([fd], [], [], 0)[0])
-
-
-def wait_until_parked(daemon):
-    wait_until(
-        lambda: (
-            not any(
-                thread["active_pollers_count"]
-                for thread in daemon.rpc("thread_get_stats")["threads"]
-            )
-        )
-    )
 
 
 def test_every_shape_of_buffer_reaches_the_file(daemon):

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from harness.daemon import Daemon, RpcError
-from harness.host import CORES, mask, restart_from_saved
+from harness.host import CORES, mask, restart_from_saved, wait_until_parked
 from harness.nvme_host import (
     ASYNC_EVENT,
     GET_FEATURES,
@@ -320,6 +320,23 @@ def test_an_old_write_never_lands_after_a_newer_one(daemon, slow, way):
             assert not new.io.wait().status
             old.io.wait_for_end()
             assert new.io.read(0, 512) == NEW
+
+
+def test_a_host_is_fenced_before_its_next_command_is_read(daemon, slow):
+    def queues():
+        return [queue for each in controllers(daemon) for queue in each["queues"]]
+
+    with TcpHost(slow.address).start() as old, TcpHost(listen(daemon)).start() as new:
+        slow.begin_write(old)
+        wait_until_parked(daemon)
+        with daemon.frozen():
+            old.io.socket.shutdown(socket.SHUT_WR)
+            new.io.submit_write(0, NEW)
+        wait_until(lambda: "deactivating" in str(daemon.rpc("nvmf_subsystem_get_qpairs", nqn=NQN)))
+        assert [queue["depth"] for queue in queues()] == [1, 0]
+        slow.release()
+        assert not new.io.wait().status
+        assert new.io.read(0, 512) == NEW
 
 
 @pytest.mark.parametrize("proof", ["event", "keep-alives"])

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness.daemon import Daemon
+from harness.wait import wait_until
 
 # Two, unless the machine has only one.
 CORES = sorted(os.sched_getaffinity(0))[:2]
@@ -46,6 +47,17 @@ def cpu_seconds(daemon: Daemon) -> float:
 
 def times_scheduled(daemon: Daemon) -> int:
     return sum_over_threads(daemon, 2)
+
+
+def wait_until_parked(daemon: Daemon) -> None:
+    wait_until(
+        lambda: (
+            not any(
+                thread["active_pollers_count"]
+                for thread in daemon.rpc("thread_get_stats")["threads"]
+            )
+        )
+    )
 
 
 def own_memory_bytes(daemon: Daemon) -> int:

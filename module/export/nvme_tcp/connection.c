@@ -352,19 +352,31 @@ static unsigned receive(struct socket_queue *socket)
 	size_t most_unsent = connection->pair.id ? BACKLOG_BYTES : 1;
 	unsigned count = 0;
 
-	for (size_t bytes = 0;
-	     !socket->has_hung_up && count < BATCH && bytes < SOCKET_QUEUE_TURN_BYTES;) {
+	for (size_t bytes = 0; count < BATCH && bytes < SOCKET_QUEUE_TURN_BYTES;) {
 		if (socket->unsent_bytes >= most_unsent ||
 		    !nvmf_pair_may_start(&connection->pair) || !receive_pdu(connection))
 			break;
 		bytes += connection->arrival.header.plen;
 		count += finish_pdu(connection);
 	}
-	/* The host has given up on what is still unread, and may be sending it by another way. */
-	if (unlikely(socket->has_hung_up || socket->is_finishing))
+	if (unlikely(socket->is_finishing))
 		socket_queue_end(socket);
 	return count;
 }
+
+static void ending(struct socket_queue *socket)
+{
+	nvmf_pair_ending(&container_of(socket, struct tcp_connection, socket)->pair);
+}
+
+/* A host that hangs up has given up on what is unread, and may be sending it by another way. */
+static const struct socket_queue_ops socket_ops = {
+	.receive = receive,
+	.sent = sent,
+	.trim = trim,
+	.ending = ending,
+	.ends_at_hang_up = true,
+};
 
 /* On the control thread. */
 
@@ -375,7 +387,6 @@ static size_t mapping_bytes(const struct tcp_connection *connection)
 
 static int open_queue(struct nvmf_pair *pair, struct queue_group *group, unsigned index)
 {
-	static const struct socket_queue_ops ops = {.receive = receive, .sent = sent, .trim = trim};
 	struct tcp_connection *connection = connection_of(pair);
 
 	connection->request_count = pair->size + (pair->id ? 0 : NVMET_EVENT_REQUESTS);
@@ -387,7 +398,7 @@ static int open_queue(struct nvmf_pair *pair, struct queue_group *group, unsigne
 				       connection->request_count * connection->buffer_bytes);
 	pool_init(&connection->free_requests, connection->requests, sizeof(struct tcp_request),
 		  connection->request_count);
-	socket_queue_init(&connection->socket, group, index, connection->fd, &ops);
+	socket_queue_init(&connection->socket, group, index, connection->fd, &socket_ops);
 	connection->socket.tls = connection->tls;
 	pair->queue = &connection->socket.queue;
 	return 0;
