@@ -121,7 +121,7 @@ struct nvmf_connect {
 int nvmf_connect_wait(const struct nvmf_connect *connect, struct nvmf_pair *pair,
 		      struct nvme_completion *answer, struct error *err);
 
-/* The transport calls this once, on the thread that ends the pair, before `await_end_wait` returns. */
+/* Called once, on the thread that ends the pair, and before `await_end_wait` returns. */
 void nvmf_pair_ending(struct nvmf_pair *pair);
 
 /* Returns when the pair has ended, and none of its commands can reach a disk any more. */

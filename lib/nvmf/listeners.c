@@ -142,8 +142,8 @@ static int add_listener(struct nvmf_subsystem *subsystem, const void *data, json
 				 "there is no transport %s yet; call nvmf_create_transport first",
 				 transport->trtype);
 
-	bool is_secure = args->secure_channel ||
-			 (transport->is_fabric && args->sock_impl && !strcmp(args->sock_impl, "ssl"));
+	bool is_secure = args->secure_channel || (transport->is_fabric && args->sock_impl &&
+						  !strcmp(args->sock_impl, "ssl"));
 	struct nvmf_listener *listener = transport->open(subsystem, &address, is_secure, err);
 
 	if (!listener)
@@ -226,7 +226,8 @@ SUBSYSTEM_METHOD(
 	"Offers a subsystem on a TCP port, or on the vfio-user socket `cntrl` in a folder.",
 	ADDRESS_PARAM, RPC_OPTIONAL(secure_channel, "Takes only TLS, from hosts with a key"),
 	RPC_OPTIONAL(ana_state, "Of every namespace, by this way", ANA_CHOICES),
-	RPC_OPTIONAL(sock_impl, "With TCP, `ssl` means `secure_channel`, and others change nothing"),
+	RPC_OPTIONAL(sock_impl,
+		     "With TCP, `ssl` means `secure_channel`, and others change nothing"),
 	RPC_IGNORED(numa_id));
 
 SUBSYSTEM_METHOD(nvmf_subsystem_remove_listener, remove_listener_wait, struct listener_args,

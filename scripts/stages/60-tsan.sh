@@ -4,4 +4,4 @@
 full_tier_only
 variant build-tsan --enable-tsan
 build_variant all
-run_pytest test/e2e/test_{two_reactors,vhost_churn,state_file}.py --dist worksteal
+run_pytest test/e2e/test_{two_reactors,vhost_churn,state_file,nvmf_tcp_hosts}.py --dist worksteal

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from harness.host import wait_until_parked, CORES, restart_from_saved
+from harness.host import CORES, restart_from_saved, wait_until_parked
 from harness.memory import GIB, KIB, MIB, PAGE_BYTES
 from harness.nvme_host import (
     CC,
