@@ -5,9 +5,16 @@
 
 static struct list transports = LIST_INIT(transports);
 
+/* By name, since the order of constructors is the linker's. */
 void nvmf_transport_register(struct nvmf_transport *transport)
 {
-	list_append(&transports, &transport->link);
+	struct list *place = &transports;
+	struct nvmf_transport *other;
+
+	list_for_each(other, &transports, link)
+		if (strcasecmp(other->trtype, transport->trtype) < 0)
+			place = &other->link;
+	list_insert_after(place, &transport->link);
 }
 
 struct nvmf_transport *nvmf_transport_get(const char *trtype, struct error *err)
