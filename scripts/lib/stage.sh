@@ -98,6 +98,6 @@ run_pytest() {
 	((status == 0 || failed > 0)) || record 0 1 "pytest $* ended with status $status"
 }
 
-# These spend most of their time waiting for a daemon, so there are two to a core. They share
+# These spend most of their time waiting for a daemon, so there are three to a core. They share
 # nothing, so a process that has finished takes over another's.
-run_e2e_tests() { jobs=$((2 * jobs)) run_pytest test/e2e --dist worksteal "$@"; }
+run_e2e_tests() { jobs=$((3 * jobs)) run_pytest test/e2e --dist worksteal "$@"; }

@@ -193,6 +193,7 @@ def fail_the_hand_over(daemon, disk):
 
 @pytest.mark.parametrize("forbid", [[], ["fsetxattr"]], ids=["attribute", "host_mark"])
 @pytest.mark.parametrize("ending", ["sigterm", "sigkill", "migration", "source_deleted"])
+@pytest.mark.slow
 def test_a_failed_flush_reaches_the_guest_through_the_next_daemon(
     filtered, daemon, image, ending, forbid
 ):
@@ -334,6 +335,7 @@ def test_a_second_daemon_takes_over(start_daemon, image):
         assert disk.read(0, 512) == b"x" * 512
 
 
+@pytest.mark.slow
 def test_a_locked_file_is_not_written(daemon, image):
     socket = serve_image(daemon, image)
     with image.open("r+b") as file, ExitStack() as stack:

@@ -71,6 +71,7 @@ def wait_for_link(daemon, connected):
     wait_until(lambda: details(daemon)["connected"] == connected, "the link to change")
 
 
+@pytest.mark.slow
 def test_data_across_restarts_of_penstock(daemon, back, kind, packed):
     with use(daemon, serve(back, kind), kind, packed_ring=packed) as disk:
         assert details(daemon)["packed_ring"] == packed
@@ -171,6 +172,7 @@ def test_scsi_targets_come_and_go(daemon, back):
         load.wait_for_progress()
 
 
+@pytest.mark.slow
 def test_requests_fail_after_the_timeout_and_work_when_it_is_back(daemon, back, kind):
     with use(daemon, serve(back, kind), kind, reconnect_timeout_sec=1) as disk:
         disk.write(0, b"x" * 512)
@@ -192,6 +194,7 @@ def test_requests_fail_after_the_timeout_and_work_when_it_is_back(daemon, back, 
 
 
 @pytest.mark.parametrize("other", [{"name": "Other"}, {"size": MIB}, {"block_bytes": 4096}])
+@pytest.mark.slow
 def test_another_disk_on_the_socket_gets_no_request(daemon, back, other):
     with use(daemon, serve(back, "blk"), reconnect_timeout_sec=0) as disk:
         back.kill()
@@ -215,6 +218,7 @@ def test_another_disk_on_a_target_is_another_bdev(daemon, back):
 
 
 @pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_detaching_ends_requests_that_cannot_finish(daemon, back, kind, stop_signal):
     timeout = 3600 if stop_signal == signal.SIGKILL else 0
     with use(daemon, serve(back, kind), kind, reconnect_timeout_sec=timeout) as disk:

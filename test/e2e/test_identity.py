@@ -424,6 +424,7 @@ def store_bases(daemon):
 
 @pytest.mark.parametrize("source", ["state", "config", "load_config"])
 @pytest.mark.parametrize("serve", [serve_blk, serve_scsi, serve_nvme])
+@pytest.mark.slow
 def test_a_store_that_a_guest_has_written_is_not_opened(daemon, forged, serve, source):
     serve(daemon, "guest")
     forged()

@@ -179,6 +179,7 @@ def test_no_flush_fails_where_nothing_was_lost(daemon, remote):
         assert daemon.log.count("unflushed") == 2
 
 
+@pytest.mark.slow
 def test_a_store_tells_its_guest_and_goes_on(daemon, remote):
     daemon.rpc("bdev_lvol_create_lvstore", bdev_name=remote.bdev, lvs_name="s", cluster_sz=MIB)
     daemon.rpc("bdev_lvol_create", lvs_name="s", lvol_name="v", size_in_mib=4, thin_provision=True)
@@ -210,6 +211,7 @@ def test_a_stop_flushes_and_passes_an_untold_loss_to_the_next_daemon(daemon, rem
         daemon.stop()
 
 
+@pytest.mark.slow
 def test_an_untold_loss_outlasts_daemons_that_are_killed(daemon, remote):
     def connect():
         daemon.start()

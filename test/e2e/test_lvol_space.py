@@ -271,6 +271,7 @@ def crash(daemon, front_end):
 @pytest.mark.parametrize(
     "drain", [change_memory, pause_the_machine, save_and_restore, move_the_queue, restart, crash]
 )
+@pytest.mark.slow
 def test_a_blk_write_waits_on_through(full, drain, packed):
     layout = Layout(indirect=drain is restart)
     socket = serve_blk(full, "lvs/v")

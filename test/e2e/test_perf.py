@@ -165,6 +165,7 @@ def test_a_workload_does_what_it_says_within_its_span(endless, tmp_path, workloa
         assert blocks == {before[:4096] if workload == "read" else bytes(4096)}
 
 
+@pytest.mark.slow
 def test_the_percentiles_show_a_slow_tail(perf):
     latencies = {"avg_read_latency": 200, "p99_read_latency": 50_000}
     latencies |= {"avg_write_latency": 0, "p99_write_latency": 0}
@@ -192,6 +193,7 @@ def queue_stats(daemon):
 
 @pytest.mark.parametrize("kind", ["blk", "scsi"])
 @pytest.mark.parametrize("shape", [[], ["--direct-descriptors"]], ids=["indirect", "direct"])
+@pytest.mark.slow
 def test_scattered_requests_are_verified_by_interrupt(endless, daemon, kind, packed, shape):
     flags = [*serve(daemon, kind), *["--packed"] * packed, *shape, "--interrupts", "--queues", "2"]
     run = endless([], *flags, "-o", "16K", "--scatter", "3000")

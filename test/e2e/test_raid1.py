@@ -490,6 +490,7 @@ def test_superblocks_outrank_a_state_file_that_is_older(start_daemon):
 
 @pytest.mark.parametrize("left_at", ["start", "run time"])
 @pytest.mark.parametrize("state", ["of a", "of b", "old", "none"])
+@pytest.mark.slow
 def test_legs_that_two_copies_of_a_state_file_served_alone_are_both_kept(
     start_daemon, left_at, state
 ):

@@ -59,6 +59,7 @@ def test_a_set_up_is_built_and_torn_down(client, daemon):
 
 @either_client
 @pytest.mark.parametrize("way", ["load_config", "load_config before start-up", "-c"])
+@pytest.mark.slow
 def test_a_restarted_daemon_restores_what_was_saved(client, daemon, way):
     set_up(client, daemon)
     before = state_of(daemon)
