@@ -53,3 +53,7 @@ def test_a_stop_takes_what_the_kernel_has_cached(inside, ending):
 @pytest.mark.parametrize("ending", ["force", "stop", "kill"])
 def test_a_busy_file_system_holds_nothing_up_and_keeps_what_it_synced(inside, ending):
     assert inside.run("mounted_and_busy", ending) == [-errno.EACCES, [], ending]
+
+
+def test_a_kill_ends_the_daemon_while_the_kernel_is_stuck_in_sending(inside):
+    assert inside.run("killed_with_a_full_socket") == [["EE_Disk0"]]

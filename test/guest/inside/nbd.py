@@ -15,8 +15,7 @@ from harness.survival import STATE_FILE
 from harness.wait import wait_until
 
 DISK = f"EE_{BDEV}"
-# Past the file system's end.
-FLOOD = "dd if=/dev/zero of=/dev/nbd0 bs=4M seek=7 count=1 oflag=direct"
+FLOOD = "dd if=/dev/zero of=/dev/nbd0 bs=4M count=1 oflag=direct"
 
 
 @functools.cache
@@ -97,14 +96,41 @@ def cached_writes(ending):
         daemon().rpc("nbd_stop_disk", nbd_device="/dev/nbd0")
 
 
-def kill_with_a_full_socket():
-    """The kernel then has a thread that is stuck in sending, and holds the connection's lock."""
+def hold_writes():
     daemon().rpc(
         "bdev_error_inject_error", name=DISK, io_type="write", error_type="pending", num=999
     )
-    with subprocess.Popen(FLOOD.split(), stderr=subprocess.DEVNULL):
-        wait_until(lambda: sh("grep -ls unix_stream_sendmsg /proc/*/stack || :"), "a full socket")
-        daemon().kill()
+
+
+def is_sending():
+    return bool(sh("grep -ls unix_stream_sendmsg /proc/*/stack || :"))
+
+
+def writes_in_flight():
+    return int(Path("/sys/block/nbd0/inflight").read_text().split()[1])
+
+
+def kill_with_writes_held():
+    """The kernel is not sending then; see killed_with_a_full_socket()."""
+    hold_writes()
+    wait_until(lambda: writes_in_flight() and not is_sending(), "the writer to be held")
+    daemon().kill()
+
+
+def killed_with_a_full_socket():
+    """The kernel then has a thread that is stuck in sending, and holds the connection's lock.
+
+    It queues that request again, and now and then never ends it. So nothing waits for the writer,
+    and no scenario can follow.
+    """
+    start_disk()
+    hold_writes()
+    sh(f"{FLOOD} > /dev/null 2>&1 &")
+    wait_until(is_sending, "a full socket")
+    daemon().kill()
+    daemon().start()
+    yield [bdev["name"] for bdev in daemon().rpc("bdev_get_bdevs", name=DISK)]
+    outcome("nbd_stop_disk", nbd_device="/dev/nbd0", force=True)
 
 
 def mounted_and_busy(ending):
@@ -119,7 +145,7 @@ def mounted_and_busy(ending):
         if ending == "force":
             daemon().rpc("nbd_stop_disk", nbd_device="/dev/nbd0", force=True)
         else:
-            kill_with_a_full_socket() if ending == "kill" else daemon().stop()
+            kill_with_writes_held() if ending == "kill" else daemon().stop()
             daemon().start()
     yield outcome("nbd_get_disks")
     sh("umount /mnt")
