@@ -17,10 +17,11 @@
 /*
  * Whoever has sent us memory. It can take that away again, by shrinking the file. We then read
  * zeros there and our writes go nowhere, so the owner must stop serving it. All zeros but for the
- * callback to begin with, and it outlives its mappings.
+ * first two to begin with, and it outlives its mappings.
  */
 struct peer {
 	void (*on_loss)(struct peer *peer); /* once, on the control thread; it may not wait */
+	bool wants_pinning; /* its operator vouches that it discards no page; see dma.h */
 	bool lost, told;
 	uint64_t mapped_bytes;
 };
@@ -38,6 +39,8 @@ struct peer_mapping {
 	uint64_t size;
 	char *pages; /* the whole pages around it */
 	size_t pages_size, page_size;
+	int fd;		   /* the file, our own copy */
+	uint64_t offset;   /* of `data` in it */
 	struct peer *peer; /* or NULL */
 	unsigned covers;   /* the pages that were lost, and replaced with zeros */
 	struct list link;

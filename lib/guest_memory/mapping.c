@@ -1,6 +1,7 @@
 /* Mapping and unmapping the files that peers send. */
 #include "internal.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <penstock/control.h>
@@ -48,6 +49,15 @@ int peer_map(struct peer *peer, int fd, uint64_t offset, uint64_t size,
 	if (pages == MAP_FAILED)
 		return error_set(err, -errno, "cannot map %" PRIu64 " bytes of shared memory: %s",
 				 size, strerror(errno));
+
+	int kept_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+
+	if (kept_fd < 0) {
+		int rc = error_set(err, -errno, "cannot keep a memory descriptor: %m");
+
+		munmap(pages, pages_size);
+		return rc;
+	}
 	/* A guest's secrets stay out of our core dumps. */
 	madvise(pages, pages_size, MADV_DONTDUMP);
 
@@ -58,6 +68,8 @@ int peer_map(struct peer *peer, int fd, uint64_t offset, uint64_t size,
 		.pages = pages,
 		.pages_size = pages_size,
 		.page_size = page_size,
+		.fd = kept_fd,
+		.offset = offset,
 		.peer = peer,
 	};
 	if (peer)
@@ -74,7 +86,8 @@ static int unmap_pages(void *arg)
 
 	for (size_t at = 0; at + step < mapping->pages_size; at += step)
 		madvise(mapping->pages + at, step, MADV_DONTNEED);
-	return munmap(mapping->pages, mapping->pages_size);
+	munmap(mapping->pages, mapping->pages_size);
+	return close(mapping->fd);
 }
 
 void peer_unmap_wait(struct peer_mapping **place)
