@@ -529,6 +529,10 @@ bool bdev_writer_catch_up(struct bdev_writer *writer, const struct bdev_desc *de
 /* For one that stops, and may be back in the next daemon: keeps a loss that it has not heard of. */
 void bdev_writer_leave(struct bdev_writer *writer, const struct bdev_desc *desc);
 
+/* For a take-over, with no flush under way. A new reference, or NULL where it knows of no loss. */
+json_t *bdev_writer_save(const struct bdev_writer *writer);
+void bdev_writer_adopt(struct bdev_writer *writer, const json_t *state);
+
 /*
  * Names the present life of the device's volatile cache. Whoever later gets the same `id`, in any
  * process, knows that no completed write has been lost in between, flushed or not; and the death of

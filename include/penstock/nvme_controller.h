@@ -142,7 +142,7 @@ struct nvmet_controller {
 
 	uint32_t cc;
 	enum nvmet_state state;
-	bool reset_wanted, work_waits, ending, ended;
+	bool reset_wanted, work_waits, is_working, ending, ended;
 	struct condition changed;
 	unsigned io_queue_count;
 
@@ -173,6 +173,30 @@ COLD void nvmet_fail(struct nvmet_controller *controller, const char *format, ..
 	PRINTF_LIKE(2, 3);
 
 const char *nvmet_controller_state(const struct nvmet_controller *controller); /* as a word */
+
+/*
+ * A take-over (take_over.h), for the transport's part to call. From TAKE_OVER_CONNECTIONS on the
+ * controller's fiber begins nothing, so its state stays as it is, and it sends no event. What a
+ * write of CC has asked for by then is carried out by whichever daemon goes on.
+ */
+
+/* Waits for what that fiber has begun: an admin command, an enabling, a shutdown or a reset. */
+int nvmet_controller_hold_wait(struct nvmet_controller *controller, struct error *err);
+
+/* A new object with all of its state. To be saved at that step, and again at the next. */
+json_t *nvmet_controller_save(const struct nvmet_controller *controller);
+
+/*
+ * In place of nvmet_controller_init(), with the first of those. It gets the same ID, and runs if it
+ * did, with no call of `enable`. After a failure it must not be destroyed.
+ */
+int nvmet_controller_adopt_wait(struct nvmet_controller *controller,
+				struct nvmet_subsystem *subsystem,
+				const struct nvmet_controller_options *options, const json_t *state,
+				struct error *err);
+
+/* With the second. Where an admin command may have run in between, nvmet_queue_update() follows. */
+void nvmet_controller_catch_up(struct nvmet_controller *controller, const json_t *state);
 
 /* Admin commands. The subsystem is locked, and the controller is running. */
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <penstock/bdev_export.h>
+#include <penstock/take_over.h>
 
 #define NVMET_MAX_NAMESPACES 1024
 
@@ -42,6 +43,7 @@ struct nvmet_subsystem {
 	struct list controllers;
 	unsigned writers; /* controllers that are running */
 	uint64_t ana_changes;
+	struct take_over_part part;
 };
 
 /* The first active namespace whose NSID is above this one, or NULL. */

@@ -48,6 +48,8 @@ struct socket_queue {
 
 	struct list unsent;
 	size_t unsent_bytes;
+	struct socket_message inherited; /* what a predecessor had left unsent */
+	struct iovec inherited_mapping;
 
 	/* Received ahead of the protocol, so that one call brings many small requests. */
 	uint32_t early_start, early_end;
@@ -87,3 +89,16 @@ size_t socket_queue_receive(struct socket_queue *socket, void *to, size_t length
 
 /* On its reactor. Messages go out in order, from the next poll on. */
 void socket_queue_send(struct socket_queue *socket, struct socket_message *message);
+
+/*
+ * For TAKE_OVER_REQUESTS, and a socket with no TLS. Adds the keys `early`, `unsent`, `finishing`
+ * and `ended`, where they have something to say. The descriptor is its owner's to pass, and so is
+ * whatever socket_queue_receive() has given already.
+ */
+void socket_queue_save(const struct socket_queue *socket, json_t *state);
+
+/*
+ * Before anything is sent. The unsent bytes go out first, as one message for which `sent` is not
+ * called: the requests that they answer need not pass. One that had ended ends here too.
+ */
+int socket_queue_adopt(struct socket_queue *socket, const json_t *state, struct error *err);
