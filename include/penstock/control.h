@@ -70,6 +70,7 @@ struct mutex {
 };
 
 void mutex_lock_wait(struct mutex *mutex);
+int mutex_lock_within_wait(struct mutex *mutex, uint64_t timeout_us); /* 0 or -ETIMEDOUT */
 void mutex_unlock(struct mutex *mutex);
 
 /*

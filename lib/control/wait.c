@@ -65,12 +65,18 @@ void condition_broadcast(struct condition *condition)
 		;
 }
 
-void mutex_lock_wait(struct mutex *mutex)
+int mutex_lock_within_wait(struct mutex *mutex, uint64_t timeout_us)
 {
 	ASSERT_CONTROL_THREAD();
 	if (mutex->held)
-		queue_wait(&mutex->waiters, WAIT_FOREVER);
+		return queue_wait(&mutex->waiters, timeout_us);
 	mutex->held = true;
+	return 0;
+}
+
+void mutex_lock_wait(struct mutex *mutex)
+{
+	mutex_lock_within_wait(mutex, WAIT_FOREVER);
 }
 
 void mutex_unlock(struct mutex *mutex)
