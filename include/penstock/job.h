@@ -49,7 +49,10 @@ int job_open_wait(struct job *job, struct bdev *bdev, enum bdev_access access,
 /* Likewise, for a job that works on what lies behind the bdev, and so does not follow a move. */
 int job_keep_wait(struct job *job, struct bdev *bdev, struct bdev_desc **desc, struct error *err);
 
-/* Holes count as done when they have been passed. A new total starts the count again. */
+/*
+ * Holes count as done when they have been passed. job_set_total() starts the count again, though
+ * the operator sees it go back only if the total is another.
+ */
 void job_set_total(struct job *job, uint64_t bytes);
 void job_advance(struct job *job, uint64_t bytes);
 uint64_t job_bytes_done(const struct job *job);
@@ -88,3 +91,52 @@ void jobs_change_wait(void);
 
 /* Cancels every job, now and from now on. */
 void jobs_stop(void);
+
+/*
+ * Take-overs. A job passes while it *rests*, with no request of its own under way, and it rests
+ * from the first step on. Its id, names, state, rate, progress and note pass by themselves, as do
+ * jobs that have ended. An arriving successor begins no job.
+ */
+
+/*
+ * Rests, for as long as a take-over needs, unless the job is to stop or to complete. A job also
+ * rests in job_sleep_wait() and job_pace_wait(), and between the chunks of a copier, whose progress
+ * is then exactly what it has written or passed over, in the order asked. It keeps its locks
+ * meanwhile.
+ */
+void job_rest_wait(struct job *job);
+
+/* A job of a kind that has none of these never rests, and makes a take-over refuse. */
+struct job_kind {
+	const char *name;
+	/* The call that began it waits for its end. The successor answers that: true, or the error.
+	 */
+	bool answers_call;
+
+	/* In the predecessor, while it rests. `arg` is that of its options. */
+	void (*save)(void *arg, json_t *state);
+	/* In the successor, once the bdevs are there: opens what it needs, and calls job_attach().
+	 */
+	int (*adopt_wait)(struct job *job, json_t *state, struct error *err);
+	/* Then the job's fiber, from when the successor serves until job_end(). */
+	void (*go_on_wait)(void *arg);
+	struct list link;
+};
+
+/* JOB_KIND(copy, .save = save, .adopt_wait = adopt_wait, .go_on_wait = go_on_wait) */
+#define JOB_KIND(id, ...)                                                 \
+	static CONSTRUCTOR void job_add_kind_##id(void)                   \
+	{                                                                 \
+		static struct job_kind kind = {.name = #id, __VA_ARGS__}; \
+		job_kind_register(&kind);                                 \
+	}
+
+void job_kind_register(struct job_kind *kind);
+
+/* For a descriptor from job_open_wait(). It is opened again as it was: activated, if it was. */
+json_t *job_save_desc(const struct bdev_desc *desc);
+int job_reopen_wait(struct job *job, const json_t *saved, struct bdev_desc **desc,
+		    struct error *err);
+
+/* Gives an adopted job the callbacks and the `arg` of those options. */
+void job_attach(struct job *job, const struct job_options *options);

@@ -250,6 +250,14 @@ static int thin_out_wait(struct copier *copier, unsigned most)
 	}
 }
 
+void copier_pace_wait(struct copier *copier, uint64_t bytes)
+{
+	struct job *job = copier->options.job;
+
+	while (job && !job_admit_wait(job, bytes) && !thin_out_wait(copier, 0))
+		job_rest_wait(job);
+}
+
 /* At a low rate, small chunks keep the flow even. */
 static uint64_t longest_transfer(const struct copier *copier)
 {
@@ -316,8 +324,7 @@ static int hand_out_wait(struct copier *copier, bool has_data, uint64_t from_off
 		step = MIN(length - at, transfers ? longest_transfer(copier) : ZEROING_BYTES);
 		if (options->lock)
 			step = MIN(step, RANGE_LOCK_ZONE - (to_offset + at) % RANGE_LOCK_ZONE);
-		if (options->job && transfers)
-			job_pace_wait(options->job, step, NULL);
+		copier_pace_wait(copier, transfers ? step : 0);
 		if (thin_out_wait(copier, CHUNK_COUNT - 1))
 			break;
 

@@ -48,9 +48,12 @@ static struct run next_run_wait(const struct copier_options *options, struct bde
 	return (struct run){data_end - offset, false};
 }
 
-static int go_on_wait(const struct copier_options *options, int rc)
+static int go_on_wait(struct copier *copier, int rc)
 {
+	const struct copier_options *options = copier_options(copier);
+
 	fiber_share_wait();
+	copier_pace_wait(copier, 0);
 	return rc || !options->job ? rc : job_check(options->job, NULL);
 }
 
@@ -66,7 +69,7 @@ int copy_zeros_wait(struct copier *copier, uint64_t offset, uint64_t length)
 			copier_count(copier, run.length);
 		else
 			rc = copier_zero_wait(copier, offset, run.length);
-		rc = go_on_wait(options, rc);
+		rc = go_on_wait(copier, rc);
 	}
 	return rc;
 }
@@ -86,7 +89,7 @@ int copy_range_wait(struct copier *copier, uint64_t offset, uint64_t length, enu
 		else
 			copier_count(copier, run.length);
 		offset += run.length;
-		rc = go_on_wait(options, rc);
+		rc = go_on_wait(copier, rc);
 	}
 	return rc;
 }

@@ -26,6 +26,8 @@ struct job {
 	void (*on_request)(void *arg);
 	void *arg;
 	uint64_t bytes_done, bytes_total;
+	uint64_t most_done; /* when the count last started again */
+	bool is_resting;
 	struct error error;	  /* why it is to stop; once it has ended, why it did */
 	struct condition changed; /* for its own fiber */
 	struct list link;	  /* in `jobs` */
@@ -35,10 +37,21 @@ struct job {
 const struct copier_options *copier_options(const struct copier *copier);
 void copier_count(const struct copier *copier, uint64_t bytes); /* as done */
 
+/* job_pace_wait() for its job, if any, which rests only once the chunks have all succeeded. */
+void copier_pace_wait(struct copier *copier, uint64_t bytes);
+
 /* In the order of their ids. */
 extern struct list jobs;
 
 void job_ask_to_complete(struct job *job);
+
+/* As job_pace_wait(), but it returns false where the job must rest first. */
+bool job_admit_wait(struct job *job, uint64_t bytes);
+
+/* take_over.c */
+
+bool job_must_rest(const struct job *job);
+void job_set_resting(struct job *job, bool is_resting);
 
 static inline bool job_has_ended(const struct job *job)
 {

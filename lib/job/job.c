@@ -30,6 +30,13 @@ static char *copy_name(const char *name)
 	return name ? string_printf("%.*s", MAX_NAME_BYTES, name) : NULL;
 }
 
+void job_attach(struct job *job, const struct job_options *options)
+{
+	job->keep_rate_wait = options->keep_rate_wait;
+	job->on_request = options->on_request;
+	job->arg = options->arg;
+}
+
 struct job *job_begin(const struct job_options *options)
 {
 	static uint64_t last_id;
@@ -39,9 +46,7 @@ struct job *job_begin(const struct job_options *options)
 	ASSERT_CONTROL_THREAD();
 	job->id = ++last_id;
 	job->kind = options->kind;
-	job->keep_rate_wait = options->keep_rate_wait;
-	job->on_request = options->on_request;
-	job->arg = options->arg;
+	job_attach(job, options);
 	job->src_name = copy_name(options->src_name);
 	job->dst_name = copy_name(options->dst_name);
 	if (json_is_number(call_id) ||
@@ -116,6 +121,7 @@ uint64_t job_id(const struct job *job)
 
 void job_set_total(struct job *job, uint64_t bytes)
 {
+	job->most_done = bytes == job->bytes_total ? MAX(job->most_done, job->bytes_done) : 0;
 	job->bytes_total = bytes;
 	job->bytes_done = 0;
 }
@@ -209,8 +215,19 @@ bool job_is_cancelled(const struct job *job)
 
 void job_sleep_wait(struct job *job, uint64_t us)
 {
+	job_set_resting(job, true);
 	if (!job->error.code)
 		condition_wait(&job->changed, us);
+	job_rest_wait(job);
+}
+
+void job_rest_wait(struct job *job)
+{
+	while (job_must_rest(job)) {
+		job_set_resting(job, true);
+		condition_wait(&job->changed, WAIT_FOREVER);
+	}
+	job_set_resting(job, false);
 }
 
 void job_wake(struct job *job)
@@ -276,14 +293,22 @@ void job_set_rate(struct job *job, uint64_t mbytes_per_sec)
 	condition_broadcast(&job->changed);
 }
 
-int job_pace_wait(struct job *job, uint64_t bytes, struct error *err)
+bool job_admit_wait(struct job *job, uint64_t bytes)
 {
-	for (;;) {
+	while (!job_must_rest(job)) {
 		uint64_t now_ticks = env_ticks();
 
-		if (job->error.code || throttle_admit(&job->account, bytes, now_ticks))
-			return job_check(job, err);
+		if (job->error.code || !bytes || throttle_admit(&job->account, bytes, now_ticks))
+			return true;
 		condition_wait(&job->changed,
 			       env_ticks_to_ns(job->account.ready_ticks - now_ticks) / 1000 + 1);
 	}
+	return false;
+}
+
+int job_pace_wait(struct job *job, uint64_t bytes, struct error *err)
+{
+	while (!job_admit_wait(job, bytes))
+		job_rest_wait(job);
+	return job_check(job, err);
 }

@@ -42,7 +42,7 @@ static json_t *describe(const struct job *job)
 
 	return json_pack("{so ss ss so so so? so so* so* sO* so*}", "id", rpc_json_u64(job->id),
 			 "kind", job->kind, "state", states[job->state], "bytes_done",
-			 rpc_json_u64(job->bytes_done), "bytes_total",
+			 rpc_json_u64(MAX(job->bytes_done, job->most_done)), "bytes_total",
 			 rpc_json_u64(job->bytes_total), "error",
 			 text_or_null(job->state > JOB_DONE ? job->error.message : NULL),
 			 "mbytes_per_sec", rpc_json_u64(job->mbytes_per_sec), "src_name",
