@@ -60,6 +60,14 @@ uint64_t env_ticks_to_ns(uint64_t ticks);
 void *env_map(size_t size, int node);
 void env_unmap(void *address, size_t size);
 
+/*
+ * The same in a file, which another process can give to env_map_again() with the same size. The
+ * memory is freed with its last mapping and descriptor. *fd is -1 where the limits on files allow
+ * only private memory.
+ */
+void *env_map_shared(size_t size, int node, int *fd);
+void *env_map_again(int fd, size_t size);
+
 /* Whether that much more memory can be taken, with no risk of being killed for it. It may block. */
 bool env_can_spare(size_t size);
 

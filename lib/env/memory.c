@@ -7,12 +7,15 @@
  */
 #include "internal.h"
 
+#include <fcntl.h>
 #include <limits.h>
+#include <linux/memfd.h>
 #include <linux/mman.h>
 #include <numaif.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define HUGE_PAGE_SIZE (2 * MiB)
@@ -133,62 +136,100 @@ static void prefer_node(void *address, size_t size, int node)
 	mbind(address, size, MPOL_PREFERRED, nodes, NODE_MAX + 1, 0);
 }
 
-static bool populate(char *address, size_t size)
+/* Leaves the contents alone, since another process may be using them. */
+static bool touch(char *address, size_t size)
+{
+	if (!madvise(address, size, MADV_POPULATE_WRITE))
+		return true;
+	if (errno != EINVAL)
+		return false;
+	/* Linux before 5.14. */
+	for (size_t offset = 0; offset < size; offset += getpagesize())
+		__atomic_fetch_or((volatile char *)address + offset, 0, __ATOMIC_RELAXED);
+	return true;
+}
+
+/*
+ * Most systems give a file in memory no transparent huge pages. From 6.1 on Linux makes them on
+ * request all the same, wherever there is a page to begin with.
+ */
+static void collapse(char *address, size_t size)
+{
+	for (size_t offset = 0; offset < size; offset += HUGE_PAGE_SIZE)
+		touch(address + offset, getpagesize());
+	madvise(address, size, MADV_COLLAPSE);
+}
+
+static bool populate(char *address, size_t size, bool collapses)
 {
 	for (size_t done = 0; done < size; done += POPULATE_STEP_SIZE) {
 		size_t step = MIN(size - done, POPULATE_STEP_SIZE);
 
-		if (!madvise(address + done, step, MADV_POPULATE_WRITE))
-			continue;
-		if (errno != EINVAL)
+		if (collapses && size >= HUGE_PAGE_SIZE)
+			collapse(address + done, step);
+		if (!touch(address + done, step))
 			return false;
-		/* Linux before 5.14. */
-		for (size_t offset = 0; offset < step; offset += getpagesize())
-			store_once(address[done + offset], 0);
 	}
 	return true;
 }
 
-static char *map_anonymous(size_t size, int flags)
+/* A file or, with -1, private memory. It is aligned so that all of its pages can be huge. */
+static char *map_aligned(size_t size, int fd, int flags)
 {
-	void *address = mmap(NULL, size, PROT_READ | PROT_WRITE,
-			     MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
+	size_t slack = size < HUGE_PAGE_SIZE ? 0 : HUGE_PAGE_SIZE;
+	char *start = mmap(NULL, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	size_t lead = slack ? -(uintptr_t)start % slack : 0;
 
-	return address == MAP_FAILED ? NULL : address;
-}
-
-/* Ordinary pages, aligned so that the kernel can merge all of them. */
-static char *map_mergeable(size_t size)
-{
-	if (!env_can_spare(size))
+	if (start == MAP_FAILED)
 		return NULL;
-	if (size < HUGE_PAGE_SIZE)
-		return map_anonymous(size, 0);
-
-	char *start = map_anonymous(size + HUGE_PAGE_SIZE, 0);
-	size_t lead = -(uintptr_t)start % HUGE_PAGE_SIZE;
-
-	if (!start)
+	flags |= MAP_FIXED | (fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);
+	if (mmap(start + lead, size, PROT_READ | PROT_WRITE, flags, fd, 0) == MAP_FAILED) {
+		munmap(start, size + slack);
 		return NULL;
+	}
 	if (lead)
 		munmap(start, lead);
-	munmap(start + lead + size, HUGE_PAGE_SIZE - lead);
-	madvise(start + lead, size, MADV_HUGEPAGE);
+	if (slack) {
+		munmap(start + lead + size, slack - lead);
+		madvise(start + lead, size, MADV_HUGEPAGE);
+	}
 	return start + lead;
 }
 
-static void *make_resident(char *address, size_t size, int node)
+/* It has that size for good, so no access to it can fault. Returns -1 on failure. */
+static int make_file(size_t size, unsigned flags)
 {
-	if (!address)
+	int fd = memfd_create("penstock-data", MFD_CLOEXEC | MFD_ALLOW_SEALING | flags);
+
+	if (fd >= 0 && (ftruncate(fd, (off_t)size) ||
+			fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)))
+		close_fd(&fd);
+	return fd;
+}
+
+/* With `fd` NULL, or where no file can be made, the memory is private. */
+static void *map_resident(size_t size, int node, bool huge, int *fd)
+{
+	if (!huge && !env_can_spare(size))
 		return NULL;
-	prefer_node(address, size, node);
-	if (populate(address, size))
-		return address;
-	munmap(address, size);
+
+	int file = fd ? make_file(size, huge ? MFD_HUGETLB | MFD_HUGE_2MB : 0) : -1;
+	char *address = map_aligned(size, file, huge ? MAP_HUGETLB | MAP_HUGE_2MB : 0);
+
+	if (address) {
+		prefer_node(address, size, node);
+		if (populate(address, size, file >= 0 && !huge)) {
+			if (fd)
+				*fd = file;
+			return address;
+		}
+		munmap(address, size);
+	}
+	close_fd(&file);
 	return NULL;
 }
 
-void *env_map(size_t size, int node)
+void *env_map_shared(size_t size, int node, int *fd)
 {
 	void *address = NULL;
 
@@ -196,18 +237,39 @@ void *env_map(size_t size, int node)
 		return NULL;
 	size = mapped_size(size);
 	if (huge_pages_allowed && size >= HUGE_PAGE_SIZE)
-		address =
-			make_resident(map_anonymous(size, MAP_HUGETLB | MAP_HUGE_2MB), size, node);
+		address = map_resident(size, node, true, fd);
 	if (address)
 		return address;
 
 	/* A small mapping fits in the reserve, so it need not wait behind a large one. */
 	if (size < RESERVE_SIZE / 4)
-		return make_resident(map_mergeable(size), size, node);
+		return map_resident(size, node, false, fd);
 	pthread_mutex_lock(&populate_lock);
-	address = make_resident(map_mergeable(size), size, node);
+	address = map_resident(size, node, false, fd);
 	pthread_mutex_unlock(&populate_lock);
 	return address;
+}
+
+void *env_map(size_t size, int node)
+{
+	return env_map_shared(size, node, NULL);
+}
+
+/* Its huge pages are mapped as such with no collapse, which would hold up the other process. */
+void *env_map_again(int fd, size_t size)
+{
+	struct stat file;
+
+	size = mapped_size(size);
+	if (fstat(fd, &file) || (size_t)file.st_size != size)
+		return NULL;
+
+	char *address = map_aligned(size, fd, 0);
+
+	if (!address || populate(address, size, false))
+		return address;
+	munmap(address, size);
+	return NULL;
 }
 
 void env_unmap(void *address, size_t size)
