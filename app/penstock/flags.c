@@ -9,13 +9,16 @@
 #define MAX_STOP_TIMEOUT_S 86400
 
 enum {
-	KEY_NO_RPC_SERVER = FLAG_FIRST_LONG,
+	KEY_DETACH = FLAG_FIRST_LONG,
+	KEY_NO_RPC_SERVER,
 	KEY_PROTECT,
 	KEY_RPC_SCHEMA,
 	KEY_SOCKET_MODE,
 	KEY_SOCKET_OWNER,
 	KEY_STATE_FILE,
 	KEY_STOP_TIMEOUT,
+	KEY_TAKE_OVER,
+	KEY_TAKE_OVER_PAUSE,
 	KEY_WAIT_FOR_RPC,
 };
 
@@ -29,6 +32,9 @@ static const struct flag table[] = {
 	{KEY_PROTECT, "protect", NULL, "refuse likely slips; let writes wait for space"},
 	{KEY_STOP_TIMEOUT, "stop-timeout", "SECONDS",
 	 "wait so long for a hung device (default: 20)"},
+	{KEY_TAKE_OVER, "take-over", NULL, "replace the daemon that serves -r, under its guests"},
+	{KEY_TAKE_OVER_PAUSE, "take-over-pause", "MS", "give up if guests wait so long (default: 1000)"},
+	{KEY_DETACH, "detach", NULL, "return once it has taken over, and serve on"},
 	{KEY_WAIT_FOR_RPC, "wait-for-rpc", NULL, "stay in start-up until framework_start_init"},
 	{'f', "pid-file", "FILE", "keep the process id here while running"},
 	{KEY_RPC_SCHEMA, "rpc-schema", NULL, "print the RPC methods and parameters as JSON"},
@@ -44,11 +50,10 @@ static int check_folder(const char *path, struct error *err)
 	return S_ISDIR(status.st_mode) ? 0 : error_set(err, -ENOTDIR, "%s is not a folder", path);
 }
 
-static int parse_stop_timeout(const char *text, unsigned *seconds, struct error *err)
+static int parse_time(const char *text, const char *unit, unsigned most, unsigned *time, struct error *err)
 {
-	if (!parse_number(text, 10, MAX_STOP_TIMEOUT_S, seconds) || !*seconds)
-		return error_set(err, -EINVAL, "'%s' is not a number of seconds from 1 to %d", text,
-				 MAX_STOP_TIMEOUT_S);
+	if (!parse_number(text, 10, most, time) || !*time)
+		return error_set(err, -EINVAL, "'%s' is not a number of %s from 1 to %u", text, unit, most);
 	return 0;
 }
 
@@ -78,7 +83,15 @@ static int apply(void *arg, int key, const char *value, struct error *err)
 		guard_protects = true;
 		break;
 	case KEY_STOP_TIMEOUT:
-		return parse_stop_timeout(value, &app->stop_timeout_s, err);
+		return parse_time(value, "seconds", MAX_STOP_TIMEOUT_S, &app->stop_timeout_s, err);
+	case KEY_TAKE_OVER:
+		app->take_over = true;
+		break;
+	case KEY_TAKE_OVER_PAUSE:
+		return parse_time(value, "milliseconds", APP_MAX_TAKE_OVER_PAUSE_MS, &app->take_over_pause_ms, err);
+	case KEY_DETACH:
+		app->detach = true;
+		break;
 	case KEY_WAIT_FOR_RPC:
 		app->wait_for_rpc = true;
 		break;
@@ -100,7 +113,8 @@ int daemon_flags_parse(int argc, char **argv, struct flags *flags, struct error 
 
 	*flags = (struct flags){.app = {.name = "penstock",
 					.rpc_socket = DEFAULT_RPC_SOCKET,
-					.stop_on_signals = true},
+					.stop_on_signals = true,
+.argv = argv},
 				.socket_access = {.user = -1, .group = -1}};
 
 	int rc = flags_parse(argc, argv, &own, app, err);
@@ -109,6 +123,10 @@ int daemon_flags_parse(int argc, char **argv, struct flags *flags, struct error 
 		return rc;
 	if (flags->no_rpc_server && app->wait_for_rpc)
 		return error_set(err, -EINVAL, "give --wait-for-rpc or --no-rpc-server, not both");
+	if (flags->no_rpc_server && app->take_over)
+		return error_set(err, -EINVAL, "--take-over finds the running daemon by its RPC socket, so it cannot go with --no-rpc-server");
+	if (app->detach && !app->take_over)
+		return error_set(err, -EINVAL, "--detach is only for --take-over");
 	if (flags->no_rpc_server)
 		app->rpc_socket = NULL;
 	return 0;

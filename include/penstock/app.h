@@ -15,6 +15,10 @@
 /* Short of a guest's usual 30 s, since a successor serves nobody until the stop is over. */
 #define APP_STOP_TIMEOUT_S 20
 
+/* For a take-over that fails. Front ends' messages wait thrice this, and QEMU gives up after 5 s. */
+#define APP_TAKE_OVER_PAUSE_MS 1000
+#define APP_MAX_TAKE_OVER_PAUSE_MS 60000
+
 /* All but the name may be left zero. */
 struct app_options {
 	const char *name;
@@ -28,6 +32,12 @@ struct app_options {
 	const char *pid_path;
 	bool stop_on_signals;	 /* SIGINT and SIGTERM, which stay blocked afterwards */
 	unsigned stop_timeout_s; /* 0: APP_STOP_TIMEOUT_S */
+
+	/* From the daemon at `rpc_socket`. An attempt that may succeed later runs `argv` again. */
+	bool take_over;
+	bool detach;		     /* in a child; this process ends when that one serves */
+	unsigned take_over_pause_ms; /* 0: APP_TAKE_OVER_PAUSE_MS */
+	char **argv;
 
 	/* Runs in a fiber once the configuration is loaded. The program stops when it returns. */
 	int (*main_wait)(void *arg, struct error *err);
@@ -49,6 +59,7 @@ int app_set_log_topic(const char *topic, bool enabled);
 /* Asks for a clean stop. A `main_wait` must notice, and return. */
 void app_stop(void);
 bool app_is_stopping(void);
+bool app_is_ready(void); /* start-up is over */
 
 /* Has app_run() return this error, unless it has one already. It stops nothing. */
 void app_fail_at_exit(const struct error *err);

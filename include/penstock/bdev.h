@@ -11,6 +11,7 @@
 #include <penstock/config.h>
 #include <penstock/control.h>
 #include <penstock/iov.h>
+#include <penstock/take_over.h>
 #include <uuid/uuid.h>
 
 #define BDEV_MAX_SEGMENTS 1280 /* in one request */
@@ -199,6 +200,7 @@ struct bdev {
 	struct bdev_histogram *histogram;
 	struct bdev_settings *settings;
 	struct config_object config;
+	struct take_over_part take_over;
 	unsigned activations;
 	unsigned height;  /* 0, or one more than that of its highest base */
 	unsigned queries; /* calls of bdev_extent_wait() that are under way */
@@ -250,6 +252,15 @@ static inline bool bdev_supports(const struct bdev *bdev, enum bdev_op op)
  * No request gets past that size, so this is the one to ask before reading a bdev to its end.
  */
 struct bdev_shape bdev_shape(const struct bdev *bdev);
+
+/*
+ * For a part (take_over.h) that must be held once every bdev of this height or more has drained,
+ * and while those under them still serve. For 0, no bdev takes requests any more.
+ */
+static inline unsigned bdev_take_over_rank(unsigned height)
+{
+	return TAKE_OVER_DEVICE + 2 * height;
+}
 
 /* Whether `top` is that bdev, or forwards to it, by way of any others. */
 bool bdev_stands_on(const struct bdev *top, const struct bdev *bdev);

@@ -56,6 +56,7 @@ struct bdev_export {
 			    */
 
 	struct bdev_waiter waiter;
+	struct take_over_part take_over;
 	struct ref ref;
 	struct list link;
 };

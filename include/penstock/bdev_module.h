@@ -56,6 +56,7 @@ struct bdev_channel {
 	struct bdev_stats stats;
 	struct bdev_pieces *pieces;
 	bool read_only;
+	bool is_frozen;		   /* by a take-over; it holds requests back as a pause does */
 	uint8_t owner;		   /* the index of its reactor */
 	uint32_t background_count; /* requests inside with BDEV_IO_BACKGROUND */
 	struct bdev_io_list held;  /* arrived during a pause, or after the lease had run out */
@@ -128,6 +129,9 @@ struct bdev_ops {
 
 	/* Appends the call that makes this bdev again, where it has one of its own. */
 	void (*save_config)(const struct bdev *bdev, json_t *calls);
+
+	/* Its calls and its parts (take_over.h) are all that a successor needs. Or it refuses. */
+	bool hands_over;
 
 	/* Frees the disk. Nobody has it open or holds it any more. */
 	void (*destroy_wait)(struct bdev *bdev);

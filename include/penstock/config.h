@@ -32,6 +32,8 @@ struct config_kind {
 	void (*save)(const struct config_object *object, json_t *calls);
 	/* May be NULL. The operator has deleted the object of that name, pending or not. */
 	void (*deleted)(const char *name);
+	/* Its calls and its parts (take_over.h) are all that a successor needs. Or it refuses. */
+	bool hands_over;
 };
 
 /* Embedded in the object. All zeros to begin with. */

@@ -178,6 +178,13 @@ int listener_open(const struct listener_options *options, struct listener **list
 int listener_adopt(int fd, const struct listener_options *options, struct listener **listener,
 		   struct error *err);
 
+/* Serves a connection that a predecessor has accepted. Takes over `fd`, after a failure too. */
+int listener_serve(struct listener *listener, int fd, void (*serve_wait)(int fd, void *arg),
+		   void *arg);
+
+/* For listener_adopt(): the socket that a predecessor has left under this name, or -1. */
+int listener_inherited_fd(const char *name);
+
 /* Closes a connection whose peer has gone, with nothing unread, before its `serve_wait` returns. */
 void listener_close_connection(struct listener *listener, int fd);
 
@@ -207,6 +214,21 @@ struct socket_access {
 };
 
 void listener_set_guest_access(struct socket_access access);
+
+/* The rest of a listener's part in a take-over is for lib/take_over. */
+struct listener_socket {
+	const char *name; /* the absolute path, or what listener_adopt() was given */
+	int fd;
+	uint64_t device, inode; /* of the file that it has made, if any */
+};
+
+const struct listener *listener_next(const struct listener *previous); /* NULL gives the first */
+struct listener_socket listener_socket(const struct listener *listener);
+void listeners_set_accepting(bool accepts);
+
+/* Keeps the descriptor for the listener that is opened under that name, which is copied. */
+void listener_bequeath(struct listener_socket socket);
+const char *listener_unclaimed(void); /* the name of one that none has taken, or NULL */
 
 /* Returns when none of its connections comes from this process. */
 void listener_outlast_self_wait(struct listener *listener);

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include <jansson.h>
 #include <penstock/list.h>
 #include <sys/uio.h>
 
@@ -52,6 +53,11 @@ int peer_map(struct peer *peer, int fd, uint64_t offset, uint64_t size,
 
 /* Sets *place, which may be NULL already, to NULL. */
 void peer_unmap_wait(struct peer_mapping **place);
+
+/* For a take-over (take_over.h). No mapping is saved as null, which leaves *mapping alone. */
+json_t *peer_mapping_save(const struct peer_mapping *mapping);
+int peer_mapping_adopt(struct peer *peer, const json_t *state, struct peer_mapping **mapping,
+		       struct error *err);
 
 /* The mapping that holds this address of ours, or NULL. For the control thread. */
 struct peer_mapping *peer_mapping_at(const void *address);
@@ -108,6 +114,10 @@ int guest_memory_remove_wait(struct guest_memory *memory, uint64_t guest_address
 
 /* Removes every region, and leaves the log. */
 void guest_memory_clear_wait(struct guest_memory *memory);
+
+/* For a take-over: the regions and the log. */
+json_t *guest_memory_save(const struct guest_memory *memory);
+int guest_memory_adopt(struct guest_memory *memory, const json_t *state, struct error *err);
 
 const struct guest_region *guest_memory_find(const struct guest_memory *memory,
 					     uint64_t guest_address);

@@ -79,6 +79,7 @@ struct queue {
 	unsigned index;
 	struct reactor *reactor; /* where it runs or last ran; NULL before it first has */
 	unsigned pauses;
+	bool is_held;	   /* one of those is a take-over's */
 	struct ref ref;	   /* locked throughout a pause, a resumption or a move; taken first */
 	struct mutex lock; /* keeps it on its reactor, or off it */
 	uint64_t moves;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <penstock/rpc.h>
+#include <sys/socket.h>
 
 #define RPC_MAX_REQUEST_BYTES (1 * MiB)
 #define RPC_MAX_REQUEST_DEPTH 32
@@ -64,6 +65,9 @@ void rpc_config_free(struct rpc_config *config);
 /* Locks the file, and reads it if it exists. It may block, and needs no control thread. */
 int rpc_state_open(const char *path, bool *exists, struct error *err);
 
+/* In place of that, for a successor: takes its predecessor's calls. `path` may be NULL. */
+int rpc_state_inherit(const char *path, struct error *err);
+
 /*
  * Makes its calls, as far as the phase allows. One that fails is logged and kept, and one that
  * waits for a peer goes on in the background. From the runtime phase on, every change is saved.
@@ -87,6 +91,15 @@ struct rpc_server;
 int rpc_server_open(const char *path, struct rpc_server **opened, struct error *err);
 void rpc_server_serve(struct rpc_server *server);
 const char *rpc_server_path(void); /* which tells this daemon from the host's others; or "" */
+
+/*
+ * For a handler: once its reply has been sent, the connection is left to `run_wait`, and is then
+ * closed. Fails where the call is not a client's, or is one of a batch.
+ */
+int rpc_take_connection(void (*run_wait)(int fd, void *arg), void *arg, struct error *err);
+
+/* The process at the other end of the connection that this fiber serves. */
+int rpc_client_credentials(struct ucred *peer);
 
 /* Starts no more calls, and waits for those that are running. */
 void rpc_server_close_wait(struct rpc_server *server);

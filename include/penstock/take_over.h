@@ -133,7 +133,7 @@ json_t *take_over_give_bytes(const void *bytes, size_t size); /* these are wiped
 
 /* In the successor. */
 
-/* Whether this is a successor before its commit. */
+/* Whether this is a successor before its commit. From any thread. */
 bool take_over_is_arriving(void);
 
 /*

@@ -91,6 +91,10 @@ bool throttle_is_drained(const struct throttle_source *source);
 
 #define THROTTLE_REVIEW_US 10000
 
+/* Around a drain that the caller waits for by itself. Limits give way after `grace_us`. */
+void throttle_drain_begin(struct throttle_source *source, uint64_t grace_us);
+void throttle_drain_end(struct throttle_source *source);
+
 /*
  * gate_drain_wait(), for the gate that a source's requests are inside. No limit keeps it waiting
  * for long. At the timeout it returns with requests still inside.

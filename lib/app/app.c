@@ -7,6 +7,7 @@
  */
 #include "notify.h"
 #include "stop.h"
+#include "successor.h"
 
 #include <penstock/app.h>
 #include <penstock/control.h>
@@ -14,6 +15,7 @@
 #include <penstock/job.h>
 #include <penstock/log.h>
 #include <penstock/rpc_runtime.h>
+#include <penstock/take_over_runtime.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -35,6 +37,9 @@ static struct {
 void app_stop(void)
 {
 	ASSERT_CONTROL_THREAD();
+	/* Nothing here is ours to take apart yet. */
+	if (take_over_is_arriving())
+		_exit(EXIT_FAILURE);
 	app.stopping = true;
 	rpc_cancel_waits();
 	jobs_stop();
@@ -44,6 +49,11 @@ void app_stop(void)
 bool app_is_stopping(void)
 {
 	return app.stopping;
+}
+
+bool app_is_ready(void)
+{
+	return app.ready;
 }
 
 void app_fail_at_exit(const struct error *err)
@@ -74,18 +84,23 @@ int app_retry_state_wait(struct error *err)
 	return app_ready_wait(err) ?: rpc_state_retry_wait(&app.stopping, err);
 }
 
-int app_start_init_wait(struct error *err)
+static void become_ready(void)
 {
-	if (rpc_subsystems_start_wait(err) || apply_config_wait(err)) {
-		fail(err);
-		return err->code;
-	}
 	rpc_config_free(app.config);
 	app.config = NULL;
 	app.ready = true;
 	condition_broadcast(&app.changed);
 	log_notice("%s %s is ready, with %u reactor%s", app.options->name, PENSTOCK_VERSION,
 		   reactor_count(), reactor_count() == 1 ? "" : "s");
+}
+
+int app_start_init_wait(struct error *err)
+{
+	if (rpc_subsystems_start_wait(err) || apply_config_wait(err)) {
+		fail(err);
+		return err->code;
+	}
+	become_ready();
 	return 0;
 }
 
@@ -150,6 +165,31 @@ static int start_reactors(struct error *err)
 	return 0;
 }
 
+static int open_server(struct error *err)
+{
+	const char *path = app.options->rpc_socket;
+
+	return path && rpc_server_open(path, &app.server, err) ? error_prefix(err, "RPC socket (-r)")
+							       : 0;
+}
+
+static void take_over_wait(struct error *err)
+{
+	const struct app_options *options = app.options;
+
+	if (start_reactors(err) || successor_begin_wait(err) ||
+	    rpc_state_inherit(options->state_path, err) || open_server(err) ||
+	    apply_config_wait(err) || rpc_subsystems_start_wait(err) || apply_config_wait(err) ||
+	    successor_complete_wait(err))
+		successor_give_up_wait(err);
+	/* The guests are ours now, and that is no reason to leave them. */
+	if (options->pid_path && write_pid(options->pid_path, err))
+		log_error("%s", err->message);
+	become_ready();
+	rpc_server_serve(app.server);
+	successor_announce();
+}
+
 static int start_wait(struct error *err)
 {
 	const struct app_options *options = app.options;
@@ -157,10 +197,12 @@ static int start_wait(struct error *err)
 
 	if (options->stop_on_signals && (rc = watch_start(&app.signals, app.signals.fd, EPOLLIN)))
 		return error_set(err, rc, "cannot catch signals: %s", strerror(-rc));
-	if (options->rpc_socket && rpc_server_open(options->rpc_socket, &app.server, err))
-		return error_prefix(err, "RPC socket (-r)");
-	if ((options->pid_path && write_pid(options->pid_path, err)) || start_reactors(err) ||
-	    apply_config_wait(err))
+	if (options->take_over) {
+		take_over_wait(err);
+		return 0;
+	}
+	if (open_server(err) || (options->pid_path && write_pid(options->pid_path, err)) ||
+	    start_reactors(err) || apply_config_wait(err))
 		return err->code;
 
 	if (options->wait_for_rpc)
@@ -231,6 +273,7 @@ static int live_wait(void *err)
 	crew_add_wait(&crew, work_wait, err);
 	while (!app.stopping || app.in_main)
 		condition_wait(&app.changed, WAIT_FOREVER);
+	take_over_withdraw_wait();
 	if (app.server) {
 		activity_begin(&closing, NULL, NULL);
 		crew_add_wait(&crew, close_server_wait, &closing);
@@ -263,7 +306,6 @@ static int run(struct error *err)
 	/* A write that would raise one of these fails instead. */
 	signal(SIGPIPE, SIG_IGN);
 	signal(SIGXFSZ, SIG_IGN);
-	raise_file_limit();
 	if ((options->stop_on_signals && catch_signals(err)) || env_init(&env, err))
 		return err->code;
 
@@ -297,7 +339,9 @@ int app_run(const struct app_options *options, struct error *err)
 {
 	app.options = options;
 
-	int rc = read_files(err) ?: run(err);
+	raise_file_limit();
+
+	int rc = (options->take_over ? successor_connect(options, err) : read_files(err)) ?: run(err);
 
 	rpc_state_close();
 	close_fd(&app.signals.fd);

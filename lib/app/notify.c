@@ -6,9 +6,21 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+static char *inherited_path;
+
+const char *notify_manager(void)
+{
+	return inherited_path ?: getenv("NOTIFY_SOCKET");
+}
+
+void notify_set_manager(const char *path)
+{
+	inherited_path = string_copy(path);
+}
+
 void notify_service_manager(const char *state)
 {
-	const char *path = getenv("NOTIFY_SOCKET");
+	const char *path = notify_manager();
 	struct sockaddr_un address = {.sun_family = AF_UNIX};
 
 	if (!path)

@@ -126,6 +126,7 @@ void bdev_pass_cache_loss(struct bdev *bdev)
 	struct bdev_desc *desc;
 
 	ASSERT_CONTROL_THREAD();
+	take_over_changed(TAKE_OVER_REQUESTS, "a disk's cache was lost");
 	if (count_writing_guests(bdev))
 		set_mark(bdev);
 	tell_guests(bdev);

@@ -26,7 +26,7 @@ void channel_choose_direct_ops(struct bdev_channel *channel)
 		ops &= ~BIT(BDEV_UNMAP);
 	if (bdev->limits.max_write_zeroes)
 		ops &= ~BIT(BDEV_WRITE_ZEROES);
-	channel->direct_ops = channel->paused || channel->lease.until_ticks ? 0 : ops;
+	channel->direct_ops = channel->paused || channel->is_frozen || channel->lease.until_ticks ? 0 : ops;
 }
 
 static void configure(void *arg)
@@ -58,6 +58,7 @@ static void start(void *arg)
 {
 	struct bdev *bdev = arg;
 
+	own_channel(bdev)->is_frozen = channels_are_frozen();
 	configure(bdev);
 	if (bdev->ops->channel_start)
 		bdev->ops->channel_start(own_channel(bdev));

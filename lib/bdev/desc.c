@@ -218,7 +218,7 @@ int bdev_activate_wait(struct bdev_desc *desc, struct error *err)
 	if (!rc && !desc->active) {
 		desc->active = true;
 		bdev->activations++;
-		if (desc->options.is_export)
+		if (desc->options.is_export && !take_over_is_arriving())
 			cache_inherit_untold_loss(bdev);
 		if (access_writes(desc->options.access) && !desc_heeds_shape(desc))
 			shape_end_wait(bdev);
@@ -233,7 +233,7 @@ void bdev_deactivate_wait(struct bdev_desc *desc)
 
 	if (desc->active && !--bdev->activations && bdev->ops->deactivate_wait)
 		bdev->ops->deactivate_wait(bdev);
-	if (desc->active && desc->options.is_export)
+	if (desc->active && desc->options.is_export && !take_over_is_arriving())
 		cache_settle_mark(bdev);
 	desc->active = false;
 	ref_unlock(&bdev->ref);
@@ -385,6 +385,12 @@ int bdev_io_for_wait(const struct bdev_io *parent, struct bdev_desc *desc, enum 
 		.parent = parent,
 	};
 
+	if (take_over_is_arriving()) {
+		int rc = io_by_predecessor_wait(desc->bdev, &call.io);
+
+		if (rc != -EALREADY)
+			return rc;
+	}
 	reactor_post(reactor_at(0), &call.start);
 	completion_wait(&call.finished);
 	return call.status;

@@ -8,6 +8,8 @@
 #include <penstock/rpc.h>
 #include <string.h>
 
+#define PART_KIND "the disk of"
+
 static struct list exports = LIST_INIT(exports);
 
 static void release(struct bdev_export *export)
@@ -109,6 +111,16 @@ static void follow_replacement(struct bdev_desc *desc, void *arg)
 	config_changed(export->options.config);
 }
 
+/* What kept the predecessor from its disk can be judged only once the guest has passed over. */
+static int check_predecessor(const struct bdev_export *export, struct error *err)
+{
+	const json_t *state = take_over_inherited(PART_KIND, export->options.user);
+
+	if (json_is_false(json_object_get(state, "has_disk")))
+		return error_set(err, -EBUSY, "the daemon that is being taken over could not either");
+	return 0;
+}
+
 static int plug_wait(struct bdev_export *export, struct bdev *bdev, struct error *err)
 {
 	const struct bdev_export_options *options = &export->options;
@@ -125,7 +137,7 @@ static int plug_wait(struct bdev_export *export, struct bdev *bdev, struct error
 		.arg = export,
 	};
 	struct bdev_desc *desc;
-	int rc = bdev_open_wait(bdev, &open, &desc, err);
+	int rc = check_predecessor(export, err) ?: bdev_open_wait(bdev, &open, &desc, err);
 
 	if (rc)
 		return rc;
@@ -180,8 +192,74 @@ static void take_wait(struct bdev_waiter *waiter, struct bdev *bdev)
 	unlock(export);
 }
 
+static const struct take_over_field fields[] = {
+	TAKE_OVER_FIELD("has_returned", struct bdev_export, has_returned),
+	TAKE_OVER_FIELD("may_have_lost_writes", struct bdev_export, may_have_lost_writes),
+	TAKE_OVER_FIELD("saw_disk_go", struct bdev_export, waiter.gone),
+	{0},
+};
+
+static struct bdev_export *export_at(struct take_over_part *part)
+{
+	return container_of(part, struct bdev_export, take_over);
+}
+
+static int save_object(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)err;
+	take_over_save_fields(fields, export_at(part), state);
+	json_object_set_new(state, "has_disk", json_boolean(export_at(part)->desc));
+	json_object_set_new(state, "writable", json_boolean(export_at(part)->writable));
+	return 0;
+}
+
+static int adopt_object_wait(struct take_over_part *part, json_t *state, struct error *err)
+{
+	struct bdev_export *export = export_at(part);
+
+	take_over_adopt_fields(fields, export, state);
+	if (export->desc && export->writable != json_is_true(json_object_get(state, "writable")))
+		return error_set(err, -EINVAL, "only one of the two daemons could write to it");
+	if (export->desc || !json_is_true(json_object_get(state, "has_disk")))
+		return 0;
+
+	AUTO_FREE char *why = bdev_waiter_explain(&export->waiter);
+
+	return error_set(err, -ENODEV, "%s", why);
+}
+
+static int save_loss(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const struct bdev_desc *desc = export_at(part)->desc;
+
+	(void)err;
+	if (desc && desc->flushes_fail_until_ticks)
+		json_object_set_new(state, "flushes_fail_until_ticks",
+				    json_integer((json_int_t)desc->flushes_fail_until_ticks));
+	return 0;
+}
+
+static int adopt_loss_wait(struct take_over_part *part, json_t *state, struct error *err)
+{
+	struct bdev_desc *desc = export_at(part)->desc;
+
+	(void)err;
+	if (desc && state)
+		store_once(desc->flushes_fail_until_ticks,
+			   json_integer_value(json_object_get(state, "flushes_fail_until_ticks")));
+	return 0;
+}
+
+static const struct take_over_ops take_over_ops = {
+	.kind = PART_KIND,
+	.rank = TAKE_OVER_JOB,
+	.objects = {.save = save_object, .adopt_wait = adopt_object_wait},
+	.requests = {.save = save_loss, .adopt_wait = adopt_loss_wait},
+};
+
 static void retire(struct bdev_export *export)
 {
+	take_over_remove(&export->take_over);
 	ref_retire(&export->ref);
 	list_remove(&export->link);
 	bdev_waiter_stop(&export->waiter);
@@ -208,6 +286,7 @@ int bdev_export_open_wait(const struct bdev_export_options *options, struct bdev
 					      .writes_for_guest = !options->read_only};
 	ref_hold(&export->ref);
 	list_append(&exports, &export->link);
+	take_over_add(&export->take_over, &take_over_ops, options->user);
 
 	int rc = bdev_waiter_init(&export->waiter, options->bdev_name, options->identity, err);
 	struct bdev *bdev = rc ? NULL : bdev_waiter_find(&export->waiter);

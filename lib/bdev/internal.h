@@ -207,6 +207,15 @@ void stop_begin(void);
 void stop_await_exports_wait(struct bdev *bdev);
 void stop_end_wait(void);
 
+/* take_over.c */
+extern const struct take_over_ops bdev_take_over_ops;
+
+/* In an arriving successor. After -EALREADY the request goes to its channel, and waits there. */
+int io_by_predecessor_wait(const struct bdev *bdev, const struct bdev_io *io);
+
+/* freeze.c: on any thread. */
+bool channels_are_frozen(void);
+
 /* waiter.c */
 void waiters_offer_wait(struct bdev *bdev); /* a new bdev, held */
 void waiters_name_added(const char *name);

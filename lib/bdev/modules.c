@@ -123,6 +123,7 @@ const struct config_kind examined_names_kind = {
 	.subsystem = "bdev",
 	.stage = CONFIG_OPTIONS,
 	.save = save_names,
+	.hands_over = true,
 };
 
 static void ask_for(const char *name)

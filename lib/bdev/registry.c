@@ -45,6 +45,7 @@ const struct config_kind bdev_kind = {
 	.stage = CONFIG_OBJECTS,
 	.save = save,
 	.deleted = deleted,
+	.hands_over = true, /* as far as each one's ops say */
 };
 
 static int check_geometry(const struct bdev *bdev, struct error *err)
@@ -120,6 +121,7 @@ int bdev_register_wait(struct bdev *bdev, struct error *err)
 	if (bdev->ops->save_config)
 		config_add(&bdev->config, &bdev_kind, bdev->name);
 
+	take_over_add(&bdev->take_over, &bdev_take_over_ops, bdev->name);
 	modules_note(bdev, BDEV_HAS_COME);
 	bdev_hold(bdev);
 	modules_announce_wait(bdev);
@@ -137,6 +139,7 @@ void bdev_unregister_wait(struct bdev *bdev)
 		return;
 	modules_note(bdev, BDEV_IS_GOING);
 	config_remove(&bdev->config);
+	take_over_remove(&bdev->take_over);
 	settings_keep(bdev);
 	qos_lift_wait(bdev);
 	descs_notify_wait(bdev, BDEV_EVENT_REMOVE);

@@ -165,7 +165,7 @@ static __attribute__((noinline)) void forward_with_care(struct bdev_channel *cha
 	bool lapsed = channel->lease.until_ticks && !(io->flags & BDEV_IO_LESSEE) &&
 		      env_ticks() > channel->lease.until_ticks;
 
-	if ((channel->paused && !(io->flags & BDEV_IO_PAUSER)) ||
+	if (((channel->paused || channel->is_frozen) && !(io->flags & BDEV_IO_PAUSER)) ||
 	    (lapsed && !channel->lease.fails)) {
 		bdev_io_list_append(&channel->held, io);
 		return;

@@ -138,6 +138,7 @@ static const struct config_kind options_kind = {
 	.subsystem = "bdev",
 	.stage = CONFIG_OPTIONS,
 	.save = save_options,
+	.hands_over = true,
 };
 
 struct options_args {
@@ -203,6 +204,7 @@ static int init_wait(struct error *err)
 		.subsystem = "bdev",
 		.stage = CONFIG_LAST,
 		.save = save_wait_for_examine,
+		.hands_over = true,
 	};
 	static struct config_object options, last;
 

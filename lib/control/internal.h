@@ -23,3 +23,6 @@ int fd_until_wait(int fd, uint32_t events, uint64_t deadline_ticks);
 void control_send(struct message *message);
 
 void helpers_set_affinity(const cpu_set_t *cores);
+
+/* bequests.c: its `fd` is -1 where there is none of that name. It has no `name`. */
+struct listener_socket bequest_take(const char *name);

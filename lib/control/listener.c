@@ -24,6 +24,7 @@
 struct listener {
 	struct listener_options options;
 	struct sockaddr_un address;
+	char *name; /* see listener_socket */
 	struct stat file;
 	int fd; /* negative once it is closing */
 	struct watch watch;
@@ -31,14 +32,19 @@ struct listener {
 	struct log_limit log_limit;
 	struct list connections;
 	struct condition connection_ended;
+	struct list link;
 };
 
 struct connection {
 	struct listener *listener;
 	int fd;
+	void (*serve_wait)(int fd, void *arg);
+	void *arg;
 	struct list link;
 };
 
+static struct list listeners = LIST_INIT(listeners);
+static bool accepting = true;
 static struct socket_access guest_access = {.user = -1, .group = -1};
 
 void listener_set_guest_access(struct socket_access access)
@@ -56,13 +62,46 @@ static void back_off(struct listener *listener, int rc)
 	timer_start(&listener->retry, deadline_after(ACCEPT_RETRY_US));
 }
 
-static void resume_accepting(struct timer *retry)
+static int watch_if_wanted(struct listener *listener)
+{
+	bool is_taken = listener->options.one_at_a_time && !list_is_empty(&listener->connections);
+
+	if (!accepting || is_taken || listener->fd < 0) {
+		watch_stop(&listener->watch);
+		return 0;
+	}
+	return listener->watch.started ? 0 : watch_start(&listener->watch, listener->fd, EPOLLIN);
+}
+
+static void update_watch(struct timer *retry)
 {
 	struct listener *listener = container_of(retry, struct listener, retry);
-	int rc = watch_start(&listener->watch, listener->fd, EPOLLIN);
+	int rc = watch_if_wanted(listener);
 
 	if (rc)
 		back_off(listener, rc);
+}
+
+void listeners_set_accepting(bool accepts)
+{
+	struct listener *listener;
+
+	accepting = accepts;
+	list_for_each(listener, &listeners, link)
+		update_watch(&listener->retry);
+}
+
+const struct listener *listener_next(const struct listener *previous)
+{
+	struct list *node = previous ? previous->link.next : listeners.next;
+
+	return node == &listeners ? NULL : container_of(node, struct listener, link);
+}
+
+struct listener_socket listener_socket(const struct listener *listener)
+{
+	return (struct listener_socket){listener->name, listener->fd, listener->file.st_dev,
+					listener->file.st_ino};
 }
 
 static void connection_free(struct connection *connection)
@@ -98,19 +137,35 @@ static void serve_connection_wait(void *arg)
 	struct connection *connection = arg;
 	struct listener *listener = connection->listener;
 
-	listener->options.serve_wait(connection->fd, listener->options.arg);
+	connection->serve_wait(connection->fd, connection->arg);
 	close_if_unread_wait(connection);
 	connection_free(connection);
 	condition_broadcast(&listener->connection_ended);
-	if (listener->fd >= 0 && listener->options.one_at_a_time)
-		resume_accepting(&listener->retry);
+	if (listener->options.one_at_a_time)
+		update_watch(&listener->retry);
+}
+
+int listener_serve(struct listener *listener, int fd, void (*serve_wait)(int fd, void *arg),
+		   void *arg)
+{
+	struct connection *connection = zalloc(sizeof(*connection));
+
+	*connection = (struct connection){listener, fd, serve_wait, arg, {0}};
+	list_append(&listener->connections, &connection->link);
+
+	int rc = fiber_spawn(serve_connection_wait, connection);
+
+	if (rc)
+		connection_free(connection);
+	else if (listener->options.one_at_a_time)
+		watch_stop(&listener->watch);
+	return rc;
 }
 
 static void accept_peer(struct watch *watch, uint32_t events)
 {
 	struct listener *listener = container_of(watch, struct listener, watch);
 	int fd = accept4(listener->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-	struct connection *connection;
 
 	(void)events;
 	if (fd < 0) {
@@ -118,15 +173,8 @@ static void accept_peer(struct watch *watch, uint32_t events)
 			back_off(listener, -errno);
 		return;
 	}
-	connection = zalloc(sizeof(*connection));
-	*connection = (struct connection){.listener = listener, .fd = fd};
-	list_append(&listener->connections, &connection->link);
-	if (fiber_spawn(serve_connection_wait, connection)) {
-		connection_free(connection);
+	if (listener_serve(listener, fd, listener->options.serve_wait, listener->options.arg))
 		back_off(listener, -ENOMEM);
-	} else if (listener->options.one_at_a_time) {
-		watch_stop(watch);
-	}
 }
 
 void lobby_leave(struct lobby *lobby, struct newcomer *newcomer)
@@ -231,7 +279,7 @@ static int bind_and_listen(struct listener *listener, struct error *err)
 	    listen(listener->fd, SOMAXCONN))
 		rc = -errno;
 	else
-		rc = watch_start(&listener->watch, listener->fd, EPOLLIN);
+		rc = watch_if_wanted(listener);
 	if (!rc)
 		return 0;
 	unlink(path);
@@ -247,7 +295,7 @@ static struct listener *listener_new(const struct listener_options *options)
 				      .address.sun_family = AF_UNIX,
 				      .fd = -1,
 				      .watch.ready = accept_peer,
-				      .retry.expired = resume_accepting};
+				      .retry.expired = update_watch};
 	strncat(path, options->path, sizeof(listener->address.sun_path) - 1);
 	listener->options.path = path;
 	list_init(&listener->connections);
@@ -260,16 +308,38 @@ int listener_adopt(int fd, const struct listener_options *options, struct listen
 	ASSERT_CONTROL_THREAD();
 
 	struct listener *made = listener_new(options);
-	int rc = watch_start(&made->watch, fd, EPOLLIN);
+
+	made->fd = fd;
+
+	int rc = watch_if_wanted(made);
 
 	if (rc) {
 		close(fd);
 		free(made);
 		return error_set(err, rc, "cannot listen on %s: %s", options->path, strerror(-rc));
 	}
-	made->fd = fd;
+	made->name = string_copy(options->path);
+	list_append(&listeners, &made->link);
 	*listener = made;
 	return 0;
+}
+
+static int open_socket(struct listener *listener, struct error *err)
+{
+	struct listener_socket inherited = bequest_take(listener->name);
+
+	if (inherited.fd >= 0) {
+		listener->fd = inherited.fd;
+		listener->file.st_dev = inherited.device;
+		listener->file.st_ino = inherited.inode;
+		return 0;
+	}
+
+	int folder = lock_folder(listener->options.path);
+	int rc = remove_stale(&listener->address, err) ?: bind_and_listen(listener, err);
+
+	close_fd(&folder);
+	return rc;
 }
 
 int listener_open(const struct listener_options *options, struct listener **listener,
@@ -280,7 +350,7 @@ int listener_open(const struct listener_options *options, struct listener **list
 	size_t length = strlen(options->path),
 	       length_max = sizeof((*listener)->address.sun_path) - 1;
 	struct listener *made;
-	int folder, rc;
+	int rc;
 
 	if (!length)
 		return error_set(err, -EINVAL, "the socket's path is empty");
@@ -291,14 +361,15 @@ int listener_open(const struct listener_options *options, struct listener **list
 			"choose a shorter folder or name",
 			options->path, length, length_max);
 	made = listener_new(options);
-	folder = lock_folder(options->path);
-	rc = remove_stale(&made->address, err) ?: bind_and_listen(made, err);
-	close_fd(&folder);
+	made->name = path_absolute(options->path);
+	rc = open_socket(made, err);
 	if (rc) {
 		close_fd(&made->fd);
+		free(made->name);
 		free(made);
 		return rc;
 	}
+	list_append(&listeners, &made->link);
 	*listener = made;
 	return 0;
 }
@@ -335,9 +406,11 @@ void listener_close_wait(struct listener *listener)
 	watch_stop(&listener->watch);
 	timer_stop(&listener->retry);
 	close_fd(&listener->fd);
+	list_remove(&listener->link);
 	list_for_each_safe(connection, &listener->connections, link)
 		shutdown(connection->fd, SHUT_RDWR);
 	while (!list_is_empty(&listener->connections))
 		condition_wait(&listener->connection_ended, WAIT_FOREVER);
+	free(listener->name);
 	free(listener);
 }

@@ -15,6 +15,14 @@ int queue_move_wait(struct queue *queue, struct reactor *to, uint64_t timeout_us
 unsigned queue_poll(struct poller *poller);    /* what its poller does */
 void queue_apply_poll_us(struct queue *queue); /* paused or not */
 
+/* queue.c: each runs on the reactor of the queue that it is given. */
+void queue_attach(void *queue);
+void queue_begin_leaving(void *queue);	  /* it takes no more requests, and stays attached */
+void queue_leave_if_drained(void *queue); /* or else it goes on as before */
+
+/* hold.c: whether a queue that is made now must wait for the end of a take-over. */
+bool queues_are_held(void);
+
 /* trim.c: on the reactor of a queue that parks. Unlinking `untrimmed_link` cancels it. */
 void trim_later(struct queue *queue);
 

@@ -95,7 +95,7 @@ static void kicked(struct watch *watch, uint32_t events)
 	queue_wake(queue);
 }
 
-static void attach(void *arg)
+void queue_attach(void *arg)
 {
 	struct queue *queue = arg;
 	/* Each write to an eventfd is an edge, so it need not be read, and a read cannot block us.
@@ -173,12 +173,12 @@ void queue_resume_wait(struct queue *queue)
 		if (queue->home)
 			balancer_wake();
 		queue_apply_poll_us(queue);
-		reactor_call_wait(queue->reactor, attach, queue);
+		reactor_call_wait(queue->reactor, queue_attach, queue);
 	}
 	unlock(queue);
 }
 
-static void begin_leaving(void *arg)
+void queue_begin_leaving(void *arg)
 {
 	struct queue *queue = arg;
 
@@ -186,7 +186,7 @@ static void begin_leaving(void *arg)
 	poller_stop(&queue->poller);
 }
 
-static void leave_if_drained(void *arg)
+void queue_leave_if_drained(void *arg)
 {
 	struct queue *queue = arg;
 
@@ -202,7 +202,7 @@ static void leave_if_drained(void *arg)
 /* The queue stays attached while it drains, so that calls on it need not wait. */
 static void drain_wait(struct queue *queue, uint64_t timeout_us)
 {
-	reactor_call_wait(queue->reactor, begin_leaving, queue);
+	reactor_call_wait(queue->reactor, queue_begin_leaving, queue);
 	throttle_drain_wait(&queue->source, queue->reactor, &queue->gate, timeout_us);
 }
 
@@ -219,11 +219,11 @@ static int drain_and_move_wait(struct queue *queue, struct reactor *to, uint64_t
 {
 	drain_wait(queue, timeout_us);
 	mutex_lock_wait(&queue->lock);
-	reactor_call_wait(queue->reactor, leave_if_drained, queue);
+	reactor_call_wait(queue->reactor, queue_leave_if_drained, queue);
 	if (!queue->attached) {
 		queue->reactor = to;
 		queue->moves++;
-		reactor_call_wait(to, attach, queue);
+		reactor_call_wait(to, queue_attach, queue);
 	}
 	mutex_unlock(&queue->lock);
 	return queue->reactor == to ? 0 : -EBUSY;
@@ -274,7 +274,8 @@ void queue_init(struct queue *queue, struct queue_group *group, unsigned index,
 		.kick_fd = -1,
 		.group = group,
 		.index = index,
-		.pauses = 1,
+		.pauses = 1 + queues_are_held(),
+		.is_held = queues_are_held(),
 	};
 	list_append(&group->queues, &queue->link);
 }

@@ -6,6 +6,7 @@
  */
 #include "entry.h"
 
+#include <penstock/take_over.h>
 #include <search.h>
 #include <string.h>
 
@@ -109,6 +110,7 @@ void entry_changed(struct config_entry *entry)
 {
 	if (entry->ref.going)
 		return;
+	take_over_changed(TAKE_OVER_OBJECTS, "the configuration");
 	if (entry->object || json_array_size(entry->pending)) {
 		if (!list_is_linked(&entry->changed_link))
 			list_append(&changed, &entry->changed_link);
@@ -367,6 +369,48 @@ json_t *rpc_state_pending(void)
 		for_each_entry(entry, section)
 			add_waiting_calls(entry, calls);
 	return calls;
+}
+
+static int add_for_successor(const struct config_entry *entry, json_t *to, struct error *err)
+{
+	json_auto_t *calls = calls_of_object(entry);
+	json_t *call;
+	size_t i;
+
+	if (entry->object && !entry->kind->hands_over)
+		return error_set(err, -ENOTSUP, "%s%s%s cannot pass to another daemon",
+				 entry->kind->name, entry->key ? " " : "",
+				 entry->key ? strchr(entry->key, '\n') + 1 : "");
+	json_array_foreach(calls, i, call)
+		if (!json_object_get(call, CALL_ERROR))
+			json_object_set_new(call, CALL_MADE, json_true());
+	json_array_extend(to, calls);
+	json_array_foreach(entry->pending, i, call) {
+		json_t *copy = json_copy(call);
+
+		json_object_set_new(copy, CALL_PENDING, json_true());
+		json_array_append_new(to, copy);
+	}
+	return 0;
+}
+
+json_t *entries_hand_over(struct error *err)
+{
+	json_auto_t *subsystems = json_array();
+	const struct config_entry *entry;
+	const struct section *section;
+
+	sort_sections();
+	list_for_each(section, &sections, link) {
+		json_t *calls = json_array();
+
+		json_array_append_new(subsystems, json_pack("{ss so}", "subsystem",
+							    section->subsystem, "config", calls));
+		for_each_entry(entry, section)
+			if (add_for_successor(entry, calls, err))
+				return NULL;
+	}
+	return json_incref(subsystems);
 }
 
 /* Each line begins with the comma that ends the one before. */

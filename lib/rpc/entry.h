@@ -8,6 +8,9 @@
 /* Notes on a call, which are never written to a file. */
 #define CALL_ERROR "error" /* why it waits, or has failed */
 #define CALL_STATE_ONLY "state_only"
+/* From a predecessor, until the commit: it has made this call, or has it pending. */
+#define CALL_MADE "made"
+#define CALL_PENDING "pending"
 
 struct config_entry {
 	const struct config_kind *kind; /* NULL for a call that declares no object */
@@ -61,6 +64,9 @@ bool entry_is_unmade(const struct config_entry *entry);
 /* In the order of the state file, each held, up to a NULL. The caller frees the array. */
 struct config_entry **entries_with_pending(void);
 
+/* Every call, with its notes, as a successor gets them. NULL where an object cannot pass. */
+json_t *entries_hand_over(struct error *err);
+
 /* Whether the text of the state file has changed since this was last asked. */
 bool entries_refresh_text(void);
 void entries_write_text(struct rpc_text *file);
@@ -83,6 +89,10 @@ bool effect_is_same_part(const char *method, const json_t *params, const json_t 
 
 /* Has a fiber keep trying its calls, if they wait for a peer. */
 void pending_retry_in_background(struct config_entry *entry);
+
+/* Makes the calls that a predecessor has made, as far as the phase allows, or says why not. */
+int pending_follow_predecessor_wait(struct error *err);
+void pending_forget_predecessor(void);
 
 /* state.c */
 

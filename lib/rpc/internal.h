@@ -184,6 +184,7 @@ struct rpc_client {
 	json_t *call_id;
 	bool has_left;		   /* and no call of its own follows this one */
 	struct condition *awaited; /* by rpc_query_wait() */
+	bool has_queried;	   /* the present call has been there, so it changes nothing */
 };
 
 /* output.c */
@@ -213,6 +214,7 @@ struct rpc_reader {
 	int fd;
 	size_t start, end; /* the bytes of `buffer` that have not been parsed */
 	char buffer[4096];
+	bool is_between; /* it waits for a request to begin, and reads nothing during a take-over */
 	size_t values; /* of the latest request, which its caller holds until the next read */
 
 	/* Once `fd` is -1: what the peer sent before it left. The caller wipes and frees `rest`. */

@@ -7,6 +7,7 @@
 
 #include <penstock/env.h>
 #include <penstock/log.h>
+#include <penstock/take_over.h>
 #include <string.h>
 
 #define FIRST_PAUSE_US 100000
@@ -95,6 +96,8 @@ static bool is_due(const json_t *call)
 {
 	const struct rpc_method *method = rpc_method_find(call_method(call));
 
+	if (json_object_get(call, CALL_PENDING))
+		return false;
 	return rpc_phase() == RPC_RUNTIME || (method && rpc_signature(method)->flags & RPC_STARTUP);
 }
 
@@ -120,7 +123,7 @@ static void note_failure(struct config_entry *entry, json_t *call, const struct 
 
 	if (call == json_array_get(entry->pending, 0))
 		entry->peer_lacks_it = err->code == RPC_PEER_LACKS_IT;
-	if (err->code != -EAGAIN && !json_equal(why, json_object_get(call, CALL_ERROR)))
+	if (err->code != -EAGAIN && !take_over_is_arriving() && !json_equal(why, json_object_get(call, CALL_ERROR)))
 		log_error("state file: %s failed, and is kept: %s; %s", call_method(call),
 			  err->message,
 			  entry->is_retried && !entry->peer_lacks_it
@@ -179,6 +182,7 @@ static void keep_trying_wait(void *arg)
 	struct config_entry *entry = arg;
 
 	for (uint64_t pause_us = FIRST_PAUSE_US;; pause_us = MIN(2 * pause_us, LONGEST_PAUSE_US)) {
+		take_over_yield_wait(TAKE_OVER_OBJECTS);
 		if (state_is_kept())
 			attempt_wait(entry);
 		attempts--;
@@ -251,6 +255,62 @@ int pending_retry_wait(const bool *cancel)
 		entry_release(*entry);
 	}
 	return *cancel ? -ECANCELED : 0;
+}
+
+/* A predecessor's. */
+
+static const json_t *first_to_make(const struct config_entry *entry)
+{
+	const json_t *call;
+	size_t i;
+
+	json_array_foreach(entry->pending, i, call)
+		if (json_object_get(call, CALL_MADE) && is_due(call))
+			return call;
+	return NULL;
+}
+
+/* Returns how many entries still have one, and leaves the first one's error. */
+static size_t follow_once_wait(struct error *err)
+{
+	AUTO_FREE struct config_entry **entries = entries_with_pending();
+	size_t left = 0;
+
+	for (struct config_entry **entry = entries; *entry; entry++) {
+		fiber_share_wait();
+		attempt_wait(*entry);
+
+		const json_t *call = first_to_make(*entry);
+
+		if (call && !left++)
+			error_set(err, -EINVAL, "%s: %s", call_method(call),
+				  json_string_value(json_object_get(call, CALL_ERROR)) ?: "");
+		entry_release(*entry);
+	}
+	rpc_subsystems_settle_wait();
+	return left;
+}
+
+/* One may need what a later one makes, as a disk does the connection that it comes by. */
+int pending_follow_predecessor_wait(struct error *err)
+{
+	for (size_t before = SIZE_MAX, left; (left = follow_once_wait(err)); before = left)
+		if (left >= before)
+			return err->code;
+	return 0;
+}
+
+void pending_forget_predecessor(void)
+{
+	AUTO_FREE struct config_entry **entries = entries_with_pending();
+	json_t *call;
+	size_t i;
+
+	for (struct config_entry **entry = entries; *entry; entry++) {
+		json_array_foreach((*entry)->pending, i, call)
+			json_object_del(call, CALL_PENDING);
+		entry_release(*entry);
+	}
 }
 
 /* The operator's calls. */

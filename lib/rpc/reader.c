@@ -10,6 +10,7 @@
 #include <inttypes.h>
 #include <penstock/control.h>
 #include <penstock/env.h>
+#include <penstock/take_over.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -60,6 +61,8 @@ static bool fill_wait(struct rpc_reader *reader, uint64_t timeout_us)
 			return fill_from_rest(reader);
 		if (fd_wait(reader->fd, POLLIN, timeout_us) <= 0)
 			return false;
+		if (reader->is_between)
+			take_over_yield_wait(TAKE_OVER_OBJECTS);
 
 		ssize_t length = recv(reader->fd, reader->buffer, sizeof(reader->buffer), 0);
 
@@ -116,10 +119,17 @@ static size_t feed_wait(void *data, size_t room, void *arg)
 /* Whether a value follows. Lines and columns count from its first byte. */
 static bool skip_space_wait(struct rpc_reader *reader)
 {
-	for (; fill_wait(reader, WAIT_FOREVER); reader->start++)
-		if (!is_space(reader->buffer[reader->start]))
-			return true;
-	return false;
+	bool follows;
+
+	/* What a client that has left has sent is carried out here, since no successor gets it. */
+	reader->is_between = reader->fd >= 0;
+	while ((follows = fill_wait(reader, WAIT_FOREVER)) &&
+	       is_space(reader->buffer[reader->start]))
+		reader->start++;
+	if (follows && reader->is_between)
+		take_over_yield_wait(TAKE_OVER_OBJECTS);
+	reader->is_between = false;
+	return follows;
 }
 
 int rpc_read_wait(struct rpc_reader *reader, json_t **value, struct error *err)

@@ -7,7 +7,7 @@
  *
  * The calls of a client that has left still run, but its descriptor is closed at once.
  */
-#include "internal.h"
+#include "server.h"
 
 #include <malloc.h>
 #include <penstock/control.h>
@@ -17,22 +17,6 @@
 #include <sys/socket.h>
 
 #define TRIM_DELAY_US 500000
-
-struct rpc_server {
-	struct listener *listener;
-	enum { SERVER_HOLDING, SERVER_SERVING, SERVER_CLOSING } state;
-	struct condition changed;
-	struct timer trim;
-};
-
-struct connection {
-	struct rpc_server *server;
-	struct rpc_client client;
-	struct rpc_reader reader;
-	struct rpc_output output;
-	struct watch hang_up; /* runs while the fiber waits for anything but the socket */
-	bool calls_follow;    /* in the present batch */
-};
 
 /* The allocator keeps what lies between objects that live on, until it is asked. */
 static void trim(struct timer *timer)
@@ -113,13 +97,18 @@ static json_t *answer_call_wait(struct connection *connection, const json_t *req
 	if (fault)
 		return error_reply(id, RPC_INVALID_REQUEST, fault);
 	connection->client.call_id = id;
+	connection->method = json_string_value(json_object_get(request, "method"));
 	watch_for_hang_up(connection);
 	if (connection->server->state == SERVER_CLOSING)
 		rc = error_set(&err, -ESHUTDOWN, "the daemon is stopping");
 	else
-		rc = rpc_call_wait(json_string_value(json_object_get(request, "method")),
-				   json_object_get(request, "params"), &result, &err);
+		rc = rpc_call_wait(connection->method, json_object_get(request, "params"), &result, &err);
 	watch_stop(&connection->hang_up);
+	/* A successor makes such a call again, and only one of the two may answer it. */
+	if (connection->request && connection->client.has_queried)
+		take_over_yield_wait(TAKE_OVER_OBJECTS);
+	connection->client.has_queried = false;
+	connection->method = NULL;
 	if (!id)
 		return NULL;
 	if (rc)
@@ -180,41 +169,97 @@ static void refuse_wait(struct connection *connection, const struct error *err)
 /* Returns false once there is no more. */
 static bool answer_request_wait(struct connection *connection)
 {
-	json_auto_t *request = NULL;
+	json_auto_t *request = connection->request;
 	struct error err;
-	int rc = rpc_read_wait(&connection->reader, &request, &err);
+	int rc = request ? 0 : rpc_read_wait(&connection->reader, &request, &err);
 
+	connection->request = json_is_array(request) ? NULL : request;
 	if (!rc && json_is_array(request))
 		answer_batch_wait(connection, request);
 	else if (!rc)
 		send_wait(connection, answer_call_wait(connection, request));
 	else if (rc != -ECONNRESET)
 		refuse_wait(connection, &err);
-	return !rc;
+	connection->request = NULL;
+	if (!connection->taker_wait)
+		return !rc;
+	connection->taker_wait(connection->reader.fd, connection->taker_arg);
+	return false;
 }
 
-static void serve_wait(int fd, void *arg)
+static struct connection *own_connection(void)
 {
-	struct rpc_server *server = arg;
-	struct connection connection = {
-		.server = server, .reader.fd = fd, .hang_up.ready = hung_up};
+	struct rpc_client *client = fiber_client();
 
-	fiber_set_client(&connection.client);
-	if (server->state == SERVER_HOLDING)
-		watch_for_hang_up(&connection);
+	return client ? container_of(client, struct connection, client) : NULL;
+}
+
+int rpc_take_connection(void (*run_wait)(int fd, void *arg), void *arg, struct error *err)
+{
+	struct connection *connection = own_connection();
+
+	if (!connection || !connection->request)
+		return error_set(err, RPC_INVALID_REQUEST,
+				 "this call needs a connection to itself, and cannot be in a batch");
+	connection->taker_wait = run_wait;
+	connection->taker_arg = arg;
+	return 0;
+}
+
+int rpc_client_credentials(struct ucred *peer)
+{
+	const struct connection *connection = own_connection();
+
+	if (!connection)
+		return -ENOTCONN;
+	return getsockopt(connection->reader.fd, SOL_SOCKET, SO_PEERCRED, peer,
+			  &(socklen_t){sizeof(*peer)})
+		       ? -errno
+		       : 0;
+}
+
+struct connection *connection_create(struct rpc_server *server)
+{
+	struct connection *connection = zalloc(sizeof(*connection));
+
+	connection->server = server;
+	connection->hang_up.ready = hung_up;
+	list_append(&server->connections, &connection->link);
+	return connection;
+}
+
+void connection_run_wait(int fd, void *arg)
+{
+	struct connection *connection = arg;
+	struct rpc_server *server = connection->server;
+
+	connection->reader.fd = fd;
+	fiber_set_client(&connection->client);
+	if (take_over_is_arriving())
+		take_over_yield_wait(TAKE_OVER_OBJECTS);
+	if (server->state == SERVER_HOLDING && !connection->request)
+		watch_for_hang_up(connection);
 	while (server->state == SERVER_HOLDING &&
 	       rpc_query_wait(&server->changed, WAIT_FOREVER) != -ECANCELED)
 		;
-	watch_stop(&connection.hang_up);
+	watch_stop(&connection->hang_up);
+	connection->client.has_queried = false;
 
-	while (server->state == SERVER_SERVING && answer_request_wait(&connection)) {
+	while (server->state == SERVER_SERVING && answer_request_wait(connection)) {
 		trim_soon(server);
 		fiber_yield_wait();
 	}
 	trim_soon(server);
 	fiber_set_client(NULL);
-	rpc_free_wiped(connection.reader.rest);
-	explicit_bzero(connection.reader.buffer, sizeof(connection.reader.buffer));
+	list_remove(&connection->link);
+	json_decref(connection->request);
+	rpc_free_wiped(connection->reader.rest);
+	rpc_free_wiped(connection);
+}
+
+static void serve_wait(int fd, void *server)
+{
+	connection_run_wait(fd, connection_create(server));
 }
 
 static char *last_path;
@@ -234,11 +279,14 @@ int rpc_server_open(const char *path, struct rpc_server **opened, struct error *
 	free(last_path);
 	last_path = path_absolute(path);
 	server->trim.expired = trim;
-	if (rc)
+	list_init(&server->connections);
+	if (rc) {
 		free(server);
-	else
-		*opened = server;
-	return rc;
+		return rc;
+	}
+	take_over_add(&server->part, &clients_ops, "");
+	*opened = server;
+	return 0;
 }
 
 void rpc_server_serve(struct rpc_server *server)
@@ -253,5 +301,6 @@ void rpc_server_close_wait(struct rpc_server *server)
 	condition_broadcast(&server->changed);
 	listener_close_wait(server->listener);
 	timer_stop(&server->trim);
+	take_over_remove(&server->part);
 	free(server);
 }

@@ -11,6 +11,7 @@
 #include <libgen.h>
 #include <penstock/env.h>
 #include <penstock/log.h>
+#include <penstock/take_over.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -21,6 +22,9 @@
 
 /* For a change that no call has made. One that a call makes is saved sooner, by that call. */
 #define SAVE_DELAY_US 20000
+
+#define PART_KIND "configuration"
+#define SAVE_RECHECK_US 1000
 
 static struct {
 	char *path; /* NULL without a state file */
@@ -160,9 +164,11 @@ void config_release(void)
 static void take_turn_wait(void)
 {
 	mutex_lock_wait(&state.mutex);
-	while (state.holds) {
+	while (state.holds || take_over_holds(TAKE_OVER_CONNECTIONS)) {
 		mutex_unlock(&state.mutex);
-		condition_wait(&state.released, WAIT_FOREVER);
+		take_over_yield_wait(TAKE_OVER_CONNECTIONS);
+		if (state.holds)
+			condition_wait(&state.released, WAIT_FOREVER);
 		mutex_lock_wait(&state.mutex);
 	}
 }
@@ -196,6 +202,8 @@ bool config_is_loading(void)
 int config_save_wait(struct error *err)
 {
 	ASSERT_CONTROL_THREAD();
+	if (take_over_is_arriving())
+		return 0;
 	return state.is_loaded || state.restored ? save_wait(err) : 0;
 }
 
@@ -249,11 +257,20 @@ static int stopped(struct error *err)
 	return error_set(err, -ECANCELED, "the daemon is stopping");
 }
 
-int rpc_state_restore_wait(const bool *cancel, struct error *err)
+static void finish_restoring_wait(void *unused)
 {
 	struct error failure;
 
-	if (!state.path)
+	(void)unused;
+	pending_start_remote_wait();
+	rpc_subsystems_settle_wait();
+	/* Guests are waiting, and a full disk is no reason to keep them from theirs. */
+	save_wait(&failure);
+}
+
+int rpc_state_restore_wait(const bool *cancel, struct error *err)
+{
+	if (!state.path && !take_over_is_arriving())
 		return 0;
 	if (state.document) {
 		pending_add_all(state.document);
@@ -261,15 +278,14 @@ int rpc_state_restore_wait(const bool *cancel, struct error *err)
 		json_decref(state.document);
 		state.document = NULL;
 	}
+	if (take_over_is_arriving())
+		return pending_follow_predecessor_wait(err);
 	if (pending_run_local_wait(cancel))
 		return stopped(err);
 	if (rpc_phase() != RPC_RUNTIME)
 		return 0;
 	state.restored = state.is_stale = true;
-	pending_start_remote_wait();
-	rpc_subsystems_settle_wait();
-	/* Guests are waiting, and a full disk is no reason to keep them from theirs. */
-	save_wait(&failure);
+	finish_restoring_wait(NULL);
 	return 0;
 }
 
@@ -297,3 +313,94 @@ int state_record_wait(const char *method, json_t *params, int rc, struct error *
 	return error_set(err, failure.code, "%s took effect, but a restart would undo it: %s",
 			 method, failure.message);
 }
+
+/* A take-over. The successor writes the file from its commit on, and shares the lock until then. */
+
+static int hold_wait(struct take_over_part *part, struct error *err)
+{
+	(void)part;
+	while (state.mutex.held || state.holds) {
+		if (!take_over_time_left_us())
+			return error_set(err, -EAGAIN, "it is still being saved");
+		fiber_sleep_wait(SAVE_RECHECK_US);
+	}
+	return 0;
+}
+
+static int hand_over(struct take_over_part *part, json_t *saved, struct error *err)
+{
+	json_t *subsystems = entries_hand_over(err);
+
+	(void)part;
+	if (!subsystems)
+		return err->code;
+	json_object_set_new(saved, "subsystems", subsystems);
+	if (state.path) {
+		AUTO_FREE char *path = realpath(state.path, NULL) ?: path_absolute(state.path);
+
+		json_object_set_new(saved, "path", take_over_give_bytes(path, strlen(path)));
+		json_object_set_new(saved, "lock", take_over_give_fd(state.lock_fd));
+	}
+	return 0;
+}
+
+static int open_own_file(const char *path, struct error *err)
+{
+	bool exists;
+
+	if (rpc_state_open(path, &exists, err))
+		return err->code;
+	return exists ? error_set(err, -EEXIST,
+				  "state file %s is not the running daemon's, and would be replaced; "
+				  "remove it first",
+				  path)
+		      : 0;
+}
+
+static int share_file(const char *path, const json_t *saved, struct error *err)
+{
+	size_t size;
+	const char *theirs = take_over_bytes(json_object_get(saved, "path"), &size);
+
+	if (!theirs)
+		return path ? open_own_file(path, err) : 0;
+	if (path)
+		state.path = realpath(path, NULL) ?: path_absolute(path);
+	if (!path || strlen(state.path) != size || memcmp(state.path, theirs, size) != 0)
+		return error_set(err, -EINVAL,
+				 "the running daemon keeps the state file %.*s; give the same --state-file",
+				 (int)size, theirs);
+	state.lock_fd = take_over_fd(json_object_get(saved, "lock"));
+	return 0;
+}
+
+int rpc_state_inherit(const char *path, struct error *err)
+{
+	json_t *saved = take_over_inherited(PART_KIND, "");
+
+	if (share_file(path, saved, err))
+		return err->code;
+	if (pending_check_all(saved, err))
+		return error_prefix(err, "the running daemon's configuration");
+	state.document = json_incref(saved);
+	return 0;
+}
+
+static void finish_inheriting_wait(void *unused)
+{
+	take_over_yield_wait(TAKE_OVER_OBJECTS);
+	finish_restoring_wait(unused);
+}
+
+static void keep_wait(struct take_over_part *part)
+{
+	(void)part;
+	pending_forget_predecessor();
+	state.is_loaded = state.restored = state.is_stale = state.path;
+	if (state.path && fiber_spawn(finish_inheriting_wait, NULL))
+		state_save_soon();
+}
+
+TAKE_OVER_PART(configuration, .kind = PART_KIND, .rank = TAKE_OVER_DEVICE,
+	       .objects = {.hold_wait = hold_wait, .save = hand_over},
+	       .connections.hold_wait = hold_wait, .serve_wait = keep_wait)

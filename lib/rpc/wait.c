@@ -32,6 +32,7 @@ int rpc_query_wait(struct condition *condition, uint64_t timeout_us)
 	if (!client)
 		return rpc_condition_wait(condition, timeout_us);
 	client->awaited = condition;
+	client->has_queried = true;
 
 	int rc = client->has_left ? 0 : rpc_condition_wait(condition, timeout_us);
 

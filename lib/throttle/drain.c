@@ -84,21 +84,30 @@ static void stop_timeout(void *timeout)
 	timer_stop(&((struct timeout *)timeout)->timer);
 }
 
+void throttle_drain_begin(struct throttle_source *source, uint64_t grace_us)
+{
+	store_once(source->drains, source->drains + 1);
+	if (!source->debt->drains++)
+		store_once(source->debt->lends_from_ticks, env_ticks() + env_ticks_from_us(grace_us));
+}
+
+void throttle_drain_end(struct throttle_source *source)
+{
+	store_once(source->drains, source->drains - 1);
+	if (!--source->debt->drains)
+		store_once(source->debt->lends_from_ticks, 0);
+}
+
 void throttle_drain_wait(struct throttle_source *source, struct reactor *reactor, struct gate *gate,
 			 uint64_t timeout_us)
 {
 	struct timeout timeout = {.timer.expired = give_up, .gate = gate, .us = timeout_us};
-	struct throttle_debt *debt = source->debt;
 
-	store_once(source->drains, source->drains + 1);
-	if (!debt->drains++)
-		store_once(debt->lends_from_ticks, env_ticks() + env_ticks_from_us(GRACE_US));
+	throttle_drain_begin(source, GRACE_US);
 	if (timeout_us != WAIT_FOREVER)
 		reactor_call_wait(reactor, start_timeout, &timeout);
 	gate_drain_wait(reactor, gate);
 	if (timeout_us != WAIT_FOREVER)
 		reactor_call_wait(reactor, stop_timeout, &timeout);
-	store_once(source->drains, source->drains - 1);
-	if (!--debt->drains)
-		store_once(debt->lends_from_ticks, 0);
+	throttle_drain_end(source);
 }

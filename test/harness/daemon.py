@@ -73,10 +73,42 @@ class Daemon:
     def spawn(self) -> None:
         """Starts the process without waiting for it to answer."""
         assert not self.process, "the daemon is already running"
+        self.process = self._run(self.command)
+
+    def _run(self, command: list[str], **variables: str) -> "subprocess.Popen[bytes]":
         with self.log_path.open("ab") as log:
-            self.process = subprocess.Popen(
-                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd=self.dir
+            return subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.dir,
+                env=os.environ | variables,
             )
+
+    def spawn_successor(self, *flags: str, last_attempt: bool = False) -> "subprocess.Popen[bytes]":
+        """Its pause is long, since a test's machine may stall."""
+        command = [*self.command, "--take-over", "--take-over-pause", "20000", *flags]
+        return self._run(command, PENSTOCK_TAKE_OVER_ATTEMPT="5" if last_attempt else "1")
+
+    def take_over(self, *flags: str) -> None:
+        """Has a successor with the same flags, and these, become the daemon."""
+        self.follow(self.spawn_successor(*flags))
+
+    def follow(self, successor: "subprocess.Popen[bytes]") -> None:
+        """Waits until that process has taken over. If it fails, the daemon stays as it is."""
+        old = self.process
+        assert old, "the daemon is not running"
+        try:
+            wait_until(lambda: (old.poll(), successor.poll()) != (None, None), "a take-over")
+        except TimeoutError:
+            successor.kill()
+        if old.poll() is None:
+            raise DaemonError(f"the successor exited with status {successor.wait()}:\n{self.log}")
+        self.process = successor
+        if old.returncode:
+            raise DaemonError(f"the predecessor exited with status {old.returncode}:\n{self.log}")
+        wait_until(self._answers, "the successor's first reply")
 
     def start(self) -> None:
         """Starts the process and waits until it has loaded its configuration."""

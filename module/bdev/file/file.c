@@ -19,7 +19,7 @@ static int refuse_used(const char *path, struct error *err)
 		path);
 }
 
-static int take_over(void *arg)
+static int lock_image(void *arg)
 {
 	struct file_disk *disk = arg;
 	int rc = image_lock(&disk->image, &disk->claim_fd);
@@ -33,7 +33,7 @@ static int take_over(void *arg)
 	return 0;
 }
 
-static int hand_over(void *arg)
+static int unlock_image(void *arg)
 {
 	struct file_disk *disk = arg;
 
@@ -46,17 +46,27 @@ static int hand_over(void *arg)
 	return 0;
 }
 
+/* A successor that has been told how the lock stands may share it by now. */
+static void begin_changing_lock_wait(struct file_disk *disk)
+{
+	take_over_changed(TAKE_OVER_CONNECTIONS, "a file's lock");
+	take_over_yield_wait(TAKE_OVER_REQUESTS);
+	disk->is_changing_lock = true;
+}
+
 static int activate_wait(struct bdev *bdev, struct error *err)
 {
 	struct file_disk *disk = file_disk_of(bdev);
 	uint64_t deadline_ticks = env_ticks() + LOCK_PATIENCE_S * env_ticks_per_second();
 	int rc;
 
-	if (disk->opened_read_only)
+	if (disk->opened_read_only || take_over_is_arriving())
 		return 0;
-	while (((rc = blocking_call_wait(take_over, disk)) == -EAGAIN || rc == -EBUSY) &&
+	begin_changing_lock_wait(disk);
+	while (((rc = blocking_call_wait(lock_image, disk)) == -EAGAIN || rc == -EBUSY) &&
 	       env_ticks() < deadline_ticks)
 		fiber_sleep_wait(LOCK_RETRY_US);
+	disk->is_changing_lock = false;
 	if (rc == -EAGAIN)
 		return error_set(
 			err, -EBUSY,
@@ -78,8 +88,11 @@ static void deactivate_wait(struct bdev *bdev)
 {
 	struct file_disk *disk = file_disk_of(bdev);
 
-	if (!disk->opened_read_only)
-		blocking_call_wait(hand_over, disk);
+	if (disk->opened_read_only || take_over_is_arriving())
+		return;
+	begin_changing_lock_wait(disk);
+	blocking_call_wait(unlock_image, disk);
+	disk->is_changing_lock = false;
 }
 
 static int clear_failure(void *arg)
@@ -240,6 +253,7 @@ static void destroy_wait(struct bdev *bdev)
 	struct file_disk *disk = file_disk_of(bdev);
 	struct error err;
 
+	take_over_remove(&disk->take_over);
 	/* The source of a migration is deleted too, and its guest has yet to hear. */
 	if (disk->sync_failed && app_is_stopping()) {
 		error_set(&err, -EIO, "%s could not be flushed, so writes to it may be lost",
@@ -261,7 +275,7 @@ static void destroy_wait(struct bdev *bdev)
 		.activate_wait = activate_wait, .deactivate_wait = deactivate_wait,           \
 		.extent_wait = extent_wait, .describe = describe, .save_config = save_config, \
 		.cache_id = cache_id, .rescan_wait = file_rescan_wait,                        \
-		.destroy_wait = destroy_wait,                                                 \
+		.hands_over = true, .destroy_wait = destroy_wait,                                                 \
 	}
 
 const struct bdev_ops file_uring_ops = FILE_OPS;
@@ -293,6 +307,12 @@ static int open_image(void *arg)
 	return rc;
 }
 
+static int open_new_wait(struct file_disk *disk, const struct file_options *options, struct error *err)
+{
+	return blocking_call_wait(open_image, &(struct opening){disk, options, err})
+		?: file_guard_format_wait(disk, err) ?: measure_wait(disk, &disk->bdev.size, err);
+}
+
 static void describe_image(struct bdev *bdev, const struct image *image)
 {
 	const struct image_origin *origin = &image->origin;
@@ -320,7 +340,6 @@ int file_create_wait(const struct file_options *options, const struct bdev_ops *
 		     struct error *err)
 {
 	struct file_disk *disk = zalloc(sizeof(*disk));
-	struct opening opening = {disk, options, err};
 	struct bdev *bdev = &disk->bdev;
 
 	disk->image.fd = disk->claim_fd = -1;
@@ -337,11 +356,10 @@ int file_create_wait(const struct file_options *options, const struct bdev_ops *
 	bdev->numa_node = ENV_ANY_NODE;
 	uuid_copy(bdev->uuid, options->uuid);
 
-	int rc = blocking_call_wait(open_image, &opening);
+	int rc = file_inherit(disk) ? 0 : open_new_wait(disk, options, err);
 
-	if (rc == 0)
-		rc = file_guard_format_wait(disk, err) ?: measure_wait(disk, &bdev->size, err);
 	if (rc == 0) {
+		take_over_add(&disk->take_over, &file_take_over_ops, bdev->name);
 		describe_image(bdev, &disk->image);
 		rc = bdev_register_wait(bdev, err);
 	}

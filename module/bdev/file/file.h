@@ -80,6 +80,9 @@ struct file_disk {
 	bool opened_read_only, is_on_network;
 	bool block_size_given, aio_fallocate; /* only to be shown as they were given */
 	int claim_fd;
+	struct take_over_part take_over;
+	bool is_changing_lock;
+	bool inherits_lock; /* the predecessor has it, on the descriptor that the two share */
 
 	/* Atomic; see flush_failure.c. */
 	bool sync_failed;
@@ -113,6 +116,12 @@ int file_create_wait(const struct file_options *options, const struct bdev_ops *
 		     struct error *err);
 int file_rescan_wait(struct bdev *bdev, struct error *err);
 int file_clear_failure_wait(struct bdev *bdev, struct error *err);
+
+/* take_over.c */
+extern const struct take_over_ops file_take_over_ops;
+
+/* In place of opening the image, in a successor. False where the predecessor has no such disk. */
+bool file_inherit(struct file_disk *disk);
 
 /* network.c. The first two may block. */
 bool image_is_on_network(const struct image *image);
