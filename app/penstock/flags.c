@@ -33,7 +33,8 @@ static const struct flag table[] = {
 	{KEY_STOP_TIMEOUT, "stop-timeout", "SECONDS",
 	 "wait so long for a hung device (default: 20)"},
 	{KEY_TAKE_OVER, "take-over", NULL, "replace the daemon that serves -r, under its guests"},
-	{KEY_TAKE_OVER_PAUSE, "take-over-pause", "MS", "give up if guests wait so long (default: 1000)"},
+	{KEY_TAKE_OVER_PAUSE, "take-over-pause", "MS",
+	 "give up if guests wait so long (default: 1000)"},
 	{KEY_DETACH, "detach", NULL, "return once it has taken over, and serve on"},
 	{KEY_WAIT_FOR_RPC, "wait-for-rpc", NULL, "stay in start-up until framework_start_init"},
 	{'f', "pid-file", "FILE", "keep the process id here while running"},
@@ -50,10 +51,12 @@ static int check_folder(const char *path, struct error *err)
 	return S_ISDIR(status.st_mode) ? 0 : error_set(err, -ENOTDIR, "%s is not a folder", path);
 }
 
-static int parse_time(const char *text, const char *unit, unsigned most, unsigned *time, struct error *err)
+static int parse_time(const char *text, const char *unit, unsigned most, unsigned *time,
+		      struct error *err)
 {
 	if (!parse_number(text, 10, most, time) || !*time)
-		return error_set(err, -EINVAL, "'%s' is not a number of %s from 1 to %u", text, unit, most);
+		return error_set(err, -EINVAL, "'%s' is not a number of %s from 1 to %u", text,
+				 unit, most);
 	return 0;
 }
 
@@ -88,7 +91,8 @@ static int apply(void *arg, int key, const char *value, struct error *err)
 		app->take_over = true;
 		break;
 	case KEY_TAKE_OVER_PAUSE:
-		return parse_time(value, "milliseconds", APP_MAX_TAKE_OVER_PAUSE_MS, &app->take_over_pause_ms, err);
+		return parse_time(value, "milliseconds", APP_MAX_TAKE_OVER_PAUSE_MS,
+				  &app->take_over_pause_ms, err);
 	case KEY_DETACH:
 		app->detach = true;
 		break;
@@ -114,7 +118,7 @@ int daemon_flags_parse(int argc, char **argv, struct flags *flags, struct error 
 	*flags = (struct flags){.app = {.name = "penstock",
 					.rpc_socket = DEFAULT_RPC_SOCKET,
 					.stop_on_signals = true,
-.argv = argv},
+					.argv = argv},
 				.socket_access = {.user = -1, .group = -1}};
 
 	int rc = flags_parse(argc, argv, &own, app, err);
@@ -124,7 +128,9 @@ int daemon_flags_parse(int argc, char **argv, struct flags *flags, struct error 
 	if (flags->no_rpc_server && app->wait_for_rpc)
 		return error_set(err, -EINVAL, "give --wait-for-rpc or --no-rpc-server, not both");
 	if (flags->no_rpc_server && app->take_over)
-		return error_set(err, -EINVAL, "--take-over finds the running daemon by its RPC socket, so it cannot go with --no-rpc-server");
+		return error_set(
+			err, -EINVAL,
+			"--take-over finds the running daemon by its RPC socket, so it cannot go with --no-rpc-server");
 	if (app->detach && !app->take_over)
 		return error_set(err, -EINVAL, "--detach is only for --take-over");
 	if (flags->no_rpc_server)

@@ -15,7 +15,8 @@
 /* Short of a guest's usual 30 s, since a successor serves nobody until the stop is over. */
 #define APP_STOP_TIMEOUT_S 20
 
-/* For a take-over that fails. Front ends' messages wait thrice this, and QEMU gives up after 5 s. */
+/* For a take-over that fails. Front ends' messages wait thrice this, and QEMU gives up after 5 s.
+ */
 #define APP_TAKE_OVER_PAUSE_MS 1000
 #define APP_MAX_TAKE_OVER_PAUSE_MS 60000
 

@@ -83,6 +83,10 @@ void scsi_lun_resized(struct scsi_lun *lun, bool announce);
  */
 void scsi_lun_initiator_gone(struct scsi_lun *lun);
 
+/* For a take-over, with no command out: its modes, attentions, reservation and counters. */
+json_t *scsi_lun_save(const struct scsi_lun *lun);
+void scsi_lun_adopt(struct scsi_lun *lun, const json_t *state);
+
 enum scsi_management {
 	SCSI_FINISH_TASKS, /* serves every kind of abort: a bdev cannot take a request back */
 	SCSI_RESET_NEXUS,

@@ -97,12 +97,12 @@ void take_over_add(struct take_over_part *part, const struct take_over_ops *ops,
 void take_over_remove(struct take_over_part *part);
 
 /* Defines and adds the one part of its kind. The arguments are the members of its ops. */
-#define TAKE_OVER_PART(id, ...)                                      \
-	static CONSTRUCTOR void take_over_add_##id(void)             \
-	{                                                            \
+#define TAKE_OVER_PART(id, ...)                                        \
+	static CONSTRUCTOR void take_over_add_##id(void)               \
+	{                                                              \
 		static const struct take_over_ops ops = {__VA_ARGS__}; \
-		static struct take_over_part part;                   \
-		take_over_add(&part, &ops, "");                      \
+		static struct take_over_part part;                     \
+		take_over_add(&part, &ops, "");                        \
 	}
 
 /* In both daemons. */
@@ -128,7 +128,7 @@ uint64_t take_over_time_left_us(void);
 void take_over_changed(enum take_over_step step, const char *what);
 
 /* For `save` and `answer_wait`. Each copies what it is given, and returns a new reference. */
-json_t *take_over_give_fd(int fd); /* null for a negative one */
+json_t *take_over_give_fd(int fd);			      /* null for a negative one */
 json_t *take_over_give_bytes(const void *bytes, size_t size); /* these are wiped afterwards */
 
 /* In the successor. */

@@ -208,6 +208,9 @@ void *lazy_map(size_t size);
 void lazy_unmap(void *address, size_t size);
 void lazy_discard(void *address, size_t size); /* frees the whole pages in part of one */
 
+/* Takes the page faults of a range now, where the kernel can, and changes none of its bytes. */
+void map_ahead(const void *address, size_t size);
+
 /* Objects of one size, for one thread. The last put is the next got, so few are ever touched. */
 struct pool {
 	void *free;   /* linked through each object's first word */

@@ -10,6 +10,7 @@
 #include <jansson.h>
 #include <penstock/log.h>
 #include <penstock/queue.h>
+#include <penstock/take_over.h>
 #include <penstock/virtq.h>
 
 #define VHOST_MAX_RINGS 256
@@ -86,6 +87,10 @@ struct vhost_device_ops {
 	/* Appends an object for each disk that it lacks. */
 	void (*describe_missing)(const struct vhost_device *device, json_t *disks);
 
+	/* What else a successor needs, at TAKE_OVER_CONNECTIONS and at TAKE_OVER_REQUESTS. */
+	void (*save)(const struct vhost_device *device, enum take_over_step step, json_t *state);
+	void (*adopt)(struct vhost_device *device, enum take_over_step step, const json_t *state);
+
 	/* With the device locked and its socket gone: lets go of its disks. It may unlock
 	 * meanwhile. */
 	void (*close_wait)(struct vhost_device *device);
@@ -106,6 +111,7 @@ struct vhost_device {
 	char *last_error; /* until a ring next starts */
 	struct log_limit log_limit;
 	struct config_object config; /* added by the controller, once it is made */
+	struct take_over_part take_over;
 	struct ref ref;
 	struct list link;
 };

@@ -107,6 +107,17 @@ size_t virtq_records_size(uint32_t size);
 int virtq_start(struct virtq *queue, const struct virtq_options *options, struct virtq_areas areas,
 		struct error *err);
 
+/*
+ * The same in two halves, for a ring that another daemon still serves. The first touches nothing
+ * that the two share. If the second fails, the queue is still to be stopped.
+ */
+int virtq_prepare(struct virtq *queue, const struct virtq_options *options,
+		  struct virtq_areas areas, struct error *err);
+int virtq_join(struct virtq *queue, void *records, uint32_t base, struct error *err);
+
+/* Between those: maps the pages that the second and the first requests will need. */
+void virtq_warm(const struct virtq *queue, const void *records);
+
 /* Every fetched request has been completed and published. Leaves the records as they are. */
 void virtq_stop(struct virtq *queue);
 

@@ -169,8 +169,9 @@ static int open_server(struct error *err)
 {
 	const char *path = app.options->rpc_socket;
 
-	return path && rpc_server_open(path, &app.server, err) ? error_prefix(err, "RPC socket (-r)")
-							       : 0;
+	return path && rpc_server_open(path, &app.server, err)
+		       ? error_prefix(err, "RPC socket (-r)")
+		       : 0;
 }
 
 static void take_over_wait(struct error *err)
@@ -341,7 +342,8 @@ int app_run(const struct app_options *options, struct error *err)
 
 	raise_file_limit();
 
-	int rc = (options->take_over ? successor_connect(options, err) : read_files(err)) ?: run(err);
+	int rc = (options->take_over ? successor_connect(options, err) : read_files(err))
+			 ?: run(err);
 
 	rpc_state_close();
 	close_fd(&app.signals.fd);

@@ -60,7 +60,8 @@ static int hand_over(const void *data, json_t **result, struct error *err)
 	if (check_successor(args, err))
 		return err->code;
 	if (!app_is_ready() || app_is_stopping())
-		return error_set(err, -EAGAIN, "it is %s", app_is_stopping() ? "stopping" : "starting");
+		return error_set(err, -EAGAIN, "it is %s",
+				 app_is_stopping() ? "stopping" : "starting");
 	if (is_asked)
 		return error_set(err, -EAGAIN, "another take-over is under way");
 	if (rpc_take_connection(offer_wait, NULL, err))
@@ -72,13 +73,14 @@ static int hand_over(const void *data, json_t **result, struct error *err)
 	return 0;
 }
 
-RPC_METHOD(framework_hand_over, hand_over, struct hand_over_args, RPC_RUNTIME,
-	   "Begins a [take-over](take_over.md) on this connection. `penstock --take-over` calls it.",
-	   RPC_REQUIRED(version, "The latest version of the description that the caller knows"),
-	   RPC_OPTIONAL(pause_ms, "How long guests may wait before the attempt is given up",
-			RPC_DEFAULT(APP_TAKE_OVER_PAUSE_MS), RPC_RANGE(1, APP_MAX_TAKE_OVER_PAUSE_MS)),
-	   RPC_OPTIONAL(patience_ms, "How long the caller may be silent while it prepares",
-			RPC_DEFAULT(60000), RPC_RANGE(1, MAX_PATIENCE_MS)));
+RPC_METHOD(
+	framework_hand_over, hand_over, struct hand_over_args, RPC_RUNTIME,
+	"Begins a [take-over](take_over.md) on this connection. `penstock --take-over` calls it.",
+	RPC_REQUIRED(version, "The latest version of the description that the caller knows"),
+	RPC_OPTIONAL(pause_ms, "How long guests may wait before the attempt is given up",
+		     RPC_DEFAULT(APP_TAKE_OVER_PAUSE_MS), RPC_RANGE(1, APP_MAX_TAKE_OVER_PAUSE_MS)),
+	RPC_OPTIONAL(patience_ms, "How long the caller may be silent while it prepares",
+		     RPC_DEFAULT(60000), RPC_RANGE(1, MAX_PATIENCE_MS)));
 
 static int save(struct take_over_part *part, json_t *state, struct error *err)
 {

@@ -26,7 +26,8 @@
 #define PATIENCE_S 60
 #define MAX_REPLY_BYTES 4096
 
-/* Linux stalls a process for milliseconds each time that its threads' table of files has to grow. */
+/* Linux stalls a process for milliseconds each time that its threads' table of files has to grow.
+ */
 #define EXPECTED_FDS 16000
 
 static struct {
@@ -36,7 +37,7 @@ static struct {
 	cpu_set_t first_cores;
 	char *program;
 	pid_t parent; /* that waits to hear; or 0 */
-} successor = {.fd = -1, .first_folder_fd = -1, .attempt = 1};
+} successor = {.fd = -1, .first_folder_fd = -1};
 
 static int reach(const char *path, struct error *err)
 {
@@ -44,12 +45,13 @@ static int reach(const char *path, struct error *err)
 
 	strncat(address.sun_path, path, sizeof(address.sun_path) - 1);
 	successor.fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-	if (successor.fd >= 0 && !connect(successor.fd, (struct sockaddr *)&address, sizeof(address)))
+	if (successor.fd >= 0 &&
+	    !connect(successor.fd, (struct sockaddr *)&address, sizeof(address)))
 		return 0;
 	if (errno == ENOENT || errno == ECONNREFUSED)
-		return error_set(err, -errno,
-				 "no daemon is running at %s; give its -r, or leave --take-over out",
-				 path);
+		return error_set(
+			err, -errno,
+			"no daemon is running at %s; give its -r, or leave --take-over out", path);
 	return error_set(err, -errno, "cannot reach the daemon at %s: %m%s", path,
 			 errno == EACCES ? "; only its own user, or root, may take over" : "");
 }
@@ -111,7 +113,7 @@ int successor_connect(const struct app_options *options, struct error *err)
 	successor.program = realpath("/proc/self/exe", NULL);
 	successor.first_folder_fd = open(".", O_PATH | O_DIRECTORY | O_CLOEXEC);
 	sched_getaffinity(0, sizeof(successor.first_cores), &successor.first_cores);
-	parse_number(getenv(ATTEMPT_VARIABLE) ?: "1", 10, MAX_ATTEMPTS, &successor.attempt);
+	successor.attempt = strtoul(getenv(ATTEMPT_VARIABLE) ?: "1", NULL, 10);
 	unsetenv(ATTEMPT_VARIABLE);
 	if (reach(options->rpc_socket, err) || become_its_user(err) ||
 	    (options->detach && successor.attempt == 1 && detach(err)))
@@ -133,7 +135,8 @@ static json_t *call_wait(json_t *request)
 	int rc = socket_send_wait(successor.fd, line, length, NULL, 0, patience_us);
 
 	for (length = 0; !rc && length < sizeof(line); length++) {
-		rc = socket_receive_wait(successor.fd, &line[length], 1, NULL, NULL, 0, patience_us);
+		rc = socket_receive_wait(successor.fd, &line[length], 1, NULL, NULL, 0,
+					 patience_us);
 		if (!rc && line[length] == '\n')
 			return json_loadb(line, length, 0, NULL);
 	}
@@ -143,10 +146,11 @@ static json_t *call_wait(json_t *request)
 static int ask_wait(struct error *err)
 {
 	const struct app_options *options = successor.options;
-	json_auto_t *request = json_pack(
-		"{ss si ss s{si si si}}", "jsonrpc", "2.0", "id", 1, "method", "framework_hand_over",
-		"params", "version", TAKE_OVER_VERSION, "pause_ms",
-		options->take_over_pause_ms ?: APP_TAKE_OVER_PAUSE_MS, "patience_ms", PATIENCE_S * 1000);
+	json_auto_t *request =
+		json_pack("{ss si ss s{si si si}}", "jsonrpc", "2.0", "id", 1, "method",
+			  "framework_hand_over", "params", "version", TAKE_OVER_VERSION, "pause_ms",
+			  options->take_over_pause_ms ?: APP_TAKE_OVER_PAUSE_MS, "patience_ms",
+			  PATIENCE_S * 1000);
 	json_auto_t *reply = call_wait(request);
 	const char *message;
 	int code;
@@ -154,13 +158,15 @@ static int ask_wait(struct error *err)
 	if (json_object_get(reply, "result"))
 		return 0;
 	if (json_unpack(reply, "{s{si ss}}", "error", "code", &code, "message", &message))
-		return error_set(err, -EPROTO, "the program at %s does not answer as a daemon would",
+		return error_set(err, -EPROTO,
+				 "the program at %s does not answer as a daemon would",
 				 options->rpc_socket);
 	if (code == RPC_METHOD_NOT_FOUND)
 		return error_set(
 			err, -ENOTSUP,
 			"the running daemon is of a release that cannot hand over; restart it this once");
-	return error_set(err, code == -EAGAIN ? code : -EPERM, "the running daemon says: %s", message);
+	return error_set(err, code == -EAGAIN ? code : -EPERM, "the running daemon says: %s",
+			 message);
 }
 
 /* Relative paths among the flags mean what they did, and the service manager stays the same. */

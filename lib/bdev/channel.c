@@ -26,7 +26,8 @@ void channel_choose_direct_ops(struct bdev_channel *channel)
 		ops &= ~BIT(BDEV_UNMAP);
 	if (bdev->limits.max_write_zeroes)
 		ops &= ~BIT(BDEV_WRITE_ZEROES);
-	channel->direct_ops = channel->paused || channel->is_frozen || channel->lease.until_ticks ? 0 : ops;
+	channel->direct_ops =
+		channel->paused || channel->is_frozen || channel->lease.until_ticks ? 0 : ops;
 }
 
 static void configure(void *arg)

@@ -117,7 +117,8 @@ static int check_predecessor(const struct bdev_export *export, struct error *err
 	const json_t *state = take_over_inherited(PART_KIND, export->options.user);
 
 	if (json_is_false(json_object_get(state, "has_disk")))
-		return error_set(err, -EBUSY, "the daemon that is being taken over could not either");
+		return error_set(err, -EBUSY,
+				 "the daemon that is being taken over could not either");
 	return 0;
 }
 

@@ -1,4 +1,5 @@
-/* What every bdev passes to a successor, whatever its module, and the reads that it makes for one. */
+/* What every bdev passes to a successor, whatever its module, and the reads that it makes for one.
+ */
 #include "internal.h"
 
 #include <inttypes.h>
@@ -19,9 +20,9 @@ static int save_object(struct take_over_part *part, json_t *state, struct error 
 	if (!bdev->ops->hands_over)
 		return error_set(err, -ENOTSUP, "this kind (%s) cannot pass to another daemon",
 				 bdev->product_name);
-	json_object_update_new(state, json_pack("{sI si sb}", "size", (json_int_t)bdev->size,
-						"block_size", bdev->block_size, "came_for_guest",
-						bdev->came_for_guest));
+	json_object_update_new(state,
+			       json_pack("{sI si sb}", "size", (json_int_t)bdev->size, "block_size",
+					 bdev->block_size, "came_for_guest", bdev->came_for_guest));
 	return 0;
 }
 
@@ -116,7 +117,8 @@ static int adopt_counters_wait(struct take_over_part *part, json_t *state, struc
 	stats_init(&more);
 	take_over_adopt_fields(stats_fields, &more, state);
 	for (enum bdev_op op = 0; op < BDEV_OP_COUNT; op++)
-		take_over_adopt_fields(op_fields, &more.op[op], json_object_get(state, op_keys[op]));
+		take_over_adopt_fields(op_fields, &more.op[op],
+				       json_object_get(state, op_keys[op]));
 	stats_add(&bdev_at(part)->past_stats, &more);
 	return 0;
 }
@@ -163,8 +165,9 @@ int io_by_predecessor_wait(const struct bdev *bdev, const struct bdev_io *io)
 		json_t *answer;
 
 		if (take_over_ask_wait(KIND, name,
-				       json_pack("{sI sI}", "offset", (json_int_t)(io->offset + done),
-						 "length", (json_int_t)length),
+				       json_pack("{sI sI}", "offset",
+						 (json_int_t)(io->offset + done), "length",
+						 (json_int_t)length),
 				       &answer, &err))
 			return err.code;
 

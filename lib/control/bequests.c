@@ -1,4 +1,5 @@
-/* Listening sockets that a predecessor has left, until the listeners that they belong to are opened. */
+/* Listening sockets that a predecessor has left, until the listeners that they belong to are
+ * opened. */
 #include "internal.h"
 
 #include <string.h>

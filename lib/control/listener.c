@@ -150,7 +150,8 @@ int listener_serve(struct listener *listener, int fd, void (*serve_wait)(int fd,
 {
 	struct connection *connection = zalloc(sizeof(*connection));
 
-	*connection = (struct connection){listener, fd, serve_wait, arg, {0}};
+	*connection = (struct connection){
+		.listener = listener, .fd = fd, .serve_wait = serve_wait, .arg = arg};
 	list_append(&listener->connections, &connection->link);
 
 	int rc = fiber_spawn(serve_connection_wait, connection);

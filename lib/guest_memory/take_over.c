@@ -36,10 +36,10 @@ json_t *guest_memory_save(const struct guest_memory *memory)
 		const struct guest_region *region = &memory->regions[i];
 		json_t *saved = peer_mapping_save(region->mapping);
 
-		json_object_update_new(saved, json_pack("{sI sI}", "guest_address",
-							(json_int_t)region->guest_address,
-							"user_address",
-							(json_int_t)region->user_address));
+		json_object_update_new(saved,
+				       json_pack("{sI sI}", "guest_address",
+						 (json_int_t)region->guest_address, "user_address",
+						 (json_int_t)region->user_address));
 		json_array_append_new(regions, saved);
 	}
 	return json_pack("{so sb so}", "regions", regions, "logging", memory->logging, "log",

@@ -17,7 +17,7 @@ struct batch {
 	void (*run)(void *queue);
 };
 
-#define for_each_queue(queue, group)                                                      \
+#define for_each_queue(queue, group)                                                    \
 	for (struct queue_group * (group) = NULL; ((group) = queue_group_next(group));) \
 		list_for_each(queue, &(group)->queues, link)
 
@@ -32,11 +32,11 @@ static struct batch list_queues(bool only_held)
 	struct batch batch = {0};
 	struct queue *queue;
 
-	for_each_queue(queue, group)
-		batch.count++;
+	for_each_queue(queue, group) batch.count++;
 	batch.queues = zalloc((batch.count + 1) * sizeof(struct queue *));
 	batch.count = 0;
-	for_each_queue(queue, group) {
+	for_each_queue(queue, group)
+	{
 		if (only_held && !queue->is_held)
 			continue;
 		ref_hold(&queue->ref);
@@ -103,9 +103,7 @@ static const struct queue *find_locked(void)
 {
 	const struct queue *queue;
 
-	for_each_queue(queue, group)
-		if (queue->ref.lock.held)
-			return queue;
+	for_each_queue(queue, group) if (queue->ref.lock.held) return queue;
 	return NULL;
 }
 
@@ -215,7 +213,8 @@ static void save_each(json_t *state, json_t *(*describe)(const struct queue *que
 {
 	const struct queue *queue;
 
-	for_each_queue(queue, group) {
+	for_each_queue(queue, group)
+	{
 		AUTO_FREE char *key = key_of(queue);
 
 		if (queue->reactor)
@@ -247,12 +246,13 @@ static int adopt_places_wait(struct take_over_part *part, json_t *state, struct 
 	struct queue *queue;
 
 	(void)part, (void)err;
-	for_each_queue(queue, group) {
+	for_each_queue(queue, group)
+	{
 		const json_t *place = state_of(queue, state);
 
 		queue->reactor = reactor_on(json_object_get(place, "core"), group);
-		queue->home = queue->reactor ? reactor_on(json_object_get(place, "home"), group)
-					     : NULL;
+		queue->home =
+			queue->reactor ? reactor_on(json_object_get(place, "home"), group) : NULL;
 	}
 	return 0;
 }
@@ -308,7 +308,9 @@ static int adopt_counters_wait(struct take_over_part *part, json_t *state, struc
 }
 
 TAKE_OVER_PART(queues, .kind = "queues", .rank = TAKE_OVER_QUEUES,
-	       .connections = {.hold_wait = let_operations_end_wait, .save = save_places, .adopt_wait = adopt_places_wait},
+	       .connections = {.hold_wait = let_operations_end_wait,
+			       .save = save_places,
+			       .adopt_wait = adopt_places_wait},
 	       .requests.hold_wait = hold_wait,
 	       .counters = {.save = save_counters, .adopt_wait = adopt_counters_wait},
 	       .resume_wait = release_wait, .serve_wait = release_wait)

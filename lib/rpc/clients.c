@@ -79,7 +79,7 @@ static int adopt_wait(struct take_over_part *part, json_t *state, struct error *
 	size_t i, size;
 
 	json_array_foreach(json_object_get(state, "all"), i, saved) {
-		struct connection *connection = connection_create(server);
+		struct connection *connection = client_create(server);
 		const char *unread = take_over_bytes(json_object_get(saved, "unread"), &size);
 
 		if (!unread || size > sizeof(connection->reader.buffer))
@@ -88,7 +88,7 @@ static int adopt_wait(struct take_over_part *part, json_t *state, struct error *
 		connection->reader.end = size;
 		connection->request = json_incref(json_object_get(saved, "request"));
 		if (listener_serve(server->listener, take_over_fd(json_object_get(saved, "fd")),
-				   connection_run_wait, connection))
+				   client_serve_wait, connection))
 			return error_set(err, -ENOMEM, "no memory is left for a connection");
 	}
 	return 0;

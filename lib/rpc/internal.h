@@ -215,7 +215,7 @@ struct rpc_reader {
 	size_t start, end; /* the bytes of `buffer` that have not been parsed */
 	char buffer[4096];
 	bool is_between; /* it waits for a request to begin, and reads nothing during a take-over */
-	size_t values; /* of the latest request, which its caller holds until the next read */
+	size_t values;	 /* of the latest request, which its caller holds until the next read */
 
 	/* Once `fd` is -1: what the peer sent before it left. The caller wipes and frees `rest`. */
 	char *rest;

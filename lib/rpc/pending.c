@@ -123,7 +123,8 @@ static void note_failure(struct config_entry *entry, json_t *call, const struct 
 
 	if (call == json_array_get(entry->pending, 0))
 		entry->peer_lacks_it = err->code == RPC_PEER_LACKS_IT;
-	if (err->code != -EAGAIN && !take_over_is_arriving() && !json_equal(why, json_object_get(call, CALL_ERROR)))
+	if (err->code != -EAGAIN && !take_over_is_arriving() &&
+	    !json_equal(why, json_object_get(call, CALL_ERROR)))
 		log_error("state file: %s failed, and is kept: %s; %s", call_method(call),
 			  err->message,
 			  entry->is_retried && !entry->peer_lacks_it

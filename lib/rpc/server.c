@@ -102,7 +102,8 @@ static json_t *answer_call_wait(struct connection *connection, const json_t *req
 	if (connection->server->state == SERVER_CLOSING)
 		rc = error_set(&err, -ESHUTDOWN, "the daemon is stopping");
 	else
-		rc = rpc_call_wait(connection->method, json_object_get(request, "params"), &result, &err);
+		rc = rpc_call_wait(connection->method, json_object_get(request, "params"), &result,
+				   &err);
 	watch_stop(&connection->hang_up);
 	/* A successor makes such a call again, and only one of the two may answer it. */
 	if (connection->request && connection->client.has_queried)
@@ -199,8 +200,9 @@ int rpc_take_connection(void (*run_wait)(int fd, void *arg), void *arg, struct e
 	struct connection *connection = own_connection();
 
 	if (!connection || !connection->request)
-		return error_set(err, RPC_INVALID_REQUEST,
-				 "this call needs a connection to itself, and cannot be in a batch");
+		return error_set(
+			err, RPC_INVALID_REQUEST,
+			"this call needs a connection to itself, and cannot be in a batch");
 	connection->taker_wait = run_wait;
 	connection->taker_arg = arg;
 	return 0;
@@ -218,7 +220,7 @@ int rpc_client_credentials(struct ucred *peer)
 		       : 0;
 }
 
-struct connection *connection_create(struct rpc_server *server)
+struct connection *client_create(struct rpc_server *server)
 {
 	struct connection *connection = zalloc(sizeof(*connection));
 
@@ -228,7 +230,7 @@ struct connection *connection_create(struct rpc_server *server)
 	return connection;
 }
 
-void connection_run_wait(int fd, void *arg)
+void client_serve_wait(int fd, void *arg)
 {
 	struct connection *connection = arg;
 	struct rpc_server *server = connection->server;
@@ -259,7 +261,7 @@ void connection_run_wait(int fd, void *arg)
 
 static void serve_wait(int fd, void *server)
 {
-	connection_run_wait(fd, connection_create(server));
+	client_serve_wait(fd, client_create(server));
 }
 
 static char *last_path;

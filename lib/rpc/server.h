@@ -30,8 +30,8 @@ struct connection {
 };
 
 /* server.c. Serving frees it. It first answers `request`, if it has one. */
-struct connection *connection_create(struct rpc_server *server);
-void connection_run_wait(int fd, void *connection);
+struct connection *client_create(struct rpc_server *server);
+void client_serve_wait(int fd, void *connection);
 
 /* clients.c */
 extern const struct take_over_ops clients_ops;

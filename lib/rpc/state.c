@@ -350,10 +350,11 @@ static int open_own_file(const char *path, struct error *err)
 
 	if (rpc_state_open(path, &exists, err))
 		return err->code;
-	return exists ? error_set(err, -EEXIST,
-				  "state file %s is not the running daemon's, and would be replaced; "
-				  "remove it first",
-				  path)
+	return exists ? error_set(
+				err, -EEXIST,
+				"state file %s is not the running daemon's, and would be replaced; "
+				"remove it first",
+				path)
 		      : 0;
 }
 
@@ -367,9 +368,10 @@ static int share_file(const char *path, const json_t *saved, struct error *err)
 	if (path)
 		state.path = realpath(path, NULL) ?: path_absolute(path);
 	if (!path || strlen(state.path) != size || memcmp(state.path, theirs, size) != 0)
-		return error_set(err, -EINVAL,
-				 "the running daemon keeps the state file %.*s; give the same --state-file",
-				 (int)size, theirs);
+		return error_set(
+			err, -EINVAL,
+			"the running daemon keeps the state file %.*s; give the same --state-file",
+			(int)size, theirs);
 	state.lock_fd = take_over_fd(json_object_get(saved, "lock"));
 	return 0;
 }

@@ -16,6 +16,7 @@
 
 #define CHUNK_BYTES (256 * KiB) /* what a command on the control thread handles at once */
 
+/* A successor gets these bits as they are, so none changes its meaning. */
 enum lun_state {
 	/* Unit attentions, the most urgent first. */
 	ATTENTION_LUN_RESET = 1 << 0,

@@ -112,6 +112,25 @@ void scsi_lun_resized(struct scsi_lun *lun, bool announce)
 		lun_set(lun, ATTENTION_CAPACITY, true);
 }
 
+static const struct take_over_field fields[] = {
+	TAKE_OVER_FIELD("state", struct scsi_lun, state),
+	TAKE_OVER_FIELD("reserves", struct scsi_lun, reserves),
+	TAKE_OVER_FIELD("read_errors", struct scsi_lun, read_errors),
+	TAKE_OVER_FIELD("write_errors", struct scsi_lun, write_errors),
+	{0},
+};
+
+json_t *scsi_lun_save(const struct scsi_lun *lun)
+{
+	return take_over_save_fields(fields, lun, json_object());
+}
+
+void scsi_lun_adopt(struct scsi_lun *lun, const json_t *state)
+{
+	take_over_adopt_fields(fields, lun, state);
+	lun_set(lun, PAUSED, false);
+}
+
 /*
  * The write cache stays off where it was, though SAM-5 would have the default back: Linux does not
  * look again after a reset, and would go on sending no flushes.

@@ -68,7 +68,8 @@ void parcel_free(struct parcel **parcel);
 
 static inline bool parcel_says(const struct parcel *parcel, const char *word)
 {
-	return !__builtin_strcmp(json_string_value(json_object_get(parcel->json, "say")) ?: "", word);
+	return !__builtin_strcmp(json_string_value(json_object_get(parcel->json, "say")) ?: "",
+				 word);
 }
 
 /* The first failure of a function that gives or takes a descriptor or bytes, or 0. */

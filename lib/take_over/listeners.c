@@ -16,10 +16,11 @@ static int save(struct take_over_part *part, json_t *state, struct error *err)
 		struct listener_socket socket = listener_socket(each);
 
 		json_array_append_new(
-			all, json_pack("{so so sI sI}", "name",
-				       take_over_give_bytes(socket.name, strlen(socket.name)), "fd",
-				       take_over_give_fd(socket.fd), "device",
-				       (json_int_t)socket.device, "inode", (json_int_t)socket.inode));
+			all,
+			json_pack("{so so sI sI}", "name",
+				  take_over_give_bytes(socket.name, strlen(socket.name)), "fd",
+				  take_over_give_fd(socket.fd), "device", (json_int_t)socket.device,
+				  "inode", (json_int_t)socket.inode));
 	}
 	return 0;
 }

@@ -63,8 +63,8 @@ struct roster roster_take(void)
 	struct take_over_entry *entry;
 
 	list_for_each(entry, &entries, link) {
-		entry->rank = entry->ops->rank_of ? entry->ops->rank_of(entry->part)
-						  : entry->ops->rank;
+		entry->rank =
+			entry->ops->rank_of ? entry->ops->rank_of(entry->part) : entry->ops->rank;
 		ref_hold(&entry->ref);
 		roster.entries[roster.count++] = entry;
 	}

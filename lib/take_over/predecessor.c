@@ -18,8 +18,8 @@
 #define PEER "the successor"
 
 #define CALLS_PATIENCE_US UINT64_C(10000000) /* for what is under way when the successor asks */
-#define HOLD_GRACE_US 100000 /* in which a part that has run out of time says why */
-#define PARTING_US 3000000   /* for the successor's last word, and for it to end */
+#define HOLD_GRACE_US 100000		     /* in which a part that has run out of time says why */
+#define PARTING_US 3000000		     /* for the successor's last word, and for it to end */
 
 static struct {
 	bool is_open;
@@ -281,7 +281,8 @@ static int step_wait(enum take_over_step step, uint64_t limit_us, struct error *
 		offer.roster = roster_take();
 		allow(offer.limits.patience_us);
 	}
-	return describe_wait(err) ?: hear_wait(step == TAKE_OVER_REQUESTS ? "serving" : "next", err);
+	return describe_wait(err)
+		       ?: hear_wait(step == TAKE_OVER_REQUESTS ? "serving" : "next", err);
 }
 
 static void talk_wait(void *arg)
@@ -313,7 +314,8 @@ static void run_out_of_time(void)
 	struct error why;
 
 	if (offer.parts_are_busy)
-		error_set(&why, -EAGAIN, "the running daemon was still busy at the step '%s'", step);
+		error_set(&why, -EAGAIN, "the running daemon was still busy at the step '%s'",
+			  step);
 	else
 		error_set(&why, -EAGAIN, PEER " took too long over the step '%s'", step);
 	for (size_t i = 0; i < offer.roster.count; i++) {
@@ -334,7 +336,8 @@ static void watch_clock_wait(void)
 		if (now_ticks >= end_ticks)
 			run_out_of_time();
 		else
-			condition_wait(&offer.changed, env_ticks_to_ns(end_ticks - now_ticks) / 1000 + 1);
+			condition_wait(&offer.changed,
+				       env_ticks_to_ns(end_ticks - now_ticks) / 1000 + 1);
 	}
 }
 

@@ -14,8 +14,9 @@ static struct {
 	uint64_t patience_us;
 	enum take_over_step step;
 	struct parcel *steps[TAKE_OVER_STEP_COUNT], *answer;
-	struct mutex turn;    /* to speak, and hear the reply */
-	struct error failure; /* of the conversation, which a question may have been first to meet */
+	struct mutex turn; /* to speak, and hear the reply */
+	struct error
+		failure; /* of the conversation, which a question may have been first to meet */
 } arrival;
 
 bool take_over_is_arriving(void)
@@ -121,11 +122,11 @@ static int find_stranger(enum take_over_step step, struct error *err)
 		json_object_foreach(of_kind, name, state)
 			if (!entry_named(kind, name))
 				return error_set(err, -ENOENT,
-						 PEER " has %.64s %.200s, and this one cannot make it",
+						 PEER
+						 " has %.64s %.200s, and this one cannot make it",
 						 kind, name);
 	return 0;
 }
-
 
 static int check_all_known(enum take_over_step step, struct error *err)
 {

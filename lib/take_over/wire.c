@@ -55,7 +55,8 @@ int wire_check(struct error *err)
 static void *room_extend(struct room *room, size_t count)
 {
 	if (!room->bytes || count > room->size - room->used) {
-		size_t size = round_up(MAX(2 * room->size, room->used + count + 1), LEAST_ROOM_BYTES);
+		size_t size =
+			round_up(MAX(2 * room->size, room->used + count + 1), LEAST_ROOM_BYTES);
 		char *bytes = room->bytes ? mremap(room->bytes, room->size, size, MREMAP_MAYMOVE)
 					  : mmap(NULL, size, PROT_READ | PROT_WRITE,
 						 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

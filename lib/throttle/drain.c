@@ -88,7 +88,8 @@ void throttle_drain_begin(struct throttle_source *source, uint64_t grace_us)
 {
 	store_once(source->drains, source->drains + 1);
 	if (!source->debt->drains++)
-		store_once(source->debt->lends_from_ticks, env_ticks() + env_ticks_from_us(grace_us));
+		store_once(source->debt->lends_from_ticks,
+			   env_ticks() + env_ticks_from_us(grace_us));
 }
 
 void throttle_drain_end(struct throttle_source *source)

@@ -169,3 +169,10 @@ void lazy_unmap(void *address, size_t size)
 	if (address)
 		munmap(address, size);
 }
+
+void map_ahead(const void *address, size_t size)
+{
+	uintptr_t start = round_down((uintptr_t)address, getpagesize());
+
+	madvise((void *)start, (uintptr_t)address + size - start, MADV_POPULATE_WRITE);
+}

@@ -119,14 +119,24 @@ static uint64_t silence_limit_us(const struct vhost_connection *connection)
 	return connection->start_failed || connection->sharing_unchecked ? RETRY_US : WAIT_FOREVER;
 }
 
+static int idle_wait(struct vhost_connection *connection)
+{
+	connection->is_idle = true;
+
+	int events = fd_wait(connection->fd, POLLIN | POLLRDHUP, silence_limit_us(connection));
+
+	take_over_yield_wait(TAKE_OVER_CONNECTIONS);
+	connection->is_idle = false;
+	return events;
+}
+
 /* Returns false where the front end has gone instead. */
 static bool arrival_wait(struct vhost_connection *connection)
 {
 	struct vhost_device *device = connection->device;
 	int events;
 
-	while (!(events = fd_wait(connection->fd, POLLIN | POLLRDHUP,
-				  silence_limit_us(connection)))) {
+	while (!(events = idle_wait(connection))) {
 		if (connection->sharing_unchecked)
 			unshared_check(connection);
 		if (!connection->start_failed)
@@ -142,8 +152,10 @@ static bool arrival_wait(struct vhost_connection *connection)
 /* Messages come in bursts, which need no trip through epoll. Receiving shares the thread. */
 static bool next_message_wait(struct vhost_connection *connection)
 {
-	return (has_message(connection) || arrival_wait(connection)) &&
-	       !connection->device->ref.going && !peer_is_lost(&connection->peer);
+	bool goes_on = !take_over_holds(TAKE_OVER_CONNECTIONS) && has_message(connection);
+
+	return (goes_on || arrival_wait(connection)) && !connection->device->ref.going &&
+	       !peer_is_lost(&connection->peer);
 }
 
 /* The in-flight records stay as they are, for a front end that comes back with them. */
@@ -182,13 +194,11 @@ static void memory_lost(struct peer *peer)
 	shutdown(connection->fd, SHUT_RD);
 }
 
-void connection_serve_wait(int fd, void *arg)
+static unsigned connections;
+
+struct vhost_connection *connection_create(struct vhost_device *device, int fd)
 {
-	static unsigned connections;
-	struct vhost_device *device = arg;
 	struct vhost_connection *connection = zalloc(sizeof(*connection));
-	struct error err;
-	int rc = 0;
 
 	/* A front end that reconnects keeps the configuration space from our predecessor. */
 	*connection = (struct vhost_connection){.device = device,
@@ -199,7 +209,20 @@ void connection_serve_wait(int fd, void *arg)
 						.memory.peer = &connection->peer,
 						.config_stale = true};
 	device->connection = connection;
-	log_info("%s: a front end has connected", device->name);
+	return connection;
+}
+
+void connection_keep_number(struct vhost_connection *connection, unsigned number)
+{
+	connection->number = number;
+	connections = MAX(connections, number + 1);
+}
+
+static void serve_messages_wait(struct vhost_connection *connection)
+{
+	struct vhost_device *device = connection->device;
+	struct error err;
+	int rc = 0;
 
 	while (!rc && next_message_wait(connection))
 		rc = serve_message_wait(connection, &err);
@@ -209,4 +232,25 @@ void connection_serve_wait(int fd, void *arg)
 	}
 	disconnect_wait(connection);
 	log_info("%s: the front end has gone", device->name);
+}
+
+void connection_serve_wait(int fd, void *arg)
+{
+	struct vhost_device *device = arg;
+
+	log_info("%s: a front end has connected", device->name);
+	serve_messages_wait(connection_create(device, fd));
+}
+
+void connection_go_on_wait(int fd, void *arg)
+{
+	struct vhost_connection *connection = arg;
+
+	(void)fd;
+	take_over_yield_wait(TAKE_OVER_CONNECTIONS);
+	/* The rings that were not running are taken as far as they go. */
+	vhost_device_lock_wait(connection->device);
+	vhost_device_resume_wait(connection->device);
+	vhost_device_unlock(connection->device);
+	serve_messages_wait(connection);
 }

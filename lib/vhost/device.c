@@ -123,6 +123,7 @@ void *vhost_device_create_wait(size_t size, const struct vhost_device_ops *ops, 
 	device->path = string_printf("%s%s", socket_dir ? socket_dir : "", name);
 	device->coalescing.iops_threshold = DEFAULT_IOPS_THRESHOLD;
 	list_append(&devices, &device->link);
+	take_over_add(&device->take_over, &device_take_over_ops, device->name);
 	vhost_device_lock_wait(device);
 	return device;
 }
@@ -163,6 +164,7 @@ void device_report(struct vhost_device *device, const struct error *err)
 static void dismantle_wait(struct vhost_device *device)
 {
 	config_remove(&device->config);
+	take_over_remove(&device->take_over);
 
 	/*
 	 * After whoever is still setting it up. And the rings are drained before the socket closes,

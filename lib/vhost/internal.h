@@ -19,6 +19,8 @@ struct vhost_connection {
 	bool start_failed;   /* and is to be tried again */
 	bool config_stale;   /* the front end may hold an older configuration space than ours */
 	bool sharing_unchecked, seems_unshared; /* see unshared.c */
+	bool is_idle; /* its fiber waits for a message, and begins nothing during a take-over */
+	unsigned ring_count; /* one more than the highest index that has been mentioned */
 	struct vhost_ring *rings[VHOST_MAX_RINGS];
 };
 
@@ -70,6 +72,9 @@ const char *device_state(const struct vhost_device *device);
 
 /* connection.c */
 void connection_serve_wait(int fd, void *arg); /* `arg` is the device */
+struct vhost_connection *connection_create(struct vhost_device *device, int fd);
+void connection_go_on_wait(int fd, void *connection); /* for one that a predecessor has served */
+void connection_keep_number(struct vhost_connection *connection, unsigned number);
 bool connection_is_alive(const struct vhost_connection *connection);
 
 /* dispatch.c: checks a message against its kind, and handles it. */
@@ -100,6 +105,15 @@ void ring_run_wait(struct vhost_ring *ring); /* as far as what the front end has
 void ring_stop_wait(struct vhost_ring *ring);
 void ring_close(struct vhost_ring *ring);
 void ring_destroy_wait(struct vhost_ring *ring);
+
+/* For a ring that a predecessor serves: sets it to run, and later finds where that one has stopped.
+ */
+int ring_inherit_wait(struct vhost_ring *ring, struct virtq_options options, struct error *err);
+void ring_join_wait(struct vhost_ring *ring);
+bool ring_shares_records(const struct vhost_ring *ring);
+
+/* take_over.c */
+extern const struct take_over_ops device_take_over_ops;
 
 /* unshared.c. The check is for a front end that has started a ring, and then fallen silent. */
 void unshared_check(struct vhost_connection *connection);

@@ -26,6 +26,7 @@ struct vhost_ring *ring_get(struct vhost_connection *connection, uint32_t index,
 		queue_init(&ring->queue, &device->group, index, &ring_queue_ops);
 		ring_io_init(ring);
 		connection->rings[index] = ring;
+		connection->ring_count = MAX(connection->ring_count, index + 1);
 	}
 	return connection->rings[index];
 }
@@ -59,14 +60,14 @@ static int find_areas(const struct vhost_ring *ring, uint32_t size, bool packed,
 	return 0;
 }
 
-static void *find_records(const struct vhost_ring *ring)
+static void *find_records(const struct vhost_ring *ring, uint32_t size)
 {
 	const struct vhost_connection *connection = ring->device->connection;
 
 	if (!connection->inflight)
 		return NULL;
 	if (ring->queue.index < connection->inflight_ring_count &&
-	    ring->size <= connection->inflight_ring_size)
+	    size <= connection->inflight_ring_size)
 		return connection->inflight->data +
 		       ring->queue.index * virtq_records_size(connection->inflight_ring_size);
 	log_limited(
@@ -107,7 +108,7 @@ static int open_wait(struct vhost_ring *ring, struct error *err)
 		.base = ring->base,
 		.request_size = ring->device->ops->request_size,
 		.memory = &connection->memory,
-		.records = find_records(ring),
+		.records = find_records(ring, ring->size),
 	};
 	struct virtq_areas areas;
 	int rc = find_areas(ring, options.size, options.packed, &areas, err);
@@ -134,6 +135,14 @@ static int remap(struct vhost_ring *ring, struct error *err)
 	return rc ? rc : virtq_remap(&ring->virtq, areas, err);
 }
 
+static void resume_wait(struct vhost_ring *ring)
+{
+	ring->features = ring->device->connection->features;
+	ring->spacing.settings = ring->device->coalescing;
+	ring->running = true;
+	queue_resume_wait(&ring->queue);
+}
+
 void ring_run_wait(struct vhost_ring *ring)
 {
 	struct vhost_connection *connection = ring->device->connection;
@@ -158,11 +167,40 @@ void ring_run_wait(struct vhost_ring *ring)
 	}
 	if (!ring->enabled && connection->features & BIT(VHOST_F_PROTOCOL_FEATURES))
 		return;
-	ring->features = connection->features;
-	ring->spacing.settings = ring->device->coalescing;
-	ring->running = true;
-	queue_resume_wait(&ring->queue);
+	resume_wait(ring);
 	announce_stale_config(connection);
+}
+
+bool ring_shares_records(const struct vhost_ring *ring)
+{
+	return (uintptr_t)ring->virtq.records - (uintptr_t)ring->virtq.mapping >=
+	       ring->virtq.mapping_size;
+}
+
+int ring_inherit_wait(struct vhost_ring *ring, struct virtq_options options, struct error *err)
+{
+	struct virtq_areas areas;
+
+	options.request_size = ring->device->ops->request_size;
+	options.memory = &ring->device->connection->memory;
+	if (find_areas(ring, options.size, options.packed, &areas, err) ||
+	    virtq_prepare(&ring->virtq, &options, areas, err))
+		return err->code;
+	virtq_warm(&ring->virtq, find_records(ring, options.size));
+	ring->open = true;
+	ring->device->group.memory_node = env_memory_node(areas.device);
+	resume_wait(ring);
+	return 0;
+}
+
+/* After a failure it is opened afresh, like any that has not run, and the fault is reported then.
+ */
+void ring_join_wait(struct vhost_ring *ring)
+{
+	if (!virtq_join(&ring->virtq, find_records(ring, ring->virtq.size), ring->base, NULL))
+		return;
+	ring_halt_wait(ring);
+	ring_close(ring);
 }
 
 /* Leaves the virtq open, so that its records can be retired. */

@@ -47,25 +47,23 @@ static size_t lay_out(struct virtq *queue, char *base)
 	return used;
 }
 
-static int find_position(struct virtq *queue, const struct virtq_options *options,
-			 struct error *err)
+int virtq_join(struct virtq *queue, void *records, uint32_t base, struct error *err)
 {
-	if (options->records)
-		queue->records = options->records;
+	if (records)
+		queue->records = records;
 	/*
 	 * A split ring knows its own position. The base is the same after a clean stop, and after a
 	 * crash some front ends give the driver's index, which would skip requests.
 	 */
 	if (!queue->packed)
 		return records_open(queue, split_used_index(queue), err);
-	if (packed_index(options->base) >= queue->size)
-		return error_set(err, -EINVAL, "the ring's base, %#x, is past its end",
-				 options->base);
-	return records_open(queue, options->base, err);
+	if (packed_index(base) >= queue->size)
+		return error_set(err, -EINVAL, "the ring's base, %#x, is past its end", base);
+	return records_open(queue, base, err);
 }
 
-int virtq_start(struct virtq *queue, const struct virtq_options *options, struct virtq_areas areas,
-		struct error *err)
+int virtq_prepare(struct virtq *queue, const struct virtq_options *options,
+		  struct virtq_areas areas, struct error *err)
 {
 	uint32_t size = options->size;
 
@@ -91,11 +89,31 @@ int virtq_start(struct virtq *queue, const struct virtq_options *options, struct
 		return error_set(err, -ENOMEM, "no address space is left for a ring of %u entries",
 				 size);
 	lay_out(queue, queue->mapping);
+	return 0;
+}
 
-	rc = find_position(queue, options, err);
-	if (rc)
+int virtq_start(struct virtq *queue, const struct virtq_options *options, struct virtq_areas areas,
+		struct error *err)
+{
+	int rc = virtq_prepare(queue, options, areas, err);
+
+	if (!rc && (rc = virtq_join(queue, options->records, options->base, err)))
 		virtq_stop(queue);
 	return rc;
+}
+
+void virtq_warm(const struct virtq *queue, const void *records)
+{
+	struct virtq_area_sizes sizes = virtq_area_sizes(queue->size, queue->packed);
+
+	map_ahead(queue->areas.descriptors, sizes.descriptors);
+	map_ahead(queue->areas.driver, sizes.driver);
+	map_ahead(queue->areas.device, sizes.device);
+	map_ahead(queue->free_slots, queue->size * sizeof(*queue->free_slots));
+	map_ahead(queue->requests, MIN(queue->size, VIRTQ_BATCH) * queue->request_size);
+	map_ahead(records ?: queue->records, virtq_records_size(queue->size));
+	if (records)
+		map_ahead(queue->replay_slots, queue->size * sizeof(*queue->replay_slots));
 }
 
 void virtq_stop(struct virtq *queue)

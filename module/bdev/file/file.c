@@ -274,8 +274,8 @@ static void destroy_wait(struct bdev *bdev)
 		.open_wait = open_wait, .channel_start = file_channel_start,                  \
 		.activate_wait = activate_wait, .deactivate_wait = deactivate_wait,           \
 		.extent_wait = extent_wait, .describe = describe, .save_config = save_config, \
-		.cache_id = cache_id, .rescan_wait = file_rescan_wait,                        \
-		.hands_over = true, .destroy_wait = destroy_wait,                                                 \
+		.cache_id = cache_id, .rescan_wait = file_rescan_wait, .hands_over = true,    \
+		.destroy_wait = destroy_wait,                                                 \
 	}
 
 const struct bdev_ops file_uring_ops = FILE_OPS;
@@ -307,7 +307,8 @@ static int open_image(void *arg)
 	return rc;
 }
 
-static int open_new_wait(struct file_disk *disk, const struct file_options *options, struct error *err)
+static int open_new_wait(struct file_disk *disk, const struct file_options *options,
+			 struct error *err)
 {
 	return blocking_call_wait(open_image, &(struct opening){disk, options, err})
 		?: file_guard_format_wait(disk, err) ?: measure_wait(disk, &disk->bdev.size, err);

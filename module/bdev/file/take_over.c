@@ -1,6 +1,6 @@
 /*
- * A file's part in a take-over. Its descriptor passes, and with it the lock and any failure that the
- * kernel has yet to report. So the path may have gone, and nothing is flushed or let go of.
+ * A file's part in a take-over. Its descriptor passes, and with it the lock and any failure that
+ * the kernel has yet to report. So the path may have gone, and nothing is flushed or let go of.
  */
 #include "file.h"
 
@@ -28,12 +28,9 @@ static const struct take_over_field object_fields[] = {
 };
 
 static const struct take_over_field failure_fields[] = {
-	FIELD("sync_failed", sync_failed),
-	FIELD("failed_ticks", failed_ticks),
-	FIELD("failure_marked", failure_marked),
-	FIELD("failure_told", failure_told),
-	FIELD("clearing_count", clearing_count),
-	{0},
+	FIELD("sync_failed", sync_failed),	 FIELD("failed_ticks", failed_ticks),
+	FIELD("failure_marked", failure_marked), FIELD("failure_told", failure_told),
+	FIELD("clearing_count", clearing_count), {0},
 };
 
 static struct file_disk *disk_at(struct take_over_part *part)

@@ -181,7 +181,36 @@ static const struct config_kind blk_kind = {
 	.subsystem = "vhost_blk",
 	.stage = CONFIG_OBJECTS,
 	.save = save,
+	.hands_over = true,
 };
+
+/* With no disk to describe, a successor must be told what the guest knows. */
+static void hand_over(const struct vhost_device *device, enum take_over_step step, json_t *state)
+{
+	const struct blk_controller *blk = blk_of(device);
+
+	if (step == TAKE_OVER_CONNECTIONS && !blk->desc)
+		json_object_update_new(
+			state,
+			json_pack("{so so sb}", "config",
+				  take_over_give_bytes(&blk->config, sizeof(blk->config)), "serial",
+				  take_over_give_bytes(blk->serial, sizeof(blk->serial)),
+				  "read_only", blk->read_only));
+}
+
+static void adopt(struct vhost_device *device, enum take_over_step step, const json_t *state)
+{
+	struct blk_controller *blk = blk_of(device);
+	size_t size;
+	const void *config = take_over_bytes(json_object_get(state, "config"), &size);
+
+	if (step != TAKE_OVER_CONNECTIONS || !config)
+		return;
+	/* The structure grows with the kernel's headers. */
+	memcpy(&blk->config, config, MIN(size, sizeof(blk->config)));
+	take_over_copy_bytes(json_object_get(state, "serial"), blk->serial, sizeof(blk->serial));
+	blk->read_only = json_is_true(json_object_get(state, "read_only"));
+}
 
 static const struct vhost_device_ops blk_ops = {
 	.ring_size = sizeof(struct blk_ring),
@@ -193,6 +222,8 @@ static const struct vhost_device_ops blk_ops = {
 	.read_config = read_config,
 	.describe = describe,
 	.describe_missing = describe_missing,
+	.save = hand_over,
+	.adopt = adopt,
 	.close_wait = close_wait,
 };
 

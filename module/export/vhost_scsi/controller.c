@@ -116,6 +116,7 @@ static const struct config_kind scsi_kind = {
 	.subsystem = "vhost_scsi",
 	.stage = CONFIG_OBJECTS,
 	.save = save,
+	.hands_over = true,
 };
 
 static const struct vhost_device_ops scsi_ops = {
@@ -128,6 +129,8 @@ static const struct vhost_device_ops scsi_ops = {
 	.driver_gone = driver_gone,
 	.describe = describe,
 	.describe_missing = describe_missing,
+	.save = targets_save,
+	.adopt = targets_adopt,
 	.close_wait = close_wait,
 };
 

@@ -97,6 +97,10 @@ void target_remove_and_unlock_wait(struct scsi_controller *controller, unsigned 
 /* Opens the socket if it is wanted, unless a guest that reconnected would miss a target. */
 int listen_when_complete(struct scsi_controller *controller, struct error *err);
 
+/* For vhost_device_ops. */
+void targets_save(const struct vhost_device *device, enum take_over_step step, json_t *state);
+void targets_adopt(struct vhost_device *device, enum take_over_step step, const json_t *state);
+
 /* events.c */
 void events_attach(struct vhost_ring *ring);
 

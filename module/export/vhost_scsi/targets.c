@@ -3,6 +3,8 @@
 
 #include <penstock/env.h>
 
+static uint64_t next_id;
+
 static struct scsi_controller *owner_of(const struct bdev_export *target)
 {
 	return container_of(target->options.owner, struct scsi_controller, device.ref);
@@ -18,7 +20,6 @@ int listen_when_complete(struct scsi_controller *controller, struct error *err)
 
 static int plug_wait(struct bdev_export *target, struct error *err)
 {
-	static uint64_t next_id;
 	struct scsi_controller *controller = owner_of(target);
 	unsigned number = target->options.number;
 	const struct bdev *bdev = bdev_of(target->desc);
@@ -148,4 +149,44 @@ int target_add_wait(struct scsi_controller *controller, const struct target_args
 	int number = choose_number(controller, wanted, err);
 
 	return number < 0 ? number : open_wait(controller, number, args, err) ?: number;
+}
+
+/* A guest's commands change a LUN's modes and take its news, so these pass during the pause. */
+void targets_save(const struct vhost_device *device, enum take_over_step step, json_t *state)
+{
+	const struct scsi_controller *controller = controller_of(device);
+
+	if (step != TAKE_OVER_REQUESTS)
+		return;
+
+	json_t *targets = json_array();
+
+	json_object_set_new(state, "targets", targets);
+	for (unsigned i = 0; i < MAX_TARGETS; i++)
+		if (controller->luns[i] || controller->news[i])
+			json_array_append_new(targets,
+					      json_pack("{si sI si so*}", "number", i, "id",
+							(json_int_t)controller->target_ids[i],
+							"news", controller->news[i], "lun",
+							controller->luns[i]
+								? scsi_lun_save(controller->luns[i])
+								: NULL));
+}
+
+void targets_adopt(struct vhost_device *device, enum take_over_step step, const json_t *state)
+{
+	struct scsi_controller *controller = controller_of(device);
+	const json_t *saved;
+	size_t i;
+
+	(void)step;
+	json_array_foreach(json_object_get(state, "targets"), i, saved) {
+		uint8_t number = json_integer_value(json_object_get(saved, "number"));
+
+		controller->target_ids[number] = json_integer_value(json_object_get(saved, "id"));
+		next_id = MAX(next_id, controller->target_ids[number] + 1);
+		controller->news[number] = json_integer_value(json_object_get(saved, "news"));
+		if (controller->luns[number])
+			scsi_lun_adopt(controller->luns[number], json_object_get(saved, "lun"));
+	}
 }
