@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import struct
 from contextlib import ExitStack
@@ -571,12 +570,9 @@ def test_a_remote_bdev_that_is_deleted_while_it_is_tried_stays_deleted(daemon, s
     back = start_daemon()
     attach_virtio(daemon, "remote", serve_blk(back, create_bdev(back)))
     daemon.stop()
-    os.kill(back.pid, signal.SIGSTOP)
-    try:
+    with back.frozen():
         daemon.start()
         daemon.rpc("bdev_virtio_detach_controller", name="remote")
-    finally:
-        os.kill(back.pid, signal.SIGCONT)
     wait_until(lambda: back.rpc("bdev_get_iostat")["bdevs"][0]["num_read_ops"], "the attachment")
     wait_until(lambda: state_of(back) == "listening", "the attachment to be undone")
     assert daemon.rpc("bdev_get_bdevs") == daemon.rpc("framework_retry_state") == []

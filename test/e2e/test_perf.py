@@ -11,7 +11,7 @@ import pytest
 from harness.config import malloc, write_config
 from harness.daemon import BUILD, SANITIZER_REPORT
 from harness.host import CORES, mask
-from harness.wait import TIMEOUT_S, wait_until
+from harness.wait import TIMEOUT_S, freeze, wait_until
 
 LOAD = ["-q", "8", "-o", "4096", "-w", "verify", "-t", "0.1"]
 UNTIL_STOPPED = ["-t", str(10 * TIMEOUT_S)]
@@ -213,7 +213,7 @@ def test_verify_names_the_disks_byte_in_a_scattered_request(endless):
 def test_a_vhost_user_target_meets_the_shape_of_linux_under_qemu(endless, daemon):
     run = endless([], *serve(daemon, "blk"), "-w", "read", "-q", "1", "-o", "8K", "--scatter", "4K")
     run.wait_for_requests(1)
-    run.process.send_signal(signal.SIGSTOP)
+    freeze(run.process.pid)
     assert "inflight" in Path(f"/proc/{daemon.pid}/maps").read_text()
     (memory,) = [
         link.read_bytes()

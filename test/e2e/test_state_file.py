@@ -231,12 +231,9 @@ def test_a_silent_peer_keeps_no_local_disk_waiting(daemon, start_daemon):
     serve_blk(daemon, attach_virtio(daemon, serve_blk(back, create_bdev(back)), "blk"), "remote")
     local = serve_blk(daemon, create_bdev(daemon), "local")
     daemon.stop()
-    os.kill(back.pid, signal.SIGSTOP)
-    try:
+    with back.frozen():
         daemon.spawn()
         wait_until(local.exists, "the local disk's socket")
-    finally:
-        os.kill(back.pid, signal.SIGCONT)
     daemon.rpc("framework_wait_init")
     assert len(daemon.rpc("vhost_get_controllers")) == 2
     assert "is kept" not in daemon.log
@@ -248,16 +245,13 @@ def test_a_daemon_that_is_draining_keeps_the_file(daemon, start_daemon):
     bdev = attach_virtio(daemon, serve_blk(back, create_bdev(back)), "blk")
     serve_blk(daemon, create_bdev(daemon, "null", "other"), "idle")
     with attach_blk(serve_blk(daemon, bdev)) as disk:
-        os.kill(back.pid, signal.SIGSTOP)
-        try:
+        with back.frozen():
             disk.submit_write(0, b"x" * 512)
             wait_until(lambda: requests_in_flight(daemon), "the write to be fetched")
             os.kill(daemon.pid, signal.SIGTERM)
             wait_until(lambda: not daemon.socket_path("idle").exists(), "the stop to begin")
             with (daemon.dir / "state.json.lock").open() as lock, pytest.raises(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        finally:
-            os.kill(back.pid, signal.SIGCONT)
         assert daemon.wait() == 0
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness.wait import TIMEOUT_S
+from harness.wait import TIMEOUT_S, freeze
 
 POOL = "disks"
 
@@ -121,7 +121,7 @@ class Ceph:
 
     @contextmanager
     def paused_osd(self) -> Iterator[None]:
-        self._daemons[-1].send_signal(signal.SIGSTOP)
+        freeze(self._daemons[-1].pid)
         try:
             yield
         finally:

@@ -1,6 +1,5 @@
 """Many guests at full speed, through penstock-perf. They check statuses, but no data."""
 
-import signal
 import subprocess
 from pathlib import Path
 from typing import Self
@@ -8,7 +7,7 @@ from typing import Self
 from harness.daemon import BUILD, Daemon
 from harness.host import CORES, mask
 from harness.serving import create_bdev, serve_blk
-from harness.wait import TIMEOUT_S, wait_until
+from harness.wait import TIMEOUT_S, freeze, wait_until
 
 
 class Crowd:
@@ -51,7 +50,7 @@ class Crowd:
 
     def rest(self) -> None:
         """Leaves the guests connected and silent."""
-        self._process.send_signal(signal.SIGSTOP)
+        freeze(self._process.pid)
 
 
 def serve_many(daemon: Daemon, count: int, kind: str = "null") -> list[Path]:

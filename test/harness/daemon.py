@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness.wait import TIMEOUT_S, wait_until
+from harness.wait import TIMEOUT_S, freeze, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("PENSTOCK_BUILD", "build")
@@ -180,9 +180,8 @@ class Daemon:
     @contextmanager
     def frozen(self) -> Iterator[None]:
         """None of its threads runs meanwhile."""
-        os.kill(self.pid, signal.SIGSTOP)
+        freeze(self.pid)
         try:
-            os.waitid(os.P_PID, self.pid, os.WSTOPPED)
             yield
         finally:
             os.kill(self.pid, signal.SIGCONT)

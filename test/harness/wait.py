@@ -1,6 +1,7 @@
 """Waiting for a condition, with a bound generous enough for a loaded machine."""
 
 import os
+import signal
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -25,3 +26,9 @@ def wait_until(
             raise TimeoutError(f"waited {timeout_s:g} s for {what}")
         time.sleep(pause_s)
         pause_s = min(pause_s * 1.5, 0.05)
+
+
+def freeze(pid: int) -> None:
+    """Stops a child. Its threads run on for a while after the signal has been sent."""
+    os.kill(pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
