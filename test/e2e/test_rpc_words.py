@@ -155,6 +155,8 @@ def test_commands_match_the_daemons_methods(methods):
             reachable.setdefault(command.method, set()).update(sendable(command))
     faults = [f"the daemon has no {name}" for name in reachable.keys() - methods.keys()]
     for name, method in methods.items():
+        if name == "framework_hand_over":  # only a successor can go on with that conversation
+            continue
         if name not in reachable:
             faults.append(f"{name} has no command")
             continue

@@ -125,6 +125,27 @@ with attach_blk('/run/penstock/vm') as disk: disk.write(512, b'packaged' * 64)"
         grep -q packagedpackaged {STATE}/disk.img
     """)
 
+    # The package is upgraded, and a reload replaces the daemon under a front end that stays.
+    guest.run(f"""
+        inside() {{ nsenter --all --root -t $(pidof systemd) "$@"; }}
+        echo 'PENSTOCK_FLAGS="--take-over-pause 30000"' >> /etc/default/penstock
+        inside dpkg --admindir=/run/dpkg --install {products}/penstock.deb > /run/said 2> /dev/null
+        grep "systemctl reload penstock" /run/said
+        before=$(inside systemctl show penstock -P MainPID -P NRestarts | xargs)
+        PYTHONPATH={ROOT}/test /usr/bin/python3 -c "
+import os
+from harness.blk import attach_blk
+with attach_blk('/run/penstock/vm') as disk:
+    for word in (b'reload 1', b'reload 2'):
+        assert not os.system('{enter} systemctl reload penstock')
+        disk.write(1024, word * 64)"
+        grep -q 'reload 2reload 2' {STATE}/disk.img
+        read -r main restarts < <(inside systemctl show penstock -P MainPID -P NRestarts | xargs)
+        [ "$main" != "${{before% *}}" ] && [ "$restarts" = "${{before#* }}" ]
+        inside readlink /proc/$main/exe | grep -x /usr/bin/penstock
+        inside systemctl is-active penstock
+    """)
+
     # Images and backups may lie where the service cannot go: here a device, and a disk that fills.
     guest.run(f"""
         modprobe loop
