@@ -53,11 +53,17 @@ int nvme_next_namespace(struct nvme_controller *controller, struct nvme_namespac
 int nvme_read_health(struct nvme_controller *controller, struct nvme_health_log *log,
 		     struct error *err);
 
-enum nvme_news { NVME_NEWS_NAMESPACES = 1, NVME_NEWS_HEALTH = 2, NVME_NEWS_ERROR = 4 };
+enum nvme_news {
+	NVME_NEWS_NAMESPACES = 1,
+	NVME_NEWS_HEALTH = 2,
+	NVME_NEWS_ERROR = 4,
+	NVME_NEWS_PAUSED = 8,	  /* it says that it takes no commands now, so none is late */
+	NVME_NEWS_DUPLICATE = 16, /* it has completed a command twice, which was ignored */
+};
 
 /*
- * To be called now and then. Returns the nvme_news that asynchronous events have brought, -ENODEV
- * where the controller has gone, or -EIO where it needs a reset.
+ * To be called now and then. Returns one of the nvme_news or 0, -ENODEV where
+ * the controller has gone, or -EIO where it needs a reset.
  */
 int nvme_check(struct nvme_controller *controller, struct error *err);
 
@@ -106,6 +112,9 @@ int nvme_queue_deallocate(struct nvme_queue *queue, uint32_t nsid, uint64_t lba,
 /* `flags` may be NVME_RW_DEALLOCATE. */
 int nvme_queue_write_zeroes(struct nvme_queue *queue, uint32_t nsid, uint64_t lba, uint32_t blocks,
 			    uint32_t flags, void *tag);
+/* The same by a plain write, of `length` bytes, for a controller that refuses Write Zeroes. */
+int nvme_queue_write_zero_pages(struct nvme_queue *queue, uint32_t nsid, uint64_t lba,
+				uint32_t blocks, uint32_t length, void *tag);
 
 /* Tells the controller of the commands queued since the last call, if there are any. */
 void nvme_queue_ring(struct nvme_queue *queue);
@@ -141,7 +150,7 @@ unsigned nvme_queue_age(struct nvme_queue *queue, uint16_t *oldest_cid);
 void *nvme_queue_reclaim(struct nvme_queue *queue);
 
 struct nvme_queue_stats {
-	uint64_t prp_transfers, sgl_transfers, doorbells;
+	uint64_t prp_transfers, sgl_transfers, doorbells, duplicates;
 };
 
 struct nvme_queue_stats nvme_queue_stats(const struct nvme_queue *queue);

@@ -31,6 +31,7 @@ enum nvme_register {
 	NVME_REG_AQA = 0x24,
 	NVME_REG_ASQ = 0x28, /* 64 bits */
 	NVME_REG_ACQ = 0x30, /* 64 bits */
+	NVME_REG_CRTO = 0x68, /* from NVMe 2.0 */
 	NVME_REG_DOORBELLS = 0x1000,
 };
 
@@ -42,6 +43,9 @@ enum nvme_register {
 #define NVME_CAP_CSS_NVM BIT(37)
 #define NVME_CAP_MPSMIN NVME_BITS(51, 48) /* pages of 4096 << MPSMIN bytes */
 #define NVME_CAP_MPSMAX NVME_BITS(55, 52)
+#define NVME_CAP_CRWMS BIT(59) /* CRTO holds */
+
+#define NVME_CRTO_CRWMT NVME_BITS(15, 0) /* until it is ready with its media, in 500 ms */
 
 #define NVME_CC_EN BIT(0)
 #define NVME_CC_CSS NVME_BITS(6, 4)
@@ -56,6 +60,7 @@ enum { NVME_SHN_NONE, NVME_SHN_NORMAL, NVME_SHN_ABRUPT };
 #define NVME_CSTS_CFS BIT(1)
 #define NVME_CSTS_SHST NVME_BITS(3, 2)
 enum { NVME_SHST_NONE, NVME_SHST_OCCURRING, NVME_SHST_COMPLETE };
+#define NVME_CSTS_PP BIT(5) /* processing is paused, as while firmware is activated */
 
 #define NVME_AQA_ASQS NVME_BITS(11, 0) /* entries, less one */
 #define NVME_AQA_ACQS NVME_BITS(27, 16)
@@ -138,8 +143,17 @@ enum nvme_admin_opcode {
 	NVME_ADMIN_SET_FEATURES = 0x09,
 	NVME_ADMIN_GET_FEATURES = 0x0a,
 	NVME_ADMIN_ASYNC_EVENT = 0x0c,
+	NVME_ADMIN_MANAGE_NAMESPACE = 0x0d,
+	NVME_ADMIN_FIRMWARE_COMMIT = 0x10,
+	NVME_ADMIN_FIRMWARE_DOWNLOAD = 0x11,
+	NVME_ADMIN_SELF_TEST = 0x14,
+	NVME_ADMIN_ATTACH_NAMESPACE = 0x15,
 	NVME_ADMIN_KEEP_ALIVE = 0x18,
 	NVME_ADMIN_DOORBELL_BUFFER = 0x7c, /* PRP1: shadow doorbells; PRP2: event indexes */
+	NVME_ADMIN_FORMAT = 0x80,
+	NVME_ADMIN_SECURITY_SEND = 0x81,
+	NVME_ADMIN_SECURITY_RECEIVE = 0x82,
+	NVME_ADMIN_SANITIZE = 0x84,
 };
 
 enum nvme_io_opcode {
@@ -149,7 +163,12 @@ enum nvme_io_opcode {
 	NVME_IO_COMPARE = 0x05,
 	NVME_IO_WRITE_ZEROES = 0x08,
 	NVME_IO_DATASET = 0x09,
+	NVME_IO_VERIFY = 0x0c,
 };
+
+/* Which way any opcode's data goes. */
+#define NVME_OPCODE_TO_CONTROLLER BIT(0)
+#define NVME_OPCODE_TO_HOST BIT(1)
 
 /* Creating and deleting queues. */
 #define NVME_QUEUE_ID NVME_BITS(15, 0)	  /* dword 10 */
@@ -250,9 +269,14 @@ struct nvme_identify_controller {
 	uint16_t oacs;
 	uint8_t acl, aerl, frmw, lpa, elpe, npss, avscc, apsta;
 	uint16_t wctemp, cctemp;
-	uint8_t reserved270[50];
+	uint16_t mtfa;	       /* the longest pause to activate firmware, in 100 ms */
+	uint32_t hmpre, hmmin; /* the host memory that it would like, and needs, in 4 KiB */
+	uint8_t reserved280[40];
 	uint16_t kas;
-	uint8_t reserved322[20];
+	uint8_t reserved322[10];
+	uint32_t hmminds; /* the smallest piece of that memory, in 4 KiB */
+	uint16_t hmmaxd;  /* the most pieces, or 0 */
+	uint8_t reserved338[4];
 	uint8_t anatt, anacap; /* ANATT: the longest transition, in seconds */
 	uint32_t anagrpmax, nanagrpid;
 	uint8_t reserved352[34];
@@ -289,6 +313,7 @@ struct nvme_identify_controller {
 #define NVME_ONCS_COMPARE BIT(0)
 #define NVME_ONCS_DATASET BIT(2)
 #define NVME_ONCS_WRITE_ZEROES BIT(3)
+#define NVME_FNA_ALL_NAMESPACES NVME_BITS(1, 0) /* a format, or its erasing, takes them all */
 #define NVME_VWC_PRESENT BIT(0)
 #define NVME_SGLS_SUPPORT NVME_BITS(1, 0)
 enum { NVME_SGLS_NONE, NVME_SGLS_ANY_ALIGNMENT, NVME_SGLS_DWORD_ALIGNED };
@@ -364,6 +389,7 @@ enum nvme_feature {
 	NVME_FEATURE_VECTOR = 0x09,
 	NVME_FEATURE_ATOMICITY = 0x0a,
 	NVME_FEATURE_ASYNC_EVENTS = 0x0b,
+	NVME_FEATURE_HOST_MEMORY = 0x0d,
 	NVME_FEATURE_KEEP_ALIVE = 0x0f,
 };
 
@@ -374,6 +400,13 @@ enum nvme_feature {
 #define NVME_QUEUES_CQ NVME_BITS(31, 16)
 #define NVME_EVENTS_HEALTH NVME_BITS(4, 0) /* the critical warnings that every version has */
 #define NVME_EVENTS_NAMESPACES BIT(8)
+/* Dword 12 has its pages, 13 and 14 the address of a list of pieces, and 15 their count. */
+#define NVME_HOST_MEMORY_ENABLE BIT(0)
+
+struct nvme_host_memory_piece {
+	uint64_t address;
+	uint32_t pages, reserved;
+};
 
 /* The result of an asynchronous event request. */
 

@@ -15,6 +15,8 @@ struct nvme_link {
 	const char *address;			/* as the transport spells it */
 	int numa_node;				/* or ENV_ANY_NODE */
 	int removal_fd; /* becomes readable when the controller goes, or must be let go; or -1 */
+	int error_fd;	/* an eventfd that does not block, for an error on its bus; or -1 */
+	uint16_t vendor_id, device_id; /* PCI's, or 0 */
 	/* The registers from NVME_REG_DOORBELLS on, mapped; or NULL, for the transport's `ring`. */
 	void *doorbells;
 	size_t doorbells_size;

@@ -32,6 +32,7 @@ struct pci_info {
 	int numa_node;	     /* or ENV_ANY_NODE */
 	/* Becomes readable when the kernel wants the device back, and waits for pci_close(). */
 	int removal_fd;
+	int error_fd; /* an eventfd for each uncorrectable error on its link, or -1 */
 };
 
 const struct pci_info *pci_info(const struct pci_device *device);

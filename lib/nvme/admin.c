@@ -39,6 +39,9 @@ int admin_run(struct nvme_controller *controller, const char *what, struct nvme_
 	while (!reap(controller, &result)) {
 		if ((status = registers_check(controller, err)))
 			return status;
+		if (controller->paused_since_us)
+			patience = (struct patience){now_us() + controller->admin_timeout_us,
+						     patience.pause_us, false};
 		if (patience_lasts(&patience))
 			continue;
 		store_once(controller->fault, "it did not answer an admin command");
@@ -205,9 +208,13 @@ int nvme_check(struct nvme_controller *controller, struct error *err)
 
 	if (status)
 		return status;
+	if (controller->paused_since_us)
+		return NVME_NEWS_PAUSED;
 	reap(controller, &unused);
 	if (!controller->event_arrived)
-		return 0;
+		return __atomic_exchange_n(&controller->saw_duplicate, false, __ATOMIC_RELAXED)
+			       ? NVME_NEWS_DUPLICATE
+			       : 0;
 
 	uint32_t event = controller->event;
 

@@ -113,7 +113,7 @@ static int start(struct nvme_controller *controller, struct error *err)
 	controller->fault = NULL;
 	status = registers_enable(controller, err) ?: identify_controller(controller, err);
 	if (!status)
-		status = agree_on_queues(controller, err);
+		status = agree_on_queues(controller, err) ?: host_memory_start(controller, err);
 	if (!status && controller->wants_interrupts)
 		connect_interrupts(controller);
 	if (!status && controller->info.shadow_doorbells)
@@ -136,10 +136,11 @@ int nvme_reset(struct nvme_controller *controller, struct error *err)
 	int status = controller->isolated ? error_set(err, -EIO, "it cannot be reset from outside")
 					  : start(controller, err);
 
-	if (status && status != -ENODEV && status != -ESTALE) {
+	if (status && status != -ESTALE && !(status == -ENODEV && link_is_removed(link))) {
 		isolate(controller);
 		if (!link->transport->reset(link)) {
-			controller->isolated = false;
+			sleep_ms(controller->quirks.after_reset_ms);
+			controller->isolated = controller->is_silent = false;
 			status = start(controller, err);
 		}
 	}
@@ -160,6 +161,7 @@ void nvme_halt(struct nvme_controller *controller)
 	if (!controller->is_shut_down && !registers_check(controller, NULL)) {
 		list_for_each(queue, &controller->queues, link)
 			admin_delete_queue(queue, NULL);
+		host_memory_stop(controller);
 		if (registers_shut_down(controller, false, &err))
 			log_warning("NVMe controller at %s: %s", controller->link->address,
 				    err.message);
@@ -179,6 +181,7 @@ static void destroy(struct nvme_controller *controller)
 		queue_free(controller->admin);
 	memory_free(controller, &controller->buffer);
 	memory_free(controller, &controller->shadows);
+	host_memory_free(controller);
 	controller->link->transport->close(controller->link);
 	for (unsigned i = 0; controller->interrupt_fds && i <= controller->info.queue_count; i++)
 		close_fd(&controller->interrupt_fds[i]);
@@ -203,8 +206,10 @@ int nvme_open(const struct nvme_options *options, struct nvme_controller **opene
 	controller->admin_timeout_us = options->admin_timeout_us ?: DEFAULT_ADMIN_TIMEOUT_US;
 	controller->queues_wanted = MIN(MAX(options->queue_count, 1), UINT16_MAX);
 	controller->wants_interrupts = options->interrupts;
+	controller->quirks = quirks_of(link);
 	list_init(&controller->queues);
 
+	sleep_ms(controller->quirks.after_reset_ms); /* opening it has reset it */
 	status = registers_read_capabilities(controller, err);
 	if (!status)
 		status = memory_alloc(controller, NVME_IDENTIFY_SIZE, &controller->buffer, err);

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#define MAX_STRIPE_SHIFT 16
+
 static int read_command_limits(struct nvme_controller *controller, struct error *err)
 {
 	struct nvme_info *info = &controller->info;
@@ -72,6 +74,15 @@ static int read_descriptors(struct nvme_controller *controller, struct nvme_name
 		      : nvme_parse_descriptors(controller->buffer.data, ns, err);
 }
 
+static uint32_t stripe_blocks(const struct nvme_controller *controller, unsigned block_shift)
+{
+	uint8_t shift = controller->info.identify.vendor[3];
+
+	if (!controller->quirks.has_stripes || !shift || shift > MAX_STRIPE_SHIFT)
+		return 0;
+	return ((uint64_t)controller->info.page_size << shift) >> block_shift;
+}
+
 int nvme_next_namespace(struct nvme_controller *controller, struct nvme_namespace *ns,
 			struct error *err)
 {
@@ -94,5 +105,6 @@ int nvme_next_namespace(struct nvme_controller *controller, struct nvme_namespac
 	} while (status || !page.nsze);
 
 	status = nvme_parse_namespace(&controller->info, &page, ns, err);
+	ns->boundary_blocks = ns->boundary_blocks ?: stripe_blocks(controller, ns->block_shift);
 	return status ?: read_descriptors(controller, ns, err);
 }

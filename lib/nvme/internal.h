@@ -26,6 +26,13 @@ struct doorbell {
 	bool owed; /* the transport could not ring it */
 };
 
+/* The place of one command. */
+struct slot {
+	void *tag; /* NULL while it is free */
+	uint16_t cid;
+	uint8_t age;
+};
+
 /* All of it belongs to the thread that drives the queue, except while that leaves it alone. */
 struct nvme_queue {
 	struct nvme_command *commands;
@@ -33,11 +40,10 @@ struct nvme_queue {
 	uint16_t sq_size, sq_tail;
 	uint16_t cq_size, cq_head;
 	uint16_t phase;
-	uint16_t unreported; /* completions that we have taken and not told the controller of */
 	uint16_t depth, free_count;
 	uint16_t *free_cids; /* a stack, so that few lists are ever in the cache */
-	void **tags;	     /* by command ID; NULL for one that is free */
-	uint8_t *ages;
+	struct slot *slots;
+	uint16_t slot_mask; /* of a command's ID. The bits above count the slot's uses. */
 	uint32_t page_size;
 	struct doorbell sq_doorbell, cq_doorbell;
 	struct nvme_queue_stats stats;
@@ -47,7 +53,7 @@ struct nvme_queue {
 	bool is_masked;
 
 	char *lists;
-	uint64_t lists_iova;
+	uint64_t lists_iova, zero_page_iova;
 	uint16_t id;
 	uint8_t sgl_support;
 	struct nvme_controller *controller;
@@ -55,9 +61,22 @@ struct nvme_queue {
 	struct list link;
 };
 
+struct quirks {
+	uint16_t vendor_id, device_id;
+	bool has_stripes; /* of 1 << vendor[3] pages, by its Identify page */
+	/* No register may be touched for so long after a PCI reset, and after CC.EN is cleared. */
+	unsigned after_reset_ms, after_disable_ms;
+};
+
+struct host_memory {
+	struct memory list, *pieces;
+	uint32_t count, pages;
+};
+
 struct nvme_controller {
 	struct nvme_info info;
 	struct nvme_link *link;
+	struct quirks quirks;
 	uint64_t cap;
 	uint64_t admin_timeout_us;
 	unsigned queues_wanted, queues_made;
@@ -65,13 +84,18 @@ struct nvme_controller {
 	struct list queues;
 	struct memory buffer;  /* for an admin command's data */
 	struct memory shadows; /* a page of doorbells and a page of event indexes */
+	struct host_memory host_memory;
 	int *interrupt_fds;    /* by vector, which is a queue's ID; the admin queue's is -1 */
 	unsigned vector_count; /* that are connected */
 	bool wants_interrupts;
 
 	/* Why it needs a reset, or NULL. Any queue's thread may set it. */
 	const char *fault;
+	bool saw_duplicate; /* any queue's thread may set this too */
 	bool isolated;
+	bool is_silent;		  /* its registers have read as all ones for too long */
+	bool had_bus_error;	  /* since its last reset began */
+	uint64_t paused_since_us; /* by CSTS.PP; or 0 */
 	bool is_shut_down;     /* in order, and not enabled since */
 	uint16_t admin_status; /* of the last admin command */
 
@@ -99,6 +123,9 @@ int queue_command(struct nvme_queue *queue, const struct nvme_command *command, 
 
 /* registers.c */
 
+uint64_t now_us(void);
+void sleep_ms(unsigned ms);
+
 /* Paces a loop that polls. */
 struct patience {
 	uint64_t deadline_us, pause_us;
@@ -113,6 +140,9 @@ static inline size_t doorbell_stride(const struct nvme_controller *controller)
 {
 	return 4 << NVME_GET(NVME_CAP_DSTRD, controller->cap);
 }
+
+/* Whether its transport has said that it has gone, or must be let go. */
+bool link_is_removed(const struct nvme_link *link);
 
 int registers_read_capabilities(struct nvme_controller *controller, struct error *err);
 /* 0, -ENODEV for a controller that has gone, or -EIO for one that needs a reset. */
@@ -140,6 +170,17 @@ static inline int unless_refused(int status)
 {
 	return status == -EREMOTEIO ? 0 : status;
 }
+
+/* quirks.c */
+
+struct quirks quirks_of(const struct nvme_link *link);
+
+/* host_memory.c */
+
+/* After each reset. It fails only where the controller does not answer. */
+int host_memory_start(struct nvme_controller *controller, struct error *err);
+void host_memory_stop(struct nvme_controller *controller);
+void host_memory_free(struct nvme_controller *controller);
 
 /* identify.c */
 

@@ -92,11 +92,19 @@ static void read_traits(const struct nvme_info *info, const struct nvme_identify
 	/* Guests take it that a physical block is never torn. */
 	ns->physical_block_size = unit_size(ns, has_preferences ? MIN(page->npwg, atomic) : 0);
 	ns->deallocate_granularity = unit_size(ns, has_preferences ? page->npdg : 0);
+	if (has_preferences) {
+		ns->preferred_write_size = (uint64_t)(page->npwg + 1) << ns->block_shift;
+		ns->optimal_write_size = (uint64_t)(page->nows + 1) << ns->block_shift;
+	}
 	ns->boundary_blocks = page->noiob;
 	ns->write_protected = page->nsattr & NVME_NSATTR_WRITE_PROTECTED;
 	ns->shared = page->nmic & NVME_NMIC_SHARED;
 	ns->deallocates_to_ones = NVME_GET(NVME_DLFEAT_READS, page->dlfeat) == NVME_DLFEAT_ONES;
-	ns->zeroes_may_deallocate = page->dlfeat & NVME_DLFEAT_WRITE_ZEROES;
+	/* A drive must vouch for zeros. Targets on a fabric seldom do, and need not. */
+	ns->zeroes_may_deallocate =
+		page->dlfeat & NVME_DLFEAT_WRITE_ZEROES &&
+		(NVME_GET(NVME_DLFEAT_READS, page->dlfeat) == NVME_DLFEAT_ZEROS ||
+		 (!info->link && !ns->deallocates_to_ones));
 	memcpy(ns->nguid, page->nguid, sizeof(ns->nguid));
 	memcpy(ns->eui64, page->eui64, sizeof(ns->eui64));
 }

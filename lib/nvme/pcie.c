@@ -56,6 +56,9 @@ static int pcie_open(const char *address, struct nvme_link **link, struct error 
 		.address = info->address,
 		.numa_node = info->numa_node,
 		.removal_fd = info->removal_fd,
+		.error_fd = info->error_fd,
+		.vendor_id = info->vendor_id,
+		.device_id = info->device_id,
 		.doorbells = (char *)bar + NVME_REG_DOORBELLS,
 		.doorbells_size = size - NVME_REG_DOORBELLS,
 	};

@@ -2,8 +2,9 @@
  * A submission queue and its completion queue: the data path.
  *
  * No more commands are outstanding than the submission queue holds, so its head is never needed.
- * The completion queue is larger where the controller allows, and the difference is how many
- * completions we may take before we must ring its doorbell. So neither queue can overflow.
+ * The completion queue's doorbell is rung after each batch, which is all that drives are tested
+ * with. Some complete a command twice, so that queue is larger where the controller allows, and a
+ * command's ID holds a generation that tells it from the earlier commands in its slot.
  */
 #include "internal.h"
 
@@ -61,8 +62,9 @@ int queue_alloc(struct nvme_controller *controller, uint16_t id, unsigned depth,
 
 	depth = sq_size - 1;
 
-	int status = memory_alloc(controller, sq_bytes + cq_bytes + (id ? depth * LIST_SIZE : 0),
-				  &memory, err);
+	size_t lists_offset = sq_bytes + cq_bytes + (id ? page_size : 0);
+	int status =
+		memory_alloc(controller, lists_offset + (id ? depth * LIST_SIZE : 0), &memory, err);
 
 	if (status)
 		return status;
@@ -72,14 +74,16 @@ int queue_alloc(struct nvme_controller *controller, uint16_t id, unsigned depth,
 	*queue = (struct nvme_queue){
 		.commands = (struct nvme_command *)memory.data,
 		.completions = (struct nvme_completion *)(memory.data + sq_bytes),
-		.lists = memory.data + sq_bytes + cq_bytes,
-		.lists_iova = memory.iova + sq_bytes + cq_bytes,
+		.lists = memory.data + lists_offset,
+		.lists_iova = memory.iova + lists_offset,
+		.zero_page_iova = memory.iova + sq_bytes + cq_bytes,
 		.sq_size = sq_size,
 		.cq_size = cq_size,
 		.depth = depth,
 		.free_cids = zalloc_aligned(depth * sizeof(queue->free_cids[0])),
-		.tags = zalloc_aligned(depth * sizeof(queue->tags[0])),
-		.ages = zalloc_aligned(depth),
+		.slots = zalloc_aligned(depth * sizeof(queue->slots[0])),
+		/* With a slot to spare, so that no ID is 0xffff, which means none. */
+		.slot_mask = UINT32_MAX >> __builtin_clz(depth),
 		.page_size = page_size,
 		.interrupt_fd = -1,
 		.id = id,
@@ -96,8 +100,7 @@ void queue_free(struct nvme_queue *queue)
 {
 	memory_free(queue->controller, &queue->memory);
 	free(queue->free_cids);
-	free(queue->tags);
-	free(queue->ages);
+	free(queue->slots);
 	free(queue);
 }
 
@@ -115,7 +118,7 @@ void queue_rewind(struct nvme_queue *queue)
 	size_t stride = doorbell_stride(queue->controller);
 
 	memset(queue->completions, 0, queue->cq_size * sizeof(queue->completions[0]));
-	queue->sq_tail = queue->cq_head = queue->unreported = 0;
+	queue->sq_tail = queue->cq_head = 0;
 	queue->phase = 1;
 	queue->sq_doorbell = doorbell_at(link, nvme_sq_doorbell_offset(queue->id, stride));
 	queue->cq_doorbell = doorbell_at(link, nvme_cq_doorbell_offset(queue->id, stride));
@@ -181,7 +184,7 @@ static uint16_t next_cid(const struct nvme_queue *queue)
 
 static void *next_list(const struct nvme_queue *queue, uint64_t *iova)
 {
-	size_t offset = (size_t)next_cid(queue) * LIST_SIZE;
+	size_t offset = (size_t)(next_cid(queue) & queue->slot_mask) * LIST_SIZE;
 
 	*iova = queue->lists_iova + offset;
 	return queue->lists + offset;
@@ -190,10 +193,12 @@ static void *next_list(const struct nvme_queue *queue, uint64_t *iova)
 static ALWAYS_INLINE void commit(struct nvme_queue *queue, void *tag)
 {
 	uint16_t cid = queue->free_cids[--queue->free_count];
+	struct slot *slot = &queue->slots[cid & queue->slot_mask];
 
 	queue->commands[queue->sq_tail].cid = cid;
-	queue->tags[cid] = tag;
-	queue->ages[cid] = 0;
+	slot->tag = tag;
+	slot->cid = cid;
+	slot->age = 0;
 	if (++queue->sq_tail == queue->sq_size)
 		queue->sq_tail = 0;
 }
@@ -330,24 +335,40 @@ int nvme_queue_write_zeroes(struct nvme_queue *queue, uint32_t nsid, uint64_t lb
 	return queue_command(queue, &command, tag);
 }
 
-static void *release(struct nvme_queue *queue, uint16_t cid)
+int nvme_queue_write_zero_pages(struct nvme_queue *queue, uint32_t nsid, uint64_t lba,
+				uint32_t blocks, uint32_t length, void *tag)
 {
-	void *tag = queue->tags[cid];
+	struct dma_segment segments[NVME_MAX_SEGMENTS];
+	unsigned count = 0;
 
-	queue->tags[cid] = NULL;
-	queue->free_cids[queue->free_count++] = cid;
+	do {
+		segments[count] =
+			(struct dma_segment){queue->zero_page_iova, MIN(length, queue->page_size)};
+		length -= segments[count++].length;
+	} while (length);
+	return nvme_queue_transfer(queue, NVME_IO_WRITE, nsid, lba, blocks, 0, segments, count, tag);
+}
+
+static void *release(struct nvme_queue *queue, struct slot *slot)
+{
+	void *tag = slot->tag;
+
+	slot->tag = NULL;
+	queue->free_cids[queue->free_count++] = slot->cid + queue->slot_mask + 1;
 	return tag;
 }
 
 unsigned nvme_queue_reap(struct nvme_queue *queue, struct nvme_result *results, unsigned max)
 {
 	unsigned count = 0;
+	bool has_skipped = false;
 
 	if (unlikely(queue->sq_doorbell.owed))
 		ring_by_transport(queue, &queue->sq_doorbell);
 	if (unlikely(queue->cq_doorbell.owed))
 		ring_by_transport(queue, &queue->cq_doorbell);
-	for (; count < max; count++) {
+	/* Bounded, since a broken controller could feed us duplicates for ever. */
+	for (unsigned turns = queue->cq_size; count < max && turns; turns--) {
 		struct nvme_completion *entry = &queue->completions[queue->cq_head];
 		uint16_t status = load_once(entry->status);
 
@@ -355,46 +376,45 @@ unsigned nvme_queue_reap(struct nvme_queue *queue, struct nvme_result *results, 
 			break;
 		dma_read_barrier();
 
-		uint16_t cid = load_once(entry->cid);
+		uint16_t cid = load_once(entry->cid), index = cid & queue->slot_mask;
 
 		/* The queue stops here, since nothing that follows can be believed. */
-		if (unlikely(cid >= queue->depth || !queue->tags[cid])) {
+		if (unlikely(index >= queue->depth)) {
 			store_once(queue->controller->fault,
 				   "it completed a command that it was not given");
 			break;
 		}
+
+		struct slot *slot = &queue->slots[index];
+
 		status >>= 1;
-		results[count] = (struct nvme_result){
-			release(queue, cid), entry->result,
-			status & NVME_STATUS_CODE ? status & (NVME_STATUS_CODE | NVME_STATUS_DNR)
-						  : 0};
+		if (likely(slot->cid == cid && slot->tag)) {
+			results[count++] = (struct nvme_result){
+				release(queue, slot), entry->result,
+				status & NVME_STATUS_CODE ? status & (NVME_STATUS_CODE | NVME_STATUS_DNR) : 0};
+		} else {
+			has_skipped = true;
+			queue->stats.duplicates++;
+			store_once(queue->controller->saw_duplicate, true);
+		}
 		if (++queue->cq_head == queue->cq_size) {
 			queue->cq_head = 0;
 			queue->phase ^= 1;
 		}
 	}
-	queue->unreported += count;
-	if (queue->unreported > queue->cq_size - queue->sq_size) {
-		queue->unreported = 0;
+	if (count || has_skipped)
 		ring(queue, &queue->cq_doorbell, queue->cq_head);
-	}
 	return count;
 }
 
 bool nvme_queue_arm(struct nvme_queue *queue)
 {
-	/* A controller may hold its next interrupt back until the last has been acknowledged. */
-	bool must_report = queue->unreported && queue->interrupt_fd >= 0;
 	bool was_masked = queue->is_masked;
 
-	if (must_report) {
-		queue->unreported = 0;
-		ring(queue, &queue->cq_doorbell, queue->cq_head);
-	}
 	if (was_masked)
 		store_once(*queue->vector_control, queue->unmasked);
 	queue->is_masked = false;
-	return !must_report && !was_masked;
+	return !was_masked;
 }
 
 void nvme_queue_disarm(struct nvme_queue *queue)
@@ -415,13 +435,13 @@ unsigned nvme_queue_age(struct nvme_queue *queue, uint16_t *oldest_cid)
 {
 	unsigned oldest = 0;
 
-	for (unsigned cid = 0; cid < queue->depth; cid++) {
-		if (!queue->tags[cid])
+	for (struct slot *slot = queue->slots; slot < queue->slots + queue->depth; slot++) {
+		if (!slot->tag)
 			continue;
-		queue->ages[cid] += queue->ages[cid] < UINT8_MAX;
-		if (queue->ages[cid] > oldest) {
-			oldest = queue->ages[cid];
-			*oldest_cid = cid;
+		slot->age += slot->age < UINT8_MAX;
+		if (slot->age > oldest) {
+			oldest = slot->age;
+			*oldest_cid = slot->cid;
 		}
 	}
 	return oldest;
@@ -429,9 +449,9 @@ unsigned nvme_queue_age(struct nvme_queue *queue, uint16_t *oldest_cid)
 
 void *nvme_queue_reclaim(struct nvme_queue *queue)
 {
-	for (unsigned cid = 0; cid < queue->depth; cid++)
-		if (queue->tags[cid])
-			return release(queue, cid);
+	for (struct slot *slot = queue->slots; slot < queue->slots + queue->depth; slot++)
+		if (slot->tag)
+			return release(queue, slot);
 	return NULL;
 }
 

@@ -299,7 +299,8 @@ static int vfio_user_open(const char *address, struct nvme_link **opened, struct
 	*link = (struct vfio_user_link){
 		.link = {.address = string_copy(address),
 			 .numa_node = ENV_ANY_NODE,
-			 .removal_fd = -1},
+			 .removal_fd = -1,
+.error_fd = -1},
 		.fd = -1,
 		.next_iova = FIRST_IOVA,
 	};

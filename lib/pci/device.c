@@ -213,6 +213,16 @@ static int listen_for_removal(struct pci_device *device)
 	return fd < 0 ? -errno : set_eventfds(device, VFIO_PCI_REQ_IRQ_INDEX, &fd, 1);
 }
 
+/* Only PCI Express reports errors. */
+static void listen_for_errors(struct pci_device *device)
+{
+	int *fd = &device->info.error_fd;
+
+	*fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+	if (*fd >= 0 && set_eventfds(device, VFIO_PCI_ERR_IRQ_INDEX, fd, 1))
+		close_fd(fd);
+}
+
 static int take(struct pci_device *device, struct error *err)
 {
 	struct vfio_region_info config = {0};
@@ -230,6 +240,7 @@ static int take(struct pci_device *device, struct error *err)
 				: region_info(device, VFIO_PCI_CONFIG_REGION_INDEX, &config);
 	if (!status) {
 		device->config_offset = config.offset;
+		listen_for_errors(device);
 		status = listen_for_removal(device) ?: allow_dma(device);
 	}
 	if (status)
@@ -242,7 +253,7 @@ int pci_open(const char *address, struct pci_device **opened, struct error *err)
 {
 	struct pci_device *device = zalloc(sizeof(*device));
 
-	device->fd = device->info.removal_fd = -1;
+	device->fd = device->info.removal_fd = device->info.error_fd = -1;
 
 	int status = pci_parse_address(address, device->info.address, err);
 
@@ -262,6 +273,7 @@ void pci_close(struct pci_device *device)
 			munmap(device->bars[i].base, device->bars[i].size);
 	close_fd(&device->fd);
 	close_fd(&device->info.removal_fd);
+	close_fd(&device->info.error_fd);
 	if (device->group)
 		vfio_group_put(device->group);
 	pthread_mutex_lock(&devices_lock);

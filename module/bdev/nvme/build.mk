@@ -1,4 +1,4 @@
-$(BUILD)/test/test_bdev_nvme: $(call objects,$(HERE) lib/bdev)
+$(BUILD)/test/test_bdev_nvme $(BUILD)/test/test_real_drives: $(call objects,$(HERE) lib/bdev)
 
 .PHONY: install-setup
 install: install-setup

@@ -20,7 +20,10 @@ struct queue_pair {
 	bool stopped; /* the queue is to be left alone */
 	bool is_busy; /* with commands; the control thread may look, with load_once() */
 	int failure;  /* while stopped: what every request gets, or 0 to keep them waiting */
+	bool lacks_zeroes; /* the drive claims Write Zeroes, and has refused it */
 	struct bdev_io_list waiting;
+	struct bdev_io_list resting[2]; /* to be tried again when the timer fires, and after that */
+	struct timer rest;
 	struct deferred ring;
 	struct poller poller;
 	struct interrupt interrupt;

@@ -209,9 +209,15 @@ static void inspect_wait(struct drive *drive)
 	else if (news == NVME_NEWS_ERROR)
 		log_limited(&drive->log_limit, LOG_LEVEL_WARNING,
 			    "NVMe controller %s has added to its error log", drive->settings.name);
+	else if (news == NVME_NEWS_DUPLICATE)
+		log_limited(&drive->log_limit, LOG_LEVEL_WARNING,
+			    "NVMe controller %s has completed a command twice, and the second was "
+			    "ignored; look for newer firmware",
+			    drive->settings.name);
 
 	if (!status && env_ticks() >= drive->next_ageing_ticks) {
-		status = enforce_deadlines_wait(drive, &err);
+		if (news != NVME_NEWS_PAUSED)
+			status = enforce_deadlines_wait(drive, &err);
 		drive->next_ageing_ticks = env_ticks() + env_ticks_from_us(age_us(drive));
 	}
 	if (status == -ENODEV)

@@ -28,6 +28,8 @@ static inline struct disk *disk_of(const struct bdev *bdev)
 
 /* A request's hop.counts. The second is a flush's: the low half of the writes that it covers. */
 enum { FAILURES, COVERED };
+/* And for write zeroes, whether it was sent as a plain write. */
+enum { AS_WRITE = COVERED };
 
 /* namespace.c */
 

@@ -7,7 +7,10 @@
  */
 #include "drive.h"
 
+#include <penstock/env.h>
+
 #define REAP_BATCH 32
+#define RETRY_PAUSE_US 100000 /* and at most twice that */
 
 static const struct disk_channel *channel_of(const struct bdev_io *io)
 {
@@ -36,6 +39,21 @@ static ALWAYS_INLINE int queue_transfer(struct queue_pair *pair, const struct di
 		io);
 }
 
+static uint64_t longest_write(struct bdev_channel *channel, const struct bdev_io *io,
+			      uint64_t offset)
+{
+	const struct bdev_limits *limits = &channel->bdev->limits;
+
+	(void)io;
+	return MIN(limits->max_transfer,
+		   limits->boundary ? limits->boundary - offset % limits->boundary : UINT64_MAX);
+}
+
+static void divide_zeroes(struct bdev_channel *channel, struct bdev_io *io)
+{
+	bdev_divide_at(channel, io, longest_write);
+}
+
 static __attribute__((noinline)) int
 queue_other(struct queue_pair *pair, const struct disk_channel *channel, struct bdev_io *io)
 {
@@ -49,6 +67,12 @@ queue_other(struct queue_pair *pair, const struct disk_channel *channel, struct 
 	}
 	if (io->op == BDEV_UNMAP)
 		return nvme_queue_deallocate(pair->queue, channel->nsid, lba, blocks, io);
+	io->hop.counts[AS_WRITE] = pair->lacks_zeroes;
+	if (pair->lacks_zeroes && io->length > longest_write(io->hop.channel, io, io->offset))
+		return -E2BIG;
+	if (pair->lacks_zeroes)
+		return nvme_queue_write_zero_pages(pair->queue, channel->nsid, lba, blocks,
+						   io->length, io);
 	return nvme_queue_write_zeroes(pair->queue, channel->nsid, lba, blocks,
 				       deallocate ? NVME_RW_DEALLOCATE : 0, io);
 }
@@ -64,6 +88,8 @@ static void issue(struct queue_pair *pair, struct bdev_io *io)
 		defer(&pair->ring);
 	} else if (status == -EAGAIN) {
 		bdev_io_list_append(&pair->waiting, io);
+	} else if (status == -E2BIG) {
+		bdev_hop_back(io, divide_zeroes);
 	} else {
 		pair->bounced++;
 		bdev_hop_back(io, bdev_bounce);
@@ -95,11 +121,58 @@ static void issue_waiting(struct queue_pair *pair)
 		issue(pair, bdev_io_list_take(&pair->waiting));
 }
 
+static void end_one_rest(struct queue_pair *pair)
+{
+	for (struct bdev_io *io; (io = bdev_io_list_take(&pair->resting[0]));)
+		bdev_io_list_append(&pair->waiting, io);
+	pair->resting[0] = pair->resting[1];
+	pair->resting[1] = (struct bdev_io_list){0};
+}
+
+static void start_rest(struct queue_pair *pair)
+{
+	timer_start(&pair->rest, env_ticks() + env_ticks_from_us(RETRY_PAUSE_US));
+}
+
+static void rest_is_over(struct timer *timer)
+{
+	struct queue_pair *pair = container_of(timer, struct queue_pair, rest);
+
+	end_one_rest(pair);
+	if (pair->resting[0].first)
+		start_rest(pair);
+	issue_waiting(pair);
+}
+
+/* What has failed a command, such as a namespace that is not ready, takes time to pass. */
+static void retry_later(struct queue_pair *pair, struct bdev_io *io)
+{
+	bool is_timed = pair->resting[0].first;
+
+	bdev_io_list_append(&pair->resting[is_timed], io);
+	if (!is_timed)
+		start_rest(pair);
+}
+
 static COLD void retry_or_fail(struct queue_pair *pair, struct bdev_io *io, uint16_t status)
 {
-	if (request_may_retry(io, status, &pair->drive->options)) {
-		pair->retried++;
+	uint16_t code = status & NVME_STATUS_CODE;
+
+	if (io->op == BDEV_WRITE_ZEROES && !io->hop.counts[AS_WRITE] &&
+	    (code == NVME_INVALID_OPCODE || code == NVME_INVALID_FIELD)) {
+		if (!pair->lacks_zeroes)
+			log_limited(&pair->log_limit, LOG_LEVEL_NOTICE,
+				    "NVMe controller %s has refused Write Zeroes, and gets plain "
+				    "writes of zeros instead",
+				    pair->drive->settings.name);
+		pair->lacks_zeroes = true;
 		bdev_io_list_append(&pair->waiting, io);
+	} else if (request_may_retry(io, status, &pair->drive->options)) {
+		pair->retried++;
+		if (code == NVME_ABORT_REQUESTED)
+			bdev_io_list_append(&pair->waiting, io);
+		else
+			retry_later(pair, io);
 	} else {
 		request_fail(io, status, &pair->log_limit);
 	}
@@ -153,6 +226,7 @@ struct queue_pair *pair_create(const struct drive *drive, struct nvme_queue *que
 
 	pair->queue = queue;
 	pair->ring.run = ring;
+	pair->rest.expired = rest_is_over;
 	pair->poller.poll = poll_pair;
 	pair->interrupt.poller = &pair->poller;
 	pair->drive = drive;
@@ -183,6 +257,9 @@ static void stop(void *arg)
 	struct queue_pair *pair = ((struct order *)arg)->pair;
 
 	pair->stopped = true;
+	timer_stop(&pair->rest);
+	while (pair->resting[0].first)
+		end_one_rest(pair);
 	defer_cancel(&pair->ring);
 	interrupt_stop(&pair->interrupt);
 	store_once(pair->is_busy, false);
@@ -243,6 +320,7 @@ static void add_stats(void *arg)
 	order->stats.queue.prp_transfers += queue.prp_transfers;
 	order->stats.queue.sgl_transfers += queue.sgl_transfers;
 	order->stats.queue.doorbells += queue.doorbells;
+	order->stats.queue.duplicates += queue.duplicates;
 	order->stats.bounced += order->pair->bounced;
 	order->stats.retried += order->pair->retried;
 }

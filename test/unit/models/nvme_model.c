@@ -5,6 +5,7 @@
 
 #include <string.h>
 #include <sys/eventfd.h>
+#include <time.h>
 #include <unistd.h>
 
 #define DOORBELLS_SIZE (16 * KiB)
@@ -12,6 +13,19 @@
 #define REGISTER(model, name) ((model)->registers[NVME_REG_##name / 4])
 
 static struct list models = LIST_INIT(models);
+
+static uint64_t now_us(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec * UINT64_C(1000000) + now.tv_nsec / 1000;
+}
+
+void model_report_bus_error(struct nvme_model *model)
+{
+	CHECK_EQ(eventfd_write(model->link.error_fd, 1), 0);
+}
 
 void model_add_namespace(struct nvme_model *model, uint32_t id, unsigned block_shift)
 {
@@ -183,6 +197,16 @@ static void complete(struct nvme_model *model, unsigned id, uint16_t cid, uint16
 	queue->interrupt_is_pending |= queue->interrupts && !model->drops_interrupts;
 }
 
+static bool awaits_doorbell(const struct nvme_model *model, unsigned id)
+{
+	const struct model_queue *queue = &model->queues[id];
+	unsigned head = doorbell(model, id, nvme_cq_doorbell_offset(id, stride(model)));
+
+	return model->completion_window &&
+	       (queue->cq_tail + queue->cq_size - head) % queue->cq_size >=
+		       model->completion_window;
+}
+
 static void interrupt(struct nvme_model *model, unsigned id)
 {
 	if (!model->queues[id].interrupt_is_pending || load_once(model->vector_controls[id]) & 1)
@@ -210,6 +234,9 @@ static void fetch(struct nvme_model *model, unsigned id)
 		for (unsigned i = 0; i < model->held; i++)
 			CHECK(model->pending[i].queue != id ||
 			      model->pending[i].command.cid != next.command.cid);
+		if (queue->owes_duplicate)
+			complete(model, id, queue->last_cid, NVME_SUCCESS, 0);
+		queue->owes_duplicate = false;
 		model->pending[model->held++] = next;
 		model->most_held = MAX(model->most_held, model->held);
 		queue->sq_head = (queue->sq_head + 1) % queue->sq_size;
@@ -287,15 +314,66 @@ static void cancel(struct nvme_model *model, unsigned id, int cid, uint16_t stat
 	}
 }
 
+static void take_host_memory(struct nvme_model *model, const struct nvme_command *command)
+{
+	const struct nvme_identify_controller *id = &model->identify;
+	const struct nvme_host_memory_piece *pieces;
+
+	CHECK_EQ(command->cdw11, model->host_memory_bytes ? 0 : NVME_HOST_MEMORY_ENABLE);
+	model->host_memory_bytes = 0;
+	if (!command->cdw11)
+		return;
+	CHECK(id->hmpre && command->cdw13 % 16 == 0);
+	CHECK(!id->hmmaxd || command->cdw15 <= id->hmmaxd);
+	pieces = reach(model, (uint64_t)command->cdw14 << 32 | command->cdw13,
+		       command->cdw15 * sizeof(*pieces));
+	for (unsigned i = 0; i < command->cdw15; i++) {
+		uint64_t size = pieces[i].pages * page_size(model);
+
+		CHECK(size && size >= id->hmminds * 4 * KiB);
+		memset(reach_pages(model, pieces[i].address, size), 0xdd, size);
+		model->host_memory_bytes += size;
+	}
+	model->host_memory_pieces = command->cdw15;
+	CHECK_EQ(model->host_memory_bytes, command->cdw12 * page_size(model));
+	CHECK(model->host_memory_bytes >= id->hmmin * 4 * KiB);
+}
+
+static int format(struct nvme_model *model, const struct nvme_command *command)
+{
+	for (uint32_t id = 1; id <= MODEL_NAMESPACES; id++) {
+		struct nvme_identify_namespace *ns = &model->namespaces[id];
+
+		if (!ns->nsze || (command->nsid != id && command->nsid != NVME_ALL_NAMESPACES &&
+				  !(model->identify.fna & NVME_FNA_ALL_NAMESPACES)))
+			continue;
+		ns->flbas = NVME_GET(NVME_FLBAS_INDEX, command->cdw10);
+		ns->nsze = MODEL_DISK_SIZE >> ns->lbaf[ns->flbas].lbads;
+		memset(model->disks[id], 0, MODEL_DISK_SIZE);
+	}
+	return NVME_SUCCESS;
+}
+
 static int run_admin(struct nvme_model *model, const struct nvme_command *command, uint32_t *result)
 {
 	uint8_t log[NVME_IDENTIFY_SIZE] = {0};
 	unsigned id = NVME_GET(NVME_QUEUE_ID, command->cdw10);
 
+	model->last_admin = *command;
 	switch (command->opcode) {
+	case NVME_ADMIN_FORMAT:
+		return format(model, command);
+	case NVME_ADMIN_FIRMWARE_DOWNLOAD:
+		CHECK(4 * (command->cdw10 + 1) <= sizeof(model->firmware));
+		return move(model, command, model->firmware, 4 * (command->cdw10 + 1), false);
+	case NVME_ADMIN_FIRMWARE_COMMIT:
+		memcpy(model->identify.fr, model->firmware, sizeof(model->identify.fr));
+		return NVME_SUCCESS;
 	case NVME_ADMIN_IDENTIFY:
 		return identify(model, command);
 	case NVME_ADMIN_SET_FEATURES:
+		if (command->cdw10 == NVME_FEATURE_HOST_MEMORY)
+			take_host_memory(model, command);
 		*result = NVME_PUT(NVME_QUEUES_SQ, model->queue_count - 1) |
 			  NVME_PUT(NVME_QUEUES_CQ, MODEL_MAX_QUEUES - 1);
 		return NVME_SUCCESS;
@@ -352,8 +430,15 @@ static int run_io(struct nvme_model *model, const struct nvme_command *command)
 		model->failures--;
 		return model->failure_status;
 	}
+	if (model->busy_us)
+		model->busy_until_us = now_us() + model->busy_us;
+	model->busy_us = 0;
+	if (model->busy_until_us && now_us() < model->busy_until_us)
+		return NVME_NAMESPACE_NOT_READY;
 	if (!ns->nsze)
 		return NVME_INVALID_NAMESPACE | NVME_STATUS_DNR;
+	if (command->opcode == NVME_IO_WRITE_ZEROES && model->zeroes_status)
+		return model->zeroes_status;
 	if (command->opcode == NVME_IO_FLUSH)
 		return NVME_SUCCESS;
 	if (command->opcode == NVME_IO_DATASET) {
@@ -366,21 +451,31 @@ static int run_io(struct nvme_model *model, const struct nvme_command *command)
 	uint64_t length = (uint64_t)range.blocks << shift;
 
 	if (command->opcode == NVME_IO_READ || command->opcode == NVME_IO_WRITE) {
-		CHECK(!ns->noiob || range.slba % ns->noiob + range.blocks <= ns->noiob);
+		uint32_t boundary = ns->noiob ?: model->stripe_blocks;
+
+		CHECK(!boundary || range.slba % boundary + range.blocks <= boundary);
 		model->fua_writes += !!(command->cdw12 & NVME_RW_FUA);
 		return move(model, command, data, length, command->opcode == NVME_IO_READ);
 	}
 	CHECK(model->identify.oncs &
 	      (command->opcode == NVME_IO_DATASET ? NVME_ONCS_DATASET : NVME_ONCS_WRITE_ZEROES));
-	model->deallocating_zeroes += !!(command->cdw12 & NVME_RW_DEALLOCATE);
-	memset(data, 0, length);
+
+	bool deallocates = command->cdw12 & NVME_RW_DEALLOCATE;
+	bool reads_zeros = NVME_GET(NVME_DLFEAT_READS, ns->dlfeat) == NVME_DLFEAT_ZEROS;
+
+	model->deallocating_zeroes += deallocates;
+	memset(data, deallocates && !reads_zeros ? 0xff : 0, length);
 	return NVME_SUCCESS;
 }
 
 static void step(struct nvme_model *model)
 {
+	if (model->ready_at_us && now_us() >= model->ready_at_us) {
+		REGISTER(model, CSTS) = NVME_CSTS_RDY;
+		model->ready_at_us = 0;
+	}
 	if (REGISTER(model, CSTS) != NVME_CSTS_RDY || model->fatal || model->gone ||
-	    model->isolated)
+	    model->isolated || model->is_paused || model->link_is_down)
 		return;
 	for (unsigned id = 0; id <= MODEL_MAX_QUEUES; id++)
 		fetch(model, id);
@@ -390,7 +485,7 @@ static void step(struct nvme_model *model)
 		model->event_cid = -1;
 	}
 	if (model->invents_completion)
-		complete(model, 1, 0xbad, NVME_SUCCESS, 0);
+		complete(model, 1, 0xbaf, NVME_SUCCESS, 0);
 	model->invents_completion = false;
 
 	for (unsigned turns = model->held; turns && model->held; turns--) {
@@ -400,6 +495,8 @@ static void step(struct nvme_model *model)
 
 		if (next.queue ? model->holds_io || model->holds_until_reset : model->holds_admin)
 			continue;
+		if (awaits_doorbell(model, next.queue))
+			continue;
 		*place = model->pending[--model->held];
 
 		int status = next.queue ? run_io(model, &next.command)
@@ -407,6 +504,8 @@ static void step(struct nvme_model *model)
 
 		if (status != DEFERRED)
 			complete(model, next.queue, next.command.cid, status, result);
+		model->queues[next.queue].owes_duplicate = next.queue && model->completes_twice;
+		model->queues[next.queue].last_cid = next.command.cid;
 	}
 	for (unsigned id = 1; id <= MODEL_MAX_QUEUES; id++)
 		interrupt(model, id);
@@ -433,6 +532,7 @@ static void stop(struct nvme_model *model)
 	memset(model->doorbells, 0, DOORBELLS_SIZE);
 	model->shadows = NULL;
 	model->held = 0;
+	model->host_memory_bytes = model->ready_at_us = 0;
 	model->fatal = model->holds_until_reset = false;
 	REGISTER(model, CSTS) = 0;
 }
@@ -455,7 +555,7 @@ static void enable(struct nvme_model *model)
 	admin->phase = 1;
 	model->event_cid = -1;
 	model->enables++;
-	REGISTER(model, CSTS) = model->never_ready ? 0 : NVME_CSTS_RDY;
+	model->ready_at_us = model->never_ready ? 0 : now_us() + model->start_us;
 }
 
 static void configure(struct nvme_model *model, uint32_t config)
@@ -467,10 +567,13 @@ static void configure(struct nvme_model *model, uint32_t config)
 		enable(model);
 	} else if (old & ~config & NVME_CC_EN && !model->never_stops) {
 		stop(model);
+		model->blank_reads_left = model->blank_reads;
+		model->touchable_at_us = now_us() + model->hands_off_us;
 	} else if (config & NVME_CC_SHN && config & NVME_CC_EN) {
 		for (unsigned id = 1; id <= MODEL_MAX_QUEUES; id++)
 			CHECK(model->holds_admin || !model->queues[id].completions ||
 			      NVME_GET(NVME_CC_SHN, config) == NVME_SHN_ABRUPT);
+		CHECK(!model->host_memory_bytes || NVME_GET(NVME_CC_SHN, config) == NVME_SHN_ABRUPT);
 		model->shutdowns++;
 		REGISTER(model, CSTS) |= NVME_PUT(NVME_CSTS_SHST, NVME_SHST_COMPLETE);
 	}
@@ -498,21 +601,30 @@ static uint32_t model_read32(struct nvme_link *link, uint32_t offset)
 	LOCKED struct nvme_model *model = lock(link);
 
 	CHECK(!model->isolated); /* VFIO may answer that with SIGBUS */
+	CHECK(now_us() >= model->touchable_at_us);
 	/* So that a thread that is starved does not make the controller miss a deadline. */
 	step(model);
 	memcpy(&REGISTER(model, CAP), &model->cap, sizeof(model->cap));
 	REGISTER(model, VS) = model->version;
-	if (model->gone)
+	REGISTER(model, CRTO) = model->crto;
+	if (model->blank_reads_left) {
+		model->blank_reads_left--;
+		return UINT32_MAX;
+	}
+	if (model->gone || model->link_is_down)
 		return UINT32_MAX;
 	return model->registers[offset / 4] |
-	       (offset == NVME_REG_CSTS && model->fatal ? NVME_CSTS_CFS : 0);
+	       (offset == NVME_REG_CSTS && model->fatal ? NVME_CSTS_CFS : 0) |
+	       (offset == NVME_REG_CSTS && model->is_paused ? NVME_CSTS_PP : 0);
 }
 
 static void model_write32(struct nvme_link *link, uint32_t offset, uint32_t value)
 {
 	LOCKED struct nvme_model *model = lock(link);
 
-	CHECK(offset < sizeof(model->registers));
+	CHECK(offset < sizeof(model->registers) && now_us() >= model->touchable_at_us);
+	if (model->link_is_down)
+		return;
 	if (offset == NVME_REG_CC) {
 		configure(model, value);
 	} else {
@@ -590,7 +702,8 @@ static int model_reset(struct nvme_link *link)
 
 	stop(model);
 	REGISTER(model, CC) = 0;
-	model->isolated = model->never_stops = false;
+	model->isolated = model->never_stops = model->link_is_down = model->is_paused = false;
+	model->touchable_at_us = now_us() + model->recovery_us;
 	model->outer_resets++;
 	return 0;
 }
@@ -606,9 +719,13 @@ static int model_open(const char *address, struct nvme_link **link, struct error
 			.address = model->address,
 			.numa_node = -1,
 			.removal_fd = -1,
+			.error_fd = eventfd(0, EFD_NONBLOCK),
+			.vendor_id = model->vendor_id,
+			.device_id = model->device_id,
 			.doorbells = model->trapped_doorbells ? NULL : model->doorbells,
 			.doorbells_size = DOORBELLS_SIZE,
 		};
+		model->touchable_at_us = now_us() + model->recovery_us;
 		model->is_open = true;
 		model->isolated = false;
 		CHECK_EQ(pthread_create(&model->thread, NULL, run, model), 0);
@@ -624,6 +741,7 @@ static void model_close(struct nvme_link *link)
 
 	model_set(model, is_open, false);
 	pthread_join(model->thread, NULL);
+	close_fd(&link->error_fd);
 	CHECK(model->isolated || !(REGISTER(model, CSTS) & NVME_CSTS_RDY));
 	for (unsigned i = 0; i < MODEL_MAX_MAPS; i++)
 		CHECK(!model->maps[i].data);
