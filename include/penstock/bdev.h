@@ -143,6 +143,7 @@ struct bdev_place {
 struct bdev_shape {
 	uint64_t size, boundary;
 	uint32_t block_size, physical_block_size, unmap_granularity;
+	uint32_t preferred_write_size, optimal_write_size; /* only advice, so never kept */
 	bool unmaps, read_only;
 };
 
@@ -160,15 +161,17 @@ struct bdev {
 	uint32_t block_size;	      /* a power of two, 512 or more */
 	uint32_t physical_block_size; /* 0: the block size */
 	uint32_t unmap_granularity;   /* the smallest unmap that frees space; 0: a physical block */
-	uint32_t native_ops;	      /* BIT(op) for each op that `submit` takes; see bdev_ops */
-	bool native_fua;	      /* `submit` honours BDEV_IO_FUA on a write */
-	bool read_only;		      /* changed by bdev_set_read_only_wait() */
-	bool exclusive;		      /* while it is active, no other process can activate it */
-	bool is_unchosen;	      /* it was found in a place, and so replaces no missing disk */
-	int numa_node;		      /* or ENV_ANY_NODE */
-	unsigned child_count;	      /* that one piece can have; see bdev_piece.h */
-	bool abandons_children;	      /* see bdev_child_abandon() */
-	unsigned piece_room;	      /* bytes that each has for the module */
+	/* Advice. Left 0, they are the first base's, or else the physical block size and none. */
+	uint32_t preferred_write_size, optimal_write_size;
+	uint32_t native_ops;	/* BIT(op) for each op that `submit` takes; see bdev_ops */
+	bool native_fua;	/* `submit` honours BDEV_IO_FUA on a write */
+	bool read_only;		/* changed by bdev_set_read_only_wait() */
+	bool exclusive;		/* while it is active, no other process can activate it */
+	bool is_unchosen;	/* it was found in a place, and so replaces no missing disk */
+	int numa_node;		/* or ENV_ANY_NODE */
+	unsigned child_count;	/* that one piece can have; see bdev_piece.h */
+	bool abandons_children; /* see bdev_child_abandon() */
+	unsigned piece_room;	/* bytes that each has for the module */
 	struct bdev_limits limits;
 	struct bdev_identity identity;
 	struct bdev_place place;

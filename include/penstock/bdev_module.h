@@ -212,6 +212,9 @@ struct bdev *bdev_get_of_kind(const char *name, const struct bdev_ops *ops, stru
 int bdev_add_alias(struct bdev *bdev, const char *alias, struct error *err);
 void bdev_remove_alias(struct bdev *bdev, const char *alias);
 
+/* For a UUID that has turned out not to be unique. Its identity stays, and so do its users. */
+void bdev_change_uuid(struct bdev *bdev, const uuid_t uuid);
+
 /* Sets the size and tells the users. Refuses (-EBUSY) to shrink a bdev that is open. */
 int bdev_resize_wait(struct bdev *bdev, uint64_t size, struct error *err);
 

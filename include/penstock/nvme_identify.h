@@ -27,7 +27,7 @@ struct nvme_namespace {
 	uint8_t block_shift;
 	uint64_t block_count;
 	uint32_t physical_block_size, deallocate_granularity; /* in bytes */
-	uint32_t preferred_write_size, optimal_write_size; /* in bytes, or 0 */
+	uint32_t preferred_write_size, optimal_write_size;    /* in bytes, or 0 */
 	uint32_t boundary_blocks; /* transfers had better not cross a multiple; or 0 */
 	bool write_protected, shared;
 	bool deallocates_to_ones; /* so it is no way to unmap */

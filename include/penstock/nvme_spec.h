@@ -29,8 +29,8 @@ enum nvme_register {
 	NVME_REG_CSTS = 0x1c,
 	NVME_REG_NSSR = 0x20,
 	NVME_REG_AQA = 0x24,
-	NVME_REG_ASQ = 0x28, /* 64 bits */
-	NVME_REG_ACQ = 0x30, /* 64 bits */
+	NVME_REG_ASQ = 0x28,  /* 64 bits */
+	NVME_REG_ACQ = 0x30,  /* 64 bits */
 	NVME_REG_CRTO = 0x68, /* from NVMe 2.0 */
 	NVME_REG_DOORBELLS = 0x1000,
 };

@@ -140,6 +140,17 @@ void bdev_remove_alias(struct bdev *bdev, const char *alias)
 	}
 }
 
+void bdev_change_uuid(struct bdev *bdev, const uuid_t uuid)
+{
+	char text[UUID_STR_LEN];
+
+	uuid_unparse_lower(bdev->uuid, text);
+	bdev_remove_alias(bdev, text);
+	uuid_copy(bdev->uuid, uuid);
+	uuid_unparse_lower(uuid, text);
+	bdev_add_alias(bdev, text, NULL);
+}
+
 int names_add_all(struct bdev *bdev, struct error *err)
 {
 	char uuid[UUID_STR_LEN];

@@ -99,6 +99,12 @@ int bdev_register_wait(struct bdev *bdev, struct error *err)
 	bdev->physical_block_size = MAX(bdev->physical_block_size, bdev->block_size);
 	bdev->unmap_granularity = MAX(bdev->unmap_granularity, bdev->physical_block_size);
 	bdev->height = stack_height(bdev);
+	if (bdev->height && !bdev->preferred_write_size) {
+		const struct bdev *base = bdev_base(bdev, 0)->bdev;
+
+		bdev->preferred_write_size = base->preferred_write_size;
+		bdev->optimal_write_size = base->optimal_write_size;
+	}
 	if (uuid_is_null(bdev->uuid))
 		uuid_generate_random(bdev->uuid);
 	if (uuid_is_null(bdev->identity.uuid))

@@ -35,16 +35,18 @@ static json_t *describe_io_types(const struct bdev *bdev)
 /* In blocks; 0 stands for no preference. */
 static void put_preferences(json_t *info, const struct bdev *bdev)
 {
-	uint32_t write_blocks = bdev->physical_block_size / bdev->block_size;
+	uint32_t write_blocks =
+		MAX(bdev->preferred_write_size, bdev->physical_block_size) / bdev->block_size;
 	uint32_t unmap_blocks = bdev->unmap_granularity / bdev->block_size;
 
 	write_blocks = write_blocks > 1 ? write_blocks : 0;
 	unmap_blocks = unmap_blocks > 1 ? unmap_blocks : 0;
 	json_object_update_new(
-		info, json_pack("{s:i, s:i, s:i, s:i, s:i}", "preferred_write_alignment",
-				write_blocks, "preferred_write_granularity", write_blocks,
-				"optimal_write_size", 0, "preferred_unmap_alignment", unmap_blocks,
-				"preferred_unmap_granularity", unmap_blocks));
+		info,
+		json_pack("{s:i, s:i, s:i, s:i, s:i}", "preferred_write_alignment", write_blocks,
+			  "preferred_write_granularity", write_blocks, "optimal_write_size",
+			  bdev->optimal_write_size / bdev->block_size, "preferred_unmap_alignment",
+			  unmap_blocks, "preferred_unmap_granularity", unmap_blocks));
 }
 
 static json_t *describe(const struct bdev *bdev, json_t *specific)

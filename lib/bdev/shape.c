@@ -18,6 +18,8 @@ static struct bdev_shape own_shape(const struct bdev *bdev)
 		.block_size = bdev->block_size,
 		.physical_block_size = bdev->physical_block_size,
 		.unmap_granularity = bdev->unmap_granularity,
+		.preferred_write_size = MAX(bdev->preferred_write_size, bdev->physical_block_size),
+		.optimal_write_size = bdev->optimal_write_size,
 		.unmaps = bdev_supports(bdev, BDEV_UNMAP),
 		.read_only = load_once(bdev->read_only),
 	};
@@ -37,6 +39,9 @@ struct bdev_shape bdev_shape(const struct bdev *bdev)
 		.block_size = kept->block_size,
 		.physical_block_size = kept->physical_block_size,
 		.unmap_granularity = kept->unmap_granularity,
+		.preferred_write_size = MAX(bdev->preferred_write_size, kept->physical_block_size),
+		.optimal_write_size =
+			round_down(bdev->optimal_write_size, kept->physical_block_size),
 		.unmaps = kept->unmaps,
 		.read_only = shape.read_only || load_once(kept->read_only),
 	};

@@ -57,7 +57,8 @@ static int allocate(struct nvme_controller *controller, struct error *err)
 {
 	const struct nvme_identify_controller *id = &controller->info.identify;
 	uint64_t least = (uint64_t)id->hmmin * UNIT;
-	int status = gather(controller, MAX(MIN((uint64_t)id->hmpre * UNIT, MOST_BYTES), least), err);
+	int status =
+		gather(controller, MAX(MIN((uint64_t)id->hmpre * UNIT, MOST_BYTES), least), err);
 
 	return status && least ? gather(controller, least, err) : status;
 }

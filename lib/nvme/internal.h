@@ -96,8 +96,8 @@ struct nvme_controller {
 	bool is_silent;		  /* its registers have read as all ones for too long */
 	bool had_bus_error;	  /* since its last reset began */
 	uint64_t paused_since_us; /* by CSTS.PP; or 0 */
-	bool is_shut_down;     /* in order, and not enabled since */
-	uint16_t admin_status; /* of the last admin command */
+	bool is_shut_down;	  /* in order, and not enabled since */
+	uint16_t admin_status;	  /* of the last admin command */
 
 	bool event_arrived;
 	uint32_t event;

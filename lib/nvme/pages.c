@@ -93,8 +93,13 @@ static void read_traits(const struct nvme_info *info, const struct nvme_identify
 	ns->physical_block_size = unit_size(ns, has_preferences ? MIN(page->npwg, atomic) : 0);
 	ns->deallocate_granularity = unit_size(ns, has_preferences ? page->npdg : 0);
 	if (has_preferences) {
-		ns->preferred_write_size = (uint64_t)(page->npwg + 1) << ns->block_shift;
-		ns->optimal_write_size = (uint64_t)(page->nows + 1) << ns->block_shift;
+		uint64_t optimal = (uint64_t)(page->nows + 1) << ns->block_shift;
+		uint32_t unit = unit_size(ns, page->npwg);
+
+		if (unit <= info->max_transfer)
+			ns->preferred_write_size = unit;
+		if (optimal > unit && optimal % unit == 0 && optimal <= info->max_transfer)
+			ns->optimal_write_size = optimal;
 	}
 	ns->boundary_blocks = page->noiob;
 	ns->write_protected = page->nsattr & NVME_NSATTR_WRITE_PROTECTED;

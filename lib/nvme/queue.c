@@ -346,7 +346,8 @@ int nvme_queue_write_zero_pages(struct nvme_queue *queue, uint32_t nsid, uint64_
 			(struct dma_segment){queue->zero_page_iova, MIN(length, queue->page_size)};
 		length -= segments[count++].length;
 	} while (length);
-	return nvme_queue_transfer(queue, NVME_IO_WRITE, nsid, lba, blocks, 0, segments, count, tag);
+	return nvme_queue_transfer(queue, NVME_IO_WRITE, nsid, lba, blocks, 0, segments, count,
+				   tag);
 }
 
 static void *release(struct nvme_queue *queue, struct slot *slot)
@@ -391,7 +392,9 @@ unsigned nvme_queue_reap(struct nvme_queue *queue, struct nvme_result *results, 
 		if (likely(slot->cid == cid && slot->tag)) {
 			results[count++] = (struct nvme_result){
 				release(queue, slot), entry->result,
-				status & NVME_STATUS_CODE ? status & (NVME_STATUS_CODE | NVME_STATUS_DNR) : 0};
+				status & NVME_STATUS_CODE
+					? status & (NVME_STATUS_CODE | NVME_STATUS_DNR)
+					: 0};
 		} else {
 			has_skipped = true;
 			queue->stats.duplicates++;

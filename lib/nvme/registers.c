@@ -207,8 +207,7 @@ static int await_ready(struct nvme_controller *controller, bool ready, struct er
 			units = MAX(units, NVME_GET(NVME_CRTO_CRWMT, timeouts));
 	}
 	return await_status(controller, NVME_CSTS_RDY, ready ? NVME_CSTS_RDY : 0,
-			    (units + 1) * READY_UNIT_US,
-			    ready ? "start" : "stop", err);
+			    (units + 1) * READY_UNIT_US, ready ? "start" : "stop", err);
 }
 
 int registers_disable(struct nvme_controller *controller, struct error *err)

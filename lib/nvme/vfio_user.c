@@ -300,7 +300,7 @@ static int vfio_user_open(const char *address, struct nvme_link **opened, struct
 		.link = {.address = string_copy(address),
 			 .numa_node = ENV_ANY_NODE,
 			 .removal_fd = -1,
-.error_fd = -1},
+			 .error_fd = -1},
 		.fd = -1,
 		.next_iova = FIRST_IOVA,
 	};

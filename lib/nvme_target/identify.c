@@ -88,7 +88,7 @@ static void describe_namespace(const struct nvmet_namespace *namespace,
 	struct bdev_shape shape = bdev_shape(bdev_of(namespace->desc));
 	uint64_t blocks = shape.size / shape.block_size;
 	uint64_t boundary = shape.boundary / shape.block_size;
-	uint16_t physical = blocks_less_one(&shape, shape.physical_block_size);
+	uint16_t preferred = blocks_less_one(&shape, shape.preferred_write_size);
 	uint16_t granule = blocks_less_one(&shape, shape.unmap_granularity);
 
 	*data = (struct nvme_identify_namespace){
@@ -99,11 +99,11 @@ static void describe_namespace(const struct nvmet_namespace *namespace,
 		.nmic = NVME_NMIC_SHARED,
 		.dlfeat = NVME_DLFEAT_WRITE_ZEROES,
 		.noiob = boundary <= UINT16_MAX ? boundary : 0,
-		.npwg = physical,
-		.npwa = physical,
+		.npwg = preferred,
+		.npwa = preferred,
 		.npdg = granule,
 		.npda = granule,
-		.nows = physical,
+		.nows = MAX(preferred, blocks_less_one(&shape, shape.optimal_write_size)),
 		.nsattr = shape.read_only ? NVME_NSATTR_WRITE_PROTECTED : 0,
 		.lbaf[0].lbads = __builtin_ctz(shape.block_size),
 	};

@@ -65,9 +65,10 @@ static size_t put_block_limits(const struct scsi_lun *lun, uint8_t *page)
 	unsigned shift = lun->block_shift;
 
 	page[5] = max_compare_blocks(lun);
-	scsi_put16(page + 6, MIN(shape.physical_block_size >> shift, UINT16_MAX));
+	scsi_put16(page + 6, MIN(shape.preferred_write_size >> shift, UINT16_MAX));
 	scsi_put32(page + 8, longest_transfer >> shift);
-	scsi_put32(page + 12, MIN(shape.boundary, longest_transfer) >> shift);
+	scsi_put32(page + 12,
+		   MIN(shape.boundary ?: shape.optimal_write_size, longest_transfer) >> shift);
 	if (lun_is_thin(lun)) {
 		scsi_put32(page + 20, MAX_UNMAP_BYTES >> shift);
 		scsi_put32(page + 24, MAX_UNMAP_DESCRIPTORS);

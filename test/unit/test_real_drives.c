@@ -316,3 +316,66 @@ TEST(the_uuids_of_twins_do_not_depend_on_their_order)
 	check_either_order(a, b);
 	rpc_subsystems_stop_wait();
 }
+
+/* As the daemon saves it, with the address of the drive that is now in its place. */
+static void attach_as_saved(json_t *params, const char *address)
+{
+	json_object_set_new(params, "traddr", json_string(address));
+	CHECK_EQ(call("bdev_nvme_attach_controller", json_incref(params), NULL), 0);
+}
+
+TEST(a_twin_never_passes_for_the_one_that_guests_were_tied_to)
+{
+	struct nvme_model *a = create_twin("a", 'A'), *b = create_twin("b", 'B');
+	const uint8_t *nguid = a->namespaces[1].nguid;
+	json_auto_t *calls = NULL;
+
+	desc = attach_and_open(a);
+	CHECK_EQ(attach(b), 0);
+	CHECK_BYTES(bdev_of(desc)->identity.uuid, nguid, sizeof(uuid_t));
+	check_writes(a, desc, 0);
+	bdev_close_wait(desc);
+	calls = rpc_subsystem_save("bdev");
+	detach("a");
+	detach("b");
+
+	size_t index, found = 0;
+	json_t *saved;
+
+	json_array_foreach(calls, index, saved) {
+		json_t *params = json_object_get(saved, "params");
+
+		if (!json_object_get(params, "twins"))
+			continue;
+
+		const char *name = json_string_value(json_object_get(params, "name"));
+		AUTO_FREE char *bdev = string_printf("%sn1", name);
+
+		attach_as_saved(params, "b");
+		CHECK(uuid_compare(bdev_find(bdev)->identity.uuid, nguid));
+		detach(name);
+		attach_as_saved(params, "a");
+		CHECK_BYTES(bdev_find(bdev)->identity.uuid, nguid, sizeof(uuid_t));
+		detach(name);
+		found++;
+	}
+	CHECK_EQ(found, 2);
+	rpc_subsystems_stop_wait();
+}
+
+TEST(twins_that_an_earlier_release_saved_keep_their_uuids)
+{
+	struct nvme_model *a = create_twin("a", 'A');
+	json_auto_t *second =
+		json_pack("{ss ss s{sb}}", "name", "b", "trtype", "model", "twins", "1", true);
+	char text[UUID_STR_LEN];
+
+	create_twin("b", 'B');
+	CHECK_EQ(rpc_subsystems_start_wait(&err), 0);
+	attach_as_saved(second, "b");
+	CHECK_EQ(attach(a), 0);
+	CHECK_BYTES(bdev_find("an1")->uuid, a->namespaces[1].nguid, sizeof(uuid_t));
+	uuid_unparse_lower(bdev_find("bn1")->uuid, text);
+	CHECK_TEXT(text, "7a29e53c-6ad7-5bf6-b38b-1ba626808bc8");
+	rpc_subsystems_stop_wait();
+}

@@ -4,11 +4,6 @@
 #include <inttypes.h>
 #include <penstock/rpc.h>
 
-static struct drive *drive_of(const struct disk *disk)
-{
-	return container_of(disk, struct drive_disk, disk)->drive;
-}
-
 static struct disk_channel *channel_at(const struct disk *disk, unsigned index)
 {
 	return container_of(disk->bdev.channels[index], struct disk_channel, channel);
@@ -114,34 +109,6 @@ static const struct bdev_ops disk_ops = {
 	.destroy_wait = destroy_wait,
 };
 
-/*
- * The same at every start. Cheap drives share their identifiers, even their serial numbers. The
- * second of such twins is saved as one, or it would pass for the first whenever that is missing.
- */
-static int choose_uuid(struct disk *disk, struct error *err)
-{
-	const struct nvme_namespace *ns = &disk->ns;
-	struct bdev *bdev = &disk->bdev;
-	json_t *twins = drive_of(disk)->settings.twins;
-	AUTO_FREE char *key = string_printf("%u", ns->id);
-
-	uuid_copy(bdev->uuid, uuid_is_null(ns->nguid) ? ns->uuid : ns->nguid);
-	if (uuid_is_null(bdev->uuid))
-		namespace_derive_uuid(bdev->uuid, drive_of(disk)->info, ns->id, "");
-	if (!uuid_names_a_bdev(bdev->uuid) && !json_object_get(twins, key))
-		return 0;
-	if (uuid_names_a_bdev(bdev->uuid) && ns->shared)
-		return error_set(err, -EEXIST,
-				 "namespace %u is attached already through another controller, and "
-				 "only NVMe/TCP has multipath",
-				 ns->id);
-	namespace_derive_uuid(bdev->uuid, drive_of(disk)->info, ns->id,
-			      drive_of(disk)->info->link->address);
-	json_object_set_new(twins, key, json_true());
-	config_changed(&drive_of(disk)->config);
-	return 0;
-}
-
 static int add_wait(struct drive *drive, const struct nvme_namespace *ns, struct error *err)
 {
 	struct drive_disk *own = zalloc_aligned(sizeof(*own));
@@ -155,7 +122,7 @@ static int add_wait(struct drive *drive, const struct nvme_namespace *ns, struct
 	disk->bdev.numa_node = drive->info->link->numa_node;
 	list_append(&drive->disks, &disk->link);
 
-	int status = choose_uuid(disk, err) ?: bdev_register_wait(&disk->bdev, err);
+	int status = disk_choose_uuid(disk, err) ?: bdev_register_wait(&disk->bdev, err);
 
 	if (status) {
 		free(disk->bdev.name);

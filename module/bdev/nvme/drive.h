@@ -17,9 +17,9 @@ struct pair_stats {
 struct queue_pair {
 	/* Its reactor's. */
 	struct nvme_queue *queue;
-	bool stopped; /* the queue is to be left alone */
-	bool is_busy; /* with commands; the control thread may look, with load_once() */
-	int failure;  /* while stopped: what every request gets, or 0 to keep them waiting */
+	bool stopped;	   /* the queue is to be left alone */
+	bool is_busy;	   /* with commands; the control thread may look, with load_once() */
+	int failure;	   /* while stopped: what every request gets, or 0 to keep them waiting */
 	bool lacks_zeroes; /* the drive claims Write Zeroes, and has refused it */
 	struct bdev_io_list waiting;
 	struct bdev_io_list resting[2]; /* to be tried again when the timer fires, and after that */
@@ -41,7 +41,7 @@ struct drive_settings {
 	const char *name, *trtype, *traddr;
 	uint32_t num_io_queues; /* 0: one for each reactor */
 	bool bounce_only;
-	json_t *twins; /* its keys: the namespaces whose identifiers another drive has too */
+	json_t *twins; /* see twins.c */
 };
 
 struct drive {
@@ -83,6 +83,11 @@ struct drive_disk {
 	struct drive *drive;
 };
 
+static inline struct drive *drive_of(const struct disk *disk)
+{
+	return container_of(disk, struct drive_disk, disk)->drive;
+}
+
 /* Constant while the disk is open, so another reactor's queue pair may read it. */
 struct disk_channel {
 	struct bdev_channel channel;
@@ -119,6 +124,11 @@ void disks_remove_wait(struct drive *drive);
 /* With the queue pairs stopped. After the second, none is left: `why` says how they were lost. */
 bool disks_have_unflushed_writes(const struct drive *drive);
 void disks_settle_writes(struct drive *drive, bool are_durable, const char *why);
+
+/* twins.c */
+
+/* For one that is among its drive's disks, just before it is registered. */
+int disk_choose_uuid(struct disk *disk, struct error *err);
 
 /* keeper.c */
 

@@ -49,6 +49,8 @@ void disk_init(struct disk *disk, const char *controller_name, const struct nvme
 		.size = ns->block_count << ns->block_shift,
 		.block_size = BIT(ns->block_shift),
 		.physical_block_size = ns->physical_block_size,
+		.preferred_write_size = ns->preferred_write_size,
+		.optimal_write_size = ns->optimal_write_size,
 		.unmap_granularity = ns->deallocate_granularity,
 		.native_ops = ops_of(&info->identify, ns),
 		.native_fua = true,

@@ -129,11 +129,12 @@ static json_t *describe_wait(struct drive *drive)
 	struct pair_stats stats = pairs_stats_wait(drive);
 	const struct nvme_info *info = drive->info;
 	json_t *counters = json_pack(
-		"{so so so so so so so so}", "prp_transfers", rpc_json_u64(stats.queue.prp_transfers),
-		"sgl_transfers", rpc_json_u64(stats.queue.sgl_transfers), "bounced",
-		rpc_json_u64(stats.bounced), "doorbells", rpc_json_u64(stats.queue.doorbells),
-		"retries", rpc_json_u64(stats.retried), "aborts", rpc_json_u64(drive->aborts),
-		"resets", rpc_json_u64(drive->resets), "duplicates", rpc_json_u64(stats.queue.duplicates));
+		"{so so so so so so so so}", "prp_transfers",
+		rpc_json_u64(stats.queue.prp_transfers), "sgl_transfers",
+		rpc_json_u64(stats.queue.sgl_transfers), "bounced", rpc_json_u64(stats.bounced),
+		"doorbells", rpc_json_u64(stats.queue.doorbells), "retries",
+		rpc_json_u64(stats.retried), "aborts", rpc_json_u64(drive->aborts), "resets",
+		rpc_json_u64(drive->resets), "duplicates", rpc_json_u64(stats.queue.duplicates));
 
 	return json_pack("{ss s[{ss so si s{ss ss ss} si si sb so}]}", "name", drive->settings.name,
 			 "ctrlrs", "state", states[drive->state], "trid", drive_json_trid(drive),

@@ -573,7 +573,8 @@ static void configure(struct nvme_model *model, uint32_t config)
 		for (unsigned id = 1; id <= MODEL_MAX_QUEUES; id++)
 			CHECK(model->holds_admin || !model->queues[id].completions ||
 			      NVME_GET(NVME_CC_SHN, config) == NVME_SHN_ABRUPT);
-		CHECK(!model->host_memory_bytes || NVME_GET(NVME_CC_SHN, config) == NVME_SHN_ABRUPT);
+		CHECK(!model->host_memory_bytes ||
+		      NVME_GET(NVME_CC_SHN, config) == NVME_SHN_ABRUPT);
 		model->shutdowns++;
 		REGISTER(model, CSTS) |= NVME_PUT(NVME_CSTS_SHST, NVME_SHST_COMPLETE);
 	}
