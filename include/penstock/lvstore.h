@@ -138,7 +138,9 @@ int lvol_snapshots_wait(struct lvol_snapshot *orders, size_t count, struct error
 int lvol_clone_image_wait(struct lvstore *store, struct bdev *image, const char *name,
 			  struct lvol **created, struct error *err);
 
+/* This unlocks the store now and then as it merges, so that may have been closed afterwards. */
 int lvol_delete_wait(struct lvol *volume, struct error *err);
+
 int lvol_rename_wait(struct lvol *volume, const char *name, struct error *err);
 int lvol_resize_wait(struct lvol *volume, uint64_t size, struct error *err);
 int lvol_set_read_only_wait(struct lvol *volume, struct error *err);

@@ -27,7 +27,7 @@ static void apply(const struct batch *batch, const struct change *change)
 	}
 	map_set(volume, record->cluster, record->granules, record->source);
 	if (change->cleans)
-		store->arena->soiled_in_round[record->source] = NEVER_SOILED;
+		space_note_clean(store, record->source);
 }
 
 /* `status` is -EAGAIN where the store needs a repair first. */

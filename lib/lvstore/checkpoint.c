@@ -23,7 +23,6 @@ struct checkpoint {
 
 	/* The fiber's that writes it. */
 	uint32_t buffered, written; /* blocks; the one that is being filled comes after both */
-	uint64_t items_done;
 	bool super_tried, is_written;
 	int status;
 	struct error *err;
@@ -55,13 +54,12 @@ static void free_checkpoint(struct checkpoint *checkpoint)
 static struct checkpoint *new_checkpoint(struct lvstore *store, struct error *err)
 {
 	struct checkpoint *checkpoint = lazy_map(sizeof(*checkpoint));
-	uint64_t items = load_once(store->node_end) + store->volume_records;
+	uint64_t items = picture_items_expected(store);
 
-	items += items / 8 + 4096;
 	if (checkpoint) {
 		checkpoint->store = store;
 		checkpoint->err = err;
-		checkpoint->picture = picture_new(store, items);
+		checkpoint->picture = picture_new(store, PICTURE_FOR_CHECKPOINT, items);
 		checkpoint->cluster_room = clusters_for(store, items);
 		checkpoint->clusters = calloc(checkpoint->cluster_room, sizeof(uint32_t));
 		if (checkpoint->picture && checkpoint->clusters)
@@ -91,7 +89,6 @@ static bool begin(struct checkpoint *checkpoint)
 	}
 	store_once(store->next_checkpoint_cluster_count, checkpoint->cluster_count);
 	checkpoint->super = store->super;
-	store->picture = checkpoint->picture;
 	store->checkpoint = checkpoint;
 	return true;
 }
@@ -147,7 +144,7 @@ static void end(struct checkpoint *checkpoint)
 	}
 	store_once(store->next_checkpoint_cluster_count, 0);
 	journal_lift_limits(store);
-	store->picture = NULL;
+	picture_leave(checkpoint->picture);
 	store->checkpoint = NULL;
 }
 
@@ -181,6 +178,7 @@ static void write_buffer_wait(struct checkpoint *checkpoint)
 	uint32_t index = checkpoint->written / blocks_per_cluster(store);
 	uint32_t in_cluster = checkpoint->written % blocks_per_cluster(store);
 	uint64_t items = picture_item_count(checkpoint->picture);
+	uint64_t items_read = picture_items_read(checkpoint->picture);
 
 	if (index == checkpoint->cluster_count) {
 		store_fail(store, -ENOSPC);
@@ -200,12 +198,12 @@ static void write_buffer_wait(struct checkpoint *checkpoint)
 				 (uint64_t)checkpoint->buffered * META_BLOCK_SIZE, checkpoint->err);
 	checkpoint->written += checkpoint->buffered;
 	checkpoint->buffered = 0;
-	let_journal_advance_wait(checkpoint, items + 5 * checkpoint->items_done, 8 * items);
+	let_journal_advance_wait(checkpoint, items + 5 * items_read, 8 * items);
 }
 
 static void add_wait(struct checkpoint *checkpoint, const struct record *record)
 {
-	if (checkpoint->status < 0 || block_add(&checkpoint->buffer[checkpoint->buffered], record))
+	if (block_add(&checkpoint->buffer[checkpoint->buffered], record))
 		return;
 	if (++checkpoint->buffered == MIN(BUFFER_BLOCKS, blocks_per_cluster(checkpoint->store)))
 		write_buffer_wait(checkpoint);
@@ -215,50 +213,12 @@ static void add_wait(struct checkpoint *checkpoint, const struct record *record)
 	block_add(&checkpoint->buffer[checkpoint->buffered], record);
 }
 
-static void share_thread_wait(uint32_t step)
-{
-	if (step % 256 == 0)
-		fiber_share_wait();
-}
-
-static void add_volume_wait(struct checkpoint *checkpoint, size_t index)
-{
-	struct volume_record state = *picture_volume(checkpoint->picture, index);
-	struct root_record root = {.head = {.type = RECORD_ROOT, .id = state.head.id}};
-	uint32_t count = root_records_for(state.cluster_count);
-
-	for (uint32_t i = 0; i < count; i++) {
-		state.root_records += picture_root(checkpoint->picture, index, i, &root.leaves);
-		share_thread_wait(i);
-	}
-	add_wait(checkpoint, &state.head);
-	for (uint32_t i = 0; i < count && state.root_records; i++) {
-		root.first_leaf = i * NODE_SLOTS;
-		if (picture_root(checkpoint->picture, index, i, &root.leaves))
-			add_wait(checkpoint, &root.head);
-		share_thread_wait(i);
-	}
-	checkpoint->items_done += count;
-}
-
 static void write_picture_wait(struct checkpoint *checkpoint)
 {
-	const struct picture *picture = checkpoint->picture;
-	struct node_record record = {0};
+	const struct record *record;
 
-	for (size_t i = 0; picture_volume(picture, i) && checkpoint->status == 0; i++)
-		add_volume_wait(checkpoint, i);
-	for (uint32_t id = FIRST_NODE; id < picture_node_end(picture) && checkpoint->status == 0;
-	     id++) {
-		enum node_kind kind = picture_node(picture, id, &record.node);
-
-		record.head = (struct record){
-			.type = kind == NODE_LEAF ? RECORD_LEAF : RECORD_TABLE, .id = id};
-		if (kind != NODE_UNUSED)
-			add_wait(checkpoint, &record.head);
-		checkpoint->items_done++;
-		share_thread_wait(id);
-	}
+	while (checkpoint->status == 0 && (record = picture_next_wait(checkpoint->picture)))
+		add_wait(checkpoint, record);
 	if (checkpoint->status == 0) {
 		checkpoint->buffered++;
 		write_buffer_wait(checkpoint);

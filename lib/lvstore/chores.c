@@ -8,6 +8,7 @@
 
 #define SETTLE_DELAY_US 1000000
 #define PENDING_TO_SETTLE (1U << 14)
+#define DEFERRAL_US 2000000
 
 /* Settling: committing the journal, and carrying out the pending releases. */
 
@@ -211,8 +212,19 @@ static const struct chore_kind {
 	[CHORE_CLEAR] = {.is_due = clearing_is_due, .run_wait = clear_round_wait},
 };
 
+/* A checkpoint that began with the journal full would hold first writes up from start to end. */
+static bool can_defer(const struct mapper *mapper)
+{
+	const struct lvstore *store = mapper->store;
+
+	return !mapper_is_stalled(mapper) && !store_needs_repair(store) &&
+	       store->journal_length < store->journal_end / 8 * 7;
+}
+
 void chores_plan(struct mapper *mapper)
 {
+	if (list_is_linked(&mapper->chores_deferral.link) && can_defer(mapper))
+		return;
 	for (unsigned i = 0; i < CHORE_COUNT && !mapper->chores_stopped; i++) {
 		struct chore *chore = &mapper->chores[i];
 
@@ -244,6 +256,11 @@ static void run_chore_wait(struct message *message)
 	condition_broadcast(&mapper->chore_ended);
 }
 
+static void deferral_ended(struct timer *timer)
+{
+	defer(&container_of(timer, struct mapper, chores_deferral)->turn);
+}
+
 void chores_init(struct mapper *mapper)
 {
 	for (unsigned i = 0; i < CHORE_COUNT; i++)
@@ -251,6 +268,16 @@ void chores_init(struct mapper *mapper)
 			(struct chore){.message.deliver_wait = run_chore_wait, .mapper = mapper};
 	mapper->settle_timer.expired = settle_timer_expired;
 	mapper->clearing_rest.expired = rest_ended;
+	mapper->chores_deferral.expired = deferral_ended;
+}
+
+/* For the writer. */
+static bool any_is_called(const struct mapper *mapper)
+{
+	for (unsigned i = 0; i < CHORE_COUNT; i++)
+		if (mapper->chores[i].is_called)
+			return true;
+	return false;
 }
 
 struct roll_call {
@@ -265,8 +292,7 @@ static void call_roll(void *arg)
 
 	mapper->chores_stopped |= roll->stops;
 	chores_plan(mapper);
-	for (unsigned i = 0; i < CHORE_COUNT; i++)
-		roll->any_called |= mapper->chores[i].is_called;
+	roll->any_called = any_is_called(mapper);
 }
 
 /* Returns when none is called for or running. */
@@ -297,4 +323,66 @@ void chores_finish_wait(struct lvstore *store, uint64_t timeout_us)
 void chores_stop_wait(struct lvstore *store)
 {
 	await_chores_wait(store->mapper, true, WAIT_FOREVER);
+}
+
+/* Keeping them out of a take-over's pause, in which every guest would wait for their flushes. */
+
+static void begin_deferral(void *mapper)
+{
+	timer_start(&((struct mapper *)mapper)->chores_deferral,
+		    reactor_now() + env_ticks_from_us(DEFERRAL_US));
+}
+
+static void end_deferral(void *arg)
+{
+	struct mapper *mapper = arg;
+
+	timer_stop(&mapper->chores_deferral);
+	defer(&mapper->turn);
+}
+
+static uint64_t time_left_us(uint64_t start_ticks, uint64_t timeout_us)
+{
+	return timeout_us - MIN(timeout_us, env_ticks_to_ns(env_ticks() - start_ticks) / 1000);
+}
+
+/* Requests may need one chore after another, as in a tiny store, so this waits for only a few. */
+int chores_defer_wait(struct lvstore *store, uint64_t timeout_us)
+{
+	struct mapper *mapper = store->mapper;
+	uint64_t start_ticks = env_ticks(),
+		 enough = mapper->chores_done + 2 * (uint64_t)CHORE_COUNT;
+
+	for (;;) {
+		reactor_call_wait(mapper->reactor, begin_deferral, mapper);
+		if (!mapper->chores_running || mapper->chores_done >= enough)
+			return 0;
+
+		uint64_t left_us = time_left_us(start_ticks, timeout_us);
+
+		if (!left_us)
+			return -ETIMEDOUT;
+		condition_wait(&mapper->chore_ended, MIN(left_us, DEFERRAL_US / 2));
+	}
+}
+
+void chores_resume_wait(struct lvstore *store)
+{
+	reactor_call_wait(store->mapper->reactor, end_deferral, store->mapper);
+}
+
+int chores_hold_mapper_wait(struct lvstore *store, uint64_t timeout_us)
+{
+	struct mapper *mapper = store->mapper;
+
+	for (uint64_t start_ticks = env_ticks();;) {
+		if (!mapper->chores_running) {
+			mapper_hold_wait(store);
+			if (!any_is_called(mapper))
+				return 0;
+			mapper_release(store); /* that chore cannot end before this fiber waits */
+		}
+		if (condition_wait(&mapper->chore_ended, time_left_us(start_ticks, timeout_us)) < 0)
+			return -ETIMEDOUT;
+	}
 }

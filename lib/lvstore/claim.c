@@ -14,6 +14,7 @@
 #include <penstock/bdev_module.h>
 #include <penstock/env.h>
 #include <penstock/log.h>
+#include <penstock/take_over.h>
 #include <string.h>
 
 #define RENEWAL_US 1000000
@@ -30,11 +31,15 @@ struct store_claim {
 	struct claim_block mine;
 	struct claim_block seen[CLAIM_COPIES];	 /* by the last read */
 	struct claim_block before[CLAIM_COPIES]; /* we began to write */
+	struct claim_block outgoing;		 /* ours, with the name that a copy is to have */
 	struct bdev_desc *base;
 	struct claim_options options;
 	struct list link;
 	uint64_t lease_ticks;
-	bool renewing, stopping, lost;
+	bool renewing, stopping, lost; /* the first: a fiber is keeping the copies up to date */
+	struct claimant heir;	       /* its pid is 0 for none */
+	unsigned names_wanted, names_tried; /* each counts the changes of holder and heir */
+	bool names_are_written;
 	struct condition changed;
 };
 
@@ -62,6 +67,11 @@ static bool is_sound(const struct claim_block *block)
 static bool is_held(const struct claim_block *block)
 {
 	return is_sound(block) && block->flags & CLAIM_HELD;
+}
+
+static bool is_exclusive(const struct store_claim *claim)
+{
+	return claim->mine.flags & CLAIM_EXCLUSIVE;
 }
 
 static bool is_same(const void *block, const void *other, unsigned count)
@@ -224,7 +234,7 @@ static int write_claim_wait(struct store_claim *claim)
 		claim->lease_ticks = env_ticks() + env_ticks_from_us(LEASE_US);
 		rc = write_copy_wait(claim, i, &claim->mine);
 		/* Its lock will do for a base that keeps no claim: a full file system, say. */
-		if (claim->mine.flags & CLAIM_EXCLUSIVE && (rc < 0 || is_undisturbed(claim, 0)))
+		if (is_exclusive(claim) && (rc < 0 || is_undisturbed(claim, 0)))
 			return 0;
 		if (rc == 0 && !is_undisturbed(claim, i + 1))
 			rc = -EAGAIN;
@@ -291,45 +301,92 @@ static int check_still_ours(const struct store_claim *claim)
 											 : 0;
 }
 
-/* Writes the copies that late writes have spoiled, too. */
+/*
+ * The heir gets neither the first copy, which a taker overwrites before it looks again, nor the one
+ * that is renewed.
+ */
+static const struct claimant *holder_for(const struct store_claim *claim, unsigned index)
+{
+	return claim->heir.pid && index && index != RENEWED_COPY ? &claim->heir
+								 : &claim->mine.holder;
+}
+
+static bool is_outdated(const struct store_claim *claim, unsigned index)
+{
+	const struct claim_block *block = &claim->seen[index];
+
+	return !is_sound(block) || uuid_compare(block->token, claim->mine.token) != 0 ||
+	       memcmp(&block->holder, holder_for(claim, index), sizeof(block->holder)) != 0;
+}
+
+/* Writes the copies that late writes have spoiled, or that have the wrong name, too. */
 static int write_again_wait(struct store_claim *claim, unsigned first)
 {
+	unsigned names = claim->names_wanted;
 	int rc = read_copies_wait(claim) ?: check_still_ours(claim);
 
-	seal(&claim->mine);
-	for (unsigned i = 0; i < CLAIM_COPIES && rc == 0; i++)
-		if (i >= first || !is_sound(&claim->seen[i]) ||
-		    uuid_compare(claim->seen[i].token, claim->mine.token) != 0)
-			rc = write_copy_wait(claim, i, &claim->mine) ?: check_still_ours(claim);
+	for (unsigned i = 0; i < CLAIM_COPIES && rc == 0; i++) {
+		if (i < first && !is_outdated(claim, i))
+			continue;
+		claim->outgoing = claim->mine;
+		claim->outgoing.holder = *holder_for(claim, i);
+		seal(&claim->outgoing);
+		rc = write_copy_wait(claim, i, &claim->outgoing) ?: check_still_ours(claim);
+	}
+	if (claim->names_tried != names || rc == 0)
+		claim->names_are_written = rc == 0;
+	claim->names_tried = names;
+	condition_broadcast(&claim->changed);
 	return rc;
 }
 
-static void renew_wait(void *arg)
+static bool names_are_due(const struct store_claim *claim)
+{
+	return claim->names_tried != claim->names_wanted;
+}
+
+/* Returns for how long to pause. */
+static uint64_t renew_wait(struct store_claim *claim)
+{
+	uint64_t start_ticks = env_ticks();
+
+	claim->mine.renewals++;
+
+	int rc = write_again_wait(claim, RENEWED_COPY);
+	uint64_t took_us = env_ticks_to_ns(env_ticks() - start_ticks) / 1000;
+
+	claim->lost = rc == -ESTALE;
+	if (rc == 0)
+		claim->lease_ticks = start_ticks + env_ticks_from_us(LEASE_US);
+	if (claim->lost && claim->options.lost)
+		claim->options.lost(claim->options.arg);
+	bdev_lease_wait(claim->base,
+			(struct bdev_lease){claim->lost ? start_ticks : claim->lease_ticks,
+					    .fails = rc < 0});
+	return rc < 0 || took_us > RENEWAL_US ? RETRY_US : RENEWAL_US - took_us;
+}
+
+/* A claim on a base with a lock is not renewed, so there this ends once the names are written. */
+static void keep_wait(void *arg)
 {
 	struct store_claim *claim = arg;
-	uint64_t pause_us = RENEWAL_US;
 
-	while (!claim->lost && !claim->stopping &&
-	       condition_wait(&claim->changed, pause_us) == -ETIMEDOUT) {
-		uint64_t start_ticks = env_ticks();
-
-		claim->mine.renewals++;
-
-		int rc = write_again_wait(claim, RENEWED_COPY);
-		uint64_t took_us = env_ticks_to_ns(env_ticks() - start_ticks) / 1000;
-
-		claim->lost = rc == -ESTALE;
-		if (rc == 0)
-			claim->lease_ticks = start_ticks + env_ticks_from_us(LEASE_US);
-		if (claim->lost && claim->options.lost)
-			claim->options.lost(claim->options.arg);
-		bdev_lease_wait(claim->base,
-				(struct bdev_lease){claim->lost ? start_ticks : claim->lease_ticks,
-						    .fails = rc < 0});
-		pause_us = rc < 0 || took_us > RENEWAL_US ? RETRY_US : RENEWAL_US - took_us;
+	while (is_exclusive(claim) && names_are_due(claim) && !claim->stopping)
+		write_again_wait(claim, CLAIM_COPIES);
+	for (uint64_t pause_us = RENEWAL_US;
+	     !is_exclusive(claim) && !claim->lost && !claim->stopping;) {
+		if (names_are_due(claim) || condition_wait(&claim->changed, pause_us) == -ETIMEDOUT)
+			pause_us = renew_wait(claim);
 	}
 	claim->renewing = false;
 	condition_broadcast(&claim->changed);
+}
+
+static bool start_keeping(struct store_claim *claim)
+{
+	if (!claim->renewing)
+		claim->renewing = fiber_spawn(keep_wait, claim) == 0;
+	return claim->renewing;
 }
 
 /* The life of a claim. */
@@ -369,8 +426,7 @@ int claim_acquire_wait(struct bdev_desc *base, const struct claim_options *optio
 	}
 	if (!exclusive) {
 		bdev_lease_wait(base, (struct bdev_lease){.until_ticks = claim->lease_ticks});
-		claim->renewing = fiber_spawn(renew_wait, claim) == 0;
-		if (!claim->renewing) {
+		if (!start_keeping(claim)) {
 			claim_release_wait(claim);
 			return error_set(err, -ENOMEM, "there is no memory to keep its claim");
 		}
@@ -390,7 +446,7 @@ void claim_release_wait(struct store_claim *claim)
 
 	int rc = claim->lost ? -ESTALE : write_again_wait(claim, 0);
 
-	if (rc != -ESTALE && !(claim->mine.flags & CLAIM_EXCLUSIVE) &&
+	if (rc != -ESTALE && !is_exclusive(claim) &&
 	    (rc < 0 || bdev_io_wait(claim->base, BDEV_FLUSH, 0, NULL, 0, 0) < 0))
 		log_warning(
 			"the volume store on bdev %s cannot be marked as free; another host will need bdev_lvol_take_lvstore",
@@ -406,4 +462,83 @@ int claim_check_wait(struct bdev_desc *base, struct error *err)
 
 	free_claim(claim);
 	return rc;
+}
+
+/* A take-over. */
+
+static const struct take_over_field fields[] = {
+	TAKE_OVER_FIELD("flags", struct claim_block, flags),
+	TAKE_OVER_FIELD("term", struct claim_block, term),
+	TAKE_OVER_FIELD("renewals", struct claim_block, renewals),
+	TAKE_OVER_FIELD("token", struct claim_block, token),
+	{0},
+};
+
+static bool write_names_soon(struct store_claim *claim)
+{
+	claim->names_wanted++;
+	claim->names_are_written = false;
+	condition_broadcast(&claim->changed);
+	return start_keeping(claim);
+}
+
+void claim_name_heir(struct store_claim *claim, const struct claimant *heir)
+{
+	if (!heir && !claim->heir.pid)
+		return;
+	claim->heir = heir ? *heir : (struct claimant){0};
+	write_names_soon(claim);
+}
+
+int claim_await_names_wait(struct store_claim *claim, uint64_t timeout_us)
+{
+	int rc = 0;
+
+	while (rc == 0 && claim->renewing && names_are_due(claim))
+		rc = condition_wait(&claim->changed, timeout_us);
+	return rc;
+}
+
+json_t *claim_save(const struct store_claim *claim)
+{
+	return take_over_save_fields(fields, &claim->mine, json_object());
+}
+
+/* Where the base did not take the heir's name, the heir must look at the claim before it begins. */
+uint64_t claim_lease_for_heir_us(const struct store_claim *claim)
+{
+	uint64_t now_ticks = env_ticks();
+
+	if (!claim->heir.pid || names_are_due(claim) || !claim->names_are_written ||
+	    now_ticks > claim->lease_ticks)
+		return 0;
+	return env_ticks_to_ns(claim->lease_ticks - now_ticks) / 1000;
+}
+
+int claim_inherit_wait(struct bdev_desc *base, const struct claim_options *options,
+		       const json_t *state, struct store_claim **result, struct error *err)
+{
+	int rc = bdev_activate_wait(base, err);
+
+	if (rc < 0)
+		return rc;
+	*result = new_claim(base);
+	(*result)->options = *options;
+	take_over_adopt_fields(fields, &(*result)->mine, state);
+	return 0;
+}
+
+void claim_inherit_lease_wait(struct store_claim *claim, uint64_t until_ticks)
+{
+	if (is_exclusive(claim))
+		return;
+	claim->lease_ticks = until_ticks;
+	bdev_lease_wait(claim->base, (struct bdev_lease){.until_ticks = until_ticks});
+}
+
+void claim_serve(struct store_claim *claim)
+{
+	if (!write_names_soon(claim))
+		log_error("there is no memory to keep the claim on bdev %s; restart the daemon",
+			  bdev_of(claim->base)->name);
 }

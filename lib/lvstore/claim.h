@@ -43,6 +43,25 @@ struct claim_options {
 int claim_acquire_wait(struct bdev_desc *base, const struct claim_options *options,
 		       struct store_claim **claim, struct error *err);
 
+/*
+ * A take-over. The claim keeps its token and its term, and names both daemons from before the
+ * commit until after it. So a third finds a holder for as long as either lives.
+ */
+
+/* In the predecessor. `heir` is NULL after a failure. The writing goes on in the background. */
+void claim_name_heir(struct store_claim *claim, const struct claimant *heir);
+int claim_await_names_wait(struct store_claim *claim, uint64_t timeout_us); /* or -ETIMEDOUT */
+json_t *claim_save(const struct store_claim *claim);
+
+/* For how long from now on the heir may use the base without a renewal of its own. */
+uint64_t claim_lease_for_heir_us(const struct store_claim *claim);
+
+/* In the successor. The first activates the base, and none but the last writes anything. */
+int claim_inherit_wait(struct bdev_desc *base, const struct claim_options *options,
+		       const json_t *state, struct store_claim **claim, struct error *err);
+void claim_inherit_lease_wait(struct store_claim *claim, uint64_t until_ticks);
+void claim_serve(struct store_claim *claim);
+
 /* Every other request to the base has ended. */
 void claim_release_wait(struct store_claim *claim);
 

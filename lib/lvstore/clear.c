@@ -8,6 +8,7 @@
  *
  * Nobody waits for this. A write that finds no zeroed cluster takes another, and pays a flush.
  */
+#include "feed.h"
 #include "mapper.h"
 
 #include <penstock/env.h>
@@ -233,6 +234,7 @@ static void end_round(void *arg)
 		if (is_cleared)
 			store_once(store->to_clear_count, store->to_clear_count - run->count);
 		for (uint32_t cluster = run->first; cluster < run->first + run->count; cluster++) {
+			feed_note_space(store, cluster);
 			bit_clear(arena->clusters_clearing, cluster);
 			if (is_cleared)
 				bit_clear(arena->clusters_to_clear, cluster);

@@ -110,6 +110,7 @@ const struct bdev_ops disk_ops = {
 	.cache_id = cache_id,
 	.describe_wait = disk_describe_wait,
 	.destroy_wait = destroy_wait,
+	.hands_over = true,
 };
 
 /* Names. */
@@ -429,6 +430,7 @@ static void appeared_wait(struct bdev *bdev)
 		list_remove(&volume->awaiting_link);
 		disk_offer_wait(volume);
 	}
+	handover_bdev_appeared_wait(bdev);
 }
 
 static struct bdev_module module = {.appeared_wait = appeared_wait};

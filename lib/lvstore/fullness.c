@@ -162,6 +162,46 @@ void fullness_review(struct mapper *mapper)
 	}
 }
 
+/* A take-over. Its drain has handed the waiting writes back, and they are about to come again. */
+
+static const struct take_over_field fields[] = {
+	TAKE_OVER_FIELD("space_state", struct fullness, state),
+	TAKE_OVER_FIELD("warning_percent", struct fullness, warning_percent),
+	TAKE_OVER_FIELD("was_full", struct fullness, was_full),
+	{0},
+};
+
+static void save_time(json_t *state, const char *key, uint64_t ticks)
+{
+	if (ticks)
+		json_object_set_new(state, key, json_integer(env_ticks_to_ns(ticks) / 1000));
+}
+
+static uint64_t saved_ticks(const json_t *state, const char *key)
+{
+	return env_ticks_from_us(json_integer_value(json_object_get(state, key)));
+}
+
+void fullness_save(const struct lvstore *store, json_t *state)
+{
+	const struct fullness *fullness = &store->mapper->fullness;
+
+	take_over_save_fields(fields, fullness, state);
+	save_time(state, "space_wait_us", fullness->waited_ticks);
+	if (fullness->state != LVSTORE_SPACE_OK)
+		save_time(state, "without_space_us", env_ticks() - fullness->began_ticks);
+}
+
+void fullness_adopt(struct lvstore *store, const json_t *state)
+{
+	struct fullness *fullness = &store->mapper->fullness;
+
+	take_over_adopt_fields(fields, fullness, state);
+	fullness->waited_ticks = saved_ticks(state, "space_wait_us");
+	fullness->refused_ticks = fullness->counted_ticks = env_ticks();
+	fullness->began_ticks = fullness->counted_ticks - saved_ticks(state, "without_space_us");
+}
+
 /* The setting. */
 
 static void set_in_memory_wait(struct lvstore *store, uint32_t setting)

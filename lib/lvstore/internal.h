@@ -18,6 +18,7 @@
 
 #include <penstock/bdev_module.h>
 #include <penstock/log.h>
+#include <penstock/take_over.h>
 
 #define MAX_PENDING (1U << 24)
 #define JOURNAL_STEP_BLOCKS 64 /* by which the journal grows on a base with holes */
@@ -26,6 +27,7 @@
 #define CLUSTER_OF_CHECKPOINT UINT32_MAX /* in place of a count of references */
 
 enum node_kind { NODE_UNUSED, NODE_LEAF, NODE_TABLE };
+enum picture_use { PICTURE_FOR_CHECKPOINT, PICTURE_FOR_SUCCESSOR, PICTURE_USE_COUNT };
 
 /* What some granules had for their source before a record that is not yet committed. */
 struct undo {
@@ -86,7 +88,8 @@ struct lvstore {
 	uint32_t journal_end;		       /* the most that there is room for */
 	uint32_t journal_limit;	       /* the most that requests may take; a checkpoint raises it */
 	struct checkpoint *checkpoint; /* that is being written, with its picture */
-	struct picture *picture;
+	struct picture *pictures[PICTURE_USE_COUNT];
+	struct feed *feed; /* while a successor follows the store */
 	uint32_t *checkpoint_clusters, checkpoint_cluster_count, next_checkpoint_cluster_count;
 	uint32_t journal_slots_filled; /* from the start of the ring; they are not holes */
 	uint64_t commit_count;
@@ -123,6 +126,11 @@ struct lvstore {
 	struct store_claim *claim; /* NULL where it is only read */
 	uint32_t replayed_blocks, dropped_blocks;
 	unsigned damage_count;
+	struct handover {
+		struct take_over_part part;
+		bool has_lock, holds_mapper;
+		struct mutex lock; /* over an answer, which may outlast its attempt */
+	} handover;
 };
 
 struct lvol {
@@ -140,7 +148,9 @@ struct lvol {
 	uint64_t commit_needed; /* the store's `commit_count` at which all of its records count */
 	const struct slice *merging; /* NULL unless some of its clusters are pinned */
 
-	uint32_t pictured_first, pictured_end; /* its root's items in the store's picture */
+	struct pictured_root {
+		uint32_t first, end; /* its items */
+	} pictured[PICTURE_USE_COUNT];
 
 	/* The control thread's. */
 	struct ref ref; /* its lock is over the coming and going of `disk`, and over operations */
@@ -420,29 +430,34 @@ void map_unpin(struct lvstore *store, uint32_t cluster);
 /* Keeps a cluster that no map names from coming free until the store has settled. */
 void map_hold_back(struct lvstore *store, uint32_t source);
 
+/* Adds a reference to a cluster, as one that has been given up. */
+void map_add_pending(struct lvstore *store, uint32_t cluster);
+
 void map_release_oldest(struct lvstore *store, uint32_t count);
+void map_release_newest(struct lvstore *store, uint32_t count);
 void map_release_pending(struct lvstore *store);
 
 /* picture.c */
 
-/* An item is a node's number, a volume, or 64 slots of a root. NULL for lack of memory. */
-struct picture *picture_new(struct lvstore *store, size_t item_room);
+/* An item is a node's number, a volume, or 64 slots of a root. This allows for some growth. */
+size_t picture_items_expected(const struct lvstore *store);
+
+/* NULL for lack of memory. */
+struct picture *picture_new(struct lvstore *store, enum picture_use use, size_t item_room);
 void picture_free(struct picture *picture);
 
-/* For the writer, which then makes it the store's picture. False where it has too little room. */
+/* For the writer: it is one of the store's pictures in between. False for too little room. */
 bool picture_take(struct picture *picture);
+void picture_leave(struct picture *picture);
 
 /* The writer calls these before each change. */
 void picture_keep_node(const struct lvstore *store, uint32_t id);
 void picture_keep_root(const struct lvol *volume, uint32_t leaf_index);
 
-/* For any fiber. A volume is NULL after the last, and a root's record false where it is empty. */
+/* For one fiber: its records in a checkpoint's order, each good until the next; and then NULL. */
+const struct record *picture_next_wait(struct picture *picture);
 uint32_t picture_item_count(const struct picture *picture);
-uint32_t picture_node_end(const struct picture *picture);
-enum node_kind picture_node(const struct picture *picture, uint32_t id, struct node *node);
-const struct volume_record *picture_volume(const struct picture *picture, size_t index);
-bool picture_root(const struct picture *picture, size_t index, uint32_t record,
-		  struct node *leaves);
+uint32_t picture_items_read(const struct picture *picture);
 
 /* space.c */
 
@@ -456,6 +471,7 @@ void space_give_back(struct lvstore *store, uint32_t cluster, bool holds_data);
 
 /* Notes that a cluster's holes may hold something other than zeros. */
 void space_soil(struct lvstore *store, uint32_t cluster);
+void space_note_clean(struct lvstore *store, uint32_t cluster); /* they are durably zero */
 
 uint64_t space_checkpoint_records(const struct lvstore *store);
 uint64_t space_checkpoint_bytes(uint64_t records);
@@ -479,6 +495,10 @@ uint32_t store_space_timeout_s(const struct lvstore *store);
 bool store_holds_writes(const struct lvstore *store);
 bool disk_awaits_space(struct bdev_channel *channel);
 void store_describe_fullness(const struct lvstore *store, struct lvstore_info *info);
+
+/* These two are for a fiber that holds the mapper. */
+void fullness_save(const struct lvstore *store, json_t *state);
+void fullness_adopt(struct lvstore *store, const json_t *state);
 
 /* reserve.c */
 
@@ -524,9 +544,12 @@ void mapper_submit(struct disk_channel *channel, struct bdev_io *io);
  */
 void mapper_hold_wait(struct lvstore *store);
 void mapper_release_wait(struct lvstore *store);
+void mapper_release(struct lvstore *store); /* the reactor may not have heard of it yet */
 
 /* Runs a function as the writer, on the mapper's reactor, while changes may be under way. */
 void mapper_call_wait(struct lvstore *store, void (*run)(void *arg), void *arg);
+int mapper_call_within_wait(struct lvstore *store, void (*run)(void *arg), void *arg,
+			    uint64_t timeout_us); /* 0 or -ETIMEDOUT */
 
 /* For such a function: the blocks of the journal whose records the maps have. */
 uint32_t mapper_blocks_applied(const struct lvstore *store);
@@ -540,6 +563,16 @@ void mapper_wake(struct lvstore *store); /* from any thread, while the store is 
 /* Lets the chores that are due run, for about that long at most. */
 void chores_finish_wait(struct lvstore *store, uint64_t timeout_us);
 void chores_stop_wait(struct lvstore *store);
+
+/*
+ * Waits for those that run. For the next two seconds, or until the second of these, none begins
+ * unless requests would wait for it. Returns 0 or -ETIMEDOUT.
+ */
+int chores_defer_wait(struct lvstore *store, uint64_t timeout_us);
+void chores_resume_wait(struct lvstore *store);
+
+/* Takes the hold at a moment when no chore is under way, or else returns -ETIMEDOUT. */
+int chores_hold_mapper_wait(struct lvstore *store, uint64_t timeout_us);
 
 /* Settles the store if that frees a cluster. */
 void store_release_pending_wait(struct lvstore *store);
@@ -599,12 +632,38 @@ int checkpoint_write_wait(struct lvstore *store, struct error *err);
 int superblock_read_wait(struct bdev_desc *base, struct superblock *super, struct error *err);
 int store_load_wait(struct lvstore *store, struct error *err);
 
+/* Gives the next blocks of a picture, which last until the caller waits; and none at its end. */
+typedef int picture_source(void *arg, const struct meta_block **blocks, size_t *count,
+			   struct error *err);
+int store_load_picture_wait(struct lvstore *store, picture_source *fetch_wait, void *arg,
+			    struct error *err);
+
 /* audit.c: fails (-EUCLEAN) where a cluster or a node is used at two places, or by strangers. */
 int audit_maps_wait(const struct lvstore *store, struct error *err);
 
 /* store.c */
 
 int store_check_name(const char *name, struct error *err);
+bool stores_are_settled(void); /* none is being opened or closed */
+
+/*
+ * The steps of an opening, for a store whose state comes from a predecessor. The first gives it
+ * locked, and the second gives it an empty state for its superblock.
+ */
+struct lvstore *store_new_wait(void);
+int store_prepare(struct lvstore *store, struct error *err);
+int store_open_base_wait(struct lvstore *store, struct bdev *base, struct error *err);
+void store_claim_lost(void *store);
+void store_publish(struct lvstore *store);
+
+/* The steps of a closing that write nothing of the maps. The second takes a store in any state. */
+void store_withdraw_volumes_wait(struct lvstore *store);
+void store_dismantle_wait(struct lvstore *store);
+
+/* take_over.c */
+
+void handover_add(struct lvstore *store);
+void handover_bdev_appeared_wait(struct bdev *bdev);
 
 /* repair.c */
 

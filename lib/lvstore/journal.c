@@ -5,7 +5,7 @@
  * larger than the maps call for, since blocks that have been written before are cheaper on a sparse
  * base.
  */
-#include "internal.h"
+#include "feed.h"
 
 /* A checkpoint costs as much as a few blocks of the journal for each of its own, and no more. */
 #define JOURNAL_BLOCKS_PER_CHECKPOINT_BLOCK 4
@@ -45,6 +45,7 @@ void journal_note_commit(struct lvstore *store)
 	store->uncommitted = false;
 	store->undo_count = 0;
 	store_release(store->commit_count, store->commit_count + 1);
+	feed_add(store, (struct feed_entry){.type = FEED_COMMIT});
 }
 
 void journal_note_no_space(struct lvstore *store)
@@ -134,6 +135,7 @@ int journal_write_wait(struct lvstore *store, const struct meta_block *records, 
 	uint32_t losses = store->losses_absorbed;
 	bool had_space = true;
 
+	assert(!records || !store->feed); /* the feed has the store's lock */
 	for (;;) {
 		if (name_new_data(records) && store_cache_losses(store) != losses)
 			return store_report_loss(store, err);

@@ -508,25 +508,78 @@ static void check_maps_wait(struct loader *loader)
 		damage(loader->store, "%s", err.message);
 }
 
+#define LOADER_BYTES ((size_t)WINDOW_BLOCKS * META_BLOCK_SIZE + MAX_VOLUMES * sizeof(uint32_t))
+
+static struct loader open_loader(struct lvstore *store)
+{
+	struct meta_block *window = lazy_map(LOADER_BYTES);
+
+	return (struct loader){.store = store,
+			       .window = window,
+			       .missing_roots =
+				       window ? (uint32_t *)(window + WINDOW_BLOCKS) : NULL,
+			       .out_of_memory = !window};
+}
+
+static int close_loader(struct loader *loader, struct error *err)
+{
+	lazy_unmap(loader->window, LOADER_BYTES);
+	return loader->out_of_memory ? error_set(err, -ENOMEM, "there is no memory for its maps")
+				     : 0;
+}
+
 int store_load_wait(struct lvstore *store, struct error *err)
 {
-	size_t window_size = (size_t)WINDOW_BLOCKS * META_BLOCK_SIZE;
-	size_t size = window_size + MAX_VOLUMES * sizeof(uint32_t);
-	struct loader loader = {.store = store, .window = lazy_map(size)};
+	struct loader loader = open_loader(store);
 
 	store->checkpoint_clusters = calloc(
 		div_round_up(store->super.checkpoint_blocks, store->cluster_size / META_BLOCK_SIZE),
 		sizeof(uint32_t));
-	loader.out_of_memory = !loader.window || !store->checkpoint_clusters;
+	loader.out_of_memory |= !store->checkpoint_clusters;
 	if (!loader.out_of_memory) {
-		loader.missing_roots = (uint32_t *)(loader.window + WINDOW_BLOCKS);
 		load_checkpoint_wait(&loader);
 		count_references_wait(&loader);
 		replay_wait(&loader);
 		check_maps_wait(&loader);
 	}
-	if (loader.window)
-		lazy_unmap(loader.window, size);
-	return loader.out_of_memory ? error_set(err, -ENOMEM, "there is no memory for its maps")
-				    : 0;
+	return close_loader(&loader, err);
+}
+
+/* A predecessor's picture. */
+
+static bool load_blocks(struct loader *loader, const struct meta_block *blocks, size_t count)
+{
+	for (const struct meta_block *block = blocks; block < blocks + count; block++) {
+		if (!block_is_well_formed(block))
+			return false;
+		for (const struct record *record = NULL; (record = block_next(block, record));)
+			if (!load_record(loader, record))
+				return false;
+	}
+	return true;
+}
+
+/* What the predecessor had lost shows as damage again, and has been reported. */
+int store_load_picture_wait(struct lvstore *store, picture_source *fetch_wait, void *arg,
+			    struct error *err)
+{
+	struct loader loader = open_loader(store);
+	unsigned damage_count = store->damage_count;
+	const struct meta_block *blocks;
+	bool fits = !loader.out_of_memory;
+	size_t count;
+	int rc = 0;
+
+	while (fits && (rc = fetch_wait(arg, &blocks, &count, err)) == 0 && count)
+		fits = load_blocks(&loader, blocks, count);
+	if (fits && rc == 0) {
+		store->damage_count = damage_count ? MAX_DAMAGE_LOGGED : 0;
+		count_references_wait(&loader);
+		check_maps_wait(&loader);
+		fits = damage_count || !store->damage_count;
+		store->damage_count = damage_count;
+	}
+	if (!fits)
+		rc = error_set(err, -EUCLEAN, "its maps make no sense");
+	return close_loader(&loader, err) ?: rc;
 }

@@ -5,7 +5,7 @@
  * Reactors read while this writes. So a node is filled and counted before a slot names it, and one
  * that a reactor may still be looking at stays as it is until the next release.
  */
-#include "internal.h"
+#include "feed.h"
 
 #include <string.h>
 
@@ -183,6 +183,8 @@ static void release_later(struct lvstore *store, uint32_t entry)
 	assert(store->pending_count < MAX_PENDING);
 	store->arena->pending[store->pending_count++] = entry;
 	store_once(store->pending_cluster_count, store->pending_cluster_count + is_cluster(entry));
+	if (is_cluster(entry))
+		feed_add(store, (struct feed_entry){.type = FEED_PENDING, .id = entry});
 }
 
 static void release_source(struct lvstore *store, uint32_t source)
@@ -303,20 +305,25 @@ void map_unpin(struct lvstore *store, uint32_t cluster)
 	release_source(store, cluster);
 }
 
-void map_hold_back(struct lvstore *store, uint32_t source)
+void map_add_pending(struct lvstore *store, uint32_t cluster)
 {
-	if (!is_cluster(source) || store->arena->cluster_refs[source])
-		return;
-	refer(store, source);
-	release_later(store, source);
+	refer(store, cluster);
+	release_later(store, cluster);
 }
 
-void map_release_oldest(struct lvstore *store, uint32_t count)
+void map_hold_back(struct lvstore *store, uint32_t source)
 {
-	uint32_t *pending = store->arena->pending;
+	if (is_cluster(source) && !store->arena->cluster_refs[source])
+		map_add_pending(store, source);
+}
+
+/* Returns how many of them were clusters. */
+static uint32_t release_entries(struct lvstore *store, const uint32_t *entries, uint32_t count)
+{
+	uint32_t before = store->pending_cluster_count;
 
 	for (uint32_t i = 0; i < count; i++) {
-		uint32_t entry = pending[i];
+		uint32_t entry = entries[i];
 
 		store_once(store->pending_cluster_count,
 			   store->pending_cluster_count - is_cluster(entry));
@@ -326,8 +333,22 @@ void map_release_oldest(struct lvstore *store, uint32_t count)
 			release_source(store, entry);
 	}
 	store->pending_count -= count;
+	return before - store->pending_cluster_count;
+}
+
+void map_release_oldest(struct lvstore *store, uint32_t count)
+{
+	uint32_t *pending = store->arena->pending;
+	uint32_t cluster_count = release_entries(store, pending, count);
+
 	store->released_count += count;
 	memmove(pending, pending + count, store->pending_count * sizeof(*pending));
+	feed_add(store, (struct feed_entry){.type = FEED_RELEASE, .id = cluster_count});
+}
+
+void map_release_newest(struct lvstore *store, uint32_t count)
+{
+	release_entries(store, store->arena->pending + store->pending_count - count, count);
 }
 
 void map_release_pending(struct lvstore *store)
@@ -468,6 +489,8 @@ void map_set(struct lvol *volume, uint32_t cluster, uint64_t granules, uint32_t 
 		store_once(volume->promised_count, volume->promised_count - filled);
 		store_once(store->promised_count, store->promised_count - filled);
 	}
+	feed_add(store, (struct feed_entry){FEED_MAP, volume->state.head.id,
+					    .map = {cluster, source, granules}});
 }
 
 /* The data is the same for all who share a table, so here that is changed in place. */

@@ -143,6 +143,13 @@ static bool can_begin_change(const struct mapper *mapper)
 		       load_once(store->journal_limit);
 }
 
+bool mapper_is_stalled(const struct mapper *mapper)
+{
+	return mapper->starved.first || mapper->awaiting_room.first ||
+	       (mapper->waiting.first && mapper->change_count < MAX_CHANGES &&
+		!can_begin_change(mapper));
+}
+
 /* Returns false where the request must wait, and with it those that follow. */
 static bool begin_request(struct mapper *mapper, struct bdev_io *request)
 {
@@ -246,6 +253,18 @@ void mapper_release_wait(struct lvstore *store)
 	mutex_unlock(&store->mapper->hold_lock);
 }
 
+static void take_hold_end(struct message *message)
+{
+	end_hold(container_of(message, struct mapper, hold_end));
+}
+
+/* Whatever the next holder of the lock sends to the reactor arrives after this. */
+void mapper_release(struct lvstore *store)
+{
+	reactor_post(store->mapper->reactor, &store->mapper->hold_end);
+	mutex_unlock(&store->mapper->hold_lock);
+}
+
 struct call {
 	struct mapper *mapper;
 	void (*run)(void *arg);
@@ -260,13 +279,22 @@ static void run_call(void *arg)
 	mapper_requeue(call->mapper, &call->mapper->starved);
 }
 
-void mapper_call_wait(struct lvstore *store, void (*run)(void *arg), void *arg)
+int mapper_call_within_wait(struct lvstore *store, void (*run)(void *arg), void *arg,
+			    uint64_t timeout_us)
 {
 	struct mapper *mapper = store->mapper;
+	int rc = mutex_lock_within_wait(&mapper->hold_lock, timeout_us);
 
-	mutex_lock_wait(&mapper->hold_lock);
+	if (rc < 0)
+		return rc;
 	reactor_call_wait(mapper->reactor, run_call, &(struct call){mapper, run, arg});
 	mutex_unlock(&mapper->hold_lock);
+	return 0;
+}
+
+void mapper_call_wait(struct lvstore *store, void (*run)(void *arg), void *arg)
+{
+	mapper_call_within_wait(store, run, arg, WAIT_FOREVER);
 }
 
 uint32_t mapper_blocks_applied(const struct lvstore *store)
@@ -339,6 +367,7 @@ int mapper_start(struct lvstore *store)
 	mapper->reactor = reactor_at(started++ % reactor_count());
 	mapper->mapped_size = size;
 	mapper->hold_request.deliver = want_hold;
+	mapper->hold_end.deliver = take_hold_end;
 	mapper->hold_patience.expired = lose_patience;
 	mapper->image_patience.expired = abandon_image_reads;
 	mapper->wake_up.deliver = take_wake_up;
@@ -357,6 +386,7 @@ static void leave_reactor(void *arg)
 
 	timer_stop(&mapper->settle_timer);
 	timer_stop(&mapper->clearing_rest);
+	timer_stop(&mapper->chores_deferral);
 	timer_stop(&mapper->fullness.timer);
 	defer_cancel(&mapper->turn);
 }

@@ -104,7 +104,7 @@ struct mapper {
 
 	/* The reactor's. */
 	_Alignas(CACHE_LINE) enum hold hold;
-	struct message hold_request;
+	struct message hold_request, hold_end;
 	uint64_t hold_number;
 	struct timer hold_patience, image_patience;
 	unsigned slow_change_count; /* that the wanted hold has lost its patience with */
@@ -117,7 +117,7 @@ struct mapper {
 	struct fullness fullness;
 
 	struct chore chores[CHORE_COUNT];
-	struct timer settle_timer, clearing_rest;
+	struct timer settle_timer, clearing_rest, chores_deferral;
 	bool settle_timer_expired, reserve_is_short, chores_stopped;
 
 	/* For the next batch: changes whose data is written, flushes, and a fiber. */
@@ -140,6 +140,9 @@ struct mapper {
 
 /* Moves requests to the front of those that wait. */
 void mapper_requeue(struct mapper *mapper, struct bdev_io_list *requests);
+
+/* Whether a request waits for something that only a chore can bring. */
+bool mapper_is_stalled(const struct mapper *mapper);
 
 void mapper_note_change_begun(struct mapper *mapper, struct lvol *volume);
 void mapper_note_change_ended(struct mapper *mapper, struct lvol *volume, bool was_abandoned);

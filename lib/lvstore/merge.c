@@ -11,6 +11,7 @@
 #include "operations.h"
 
 #include <penstock/copier.h>
+#include <string.h>
 
 #define SLICE_BYTES (4 * MiB)
 #define SLICE_RECORDS 64
@@ -285,36 +286,143 @@ static int merge_slice_wait(struct slice *slice, struct error *err)
 	return rc;
 }
 
-static struct job *begin_job(const struct lvol *volume)
-{
-	AUTO_FREE char *name =
-		string_printf("%s/%s", volume->store->super.name, volume->state.name);
-	struct job *job = job_begin(&(struct job_options){.kind = "merge", .dst_name = name});
+/* The jobs, one for each volume in turn. */
 
-	job_set_total(job, volume_size(volume));
-	return job;
+struct merger {
+	struct lvstore *store; /* held */
+	struct job *job;
+	const uint32_t *ids; /* of the job's volume, and of those that follow */
+	size_t count;
+	uint32_t cluster; /* that the job has come to */
+};
+
+/* NULL once it has gone. */
+static struct lvol *current_volume(const struct merger *merger)
+{
+	return merger->store->ref.going ? NULL : volume_by_id(merger->store, merger->ids[0]);
 }
 
-/* It is a job unless one search shows that there is nothing to do. Its rate applies between slices.
- */
-int merge_wait(struct lvol *volume, struct error *err)
+static bool is_at_end(const struct merger *merger)
 {
-	struct slice slice = {.volume = volume};
-	uint32_t start = 0, end = search_wait(&slice, 0);
+	const struct lvol *volume = current_volume(merger);
 
-	if (end == volume->state.cluster_count && !slice.cluster_count)
-		return 0;
+	return !volume || merger->cluster >= volume->state.cluster_count;
+}
 
-	struct job *job = begin_job(volume);
+/* Its rate applies between slices, where it also rests for a take-over. */
+static int pace_unlocked_wait(struct merger *merger, uint64_t bytes, struct error *err)
+{
+	lvstore_unlock(merger->store);
+
+	int rc = job_pace_wait(merger->job, bytes, err);
+
+	ref_lock_wait(&merger->store->ref);
+	return rc;
+}
+
+static int run_job_wait(struct merger *merger, struct error *err)
+{
 	int rc = 0;
 
-	for (; start < volume->state.cluster_count; start = end, end = search_wait(&slice, start)) {
-		rc = job_pace_wait(job, bytes_to_move(&slice), err);
-		if (rc == 0 && slice.cluster_count)
-			rc = merge_slice_wait(&slice, err);
-		if (rc < 0)
+	while (rc == 0 && !is_at_end(merger)) {
+		struct slice slice = {.volume = current_volume(merger)};
+		uint32_t end = search_wait(&slice, merger->cluster);
+
+		if (slice.cluster_count && (rc = merge_slice_wait(&slice, err)) < 0)
 			break;
-		job_advance(job, (uint64_t)(end - start) << volume->store->cluster_shift);
+		job_advance(merger->job, (uint64_t)(end - merger->cluster)
+						 << merger->store->cluster_shift);
+		merger->cluster = end;
+		if (!is_at_end(merger))
+			rc = pace_unlocked_wait(merger, bytes_to_move(&slice), err);
 	}
-	return job_end(job, rc, err);
+	return job_end(merger->job, rc, err);
 }
+
+/* There is no job where one search shows that there is nothing to do. */
+static void begin_job_wait(struct merger *merger)
+{
+	struct slice slice = {.volume = current_volume(merger)};
+	const struct lvol *volume = slice.volume;
+
+	if (!volume ||
+	    (search_wait(&slice, 0) == volume->state.cluster_count && !slice.cluster_count))
+		return;
+
+	AUTO_FREE char *name =
+		string_printf("%s/%s", volume->store->super.name, volume->state.name);
+
+	merger->cluster = 0;
+	merger->job =
+		job_begin(&(struct job_options){.kind = "merge", .dst_name = name, .arg = merger});
+	job_set_total(merger->job, volume_size(volume));
+}
+
+static void merge_all_wait(struct merger *merger)
+{
+	struct lvstore *store = merger->store;
+	struct error err;
+
+	for (; merger->count; merger->ids++, merger->count--, merger->job = NULL) {
+		if (!merger->job)
+			begin_job_wait(merger);
+		if (merger->job && run_job_wait(merger, &err) < 0) {
+			log_warning("volume store %s could not free all of a snapshot's space: %s",
+				    store->super.name, err.message);
+			break;
+		}
+	}
+	if (!store->ref.going)
+		store_release_pending_wait(store);
+	ref_release(&store->ref);
+}
+
+void merge_wait(struct lvstore *store, const uint32_t *ids, size_t count)
+{
+	ref_hold(&store->ref);
+	merge_all_wait(&(struct merger){store, .ids = ids, .count = count});
+}
+
+/* A take-over. */
+
+static void save(void *arg, json_t *state)
+{
+	const struct merger *merger = arg;
+
+	store_save_name(merger->store, state);
+	json_object_set_new(state, "cluster", json_integer(merger->cluster));
+	json_object_set_new(state, "volumes",
+			    take_over_give_bytes(merger->ids, merger->count * sizeof(uint32_t)));
+}
+
+static int adopt(struct job *job, json_t *state, struct error *err)
+{
+	struct lvstore *store = store_named_in(state, err);
+	size_t size;
+	const uint32_t *ids = take_over_bytes(json_object_get(state, "volumes"), &size);
+
+	if (!store)
+		return err->code;
+	if (size < sizeof(*ids))
+		return error_set(err, -EPROTO, "it has no volume");
+
+	struct merger *merger = zalloc(sizeof(*merger) + size);
+
+	ref_hold(&store->ref);
+	*merger = (struct merger){store, job, memcpy(merger + 1, ids, size), size / sizeof(*ids),
+				  json_integer_value(json_object_get(state, "cluster"))};
+	job_attach(job, &(struct job_options){.arg = merger});
+	return 0;
+}
+
+static void go_on_wait(void *arg)
+{
+	struct merger *merger = arg;
+
+	ref_lock_wait(&merger->store->ref);
+	merge_all_wait(merger);
+	lvstore_unlock(merger->store);
+	free(merger);
+}
+
+JOB_KIND(merge, .answers_call = true, .save = save, .adopt_wait = adopt, .go_on_wait = go_on_wait)

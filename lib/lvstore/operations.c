@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <penstock/bdev_guard.h>
+#include <penstock/bdev_identity.h>
 #include <penstock/job.h>
 #include <stdio.h>
 #include <string.h>
@@ -210,10 +211,12 @@ int lvol_delete_wait(struct lvol *volume, struct error *err)
 	if (rc < 0)
 		return rc;
 
-	AUTO_FREE struct lvol **children = zalloc(store->volume_count * sizeof(struct lvol *));
+	AUTO_FREE uint32_t *children = zalloc(store->volume_count * sizeof(uint32_t));
+	char uuid[UUID_STR_LEN];
 
+	uuid_unparse_lower(volume->state.uuid, uuid);
 	for (struct lvol *child; (child = lvol_next_child(volume, &cursor));)
-		children[child_count++] = child;
+		children[child_count++] = child->state.head.id;
 	block_begin(&block);
 	block_add(&block, &record);
 	disk_withdraw_wait(volume);
@@ -227,16 +230,10 @@ int lvol_delete_wait(struct lvol *volume, struct error *err)
 		stream_resume(volume);
 		return rc;
 	}
-
-	struct error trouble;
-
+	bdev_settings_forget(uuid, 0);
 	streams_wake();
 	map_reap_wait(store);
-	for (size_t i = 0; i < child_count && rc == 0; i++)
-		if ((rc = merge_wait(children[i], &trouble)) < 0)
-			log_warning("volume store %s could not free all of a snapshot's space: %s",
-				    store->super.name, trouble.message);
-	store_release_pending_wait(store);
+	merge_wait(store, children, child_count);
 	return 0;
 }
 
@@ -397,6 +394,23 @@ int volume_drop_image_wait(struct lvol *volume, struct error *err)
 }
 
 /* Jobs. */
+
+void store_save_name(const struct lvstore *store, json_t *state)
+{
+	json_object_set_new(state, "store", rpc_json_uuid(store->super.uuid));
+}
+
+struct lvstore *store_named_in(const json_t *state, struct error *err)
+{
+	const char *name = json_string_value(json_object_get(state, "store")) ?: "";
+	uuid_t uuid;
+
+	for (struct lvstore *store = NULL; (store = lvstore_next(store));)
+		if (uuid_parse(name, uuid) == 0 && uuid_compare(uuid, store->super.uuid) == 0)
+			return store;
+	error_set(err, -ENODEV, "there is no volume store '%s'", name);
+	return NULL;
+}
 
 bool lvol_is_busy(const struct lvol *volume)
 {

@@ -28,6 +28,10 @@ int operation_commit_wait(struct lvstore *store, const struct meta_block *record
 int operation_commit_one_wait(struct lvstore *store, const struct record *record, struct cost cost,
 			      struct error *err);
 
+/* For a job's state in a take-over. These need no lock. */
+void store_save_name(const struct lvstore *store, json_t *state);
+struct lvstore *store_named_in(const json_t *state, struct error *err);
+
 /* Of a volume that has its own copy of all but the image's holes. */
 int volume_drop_image_wait(struct lvol *volume, struct error *err);
 
@@ -63,8 +67,13 @@ void image_moved_wait(struct lvstore *store);
 int copy_in_wait(struct lvol *volume, bool shared_too, struct job *job, const bool *gives_way,
 		 struct error *err);
 
-/* merge.c: joins those of a volume's clusters whose granules in use would fit in one. */
-int merge_wait(struct lvol *volume, struct error *err);
+/* merge.c */
+
+/*
+ * In each volume with one of those ids, joins the clusters whose granules in use would fit in one;
+ * and settles the store. That is unlocked now and then, and may have been closed afterwards.
+ */
+void merge_wait(struct lvstore *store, const uint32_t *ids, size_t count);
 
 /* inherit.c */
 

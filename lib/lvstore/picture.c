@@ -23,15 +23,34 @@ struct pictured_volume {
 /* One lazy mapping. The items are the nodes, by their numbers, and then the roots' records. */
 struct picture {
 	struct lvstore *store;
+	enum picture_use use;
 	size_t mapped_size, item_room;
 	uint32_t node_end, item_count;
 	size_t volume_count;
 	struct kept **kept; /* by item */
 	struct kept *unused;
+
+	/* The reader's. */
+	_Alignas(CACHE_LINE) size_t volumes_read;
+	uint32_t roots_left, next_root; /* of the last of those */
+	uint32_t next_node, items_read;
+	union {
+		struct volume_record volume;
+		struct root_record root;
+		struct node_record node;
+	} record;
+
 	struct pictured_volume volumes[];
 };
 
-struct picture *picture_new(struct lvstore *store, size_t item_room)
+size_t picture_items_expected(const struct lvstore *store)
+{
+	size_t items = load_once(store->node_end) + store->volume_records;
+
+	return items + items / 8 + 4096;
+}
+
+struct picture *picture_new(struct lvstore *store, enum picture_use use, size_t item_room)
 {
 	size_t volume_room = MIN(item_room, MAX_VOLUMES);
 	size_t size =
@@ -45,6 +64,8 @@ struct picture *picture_new(struct lvstore *store, size_t item_room)
 	/* Spares the reactor that takes the picture the page faults. */
 	memset(picture->volumes, 0, store->volume_count * sizeof(struct pictured_volume));
 	picture->store = store;
+	picture->use = use;
+	picture->next_node = FIRST_NODE;
 	picture->mapped_size = size;
 	picture->item_room = item_room;
 	picture->kept = (struct kept **)((char *)picture + size) - item_room;
@@ -61,7 +82,7 @@ void picture_free(struct picture *picture)
 
 bool picture_take(struct picture *picture)
 {
-	const struct lvstore *store = picture->store;
+	struct lvstore *store = picture->store;
 
 	if (store->node_end + store->volume_records > picture->item_room)
 		return false;
@@ -71,11 +92,17 @@ bool picture_take(struct picture *picture)
 		struct lvol *volume = store->volumes[i];
 
 		picture->volumes[i] = (struct pictured_volume){volume->state, picture->item_count};
-		volume->pictured_first = picture->item_count;
+		volume->pictured[picture->use].first = picture->item_count;
 		picture->item_count += root_records_for(volume->state.cluster_count);
-		volume->pictured_end = picture->item_count;
+		volume->pictured[picture->use].end = picture->item_count;
 	}
+	store->pictures[picture->use] = picture;
 	return true;
+}
+
+void picture_leave(struct picture *picture)
+{
+	picture->store->pictures[picture->use] = NULL;
 }
 
 static void keep(struct picture *picture, uint32_t item, const struct node *node,
@@ -89,8 +116,12 @@ static void keep(struct picture *picture, uint32_t item, const struct node *node
 
 void picture_keep_node(const struct lvstore *store, uint32_t id)
 {
-	if (store->picture && id < store->picture->node_end)
-		keep(store->picture, id, &store->arena->nodes[id], store->arena->node_kinds[id]);
+	for (unsigned use = 0; use < PICTURE_USE_COUNT; use++) {
+		struct picture *picture = store->pictures[use];
+
+		if (picture && id < picture->node_end)
+			keep(picture, id, &store->arena->nodes[id], store->arena->node_kinds[id]);
+	}
 }
 
 static const struct node *root_record_of(const struct lvol *volume, uint32_t record)
@@ -100,10 +131,15 @@ static const struct node *root_record_of(const struct lvol *volume, uint32_t rec
 
 void picture_keep_root(const struct lvol *volume, uint32_t leaf_index)
 {
-	uint32_t record = leaf_index / NODE_SLOTS, item = volume->pictured_first + record;
+	uint32_t record = leaf_index / NODE_SLOTS;
 
-	if (volume->store->picture && item < volume->pictured_end)
-		keep(volume->store->picture, item, root_record_of(volume, record), NODE_UNUSED);
+	for (unsigned use = 0; use < PICTURE_USE_COUNT; use++) {
+		struct picture *picture = volume->store->pictures[use];
+		uint32_t item = volume->pictured[use].first + record;
+
+		if (picture && item < volume->pictured[use].end)
+			keep(picture, item, root_record_of(volume, record), NODE_UNUSED);
+	}
 }
 
 /* The reader's side. */
@@ -119,12 +155,12 @@ uint32_t picture_item_count(const struct picture *picture)
 	return picture->item_count;
 }
 
-uint32_t picture_node_end(const struct picture *picture)
+uint32_t picture_items_read(const struct picture *picture)
 {
-	return picture->node_end;
+	return picture->items_read;
 }
 
-enum node_kind picture_node(const struct picture *picture, uint32_t id, struct node *node)
+static enum node_kind read_node(const struct picture *picture, uint32_t id, struct node *node)
 {
 	const struct arena *arena = picture->store->arena;
 	enum node_kind kind = load_acquire(arena->node_kinds[id]);
@@ -141,15 +177,13 @@ enum node_kind picture_node(const struct picture *picture, uint32_t id, struct n
 	return kept->kind;
 }
 
-const struct volume_record *picture_volume(const struct picture *picture, size_t index)
+/*
+ * False where it is empty. What a volume has lost by shrinking or by its deletion has been kept,
+ * unless it was empty.
+ */
+static bool read_root(const struct picture *picture, const struct pictured_volume *pictured,
+		      uint32_t record, struct node *leaves)
 {
-	return index < picture->volume_count ? &picture->volumes[index].state : NULL;
-}
-
-/* What a volume has lost by shrinking or by its deletion has been kept, unless it was empty. */
-bool picture_root(const struct picture *picture, size_t index, uint32_t record, struct node *leaves)
-{
-	const struct pictured_volume *pictured = &picture->volumes[index];
 	const struct lvol *volume = volume_by_id(picture->store, pictured->state.head.id);
 
 	if (volume && record < root_records_for(volume->state.cluster_count))
@@ -162,4 +196,69 @@ bool picture_root(const struct picture *picture, size_t index, uint32_t record, 
 	if (kept)
 		*leaves = kept->node;
 	return node_slots_with(leaves, LEAF_EMPTY) != UINT64_MAX;
+}
+
+static void share_thread_wait(uint32_t step)
+{
+	if (step % 256 == 0)
+		fiber_share_wait();
+}
+
+static const struct record *next_volume_wait(struct picture *picture)
+{
+	const struct pictured_volume *pictured = &picture->volumes[picture->volumes_read++];
+	uint32_t count = root_records_for(pictured->state.cluster_count);
+	struct node leaves;
+
+	for (uint32_t i = 0; i < count; i++) {
+		picture->roots_left += read_root(picture, pictured, i, &leaves);
+		share_thread_wait(i);
+	}
+	picture->next_root = 0;
+	picture->items_read += count;
+	picture->record.volume = pictured->state;
+	picture->record.volume.root_records = picture->roots_left;
+	return &picture->record.volume.head;
+}
+
+static const struct record *next_root_wait(struct picture *picture)
+{
+	const struct pictured_volume *pictured = &picture->volumes[picture->volumes_read - 1];
+	struct root_record *root = &picture->record.root;
+
+	*root = (struct root_record){.head = {.type = RECORD_ROOT, .id = pictured->state.head.id}};
+	do {
+		assert(picture->next_root < root_records_for(pictured->state.cluster_count));
+		share_thread_wait(picture->next_root);
+		root->first_leaf = picture->next_root * NODE_SLOTS;
+	} while (!read_root(picture, pictured, picture->next_root++, &root->leaves));
+	picture->roots_left--;
+	return &root->head;
+}
+
+static const struct record *next_node_wait(struct picture *picture)
+{
+	struct node_record *record = &picture->record.node;
+
+	while (picture->next_node < picture->node_end) {
+		uint32_t id = picture->next_node++;
+		enum node_kind kind = read_node(picture, id, &record->node);
+
+		picture->items_read++;
+		share_thread_wait(id);
+		record->head = (struct record){
+			.type = kind == NODE_LEAF ? RECORD_LEAF : RECORD_TABLE, .id = id};
+		if (kind != NODE_UNUSED)
+			return &record->head;
+	}
+	return NULL;
+}
+
+const struct record *picture_next_wait(struct picture *picture)
+{
+	if (picture->roots_left)
+		return next_root_wait(picture);
+	if (picture->volumes_read < picture->volume_count)
+		return next_volume_wait(picture);
+	return next_node_wait(picture);
 }

@@ -8,7 +8,7 @@
  * A lost cache is a power cut that the daemon outlives, so it also takes back the records that a
  * power cut would have dropped.
  */
-#include "internal.h"
+#include "feed.h"
 
 #include <string.h>
 
@@ -107,6 +107,7 @@ void store_base_lost_cache(struct bdev_desc *base, void *arg)
 
 	(void)base;
 	store_note_loss(store);
+	take_over_changed(TAKE_OVER_REQUESTS, "the base of a volume store has lost its cache");
 	if (store->is_loaded && !store->ref.going)
 		mapper_wake(store);
 }
@@ -121,8 +122,11 @@ void store_remember_undo(struct lvol *volume, uint32_t cluster, uint64_t granule
 		if (!(part->granules & granules))
 			continue;
 		assert(store->undo_count < MAX_UNDO);
-		store->arena->undo[store->undo_count++] =
-			(struct undo){volume, cluster, part->source, part->granules & granules};
+
+		struct undo *undo = &store->arena->undo[store->undo_count++];
+
+		*undo = (struct undo){volume, cluster, part->source, part->granules & granules};
+		feed_add(store, feed_entry_for_undo(undo));
 	}
 }
 
@@ -134,6 +138,7 @@ static void take_back_uncommitted(struct lvstore *store)
 
 		map_set(undo->volume, undo->cluster, undo->granules, undo->source);
 	}
+	feed_add(store, (struct feed_entry){.type = FEED_UNDONE});
 }
 
 /* Every flush waits for the repair, so none completes before its guest has been told. */

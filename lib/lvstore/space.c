@@ -7,7 +7,7 @@
  * back, so a full store can still record a deletion. That room has a floor which covers a table for
  * every cluster, so in all but odd stores it never changes.
  */
-#include "internal.h"
+#include "feed.h"
 
 #define RECORDS_PER_BLOCK (sizeof(((struct meta_block *)0)->records) / sizeof(struct root_record))
 #define SMALL_STORE_RECORDS 256
@@ -15,12 +15,20 @@
 void space_soil(struct lvstore *store, uint32_t cluster)
 {
 	store->arena->soiled_in_round[cluster] = store->last_soiled_round = store->round + 1;
+	feed_note_space(store, cluster);
+}
+
+void space_note_clean(struct lvstore *store, uint32_t cluster)
+{
+	store->arena->soiled_in_round[cluster] = NEVER_SOILED;
+	feed_note_space(store, cluster);
 }
 
 void space_take_this(struct lvstore *store, uint32_t cluster)
 {
 	struct arena *arena = store->arena;
 
+	feed_note_space(store, cluster);
 	bit_set(arena->clusters_taken, cluster);
 	store_once(store->free_count, store->free_count - 1);
 	if (store->to_clear_count && bit_is_set(arena->clusters_to_clear, cluster)) {
@@ -71,6 +79,7 @@ uint32_t space_next_for_checkpoint(const struct lvstore *store, uint32_t previou
 
 void space_give_back(struct lvstore *store, uint32_t cluster, bool holds_data)
 {
+	feed_note_space(store, cluster);
 	bit_clear(store->arena->clusters_taken, cluster);
 	store->arena->soiled_in_round[cluster] = 0;
 	store->lowest_free_cluster = MIN(store->lowest_free_cluster, cluster);

@@ -28,6 +28,16 @@ struct lvstore *lvstore_next(const struct lvstore *previous)
 	return NULL;
 }
 
+bool stores_are_settled(void)
+{
+	const struct lvstore *store;
+
+	list_for_each(store, &stores, link)
+		if (!store->is_loaded || store->ref.going)
+			return false;
+	return true;
+}
+
 int lvstore_lock_wait(struct lvstore *store, struct error *err)
 {
 	ref_lock_wait(&store->ref);
@@ -54,7 +64,7 @@ static int erase_superblocks_wait(struct lvstore *store, struct error *err)
 
 /* Closing. */
 
-static void withdraw_volumes_wait(struct lvstore *store)
+void store_withdraw_volumes_wait(struct lvstore *store)
 {
 	for (size_t i = store->volume_count; i--;) {
 		disk_withdraw_wait(store->volumes[i]);
@@ -69,10 +79,10 @@ static int unmap_arena(void *arena)
 	return 0;
 }
 
-/* Of a store in any state. */
-static void dismantle_wait(struct lvstore *store)
+void store_dismantle_wait(struct lvstore *store)
 {
 	ref_retire(&store->ref);
+	take_over_remove(&store->handover.part);
 	if (store->mapper)
 		mapper_stop_wait(store);
 	if (store->claim)
@@ -100,7 +110,7 @@ static void finish_clearing_wait(struct lvstore *store)
 
 void lvstore_close_wait(struct lvstore *store)
 {
-	withdraw_volumes_wait(store);
+	store_withdraw_volumes_wait(store);
 	lvstore_settle_wait(store, NULL);
 	finish_clearing_wait(store);
 	chores_stop_wait(store);
@@ -110,7 +120,7 @@ void lvstore_close_wait(struct lvstore *store)
 	if (store_cache_losses(store) != store->losses_absorbed)
 		bdev_tell_parted_guests(bdev_of(store->base));
 	mapper_release_wait(store);
-	dismantle_wait(store);
+	store_dismantle_wait(store);
 }
 
 static void base_event_wait(struct bdev_desc *desc, enum bdev_event event, void *store)
@@ -138,13 +148,14 @@ static void close_lost_wait(void *arg)
 		free(store);
 }
 
-static void claim_lost(void *arg)
+void store_claim_lost(void *arg)
 {
 	struct lvstore *store = arg;
 
 	log_error("volume store %s has been taken by another daemon, and is closed here",
 		  store->super.name);
 	store_once(store->read_only, true);
+	take_over_changed(TAKE_OVER_OBJECTS, "a volume store has been lost");
 	if (fiber_spawn(close_lost_wait, store) == 0)
 		ref_hold(&store->ref);
 }
@@ -169,7 +180,7 @@ int lvstore_destroy_wait(struct lvstore *store, struct error *err)
 			return -EBUSY;
 	if (bdev_guard_users(bdev_of(store->base), "lose that disk and its data", err))
 		return -EACCES;
-	withdraw_volumes_wait(store);
+	store_withdraw_volumes_wait(store);
 	chores_stop_wait(store);
 	mapper_hold_wait(store);
 
@@ -193,22 +204,23 @@ int lvstore_destroy_wait(struct lvstore *store, struct error *err)
 	     store->super.clear != LVSTORE_CLEAR_NONE && store->to_clear_count < left;
 	     clear_round_wait(store))
 		left = store->to_clear_count;
-	dismantle_wait(store);
+	store_dismantle_wait(store);
 	return rc;
 }
 
 /* What making and opening have in common. */
 
-static struct lvstore *new_store_wait(void)
+struct lvstore *store_new_wait(void)
 {
 	struct lvstore *store = zalloc_aligned(sizeof(*store));
 
 	ref_lock_wait(&store->ref);
 	list_append(&stores, &store->link);
+	take_over_changed(TAKE_OVER_OBJECTS, "a volume store is being opened");
 	return store;
 }
 
-static int open_base_wait(struct lvstore *store, struct bdev *base, struct error *err)
+int store_open_base_wait(struct lvstore *store, struct bdev *base, struct error *err)
 {
 	struct bdev_open_options options = {
 		.access = store->read_only ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_CLAIM,
@@ -226,7 +238,7 @@ static int open_base_wait(struct lvstore *store, struct bdev *base, struct error
 /* Nothing is written before this, and nothing that was read before it counts. */
 static int claim_wait(struct lvstore *store, bool take, struct error *err)
 {
-	struct claim_options options = {.take = take, .lost = claim_lost, .arg = store};
+	struct claim_options options = {.take = take, .lost = store_claim_lost, .arg = store};
 	struct error holder;
 
 	if (!store->read_only)
@@ -270,8 +282,7 @@ static void set_name(struct lvstore *store, const char *name)
 	snprintf(store->super.name, sizeof(store->super.name), "%s", name);
 }
 
-/* Gives a store that has its superblock an empty state. */
-static int prepare(struct lvstore *store, struct error *err)
+int store_prepare(struct lvstore *store, struct error *err)
 {
 	const struct superblock *super = &store->super;
 
@@ -293,14 +304,20 @@ static int prepare(struct lvstore *store, struct error *err)
 	return 0;
 }
 
+void store_publish(struct lvstore *store)
+{
+	store->is_loaded = true;
+	handover_add(store);
+}
+
 static int conclude_wait(struct lvstore *store, int rc, struct lvstore **result)
 {
 	if (rc < 0) {
-		dismantle_wait(store);
+		store_dismantle_wait(store);
 		lvstore_unlock(store);
 		return rc;
 	}
-	store->is_loaded = true;
+	store_publish(store);
 	*result = store;
 	return 0;
 }
@@ -348,7 +365,7 @@ static int lay_out(struct lvstore *store, const struct lvstore_options *options,
 	super->journal.ring = super->journal_blocks;
 	super->cluster_count = clusters_on_base(store);
 
-	int rc = prepare(store, err);
+	int rc = store_prepare(store, err);
 
 	if (rc == 0 && space_total(store) < 1)
 		return error_set(
@@ -383,14 +400,14 @@ int lvstore_create_wait(struct bdev *base, const struct lvstore_options *options
 			struct lvstore **result, struct error *err)
 {
 	AUTO_FREE char *base_name = string_copy(base->name);
-	struct lvstore *store = new_store_wait();
+	struct lvstore *store = store_new_wait();
 	int rc;
 
 	uuid_generate_random(store->super.uuid);
 	if ((rc = check_options(base, options, err)) == 0 &&
 	    (rc = check_unique(store, options->name, store->super.uuid, err)) == 0) {
 		set_name(store, options->name);
-		rc = open_base_wait(store, base, err);
+		rc = store_open_base_wait(store, base, err);
 	}
 	if (rc == 0)
 		rc = lay_out(store, options, err);
@@ -498,7 +515,8 @@ static int load_wait(struct lvstore *store, struct bdev *base, enum lvstore_use 
 		     struct error *err)
 {
 	struct superblock super;
-	int rc = open_base_wait(store, base, err) ?: claim_wait(store, use == LVSTORE_TAKE, err);
+	int rc = store_open_base_wait(store, base, err)
+			 ?: claim_wait(store, use == LVSTORE_TAKE, err);
 
 	if (rc < 0 || (rc = identify_wait(store->base, use, &super, err)) < 0)
 		return rc;
@@ -506,10 +524,19 @@ static int load_wait(struct lvstore *store, struct bdev *base, enum lvstore_use 
 	if ((rc = check_unique(store, super.name, super.uuid, err)) < 0)
 		return rc;
 	store->super = super;
-	if ((rc = prepare(store, err)) < 0 || (rc = store_load_wait(store, err)) < 0)
+	if ((rc = store_prepare(store, err)) < 0 || (rc = store_load_wait(store, err)) < 0)
 		return rc;
 	store_recover_wait(store);
 	return 0;
+}
+
+static void offer_volumes_wait(struct lvstore *store)
+{
+	for (size_t i = 0; i < store->volume_count; i++) {
+		disk_offer_wait(store->volumes[i]);
+		stream_resume(store->volumes[i]);
+		fiber_share_wait();
+	}
 }
 
 int lvstore_open_wait(struct bdev *base, enum lvstore_use use, struct lvstore **result,
@@ -520,17 +547,14 @@ int lvstore_open_wait(struct bdev *base, enum lvstore_use use, struct lvstore **
 	int rc = probe_wait(base, use, err);
 
 	if (rc == 0) {
-		struct lvstore *store = new_store_wait();
+		struct lvstore *store = store_new_wait();
 
 		store->read_only = use == LVSTORE_INSPECT || base->read_only;
 		rc = conclude_wait(store, load_wait(store, base, use, err), result);
 	}
 	bdev_release(base);
-	for (size_t i = 0; rc == 0 && use != LVSTORE_INSPECT && i < (*result)->volume_count; i++) {
-		disk_offer_wait((*result)->volumes[i]);
-		stream_resume((*result)->volumes[i]);
-		fiber_share_wait();
-	}
+	if (rc == 0 && use != LVSTORE_INSPECT)
+		offer_volumes_wait(*result);
 	return rc;
 }
 

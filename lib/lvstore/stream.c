@@ -300,6 +300,17 @@ static int keep_rate_wait(void *arg, uint64_t mbytes_per_sec, struct error *err)
 	return rc;
 }
 
+static void begin(struct stream *stream, struct lvol *volume, struct job *job)
+{
+	ref_hold(&volume->store->ref);
+	stream->store = volume->store;
+	stream->volume_id = volume->state.head.id;
+	stream->job = job;
+	job_attach(job, &(struct job_options){.keep_rate_wait = keep_rate_wait, .arg = stream});
+	list_append(&streams, &stream->link);
+	volume->stream = stream;
+}
+
 void stream_resume(struct lvol *volume)
 {
 	struct lvstore *store = volume->store;
@@ -316,19 +327,12 @@ void stream_resume(struct lvol *volume)
 		free(stream);
 		return;
 	}
-	ref_hold(&store->ref);
-	stream->store = store;
-	stream->volume_id = volume->state.head.id;
-	stream->job = job_begin(&(struct job_options){
-		.kind = "stream",
-		.dst_name = name,
-		.mbytes_per_sec = rate == STREAM_NO_LIMIT ? 0 : rate,
-		.keep_rate_wait = keep_rate_wait,
-		.arg = stream,
-	});
+	begin(stream, volume,
+	      job_begin(
+		      &(struct job_options){.kind = "stream",
+					    .dst_name = name,
+					    .mbytes_per_sec = rate == STREAM_NO_LIMIT ? 0 : rate}));
 	job_set_total(stream->job, volume_size(volume));
-	list_append(&streams, &stream->link);
-	volume->stream = stream;
 }
 
 int lvol_start_stream_wait(struct lvol *volume, uint64_t mbytes_per_sec, struct error *err)
@@ -354,3 +358,31 @@ uint64_t lvol_stream_job(const struct lvol *volume)
 {
 	return volume->stream ? job_id(volume->stream->job) : 0;
 }
+
+/* In a take-over only the job passes, since the maps say how far it has come. */
+
+static void save(void *arg, json_t *state)
+{
+	const struct stream *stream = arg;
+
+	store_save_name(stream->store, state);
+	json_object_set_new(state, "volume", json_integer(stream->volume_id));
+}
+
+static int adopt(struct job *job, json_t *state, struct error *err)
+{
+	const struct lvstore *store = store_named_in(state, err);
+
+	if (!store)
+		return err->code;
+
+	struct lvol *volume =
+		volume_by_id(store, json_integer_value(json_object_get(state, "volume")));
+
+	if (!volume || volume->stream)
+		return error_set(err, -ENODEV, "its volume is not there to be streamed");
+	begin(zalloc(sizeof(struct stream)), volume, job);
+	return 0;
+}
+
+JOB_KIND(stream, .save = save, .adopt_wait = adopt, .go_on_wait = run_wait)

@@ -74,9 +74,11 @@ def test_simulated_power_cuts(power_cuts):
         "failed_flushes",
     )
     assert min(tally[what] for what in often) > power_cuts / 10
-    assert min(tally["failed_writes"], tally["revivals"]) > power_cuts / 50
+    assert min(tally["failed_writes"], tally["revivals"], tally["take_overs"]) > power_cuts / 50
     seldom = ("groups_cut", "grafts", "grafts_cut", "streams_resumed", "streams_done")
+    seldom += ("failed_take_overs", "taken_pending", "taken_failed")
     assert min(tally[what] for what in seldom) >= power_cuts // 500
+    assert tally["taken_uncommitted"] >= power_cuts // 2000
 
 
 @pytest.mark.slow

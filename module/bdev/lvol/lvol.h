@@ -25,7 +25,7 @@ struct lvol *volume_get(const char *name, struct error *err);
 struct lvol *volume_get_locked_wait(const char *name, struct lvstore **store, struct error *err);
 
 /* The same, once no job is using the volume. `job` is the caller's own, or NULL. */
-struct lvol *volume_get_idle_wait(const char *name, const struct job *job, struct lvstore **store,
+struct lvol *volume_get_idle_wait(const char *name, struct job *job, struct lvstore **store,
 				  struct error *err);
 
 /* Unlocks, and makes the reply to an operation. `created` may be NULL. */

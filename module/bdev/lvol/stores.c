@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <penstock/bdev_module.h>
 #include <penstock/log.h>
+#include <penstock/take_over.h>
 #include <string.h>
 
 #define MAX_SPACE_TIMEOUT_S 86400
@@ -20,8 +21,12 @@ static void report_opening(const struct lvstore *store)
 			lvstore_name(store));
 }
 
+/* A successor has the stores that its predecessor has open, and looks for no others. */
 static void examine_wait(struct bdev *bdev)
 {
+	if (take_over_is_arriving())
+		return;
+
 	struct lvstore *store;
 	struct error err;
 	int rc = lvstore_open_wait(bdev, LVSTORE_SERVE, &store, &err);

@@ -8,6 +8,7 @@
 
 #define DEFAULT_RANGES 1024
 #define MAX_RANGES 65536
+#define BUSY_POLL_US 10000
 
 #define SIZE_HELP "In MiB; rounded up to whole clusters"
 #define SIZE_RANGE RPC_RANGE(0, INT64_MAX / MiB)
@@ -37,7 +38,7 @@ struct lvol *volume_get_locked_wait(const char *name, struct lvstore **store, st
 	return NULL;
 }
 
-struct lvol *volume_get_idle_wait(const char *name, const struct job *job, struct lvstore **store,
+struct lvol *volume_get_idle_wait(const char *name, struct job *job, struct lvstore **store,
 				  struct error *err)
 {
 	struct lvol *volume;
@@ -46,7 +47,10 @@ struct lvol *volume_get_idle_wait(const char *name, const struct job *job, struc
 		lvstore_unlock(*store);
 		if (job && job_check(job, err))
 			return NULL;
-		jobs_change_wait();
+		if (job) /* where it can rest for a take-over, as the other job does */
+			job_sleep_wait(job, BUSY_POLL_US);
+		else
+			jobs_change_wait();
 	}
 	return volume;
 }
@@ -171,7 +175,7 @@ RPC_METHOD(
 
 struct volume_args {
 	const char *name;
-	uint64_t size_in_mib, mbytes_per_sec;
+	uint64_t size_in_mib;
 };
 
 static int delete_wait(const void *data, json_t **result, struct error *err)
@@ -179,17 +183,8 @@ static int delete_wait(const void *data, json_t **result, struct error *err)
 	const struct volume_args *args = data;
 	struct lvstore *store;
 	struct lvol *volume = volume_get_locked_wait(args->name, &store, err);
-	char uuid[UUID_STR_LEN];
 
-	if (!volume)
-		return -ENODEV;
-	uuid_unparse_lower(lvol_uuid(volume), uuid);
-
-	int rc = lvol_delete_wait(volume, err);
-
-	if (rc == 0)
-		bdev_settings_forget(uuid, 0);
-	return volume_reply(store, rc, NULL, result);
+	return volume ? volume_reply(store, lvol_delete_wait(volume, err), NULL, result) : -ENODEV;
 }
 
 RPC_METHOD(bdev_lvol_delete, delete_wait, struct volume_args,
@@ -209,43 +204,6 @@ static int set_read_only_wait(const void *data, json_t **result, struct error *e
 RPC_METHOD(bdev_lvol_set_read_only, set_read_only_wait, struct volume_args,
 	   RPC_RUNTIME | RPC_GUARDED | RPC_CHANGES, "Makes a volume read-only for good.",
 	   RPC_REQUIRED(name, VOLUME_HELP));
-
-static int run_job_wait(const char *kind,
-			int (*run_wait)(struct lvol *volume, struct job *job, struct error *err),
-			const struct volume_args *args, json_t **result, struct error *err)
-{
-	struct job *job = job_begin(&(struct job_options){
-		.kind = kind, .dst_name = args->name, .mbytes_per_sec = args->mbytes_per_sec});
-	struct lvstore *store;
-	struct lvol *volume = volume_get_idle_wait(args->name, job, &store, err);
-
-	if (!volume)
-		return job_end(job, err->code, err);
-
-	int rc = job_end(job, run_wait(volume, job, err), err);
-	int code = volume_reply(store, rc, NULL, result);
-
-	return rc == -ECANCELED ? rc : code;
-}
-
-static int inflate_wait(const void *data, json_t **result, struct error *err)
-{
-	return run_job_wait("inflate", lvol_inflate_wait, data, result, err);
-}
-
-RPC_METHOD(bdev_lvol_inflate, inflate_wait, struct volume_args, RPC_RUNTIME | RPC_CHANGES,
-	   "Makes a volume thick, with its own copy of all that it shared, as a job.",
-	   RPC_REQUIRED(name, VOLUME_HELP), JOB_RATE_PARAM);
-
-static int decouple_wait(const void *data, json_t **result, struct error *err)
-{
-	return run_job_wait("decouple", lvol_decouple_wait, data, result, err);
-}
-
-RPC_METHOD(
-	bdev_lvol_decouple_parent, decouple_wait, struct volume_args, RPC_RUNTIME | RPC_CHANGES,
-	"Makes a volume independent of its parent, or of its external snapshot, as a job. It stays thin.",
-	RPC_REQUIRED(name, VOLUME_HELP), JOB_RATE_PARAM);
 
 static int resize_wait(const void *data, json_t **result, struct error *err)
 {

@@ -122,7 +122,9 @@ static void run_until_crash_wait(struct lvstore *store)
 		lvstore_unlock(store); /* for streams */
 		guests_pass_time_wait(random_below(pace));
 		CHECK_EQ(lvstore_lock_wait(store, NULL), 0);
-		if (!device_crashed())
+		if (!device_crashed() && random_one_in(8))
+			store = take_over_try_wait(store);
+		else if (!device_crashed())
 			admin_act_wait(store);
 	}
 	guests_stop_wait();
@@ -219,6 +221,11 @@ static int simulate_wait(void *power_cuts)
 	REPORT(grafts_cut);
 	REPORT(streams_resumed);
 	REPORT(streams_done);
+	REPORT(take_overs);
+	REPORT(failed_take_overs);
+	REPORT(taken_uncommitted);
+	REPORT(taken_pending);
+	REPORT(taken_failed);
 	json_dumpf(report, stdout, 0);
 	putchar('\n');
 	return 0;

@@ -23,6 +23,7 @@ MUTATIONS = [
     (r"store_drain_wait\(store\)", "(void)0"),
     (r"(?<=\t)space_soil\(store, [\w>.-]+\)", "(void)0"),
     (r"(?<=\t)take_back_uncommitted\(store\)", "(void)0"),
+    (r"(?<=\t)feed_note_space\(store, cluster\)(?=;\n\t+bit_clear)", "(void)0"),
     (r"(?<=needs_flush = )!is_zeroed", "false"),
     (r"(?<=SOURCE_NONE\) \? )SOURCE_ZERO", "SOURCE_NONE"),
     (r"layout_granules_in\(&ours, SOURCE_NONE\)", "~ours.stored"),

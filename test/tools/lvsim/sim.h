@@ -89,10 +89,14 @@ void admin_restore_size_wait(struct volume *volume);
 void graft_try_wait(struct volume *volume, const struct volume *parent);
 void graft_learn_outcome(void); /* after a recovery */
 
+/* take_over.c: returns the store that goes on, which is locked as the first was. */
+struct lvstore *take_over_try_wait(struct lvstore *old);
+
 struct tally {
 	uint64_t power_cuts, kills, in_recovery, after_kill;
 	uint64_t requests, full, space_waits, operations, revivals, groups_cut;
 	uint64_t grafts, grafts_cut, streams_resumed, streams_done;
+	uint64_t take_overs, failed_take_overs, taken_uncommitted, taken_pending, taken_failed;
 };
 
 extern struct tally tally;

@@ -1,0 +1,1 @@
+$(BUILD)/test/lvfill: $(PRODUCT_OBJECTS)
