@@ -124,6 +124,7 @@ struct nvmet_events {
 	bool changed[NVMET_MAX_NAMESPACES];
 };
 
+/* These values, and those of the events, are part of what a take-over passes. */
 enum nvmet_state { NVMET_DISABLED, NVMET_RUNNING, NVMET_SHUT_DOWN };
 
 /* Embedded in the transport's own, which only reads it. */

@@ -14,6 +14,7 @@
 #include <inttypes.h>
 #include <penstock/env.h>
 #include <penstock/log.h>
+#include <penstock/take_over.h>
 #include <string.h>
 
 #define UNTIL_TOLD UINT64_MAX
@@ -256,6 +257,26 @@ void bdev_writer_leave(struct bdev_writer *writer, const struct bdev_desc *desc)
 {
 	if (bdev_writer_catch_up(writer, desc))
 		bdev_pass_cache_loss(bdev_of(desc));
+}
+
+/* Ticks are the machine's, so they mean the same to a successor. */
+static const struct take_over_field writer_fields[] = {
+	TAKE_OVER_FIELD("heard_ticks", struct bdev_writer, heard_ticks),
+	TAKE_OVER_FIELD("fails_until_ticks", struct bdev_writer, fails_until_ticks),
+	{0},
+};
+
+json_t *bdev_writer_save(const struct bdev_writer *writer)
+{
+	return writer->heard_ticks || writer->fails_until_ticks
+		       ? take_over_save_fields(writer_fields, writer, json_object())
+		       : NULL;
+}
+
+void bdev_writer_adopt(struct bdev_writer *writer, const json_t *state)
+{
+	*writer = (struct bdev_writer){0};
+	take_over_adopt_fields(writer_fields, writer, state);
 }
 
 /* The loss may have come between the change and the flush that stands in for its FUA. */

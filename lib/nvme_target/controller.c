@@ -34,7 +34,7 @@ void nvmet_fail(struct nvmet_controller *controller, const char *format, ...)
 		    controller->options.name, cause);
 }
 
-static void set_state(struct nvmet_controller *controller, enum nvmet_state state)
+void nvmet_set_state(struct nvmet_controller *controller, enum nvmet_state state)
 {
 	nvmet_count_admin_pair((state == NVMET_RUNNING) - (controller->state == NVMET_RUNNING));
 	controller->state = state;
@@ -52,7 +52,7 @@ static void enable_wait(struct nvmet_controller *controller)
 		 nvmet_writer_join_wait(controller, &err))
 		nvmet_fail(controller, "%s", err.message);
 	else
-		set_state(controller, NVMET_RUNNING);
+		nvmet_set_state(controller, NVMET_RUNNING);
 }
 
 /* These two return false while I/O queues are still going. */
@@ -67,7 +67,7 @@ static bool shut_down_wait(struct nvmet_controller *controller)
 	if (rc)
 		nvmet_fail(controller, "a flush failed during its shutdown: %s", strerror(-rc));
 	nvmet_writer_leave_wait(controller);
-	set_state(controller, NVMET_SHUT_DOWN);
+	nvmet_set_state(controller, NVMET_SHUT_DOWN);
 	return true;
 }
 
@@ -77,7 +77,7 @@ static bool disable_wait(struct nvmet_controller *controller)
 		return false;
 	if (controller->state == NVMET_RUNNING)
 		nvmet_writer_leave_wait(controller);
-	set_state(controller, NVMET_DISABLED);
+	nvmet_set_state(controller, NVMET_DISABLED);
 	controller->reset_wanted = false;
 	store_once(controller->failed, false);
 	memset(&controller->events, 0, sizeof(controller->events));
@@ -106,7 +106,9 @@ static void work_wait(void *arg)
 	struct nvmet_controller *controller = arg;
 
 	while (!controller->ending) {
+		take_over_yield_wait(TAKE_OVER_CONNECTIONS);
 		controller->work_waits = false;
+		controller->is_working = true;
 		ref_lock_wait(&controller->subsystem->ref);
 
 		bool worked = step_wait(controller);
@@ -114,6 +116,8 @@ static void work_wait(void *arg)
 			controller->state == NVMET_RUNNING ? controller->options.admin_poll_us : 0;
 
 		ref_unlock(&controller->subsystem->ref);
+		controller->is_working = false;
+		condition_broadcast(&controller->changed);
 		if (worked)
 			fiber_yield_wait();
 		else if (!controller->work_waits)
@@ -165,19 +169,22 @@ void nvmet_controller_reset_wait(struct nvmet_controller *controller)
 	ref_unlock(&controller->subsystem->ref);
 }
 
-/* The list is kept in the order of the IDs, so the first gap is the lowest that is free. */
+/*
+ * The list is kept in the order of the IDs, so the first gap is the lowest that is free. One that
+ * a predecessor has handed over has its ID already.
+ */
 static int join_subsystem(struct nvmet_controller *controller, struct error *err)
 {
 	struct nvmet_subsystem *subsystem = controller->subsystem;
 	struct list *place = &subsystem->controllers;
-	uint32_t id = subsystem->options.min_cntlid;
+	uint32_t id = controller->id ?: subsystem->options.min_cntlid;
 	struct nvmet_controller *other;
 
 	list_for_each(other, &subsystem->controllers, link) {
-		if (other->id != id)
+		if (other->id > id)
 			break;
 		place = &other->link;
-		id++;
+		id += other->id == id;
 	}
 	if (id > subsystem->options.max_cntlid)
 		return error_set(err, -ENOSPC, "subsystem %s has no ID left up to its max_cntlid",

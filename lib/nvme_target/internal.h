@@ -20,6 +20,12 @@ int nvmet_writer_join_wait(struct nvmet_controller *controller, struct error *er
 void nvmet_writer_leave_wait(struct nvmet_controller *controller);
 int nvmet_flush_wait(struct nvmet_controller *controller);
 
+/* controller.c */
+void nvmet_set_state(struct nvmet_controller *controller, enum nvmet_state state);
+
+/* take_over.c */
+extern const struct take_over_ops nvmet_subsystem_take_over;
+
 /* admin.c */
 bool nvmet_admin_supports(const struct nvmet_controller *controller, uint8_t opcode);
 

@@ -70,3 +70,29 @@ struct nvmet_totals nvmet_totals(void)
 		now.commands += load_once(queue->placed->stats.requests);
 	return now;
 }
+
+/* A successor has counted the queues that it adopted, which are among these. */
+static const struct take_over_field total_fields[] = {
+	TAKE_OVER_FIELD("admin_queues", struct nvmet_totals, admin_queues),
+	TAKE_OVER_FIELD("io_queues", struct nvmet_totals, io_queues),
+	TAKE_OVER_FIELD("commands", struct nvmet_totals, commands),
+	{0},
+};
+
+static int save_totals(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	if (totals.admin_queues)
+		take_over_save_fields(total_fields, &totals, state);
+	return 0;
+}
+
+static int adopt_totals(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	take_over_adopt_fields(total_fields, &totals, state);
+	return 0;
+}
+
+TAKE_OVER_PART(nvmet_totals, .kind = "NVMe target's counters", .rank = TAKE_OVER_FRONT_END,
+	       .requests = {.save = save_totals, .adopt_wait = adopt_totals})

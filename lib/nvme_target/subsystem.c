@@ -70,6 +70,7 @@ struct nvmet_subsystem *nvmet_subsystem_create(const struct nvmet_subsystem_opti
 	subsystem->namespaces =
 		zalloc(MAX(options->max_namespaces, 1) * sizeof(struct nvmet_namespace));
 	list_init(&subsystem->controllers);
+	take_over_add(&subsystem->part, &nvmet_subsystem_take_over, options->nqn);
 	return subsystem;
 }
 
@@ -287,6 +288,7 @@ void nvmet_subsystem_destroy_wait(struct nvmet_subsystem *subsystem)
 	struct nvmet_namespace *namespace;
 
 	assert(list_is_empty(&subsystem->controllers));
+	take_over_remove(&subsystem->part);
 	ref_retire(&subsystem->ref);
 	ref_lock_wait(&subsystem->ref);
 	for_each_export(namespace, subsystem) {

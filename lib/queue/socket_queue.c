@@ -144,7 +144,11 @@ static void use_up(struct socket_queue *socket, size_t bytes)
 		if (length_of(message))
 			return;
 		list_remove(&message->link);
-		socket->ops->sent(socket, message);
+		if (likely(message != &socket->inherited))
+			socket->ops->sent(socket, message);
+		else
+			lazy_discard(socket->inherited_mapping.iov_base,
+				     socket->inherited_mapping.iov_len);
 	}
 }
 
@@ -266,6 +270,8 @@ void socket_queue_destroy_wait(struct socket_queue *socket)
 	socket_queue_end(socket);
 	completion_wait(&socket->ended);
 	queue_destroy_wait(&socket->queue);
+	if (socket->inherited_mapping.iov_base)
+		lazy_unmap(socket->inherited_mapping.iov_base, socket->inherited_mapping.iov_len);
 }
 
 void socket_queue_close_strays_wait(struct socket_queue *socket)
