@@ -2,7 +2,8 @@
  * A front end's memory: its regions, their addresses, and the log of what we have written there.
  *
  * The control thread changes a guest_memory only while every queue that uses it is paused and
- * drained. So reactors read it with no lock, and a request needs no reference to its buffers.
+ * drained. So reactors read it with no lock, and a request needs no reference to its buffers. An
+ * owner that cannot wait for a drain keeps its queues from reading it, and unmaps later.
  */
 #pragma once
 
@@ -44,12 +45,19 @@ struct peer_mapping {
 	uint64_t offset;   /* of `data` in it */
 	struct peer *peer; /* or NULL */
 	unsigned covers;   /* the pages that were lost, and replaced with zeros */
+	bool is_revoked;
 	struct list link;
 };
 
 /* Checks that the file is long enough. The descriptor stays the caller's. `peer` may be NULL. */
 int peer_map(struct peer *peer, int fd, uint64_t offset, uint64_t size,
 	     struct peer_mapping **mapping, struct error *err);
+
+/*
+ * For one that requests still use, and that must not wait for them. It then behaves as one that is
+ * lost, at no fault of its peer's: only a transfer that a device has begun still reaches the file.
+ */
+int peer_mapping_revoke(struct peer_mapping *mapping);
 
 /* Sets *place, which may be NULL already, to NULL. */
 void peer_unmap_wait(struct peer_mapping **place);
@@ -111,6 +119,14 @@ int guest_memory_add(struct guest_memory *memory, struct guest_region region, in
 
 /* Returns -ENOENT unless a region has just this address and size. */
 int guest_memory_remove_wait(struct guest_memory *memory, uint64_t guest_address, uint64_t size);
+
+/* Removes one of its regions, and leaves the unmapping to the caller. */
+struct peer_mapping *guest_memory_detach(struct guest_memory *memory,
+					 const struct guest_region *region);
+
+/* Maps a region again, elsewhere. `earlier` is then the caller's to unmap. */
+int guest_memory_renew(struct guest_memory *memory, unsigned index, struct peer_mapping **earlier,
+		       struct error *err);
 
 /* Removes every region, and leaves the log. */
 void guest_memory_clear_wait(struct guest_memory *memory);

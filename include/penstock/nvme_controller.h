@@ -155,9 +155,11 @@ struct nvmet_controller {
 int nvmet_controller_init(struct nvmet_controller *controller, struct nvmet_subsystem *subsystem,
 			  const struct nvmet_controller_options *options, struct error *err);
 
-/* These two are for when `delete_io_queues_wait` would return true. */
+/* For when `delete_io_queues_wait` would return true. */
 void nvmet_controller_destroy_wait(struct nvmet_controller *controller);
-void nvmet_controller_reset_wait(struct nvmet_controller *controller);
+
+/* Clears CC, and resets it. Returns whether that has ended in time; if not, it goes on. */
+bool nvmet_controller_reset_wait(struct nvmet_controller *controller, uint64_t deadline_ticks);
 
 /* The registers. What a write of CC sets off goes on in the controller's own fiber. */
 uint64_t nvmet_read_cap(const struct nvmet_controller *controller);

@@ -41,12 +41,27 @@ void nvme_rings_destroy_wait(struct nvme_rings *rings);
 void nvme_rings_read(struct nvme_rings *rings, uint64_t offset, void *to, size_t length);
 void nvme_rings_write(struct nvme_rings *rings, uint64_t offset, const void *from, size_t length);
 
-/* Returns the controller to how it was created, once its requests have finished. */
-void nvme_rings_reset_wait(struct nvme_rings *rings);
+/*
+ * A host waits for the next four and may give up, so none waits for a disk for long.
+ *
+ * This one returns the controller to how it was created, once its requests have finished. If they
+ * are slow to, it returns false and goes on: the controller stays ready until then, and nothing but
+ * those requests uses the host's memory. The caller then releases the mappings that they have.
+ */
+bool nvme_rings_reset_wait(struct nvme_rings *rings);
 
-/* The host's memory may change between these. A queue that loses its own waits for its return. */
+/*
+ * The host's regions may change between these, while requests go on with the buffers that they
+ * have. A queue that loses its own memory waits for its return, and keeps its completions.
+ */
 void nvme_rings_pause_wait(struct nvme_rings *rings);
 void nvme_rings_resume_wait(struct nvme_rings *rings);
+
+/*
+ * In a pause: takes over a mapping that no region has any more. Requests that use it and are slow
+ * to finish lose their way to it, and end with a status at which a host repeats them.
+ */
+void nvme_rings_release_wait(struct nvme_rings *rings, struct peer_mapping *mapping);
 
 /* For a level-triggered interrupt: whether completions wait, and the host has not masked it. */
 bool nvme_rings_interrupt_asserted(const struct nvme_rings *rings);

@@ -28,11 +28,18 @@ struct vfio_user_ops {
 	void (*write)(struct vfio_user_server *server, uint64_t offset, const void *from,
 		      size_t length);
 
-	void (*reset_wait)(struct vfio_user_server *server);
+	/*
+	 * QEMU gives up on a message after 5 s, so none of the next four waits for long. This one
+	 * returns false where transfers are still under way: all mappings are then released.
+	 */
+	bool (*reset_wait)(struct vfio_user_server *server);
 
-	/* Between these the function does not touch the client's memory, which changes. */
+	/* The client's regions change between these, and the function begins no transfer. */
 	void (*pause_wait)(struct vfio_user_server *server);
 	void (*resume_wait)(struct vfio_user_server *server);
+
+	/* In a pause: takes over the mapping of a region that has gone, and stops using it. */
+	void (*release_wait)(struct vfio_user_server *server, struct peer_mapping *mapping);
 
 	/* The level of its INTx pin. */
 	bool (*intx_asserted)(struct vfio_user_server *server);

@@ -122,10 +122,29 @@ static bool cover(struct peer_mapping *mapping, const char *address)
 
 	if (!mapping->covers++)
 		__atomic_fetch_add(&peer_mappings_lost, 1, __ATOMIC_SEQ_CST);
-	if (mapping->peer)
+	if (mapping->peer && !mapping->is_revoked)
 		__atomic_store_n(&mapping->peer->lost, true, __ATOMIC_SEQ_CST);
 	return (mapping->covers <= MAX_PAGE_COVERS && put_zeros(page, mapping->page_size)) ||
 	       put_zeros(mapping->pages, mapping->pages_size);
+}
+
+/* An empty file takes its place, in which every page is missing. */
+int peer_mapping_revoke(struct peer_mapping *mapping)
+{
+	lock();
+	mapping->is_revoked = true;
+	if (!mapping->covers++)
+		__atomic_fetch_add(&peer_mappings_lost, 1, __ATOMIC_SEQ_CST);
+	unlock();
+
+	int empty = memfd_create("revoked", MFD_CLOEXEC);
+	int rc = empty < 0 || mmap(mapping->pages, mapping->pages_size, PROT_READ | PROT_WRITE,
+				   MAP_SHARED | MAP_FIXED, empty, 0) == MAP_FAILED
+			 ? -errno
+			 : 0;
+
+	close_fd(&empty);
+	return rc;
 }
 
 static void bus_error(int number, siginfo_t *info, void *context)

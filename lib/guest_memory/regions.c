@@ -70,13 +70,34 @@ int guest_memory_add(struct guest_memory *memory, struct guest_region region, in
 	return 0;
 }
 
-static void remove_wait(struct guest_memory *memory, unsigned at)
+int guest_memory_renew(struct guest_memory *memory, unsigned index, struct peer_mapping **earlier,
+		       struct error *err)
 {
-	struct guest_region *region = &memory->regions[at];
+	struct guest_region *region = &memory->regions[index];
+	struct peer_mapping *old = region->mapping;
+
+	if (peer_map(memory->peer, old->fd, old->offset, old->size, &region->mapping, err))
+		return err->code;
+	region->host = region->mapping->data;
+	*earlier = old;
+	return 0;
+}
+
+struct peer_mapping *guest_memory_detach(struct guest_memory *memory,
+					 const struct guest_region *region)
+{
 	struct peer_mapping *mapping = region->mapping;
+	size_t at = region - memory->regions;
 
 	memory->count--;
-	memmove(region, region + 1, (memory->count - at) * sizeof(*region));
+	memmove(&memory->regions[at], region + 1, (memory->count - at) * sizeof(*region));
+	return mapping;
+}
+
+static void remove_wait(struct guest_memory *memory, unsigned at)
+{
+	struct peer_mapping *mapping = guest_memory_detach(memory, &memory->regions[at]);
+
 	peer_unmap_wait(&mapping);
 }
 

@@ -1,6 +1,6 @@
 /*
- * The admin queue pair, in the controller's fiber. The subsystem's lock is held throughout a step,
- * so the host's memory stays as it is even where a command waits.
+ * The admin queue pair, in the controller's fiber. The host's memory may change while a command
+ * waits, so no pointer to it is kept across one.
  */
 #include "internal.h"
 
@@ -24,6 +24,8 @@ int rings_admin_queue_start(struct nvmet_controller *controller, struct error *e
 	rings->admin_cq = (struct ring){.address = rings->acq,
 					.size = NVME_GET(NVME_AQA_ACQS, rings->aqa) + 1};
 	rings->admin_phase = 1;
+	rings->owes_admin_answer = false;
+	rings->is_abandoned = false;
 	store_once(rings->doorbells[0], 0);
 	store_once(rings->doorbells[1], 0);
 	if (rings->admin_sq.size < 2 || rings->admin_cq.size < 2)
@@ -95,6 +97,17 @@ static void post(struct nvme_rings *rings, const struct nvme_completion *complet
 	rings->host->interrupt(rings->host, 0);
 }
 
+/* Returns whether the rings are there. The answer has had its slot since its command began. */
+static bool settle(struct nvme_rings *rings)
+{
+	if (!find_rings(rings))
+		return false;
+	if (rings->owes_admin_answer)
+		post(rings, &rings->admin_answer);
+	rings->owes_admin_answer = false;
+	return true;
+}
+
 static void run_command_wait(struct nvme_rings *rings)
 {
 	struct ring *sq = &rings->admin_sq;
@@ -107,10 +120,10 @@ static void run_command_wait(struct nvme_rings *rings)
 
 	int status = nvmet_admin_run_wait(&admin);
 
-	if (status != NVMET_UNDER_WAY)
-		post(rings, &(struct nvme_completion){.result = admin.result,
-						      .cid = admin.command.cid,
-						      .status = status});
+	rings->admin_answer = (struct nvme_completion){
+		.result = admin.result, .cid = admin.command.cid, .status = status};
+	rings->owes_admin_answer = status != NVMET_UNDER_WAY;
+	settle(rings);
 }
 
 bool rings_admin_queue_step_wait(struct nvmet_controller *controller)
@@ -119,7 +132,7 @@ bool rings_admin_queue_step_wait(struct nvmet_controller *controller)
 	const struct ring *sq = &rings->admin_sq, *cq = &rings->admin_cq;
 	struct nvme_completion event;
 
-	if (!find_rings(rings))
+	if (!settle(rings))
 		return false;
 
 	bool moved = read_doorbells(rings);
@@ -141,6 +154,10 @@ int rings_admin_reply(const struct nvmet_admin *admin, const void *data, size_t 
 {
 	struct iovec iov[RING_MAX_SEGMENTS];
 	uint16_t count;
+
+	if (rings_of(admin->controller)->is_abandoned)
+		return NVME_DATA_TRANSFER_ERROR;
+
 	int status = rings_prp_map(rings_of(admin->controller)->host->memory,
 				   &(struct guest_region){0}, &admin->command, length, iov, &count);
 

@@ -9,6 +9,7 @@
 #include <penstock/nvme_rings.h>
 
 #define RING_PAGE_SIZE ((uint64_t)NVME_MIN_PAGE_SIZE)
+#define RING_SHADOW_SIZE (sizeof(uint32_t) * 2 * NVMET_MAX_QUEUES)
 #define RING_MAX_SEGMENTS (NVMET_MAX_TRANSFER / RING_PAGE_SIZE + 1)
 
 /* What both kinds of queue are in the host's memory. The pointers are found again on resuming. */
@@ -33,6 +34,7 @@ struct ring_request {
 	struct nvmet_request base;
 	struct ring_sq *sq;
 	uint16_t cid;
+	bool is_cut_off; /* from its buffers */
 	struct iovec short_iov[2];
 };
 
@@ -60,6 +62,8 @@ struct ring_cq {
 	uint32_t room;	  /* slots that are neither filled nor promised */
 	uint64_t *staged; /* the upper halves of the entries that `publish` will write */
 	uint32_t staged_count;
+	uint32_t withheld_count; /* those of them that wait for the ring, outside the gate */
+	bool is_located;	 /* the pointers of all its rings are good; none is used otherwise */
 	struct deferred publish;
 	struct pool pool;
 	struct guest_region window; /* where the last buffer was */
@@ -91,6 +95,8 @@ struct nvme_rings {
 
 	struct ring admin_sq, admin_cq;
 	uint32_t admin_phase;
+	struct nvme_completion admin_answer;
+	bool owes_admin_answer; /* which waits for the ring */
 	struct ring_sq *sqs[NVMET_MAX_QUEUES];
 	struct ring_cq *cqs[NVMET_MAX_QUEUES];
 	struct ring_shadow {
@@ -99,6 +105,11 @@ struct nvme_rings {
 		uint32_t admin_values[2]; /* as they were when it was configured */
 		bool covers_admin[2];
 	} shadow;
+
+	bool is_paused;
+	bool is_abandoned;     /* by a host that no longer waits for its reset */
+	struct log_limit log_limit;
+	struct crew releasers; /* one for each mapping that slow requests still have */
 
 	uint32_t trapped_doorbells[2 * NVMET_MAX_QUEUES] __attribute__((aligned(CACHE_LINE)));
 };
@@ -123,15 +134,21 @@ int rings_admin_reply(const struct nvmet_admin *admin, const void *data, size_t 
 /* queues.c */
 nvmet_admin_handler rings_create_cq, rings_create_sq_wait, rings_delete_cq_wait,
 	rings_delete_sq_wait, rings_shadow_doorbells_wait;
-void *rings_host_pointer(const struct nvme_rings *rings, uint64_t address, uint64_t length);
 void rings_queues_halt_wait(struct nvmet_controller *controller);
 void rings_queues_run_wait(struct nvmet_controller *controller);
 bool rings_queues_destroy_wait(struct nvmet_controller *controller);
 void rings_queue_kick(struct nvme_rings *rings, unsigned doorbell);
 
+/* memory.c */
+void *rings_host_pointer(const struct nvme_rings *rings, uint64_t address, uint64_t length);
+bool rings_locate(const struct nvme_rings *rings, struct ring *ring, bool is_cq);
+void rings_cq_locate(struct ring_cq *cq); /* on the thread that has it */
+
 /* queue_io.c */
 extern const struct queue_ops rings_queue_ops;
 void rings_cq_publish(struct deferred *publish);
+void rings_cq_publish_withheld(struct ring_cq *cq);
+void rings_cq_announce(struct ring_cq *cq); /* sends the interrupt that is being held back */
 void rings_command_done(struct nvmet_request *request, int status);
 
 /* These move the host's end of a ring, or fail the controller and return false. */
@@ -150,6 +167,10 @@ static ALWAYS_INLINE void rings_complete(struct ring_request *request, int statu
 	const struct ring_sq *sq = request->sq;
 	struct ring_cq *cq = sq->cq;
 
+	if (unlikely(request->is_cut_off)) {
+		request->is_cut_off = false;
+		status = NVME_NAMESPACE_NOT_READY;
+	}
 	cq->staged[cq->staged_count++] = sq->ring.head | (uint64_t)sq->ring.id << 16 |
 					 (uint64_t)request->cid << 32 |
 					 (uint64_t)nvmet_status_field(status) << 49;

@@ -108,6 +108,30 @@ static void interrupt_if_needed(struct ring_cq *cq, bool last)
 	queue_count(&cq->queue, interrupts, 1);
 }
 
+void rings_cq_announce(struct ring_cq *cq)
+{
+	if (cq->unannounced)
+		interrupt_if_needed(cq, true);
+}
+
+/* No drain waits for memory that may never return. */
+static COLD void withhold(struct ring_cq *cq)
+{
+	uint32_t count = cq->staged_count - cq->withheld_count;
+
+	cq->withheld_count = cq->staged_count;
+	gate_leave(&cq->queue.gate, count);
+}
+
+void rings_cq_publish_withheld(struct ring_cq *cq)
+{
+	if (!cq->is_located || !cq->withheld_count)
+		return;
+	gate_enter(&cq->queue.gate, cq->withheld_count);
+	cq->withheld_count = 0;
+	defer(&cq->publish);
+}
+
 /* In one burst, since the host may be spinning on the line that is being written. */
 void rings_cq_publish(struct deferred *publish)
 {
@@ -117,6 +141,10 @@ void rings_cq_publish(struct deferred *publish)
 	uint32_t count = cq->staged_count, size = cq->ring.size, slot = cq->ring.tail;
 	uint64_t phase = cq->phase;
 
+	if (unlikely(!cq->is_located)) {
+		withhold(cq);
+		return;
+	}
 	queue_answered(&cq->queue);
 	/* First, so that nvme_rings_interrupt_asserted() never sees the host ahead of it. */
 	store_once(cq->ring.tail, slot + count - (slot + count >= size ? size : 0));
@@ -335,7 +363,7 @@ static unsigned poll_queue(struct queue *queue)
 	struct ring_sq *sq;
 	unsigned count = 0;
 
-	if (unlikely(load_once(cq->rings->controller.failed)))
+	if (unlikely(load_once(cq->rings->controller.failed) | !cq->is_located))
 		return 0;
 	list_for_each(sq, &cq->sqs, link)
 		count += serve_batch(cq, sq);
@@ -369,8 +397,9 @@ static bool enable_kicks(struct queue *queue)
 	struct ring_cq *cq = cq_of(queue);
 	struct ring_sq *sq;
 
-	if (cq->unannounced)
-		interrupt_if_needed(cq, true);
+	if (!cq->is_located)
+		return false;
+	rings_cq_announce(cq);
 
 	bool starved = has_commands(cq);
 
@@ -393,6 +422,8 @@ static void disable_kicks(struct queue *queue)
 	struct ring_sq *sq;
 
 	store_once(cq->kicks, RING_KICK_NEVER);
+	if (!cq->is_located)
+		return;
 	silence(&cq->ring, cq->ring.head);
 	list_for_each(sq, &cq->sqs, link)
 		silence(&sq->ring, sq->ring.tail);
@@ -400,13 +431,12 @@ static void disable_kicks(struct queue *queue)
 
 static void attach(struct queue *queue)
 {
-	(void)queue;
+	rings_cq_publish_withheld(cq_of(queue));
 }
 
 static void detach(struct queue *queue)
 {
-	if (cq_of(queue)->unannounced)
-		interrupt_if_needed(cq_of(queue), true);
+	rings_cq_announce(cq_of(queue));
 }
 
 const struct queue_ops rings_queue_ops = {

@@ -7,54 +7,18 @@
 #include <penstock/env.h>
 #include <sys/eventfd.h>
 
-#define SHADOW_SIZE (sizeof(uint32_t) * 2 * NVMET_MAX_QUEUES)
-
-void *rings_host_pointer(const struct nvme_rings *rings, uint64_t address, uint64_t length)
-{
-	const struct guest_region *region = guest_memory_find(rings->host->memory, address);
-	void *pointer = region ? guest_region_translate(region, address, length) : NULL;
-
-	/* A region may begin anywhere in its file, and entries are read and written atomically. */
-	return (uintptr_t)pointer % sizeof(uint64_t) ? NULL : pointer;
-}
-
-/* Returns false where any part of the ring is not in the host's memory at present. */
-static bool locate(const struct nvme_rings *rings, struct ring *ring, bool is_cq)
-{
-	uint32_t *doorbells = rings->doorbells, *events = NULL;
-	unsigned index = 2 * ring->id + is_cq;
-
-	if (rings->shadow.configured) {
-		doorbells = rings_host_pointer(rings, rings->shadow.doorbells_address, SHADOW_SIZE);
-		events = rings_host_pointer(rings, rings->shadow.events_address, SHADOW_SIZE);
-		if (!doorbells || !events)
-			return false;
-	}
-	ring->doorbell = &doorbells[index];
-	ring->event_index = events ? &events[index] : NULL;
-	ring->entries = rings_host_pointer(rings, ring->address,
-					   ring->size << (is_cq ? NVME_CQE_SHIFT : NVME_SQE_SHIFT));
-	return ring->entries;
-}
-
 static void halt_wait(struct ring_cq *cq)
 {
 	if (cq->running)
-		queue_pause_wait(&cq->queue);
+		queue_drain_and_pause_wait(&cq->queue);
 	cq->running = false;
 }
 
 static void run_wait(struct ring_cq *cq)
 {
-	const struct nvme_rings *rings = cq->rings;
-	struct ring_sq *sq;
-
-	if (cq->running || list_is_empty(&cq->sqs) || !locate(rings, &cq->ring, true))
+	if (cq->running || list_is_empty(&cq->sqs))
 		return;
-	list_for_each(sq, &cq->sqs, link)
-		if (!locate(rings, &sq->ring, false))
-			return;
-	cq->window = (struct guest_region){0};
+	rings_cq_locate(cq);
 	nvmet_queue_update(&cq->commands);
 	queue_resume_wait(&cq->queue);
 	cq->running = true;
@@ -108,7 +72,7 @@ static int parse_ring(const struct nvmet_admin *admin, bool is_cq, struct ring *
 		return NVME_INVALID_QUEUE_SIZE;
 	if (ring->address % RING_PAGE_SIZE)
 		return NVME_INVALID_PRP_OFFSET;
-	if (!(command->cdw11 & NVME_QUEUE_CONTIGUOUS) || !locate(rings, ring, is_cq))
+	if (!(command->cdw11 & NVME_QUEUE_CONTIGUOUS) || !rings_locate(rings, ring, is_cq))
 		return NVME_INVALID_FIELD;
 	store_once(*ring->doorbell, 0);
 	return NVME_SUCCESS;
@@ -265,19 +229,16 @@ static void carry_doorbells_over(const struct nvme_rings *rings, const uint32_t 
 	}
 }
 
-int rings_shadow_doorbells_wait(struct nvmet_admin *admin)
+static int configure_shadow(struct nvme_rings *rings, const struct nvme_command *command)
 {
-	struct nvme_rings *rings = rings_of(admin->controller);
-	const struct nvme_command *command = &admin->command;
-	uint32_t *doorbells = rings_host_pointer(rings, command->prp1, SHADOW_SIZE);
+	uint32_t *doorbells = rings_host_pointer(rings, command->prp1, RING_SHADOW_SIZE);
 	const uint32_t *old = rings->doorbells;
 
 	if (rings->shadow.configured)
-		old = rings_host_pointer(rings, rings->shadow.doorbells_address, SHADOW_SIZE);
+		old = rings_host_pointer(rings, rings->shadow.doorbells_address, RING_SHADOW_SIZE);
 	if ((command->prp1 | command->prp2) % RING_PAGE_SIZE || command->prp1 == command->prp2 ||
-	    !old || !doorbells || !rings_host_pointer(rings, command->prp2, SHADOW_SIZE))
+	    !old || !doorbells || !rings_host_pointer(rings, command->prp2, RING_SHADOW_SIZE))
 		return NVME_INVALID_FIELD;
-	rings_queues_halt_wait(&rings->controller);
 	if (old != doorbells)
 		carry_doorbells_over(rings, old, doorbells);
 	rings->shadow = (struct ring_shadow){
@@ -286,6 +247,15 @@ int rings_shadow_doorbells_wait(struct nvmet_admin *admin)
 		.events_address = command->prp2,
 		.admin_values = {load_once(doorbells[0]), load_once(doorbells[1])},
 	};
-	rings_queues_run_wait(&rings->controller);
 	return NVME_SUCCESS;
+}
+
+int rings_shadow_doorbells_wait(struct nvmet_admin *admin)
+{
+	rings_queues_halt_wait(admin->controller);
+
+	int status = configure_shadow(rings_of(admin->controller), &admin->command);
+
+	rings_queues_run_wait(admin->controller);
+	return status;
 }

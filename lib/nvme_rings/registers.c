@@ -98,7 +98,7 @@ void nvme_rings_write(struct nvme_rings *rings, uint64_t offset, const void *fro
 
 bool nvme_rings_interrupt_asserted(const struct nvme_rings *rings)
 {
-	if (rings->controller.state != NVMET_RUNNING || rings->interrupt_mask & 1 ||
+	if (rings->controller.state != NVMET_RUNNING || rings->interrupt_mask & 1 || rings->is_abandoned ||
 	    load_once(rings->controller.failed))
 		return false;
 	if (load_once(rings->doorbells[1]) != rings->admin_cq.tail)
@@ -111,26 +111,6 @@ bool nvme_rings_interrupt_asserted(const struct nvme_rings *rings)
 			return true;
 	}
 	return false;
-}
-
-void nvme_rings_reset_wait(struct nvme_rings *rings)
-{
-	nvmet_controller_reset_wait(&rings->controller);
-	rings->aqa = 0;
-	rings->asq = rings->acq = 0;
-}
-
-void nvme_rings_pause_wait(struct nvme_rings *rings)
-{
-	ref_lock_wait(&rings->controller.subsystem->ref);
-	rings_queues_halt_wait(&rings->controller);
-}
-
-void nvme_rings_resume_wait(struct nvme_rings *rings)
-{
-	rings_queues_run_wait(&rings->controller);
-	ref_unlock(&rings->controller.subsystem->ref);
-	nvmet_wake(&rings->controller);
 }
 
 static struct nvmet_operation own_command(const struct nvmet_controller *controller, uint8_t opcode)
@@ -197,6 +177,7 @@ struct nvme_rings *nvme_rings_create_wait(struct nvmet_subsystem *subsystem,
 void nvme_rings_destroy_wait(struct nvme_rings *rings)
 {
 	nvmet_controller_destroy_wait(&rings->controller);
+	crew_finish_wait(&rings->releasers);
 	free(rings);
 }
 
@@ -208,7 +189,8 @@ const char *nvme_rings_state(const struct nvme_rings *rings)
 static json_t *describe_queue(const struct ring_cq *cq)
 {
 	return queue_describe(&cq->queue, json_pack("{si si sb}", "qid", cq->ring.id, "size",
-						    cq->ring.size, "running", cq->running));
+						    cq->ring.size, "running",
+ cq->running && load_once(cq->is_located)));
 }
 
 json_t *nvme_rings_describe(const struct nvme_rings *rings)

@@ -5,6 +5,7 @@
  */
 #include "internal.h"
 
+#include <penstock/env.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -154,19 +155,13 @@ void nvmet_write_cc(struct nvmet_controller *controller, uint32_t value)
 	nvmet_wake(controller);
 }
 
-static void disable_now_wait(struct nvmet_controller *controller)
+bool nvmet_controller_reset_wait(struct nvmet_controller *controller, uint64_t deadline_ticks)
 {
-	bool is_disabled = disable_wait(controller);
-
-	assert(is_disabled);
-}
-
-void nvmet_controller_reset_wait(struct nvmet_controller *controller)
-{
-	ref_lock_wait(&controller->subsystem->ref);
-	disable_now_wait(controller);
-	controller->cc = 0;
-	ref_unlock(&controller->subsystem->ref);
+	controller->reset_wanted = true;
+	nvmet_write_cc(controller, 0);
+	for (uint64_t now; controller->reset_wanted && (now = env_ticks()) < deadline_ticks;)
+		condition_wait(&controller->changed, env_ticks_to_ns(deadline_ticks - now) / 1000 + 1);
+	return !controller->reset_wanted;
 }
 
 /*
@@ -230,7 +225,10 @@ void nvmet_controller_destroy_wait(struct nvmet_controller *controller)
 		condition_wait(&controller->changed, WAIT_FOREVER);
 
 	ref_lock_wait(&controller->subsystem->ref);
-	disable_now_wait(controller);
+
+	bool is_disabled = disable_wait(controller);
+
+	assert(is_disabled);
 	list_remove(&controller->link);
 	ref_unlock(&controller->subsystem->ref);
 	free(controller->writers);

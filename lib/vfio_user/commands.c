@@ -81,27 +81,36 @@ static int map_wait(struct vfio_user_client *client, struct vfio_user_message *m
 	return rc;
 }
 
+static void remove_wait(struct vfio_user_client *client, const struct guest_region *region)
+{
+	client->server->ops->release_wait(client->server,
+					  guest_memory_detach(&client->memory, region));
+}
+
 static int unmap_wait(struct vfio_user_client *client, struct vfio_user_message *message,
 		      struct error *err)
 {
 	struct vfio_user_server *server = client->server;
 	const struct vfio_user_dma_unmap *unmap = &message->unmap;
-	int rc = 0;
+	const struct guest_region *region = guest_memory_find(&client->memory, unmap->address);
 
 	if (unmap->flags & ~VFIO_DMA_UNMAP_FLAG_ALL)
 		return error_set(err, -ENOTSUP, "there is no log of dirty pages");
 	message->reply_size = sizeof(*unmap);
 	if (!unmap->flags && !overlaps_memory(&client->memory, unmap->address, unmap->size))
 		return 0;
+	if (!unmap->flags &&
+	    (!region || region->guest_address != unmap->address || region->size != unmap->size))
+		return error_set(err, -ENOENT,
+				 "%" PRIu64 " bytes at %#" PRIx64 " were not mapped as one",
+				 unmap->size, unmap->address);
 	server->ops->pause_wait(server);
-	if (unmap->flags)
-		guest_memory_clear_wait(&client->memory);
-	else
-		rc = guest_memory_remove_wait(&client->memory, unmap->address, unmap->size);
+	if (!unmap->flags)
+		remove_wait(client, region);
+	while (unmap->flags && client->memory.count)
+		remove_wait(client, client->memory.regions);
 	server->ops->resume_wait(server);
-	return rc ? error_set(err, rc, "%" PRIu64 " bytes at %#" PRIx64 " were not mapped as one",
-			      unmap->size, unmap->address)
-		  : 0;
+	return 0;
 }
 
 static int device_info(struct vfio_user_client *client, struct vfio_user_message *message,

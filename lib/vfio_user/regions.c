@@ -100,9 +100,32 @@ int vfio_user_region_read(struct vfio_user_client *client, struct vfio_user_mess
 	return 0;
 }
 
+/* The guest is about to use its memory for other things, out of the old transfers' reach. */
+static void renew_memory_wait(struct vfio_user_client *client)
+{
+	struct vfio_user_server *server = client->server;
+	struct peer_mapping *earlier;
+	struct error err;
+
+	server->ops->pause_wait(server);
+	for (unsigned i = 0; i < client->memory.count;) {
+		if (guest_memory_renew(&client->memory, i, &earlier, &err)) {
+			log_limited(&server->log_limit, LOG_LEVEL_ERROR,
+				    "%s: a reset has cost the client a region: %s", server->path,
+				    err.message);
+			earlier = guest_memory_detach(&client->memory, &client->memory.regions[i]);
+		} else {
+			i++;
+		}
+		server->ops->release_wait(server, earlier);
+	}
+	server->ops->resume_wait(server);
+}
+
 void vfio_user_reset_wait(struct vfio_user_client *client)
 {
-	client->server->ops->reset_wait(client->server);
+	if (!client->server->ops->reset_wait(client->server))
+		renew_memory_wait(client);
 	vfio_user_config_reset(client);
 	for (unsigned i = 0; i < VFIO_USER_MAX_VECTORS; i++)
 		store_once(client->interrupts.missed[i], false);

@@ -33,7 +33,7 @@ from harness.nvme_host import (
 )
 from harness.serving import BDEV, DISK_BYTES, create_bdev, image_path, iostat
 from harness.survival import TWO_REACTORS, delay
-from harness.vfio_user import BAR0, DATA_EVENTFD, DATA_NONE, INTX, TRIGGER, UNMASK, Command
+from harness.vfio_user import BAR0, DATA_EVENTFD, DATA_NONE, INTX, TRIGGER, UNMASK
 from harness.wait import TIMEOUT_S, wait_until
 
 BLOCKS = DISK_BYTES // 512
@@ -360,7 +360,7 @@ def test_bad_doorbell_stops_that_controller_until_reset(daemon, any_host, queue)
     assert host.start().read(0, 512) == b"x" * 512
 
 
-@pytest.mark.parametrize("cause", ["unmap", "reset", "disable", "delete_sq", "disconnect"])
+@pytest.mark.parametrize("cause", ["disable", "delete_sq", "disconnect"])
 def test_nothing_is_let_go_while_a_request_is_out(daemon, cause):
     daemon.rpc("bdev_error_create", base_name=create_bdev(daemon))
     name = f"EE_{BDEV}"
@@ -372,15 +372,11 @@ def test_nothing_is_let_go_while_a_request_is_out(daemon, cause):
         host.io.submit(WRITE, nsid=1, prp=(page, 0))
         wait_until(lambda: controllers(daemon)[0]["queues"][0]["depth"])
 
-        region = host.memory.region_of(page)
         begin, has_ended = {
-            "unmap": (lambda: host.client.send_unmap(region.address, region.size), None),
-            "reset": (lambda: host.client.send(Command.RESET), None),
             "disable": (lambda: host.client.write(BAR0, CC, 0), lambda: host.status == 0),
             "delete_sq": (lambda: host.admin.submit(DELETE_SQ, 1), host.admin.cq.poll),
             "disconnect": (host.client.close, lambda: "memfd:guest" not in maps(daemon)),
         }[cause]
-        has_ended = has_ended or (lambda: is_signalled(host.client.socket))
         begin()
         wait_until_parked(daemon)
         for _ in range(20):

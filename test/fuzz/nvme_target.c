@@ -76,9 +76,11 @@ static void write32(uint64_t offset, uint32_t value)
 /* Lets the controller's fiber and the reactor have a turn. */
 static void settle_wait(void)
 {
+	fiber_yield_wait();
+	ref_lock_wait(&subsystem->ref);
+	ref_unlock(&subsystem->ref);
 	nvme_rings_pause_wait(controller);
 	nvme_rings_resume_wait(controller);
-	fiber_yield_wait();
 }
 
 static void submit_wait(unsigned queue, struct nvme_command command)
@@ -138,7 +140,8 @@ static void act_wait(struct fuzz_input *input)
 	case 2:
 		nvme_rings_pause_wait(controller);
 		if (memory.count)
-			guest_memory_clear_wait(&memory);
+			nvme_rings_release_wait(controller,
+						guest_memory_detach(&memory, memory.regions));
 		else
 			share_memory();
 		nvme_rings_resume_wait(controller);

@@ -82,9 +82,9 @@ static void write_bar(struct vfio_user_server *server, uint64_t offset, const vo
 	nvme_rings_write(endpoint_of(server)->controller, offset, from, length);
 }
 
-static void reset_wait(struct vfio_user_server *server)
+static bool reset_wait(struct vfio_user_server *server)
 {
-	nvme_rings_reset_wait(endpoint_of(server)->controller);
+	return nvme_rings_reset_wait(endpoint_of(server)->controller);
 }
 
 static void pause_wait(struct vfio_user_server *server)
@@ -95,6 +95,11 @@ static void pause_wait(struct vfio_user_server *server)
 static void resume_wait(struct vfio_user_server *server)
 {
 	nvme_rings_resume_wait(endpoint_of(server)->controller);
+}
+
+static void release_wait(struct vfio_user_server *server, struct peer_mapping *mapping)
+{
+	nvme_rings_release_wait(endpoint_of(server)->controller, mapping);
 }
 
 static bool intx_asserted(struct vfio_user_server *server)
@@ -110,6 +115,7 @@ static const struct vfio_user_ops function_ops = {
 	.reset_wait = reset_wait,
 	.pause_wait = pause_wait,
 	.resume_wait = resume_wait,
+	.release_wait = release_wait,
 	.intx_asserted = intx_asserted,
 };
 
