@@ -33,8 +33,9 @@ struct nvme_rings_host {
 	void (*interrupt)(const struct nvme_rings_host *host, unsigned vector);
 };
 
+/* `saved` is NULL, or what a predecessor had from nvme_rings_save(). */
 struct nvme_rings *nvme_rings_create_wait(struct nvmet_subsystem *subsystem,
-					  const struct nvme_rings_host *host, struct error *err);
+					  const struct nvme_rings_host *host, const json_t *saved, struct error *err);
 void nvme_rings_destroy_wait(struct nvme_rings *rings);
 
 /* The registers and the doorbells. What a write sets off goes on in the controller's own fiber. */
@@ -62,6 +63,15 @@ void nvme_rings_resume_wait(struct nvme_rings *rings);
  * to finish lose their way to it, and end with a status at which a host repeats them.
  */
 void nvme_rings_release_wait(struct nvme_rings *rings, struct peer_mapping *mapping);
+
+/*
+ * A take-over (take_over.h). The first two are for TAKE_OVER_CONNECTIONS, after which the host may
+ * still ring doorbells, and the others for TAKE_OVER_REQUESTS. Each state is a new object.
+ */
+int nvme_rings_hold_wait(struct nvme_rings *rings, struct error *err);
+json_t *nvme_rings_save(const struct nvme_rings *rings);
+json_t *nvme_rings_save_positions(const struct nvme_rings *rings);
+int nvme_rings_adopt_positions(struct nvme_rings *rings, const json_t *state, struct error *err);
 
 /* For a level-triggered interrupt: whether completions wait, and the host has not masked it. */
 bool nvme_rings_interrupt_asserted(const struct nvme_rings *rings);

@@ -11,6 +11,7 @@
 #include <penstock/control.h>
 #include <penstock/guest_memory.h>
 #include <penstock/log.h>
+#include <penstock/take_over.h>
 
 #define VFIO_USER_MAX_VECTORS 256
 
@@ -19,7 +20,8 @@ struct vfio_user_client;
 
 /* These run on the control thread, and all but the first only while a client is connected. */
 struct vfio_user_ops {
-	int (*connect_wait)(struct vfio_user_server *server, struct error *err);
+	/* `saved` is NULL, or what `save` has given in a predecessor. */
+	int (*connect_wait)(struct vfio_user_server *server, const json_t *saved, struct error *err);
 	/* On return the function uses neither the client's memory nor its interrupts. */
 	void (*disconnect_wait)(struct vfio_user_server *server);
 
@@ -43,6 +45,16 @@ struct vfio_user_ops {
 
 	/* The level of its INTx pin. */
 	bool (*intx_asserted)(struct vfio_user_server *server);
+
+	/*
+	 * A take-over (take_over.h). The first two are for TAKE_OVER_CONNECTIONS, after which only
+	 * doorbells are written, and the others for TAKE_OVER_REQUESTS. Each state is a new object.
+	 */
+	int (*hold_wait)(struct vfio_user_server *server, struct error *err);
+	json_t *(*save)(struct vfio_user_server *server);
+	json_t *(*save_positions)(struct vfio_user_server *server);
+	int (*adopt_positions)(struct vfio_user_server *server, const json_t *state,
+			       struct error *err);
 };
 
 struct vfio_user_server {
@@ -53,6 +65,7 @@ struct vfio_user_server {
 	uint32_t class_code;
 	uint32_t bar_size;			 /* a power of two */
 	uint32_t mappable_offset, mappable_size; /* what clients may map of the BAR; 0 for none */
+	uint32_t doorbell_offset;		 /* the BAR has nothing else from here on */
 	unsigned vector_count;
 
 	/* For the owner to read, from `connect_wait` to `disconnect_wait`. */
@@ -63,9 +76,14 @@ struct vfio_user_server {
 	struct listener *listener;
 	struct vfio_user_client *client;
 	struct log_limit log_limit;
+	struct take_over_part part;
+	struct condition came_to_rest; /* the client is between two messages, or has gone */
 };
 
 int vfio_user_listen(struct vfio_user_server *server, struct error *err);
+
+/* In a successor: whether its predecessor listens there. */
+bool vfio_user_is_inherited(const struct vfio_user_server *server);
 
 /* Removes the socket, and drops the client. */
 void vfio_user_close_wait(struct vfio_user_server *server);

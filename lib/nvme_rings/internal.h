@@ -134,10 +134,16 @@ int rings_admin_reply(const struct nvmet_admin *admin, const void *data, size_t 
 /* queues.c */
 nvmet_admin_handler rings_create_cq, rings_create_sq_wait, rings_delete_cq_wait,
 	rings_delete_sq_wait, rings_shadow_doorbells_wait;
+struct ring_cq *rings_add_cq(struct nvme_rings *rings, struct ring ring, bool interrupts,
+			     uint16_t vector);
+void rings_add_sq_wait(struct ring_cq *cq, struct ring ring);
 void rings_queues_halt_wait(struct nvmet_controller *controller);
 void rings_queues_run_wait(struct nvmet_controller *controller);
 bool rings_queues_destroy_wait(struct nvmet_controller *controller);
 void rings_queue_kick(struct nvme_rings *rings, unsigned doorbell);
+
+/* take_over.c: all but the controller's own state. */
+int rings_adopt_wait(struct nvme_rings *rings, const json_t *state, struct error *err);
 
 /* memory.c */
 void *rings_host_pointer(const struct nvme_rings *rings, uint64_t address, uint64_t length);

@@ -95,19 +95,9 @@ static void destroy_cq_wait(struct ring_cq *cq)
 	free(cq);
 }
 
-int rings_create_cq(struct nvmet_admin *admin)
+struct ring_cq *rings_add_cq(struct nvme_rings *rings, struct ring ring, bool interrupts,
+			     uint16_t vector)
 {
-	struct nvme_rings *rings = rings_of(admin->controller);
-	uint32_t vector = NVME_GET(NVME_CQ_VECTOR, admin->command.cdw11);
-	bool interrupts = admin->command.cdw11 & NVME_CQ_INTERRUPTS;
-	struct ring ring;
-	int status = parse_ring(admin, true, &ring);
-
-	if (status)
-		return status;
-	if (interrupts && vector >= NVMET_MAX_QUEUES)
-		return NVME_INVALID_VECTOR;
-
 	struct ring_cq *cq = zalloc_aligned(sizeof(*cq));
 
 	*cq = (struct ring_cq){
@@ -122,7 +112,7 @@ int rings_create_cq(struct nvmet_admin *admin)
 	cq->requests = lazy_map(mapping_size(cq));
 	if (!cq->requests) {
 		free(cq);
-		return NVME_INTERNAL_ERROR;
+		return NULL;
 	}
 	cq->staged = (uint64_t *)(cq->requests + ring.size);
 	cq->overflows = (union ring_overflow *)(cq->staged + ring.size);
@@ -136,7 +126,40 @@ int rings_create_cq(struct nvmet_admin *admin)
 	if (!rings->host->doorbells)
 		cq->queue.kick_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
 	rings->cqs[ring.id] = cq;
-	return NVME_SUCCESS;
+	return cq;
+}
+
+int rings_create_cq(struct nvmet_admin *admin)
+{
+	uint32_t vector = NVME_GET(NVME_CQ_VECTOR, admin->command.cdw11);
+	bool interrupts = admin->command.cdw11 & NVME_CQ_INTERRUPTS;
+	struct ring ring;
+	int status = parse_ring(admin, true, &ring);
+
+	if (status)
+		return status;
+	if (interrupts && vector >= NVMET_MAX_QUEUES)
+		return NVME_INVALID_VECTOR;
+	return rings_add_cq(rings_of(admin->controller), ring, interrupts, vector)
+		       ? NVME_SUCCESS
+		       : NVME_INTERNAL_ERROR;
+}
+
+void rings_add_sq_wait(struct ring_cq *cq, struct ring ring)
+{
+	struct nvme_rings *rings = cq->rings;
+	struct ring_sq *sq = zalloc_aligned(sizeof(*sq));
+	const struct nvmet_namespace *first = nvmet_namespace_after(rings->controller.subsystem, 0);
+
+	*sq = (struct ring_sq){.ring = ring, .cq = cq};
+	if (ring.entries)
+		rings->host->group->memory_node = env_memory_node(ring.entries);
+	rings->host->group->drive_node = first ? bdev_of(first->desc)->numa_node : ENV_ANY_NODE;
+	halt_wait(cq);
+	list_append(&cq->sqs, &sq->link);
+	rings->sqs[ring.id] = sq;
+	nvmet_count_io_pair(1);
+	run_wait(cq);
 }
 
 int rings_create_sq_wait(struct nvmet_admin *admin)
@@ -151,18 +174,7 @@ int rings_create_sq_wait(struct nvmet_admin *admin)
 		return status;
 	if (!cq)
 		return NVME_INVALID_CQ;
-
-	struct ring_sq *sq = zalloc_aligned(sizeof(*sq));
-	const struct nvmet_namespace *first = nvmet_namespace_after(rings->controller.subsystem, 0);
-
-	*sq = (struct ring_sq){.ring = ring, .cq = cq};
-	rings->host->group->memory_node = env_memory_node(ring.entries);
-	rings->host->group->drive_node = first ? bdev_of(first->desc)->numa_node : ENV_ANY_NODE;
-	halt_wait(cq);
-	list_append(&cq->sqs, &sq->link);
-	rings->sqs[ring.id] = sq;
-	nvmet_count_io_pair(1);
-	run_wait(cq);
+	rings_add_sq_wait(cq, ring);
 	return NVME_SUCCESS;
 }
 

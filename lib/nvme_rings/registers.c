@@ -150,7 +150,7 @@ static const struct nvmet_controller_ops controller_ops = {
 };
 
 struct nvme_rings *nvme_rings_create_wait(struct nvmet_subsystem *subsystem,
-					  const struct nvme_rings_host *host, struct error *err)
+					  const struct nvme_rings_host *host, const json_t *saved, struct error *err)
 {
 	struct nvme_rings *rings = zalloc_aligned(sizeof(*rings));
 	const struct nvmet_controller_options options = {
@@ -165,12 +165,16 @@ struct nvme_rings *nvme_rings_create_wait(struct nvmet_subsystem *subsystem,
 	rings->doorbells = host->doorbells ?: rings->trapped_doorbells;
 	ref_lock_wait(&subsystem->ref);
 
-	int rc = nvmet_controller_init(&rings->controller, subsystem, &options, err);
+	int rc = saved ? nvmet_controller_adopt_wait(&rings->controller, subsystem, &options,
+						     json_object_get(saved, "controller"), err)
+				 ?: rings_adopt_wait(rings, saved, err)
+		       : nvmet_controller_init(&rings->controller, subsystem, &options, err);
 
 	ref_unlock(&subsystem->ref);
 	if (!rc)
 		return rings;
-	free(rings);
+	if (!saved) /* a successor that fails undoes nothing */
+		free(rings);
 	return NULL;
 }
 

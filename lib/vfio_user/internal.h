@@ -51,6 +51,7 @@ struct vfio_user_client {
 	struct vfio_user_server *server;
 	int fd;
 	bool greeted, closing;
+	bool is_at_rest; /* between two messages */
 	int bar_fd; /* behind the mappable part of BAR 0 */
 	uint8_t config[PCI_CFG_SPACE_SIZE], config_writable[PCI_CFG_SPACE_SIZE];
 	uint8_t msix_table[MSIX_TABLE_SIZE];
@@ -60,6 +61,15 @@ struct vfio_user_client {
 /* A command's handler. An error is passed on to the client, and leaves the connection up. */
 typedef int vfio_user_handler(struct vfio_user_client *client, struct vfio_user_message *message,
 			      struct error *err);
+
+/* server.c */
+struct vfio_user_client *vfio_user_client_create(struct vfio_user_server *server, int fd);
+int vfio_user_client_open_wait(struct vfio_user_client *client, const json_t *saved,
+			       struct error *err);
+void vfio_user_client_serve_wait(int fd, void *client);
+
+/* take_over.c */
+extern const struct take_over_ops vfio_user_take_over;
 
 /* commands.c. -EPROTO ends the connection. */
 vfio_user_handler vfio_user_handle_wait;
@@ -79,4 +89,5 @@ bool vfio_user_config_allows_intx(const struct vfio_user_client *client);
 vfio_user_handler vfio_user_irq_info, vfio_user_set_irqs_wait;
 int vfio_user_interrupts_open(struct interrupts *interrupts, struct error *err);
 void vfio_user_interrupts_close(struct interrupts *interrupts); /* after a failed open too */
+int vfio_user_watch_unmask(struct interrupts *interrupts, struct error *err);
 void vfio_user_review_intx(struct vfio_user_client *client);

@@ -34,7 +34,10 @@ bool vfio_user_uses_intx(const struct vfio_user_server *server)
 	       vfio_user_config_allows_intx(server->client);
 }
 
-/* The pin masks itself, until the client says that the guest has seen to it. */
+/*
+ * The pin masks itself, until the client says that the guest has seen to it. In a take-over both
+ * daemons may raise it for one cause, which a level does not show.
+ */
 void vfio_user_review_intx(struct vfio_user_client *client)
 {
 	struct vfio_user_server *server = client->server;
@@ -156,15 +159,20 @@ static void replace_intx(struct interrupts *interrupts, int fd)
 	interrupts->intx_masked = false;
 }
 
+int vfio_user_watch_unmask(struct interrupts *interrupts, struct error *err)
+{
+	int fd = interrupts->unmask_fd;
+	int rc = fd < 0 ? 0 : watch_start(&interrupts->unmask, fd, EPOLLIN | EPOLLET);
+
+	return rc ? error_set(err, rc, "cannot watch the eventfd: %s", strerror(-rc)) : 0;
+}
+
 static int replace_unmask(struct interrupts *interrupts, int fd, struct error *err)
 {
 	watch_stop(&interrupts->unmask);
 	close_fd(&interrupts->unmask_fd);
 	interrupts->unmask_fd = fd;
-
-	int rc = fd < 0 ? 0 : watch_start(&interrupts->unmask, fd, EPOLLIN | EPOLLET);
-
-	return rc ? error_set(err, rc, "cannot watch the eventfd: %s", strerror(-rc)) : 0;
+	return vfio_user_watch_unmask(interrupts, err);
 }
 
 static int set_eventfds_wait(struct interrupts *interrupts, struct vfio_user_message *message,

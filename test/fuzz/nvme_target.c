@@ -158,7 +158,7 @@ void fuzz_one_wait(struct fuzz_input *input)
 
 	memset(pages, 0, MEMORY_SIZE);
 	memset(tails, 0, sizeof(tails));
-	controller = nvme_rings_create_wait(subsystem, &host, &err);
+	controller = nvme_rings_create_wait(subsystem, &host, NULL, &err);
 	FUZZ_CHECK(controller);
 	start_wait();
 	for (unsigned steps = 0; input->size && steps < 32; steps++)

@@ -44,7 +44,7 @@ static bool may_shadow_doorbells(const struct nvme_rings_host *host)
 	return shadows_doorbells && !vfio_user_uses_intx(server_of(host));
 }
 
-static int connect_wait(struct vfio_user_server *server, struct error *err)
+static int connect_wait(struct vfio_user_server *server, const json_t *saved, struct error *err)
 {
 	struct endpoint *endpoint = endpoint_of(server);
 
@@ -59,7 +59,7 @@ static int connect_wait(struct vfio_user_server *server, struct error *err)
 		.interrupt = interrupt,
 	};
 	endpoint->controller =
-		nvme_rings_create_wait(endpoint->listener.target, &endpoint->host, err);
+		nvme_rings_create_wait(endpoint->listener.target, &endpoint->host, saved, err);
 	return endpoint->controller ? 0 : err->code;
 }
 
@@ -107,6 +107,26 @@ static bool intx_asserted(struct vfio_user_server *server)
 	return nvme_rings_interrupt_asserted(endpoint_of(server)->controller);
 }
 
+static int hold_wait(struct vfio_user_server *server, struct error *err)
+{
+	return nvme_rings_hold_wait(endpoint_of(server)->controller, err);
+}
+
+static json_t *save_function(struct vfio_user_server *server)
+{
+	return nvme_rings_save(endpoint_of(server)->controller);
+}
+
+static json_t *save_positions(struct vfio_user_server *server)
+{
+	return nvme_rings_save_positions(endpoint_of(server)->controller);
+}
+
+static int adopt_positions(struct vfio_user_server *server, const json_t *state, struct error *err)
+{
+	return nvme_rings_adopt_positions(endpoint_of(server)->controller, state, err);
+}
+
 static const struct vfio_user_ops function_ops = {
 	.connect_wait = connect_wait,
 	.disconnect_wait = disconnect_wait,
@@ -117,6 +137,10 @@ static const struct vfio_user_ops function_ops = {
 	.resume_wait = resume_wait,
 	.release_wait = release_wait,
 	.intx_asserted = intx_asserted,
+	.hold_wait = hold_wait,
+	.save = save_function,
+	.save_positions = save_positions,
+	.adopt_positions = adopt_positions,
 };
 
 static const char *group_state(const struct queue_group *group)
@@ -146,7 +170,8 @@ static int listen_if_complete(struct nvmf_listener *listener, struct error *err)
 {
 	struct vfio_user_server *server = &endpoint_at(listener)->server;
 
-	if (server->listener || !nvmet_subsystem_is_complete(listener->target))
+	if (server->listener ||
+ (!nvmet_subsystem_is_complete(listener->target) && !vfio_user_is_inherited(server)))
 		return 0;
 	return vfio_user_listen(server, err);
 }
@@ -180,6 +205,7 @@ static struct nvmf_listener *open_listener(struct nvmf_subsystem *subsystem,
 		.bar_size = BAR_SIZE,
 		.mappable_offset = NVME_REG_DOORBELLS,
 		.mappable_size = maps_doorbells ? NVME_RINGS_DOORBELLS_SIZE : 0,
+		.doorbell_offset = NVME_REG_DOORBELLS,
 		.vector_count = NVME_RINGS_VECTORS,
 	};
 	endpoint->traddr = string_copy(address->traddr);
