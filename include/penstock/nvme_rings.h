@@ -35,7 +35,8 @@ struct nvme_rings_host {
 
 /* `saved` is NULL, or what a predecessor had from nvme_rings_save(). */
 struct nvme_rings *nvme_rings_create_wait(struct nvmet_subsystem *subsystem,
-					  const struct nvme_rings_host *host, const json_t *saved, struct error *err);
+					  const struct nvme_rings_host *host, const json_t *saved,
+					  struct error *err);
 void nvme_rings_destroy_wait(struct nvme_rings *rings);
 
 /* The registers and the doorbells. What a write sets off goes on in the controller's own fiber. */

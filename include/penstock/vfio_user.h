@@ -21,7 +21,8 @@ struct vfio_user_client;
 /* These run on the control thread, and all but the first only while a client is connected. */
 struct vfio_user_ops {
 	/* `saved` is NULL, or what `save` has given in a predecessor. */
-	int (*connect_wait)(struct vfio_user_server *server, const json_t *saved, struct error *err);
+	int (*connect_wait)(struct vfio_user_server *server, const json_t *saved,
+			    struct error *err);
 	/* On return the function uses neither the client's memory nor its interrupts. */
 	void (*disconnect_wait)(struct vfio_user_server *server);
 

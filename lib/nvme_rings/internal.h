@@ -63,7 +63,7 @@ struct ring_cq {
 	uint64_t *staged; /* the upper halves of the entries that `publish` will write */
 	uint32_t staged_count;
 	uint32_t withheld_count; /* those of them that wait for the ring, outside the gate */
-	bool is_located;	 /* the pointers of all its rings are good; none is used otherwise */
+	bool is_located; /* the pointers of all its rings are good; none is used otherwise */
 	struct deferred publish;
 	struct pool pool;
 	struct guest_region window; /* where the last buffer was */
@@ -107,7 +107,7 @@ struct nvme_rings {
 	} shadow;
 
 	bool is_paused;
-	bool is_abandoned;     /* by a host that no longer waits for its reset */
+	bool is_abandoned; /* by a host that no longer waits for its reset */
 	struct log_limit log_limit;
 	struct crew releasers; /* one for each mapping that slow requests still have */
 

@@ -34,7 +34,8 @@ bool rings_locate(const struct nvme_rings *rings, struct ring *ring, bool is_cq)
 	unsigned index = 2 * ring->id + is_cq;
 
 	if (rings->shadow.configured) {
-		doorbells = rings_host_pointer(rings, rings->shadow.doorbells_address, RING_SHADOW_SIZE);
+		doorbells = rings_host_pointer(rings, rings->shadow.doorbells_address,
+					       RING_SHADOW_SIZE);
 		events = rings_host_pointer(rings, rings->shadow.events_address, RING_SHADOW_SIZE);
 		if (!doorbells || !events)
 			return false;
@@ -160,7 +161,7 @@ static void finish_release_wait(void *arg)
 	peer_unmap_wait(&release->mapping);
 }
 
-static int revoke(void *mapping)
+static int revoke_mapping(void *mapping)
 {
 	return peer_mapping_revoke(mapping);
 }
@@ -179,7 +180,7 @@ static bool cut_off_wait(struct release *release)
 		    controller->options.name, release->user_count,
 		    release->user_count == 1 ? "" : "s");
 	/* It drops page tables, which takes a while for a large guest. */
-	return !blocking_call_wait(revoke, release->mapping);
+	return !blocking_call_wait(revoke_mapping, release->mapping);
 }
 
 static uint64_t deadline_for(bool is_known_slow)
@@ -203,7 +204,8 @@ void nvme_rings_release_wait(struct nvme_rings *rings, struct peer_mapping *mapp
 bool nvme_rings_reset_wait(struct nvme_rings *rings)
 {
 	bool is_known_slow = rings->is_abandoned && rings->controller.reset_wanted;
-	bool has_ended = nvmet_controller_reset_wait(&rings->controller, deadline_for(is_known_slow));
+	bool has_ended =
+		nvmet_controller_reset_wait(&rings->controller, deadline_for(is_known_slow));
 
 	rings->aqa = 0;
 	rings->asq = rings->acq = 0;

@@ -98,8 +98,8 @@ void nvme_rings_write(struct nvme_rings *rings, uint64_t offset, const void *fro
 
 bool nvme_rings_interrupt_asserted(const struct nvme_rings *rings)
 {
-	if (rings->controller.state != NVMET_RUNNING || rings->interrupt_mask & 1 || rings->is_abandoned ||
-	    load_once(rings->controller.failed))
+	if (rings->controller.state != NVMET_RUNNING || rings->interrupt_mask & 1 ||
+	    rings->is_abandoned || load_once(rings->controller.failed))
 		return false;
 	if (load_once(rings->doorbells[1]) != rings->admin_cq.tail)
 		return true;
@@ -150,7 +150,8 @@ static const struct nvmet_controller_ops controller_ops = {
 };
 
 struct nvme_rings *nvme_rings_create_wait(struct nvmet_subsystem *subsystem,
-					  const struct nvme_rings_host *host, const json_t *saved, struct error *err)
+					  const struct nvme_rings_host *host, const json_t *saved,
+					  struct error *err)
 {
 	struct nvme_rings *rings = zalloc_aligned(sizeof(*rings));
 	const struct nvmet_controller_options options = {
@@ -192,9 +193,9 @@ const char *nvme_rings_state(const struct nvme_rings *rings)
 
 static json_t *describe_queue(const struct ring_cq *cq)
 {
-	return queue_describe(&cq->queue, json_pack("{si si sb}", "qid", cq->ring.id, "size",
-						    cq->ring.size, "running",
- cq->running && load_once(cq->is_located)));
+	return queue_describe(&cq->queue,
+			      json_pack("{si si sb}", "qid", cq->ring.id, "size", cq->ring.size,
+					"running", cq->running && load_once(cq->is_located)));
 }
 
 json_t *nvme_rings_describe(const struct nvme_rings *rings)

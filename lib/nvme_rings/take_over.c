@@ -110,8 +110,9 @@ int rings_adopt_wait(struct nvme_rings *rings, const json_t *state, struct error
 	take_over_adopt_fields(fields, rings, state);
 	json_array_foreach(json_object_get(state, "cqs"), i, cq)
 		if (!adopt_cq_wait(rings, cq))
-			return error_set(err, -ENOMEM,
-					 "one of its queues is too large, or there is no memory for it");
+			return error_set(
+				err, -ENOMEM,
+				"one of its queues is too large, or there is no memory for it");
 	return 0;
 }
 
@@ -119,10 +120,11 @@ int rings_adopt_wait(struct nvme_rings *rings, const json_t *state, struct error
 
 static json_t *save_cq_position(const struct ring_cq *cq)
 {
-	return json_pack("[iiii o*]", cq->ring.id, cq->ring.head, cq->ring.tail, cq->phase,
-			 cq->staged_count ? take_over_give_bytes(cq->staged, cq->staged_count *
-										     sizeof(*cq->staged))
-					  : NULL);
+	return json_pack(
+		"[iiii o*]", cq->ring.id, cq->ring.head, cq->ring.tail, cq->phase,
+		cq->staged_count
+			? take_over_give_bytes(cq->staged, cq->staged_count * sizeof(*cq->staged))
+			: NULL);
 }
 
 json_t *nvme_rings_save_positions(const struct nvme_rings *rings)

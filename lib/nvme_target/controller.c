@@ -160,7 +160,8 @@ bool nvmet_controller_reset_wait(struct nvmet_controller *controller, uint64_t d
 	controller->reset_wanted = true;
 	nvmet_write_cc(controller, 0);
 	for (uint64_t now; controller->reset_wanted && (now = env_ticks()) < deadline_ticks;)
-		condition_wait(&controller->changed, env_ticks_to_ns(deadline_ticks - now) / 1000 + 1);
+		condition_wait(&controller->changed,
+			       env_ticks_to_ns(deadline_ticks - now) / 1000 + 1);
 	return !controller->reset_wanted;
 }
 

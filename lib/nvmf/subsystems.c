@@ -285,6 +285,7 @@ const struct config_kind subsystem_kind = {
 	.subsystem = "nvmf",
 	.stage = CONFIG_OBJECTS,
 	.save = save,
+	.hands_over = true,
 };
 
 /* A bdev of our own that is attached here has users, who need the subsystem until they end. */

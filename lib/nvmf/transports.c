@@ -77,6 +77,7 @@ static const struct config_kind transport_kind = {
 	.subsystem = "nvmf",
 	.stage = CONFIG_PROVISIONS,
 	.save = save,
+	.hands_over = true,
 };
 
 static int create_transport(const void *data, json_t **result, struct error *err)

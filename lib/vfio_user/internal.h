@@ -52,7 +52,7 @@ struct vfio_user_client {
 	int fd;
 	bool greeted, closing;
 	bool is_at_rest; /* between two messages */
-	int bar_fd; /* behind the mappable part of BAR 0 */
+	int bar_fd;	 /* behind the mappable part of BAR 0 */
 	uint8_t config[PCI_CFG_SPACE_SIZE], config_writable[PCI_CFG_SPACE_SIZE];
 	uint8_t msix_table[MSIX_TABLE_SIZE];
 	struct vfio_user_message message;

@@ -45,7 +45,8 @@ def hold_read_and_write(daemon, host):
     """Returns their pages."""
     pages = host.allocate(PAGE_BYTES), host.allocate(PAGE_BYTES)
     host.memory.write(pages[1], WRITTEN)
-    daemon.rpc("bdev_error_inject_error", name=NAME, io_type="all", error_type="pending", num=2)
+    for kind in ("read", "write"):
+        daemon.rpc("bdev_error_inject_error", name=NAME, io_type=kind, error_type="pending")
     host.io.submit(READ, 0, nsid=1, prp=(pages[0], 0))
     host.io.submit(WRITE, 1, nsid=1, prp=(pages[1], 0))
     wait_until(lambda: depth(daemon) == 2)

@@ -171,7 +171,7 @@ static int listen_if_complete(struct nvmf_listener *listener, struct error *err)
 	struct vfio_user_server *server = &endpoint_at(listener)->server;
 
 	if (server->listener ||
- (!nvmet_subsystem_is_complete(listener->target) && !vfio_user_is_inherited(server)))
+	    (!nvmet_subsystem_is_complete(listener->target) && !vfio_user_is_inherited(server)))
 		return 0;
 	return vfio_user_listen(server, err);
 }
