@@ -145,7 +145,10 @@ struct helper_job {
 	struct helper_job *next;
 };
 
-/* From any thread, once a blocking_call_wait() has started the helpers. Never blocks. */
+/* Every blocking_call_wait() does this too. */
+void helpers_start_wait(void);
+
+/* From any thread, once the helpers have been started. Never blocks. */
 void helper_post(struct helper_job *job);
 
 /* Runs `run` on a reactor, or on each in turn, between its pollers. */

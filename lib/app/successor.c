@@ -187,7 +187,8 @@ static int adopt_surroundings(struct error *err)
 
 int successor_begin_wait(struct error *err)
 {
-	/* The running daemon first lets its calls end. */
+	/* Reactors post jobs to them, and what is inherited is opened with no blocking call. */
+	helpers_start_wait();
 	return ask_wait(err)
 		       ?: take_over_arrive_wait(successor.fd, PATIENCE_S * UINT64_C(1000000), err)
 		       ?: adopt_surroundings(err);

@@ -107,7 +107,7 @@ static int keep_one_idle(void)
 }
 
 /* Callers release things through helpers too, and could do nothing about a failure. */
-static void keep_one_idle_wait(void)
+void helpers_start_wait(void)
 {
 	static struct log_limit limit;
 
@@ -131,7 +131,7 @@ static void retry_wait(struct message *message)
 {
 	(void)message;
 	store_release(retrying, false);
-	keep_one_idle_wait();
+	helpers_start_wait();
 }
 
 static void *helper_main(void *arg)
@@ -183,7 +183,7 @@ int blocking_call_wait(int (*run)(void *arg), void *arg)
 	struct blocking_call call = {
 		.job = {.run = run_call, .done = end_call}, .run = run, .arg = arg};
 
-	keep_one_idle_wait();
+	helpers_start_wait();
 	helper_post(&call.job);
 	completion_wait(&call.completion);
 	return call.result;
