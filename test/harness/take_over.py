@@ -18,11 +18,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.daemon import Daemon, DaemonError
-from harness.wait import TIMEOUT_S
+from harness.wait import TIMEOUT_S, wait_until
 
 STEPS = ("objects", "connections", "requests")
 HEADER = struct.Struct("<4sIQQ")
 FDS_AT_ONCE = 253
+FAILED = "a take-over has failed"
 
 
 @dataclass
@@ -99,12 +100,19 @@ def _relay(
                 os.close(fd)
 
 
+def _ask(old: socket.socket, request: object) -> bytes | None:
+    old.sendall(json.dumps(request).encode())
+    reply = _receive_line(old)
+    return None if b"another take-over is under way" in reply else reply
+
+
 def take_over_through_relay(daemon: Daemon, meddle: Meddler, **params: int) -> int | None:
     """Makes one attempt, with these parameters of framework_hand_over in place of its own.
 
     Returns the successor's exit status; or None where it has taken over, and is `daemon`'s process.
     """
     real_path = daemon.rpc_socket.with_suffix(".real")
+    failures = daemon.log.count(FAILED)
     with ExitStack() as stack:
         old = stack.enter_context(socket.socket(socket.AF_UNIX))
         old.settimeout(TIMEOUT_S)
@@ -121,8 +129,7 @@ def take_over_through_relay(daemon: Daemon, meddle: Meddler, **params: int) -> i
             new.settimeout(TIMEOUT_S)
             request = json.loads(new.recv(4096))
             request["params"] |= params
-            old.sendall(json.dumps(request).encode())
-            new.sendall(_receive_line(old))
+            new.sendall(wait_until(lambda: _ask(old, request), "the last attempt to be over"))
             words = []
 
             def note(message: Message) -> bool | None:
@@ -135,6 +142,7 @@ def take_over_through_relay(daemon: Daemon, meddle: Meddler, **params: int) -> i
             successor.wait()
             raise
     if "serving" not in words:
+        wait_until(lambda: daemon.log.count(FAILED) > failures, "the daemon to serve on")
         return successor.wait(TIMEOUT_S)
     daemon.follow(successor)
     return None
