@@ -31,6 +31,7 @@ class Setting:
     disks_in_one_guest: int = 42
     office_guests: int = 32
     silent_guests: int = 1000
+    busy_guests: int = 100
 
     @property
     def warmup_seconds(self) -> float:

@@ -20,10 +20,9 @@ from typing import Any
 from penstock_rpc.client import Client
 
 from .model import MIB, Bench, BenchError, core_list
-from .plot import short
 from .process import PATIENCE_S, confined, output_of, server
 from .race import Field
-from .report import Section, table
+from .report import Section, spread, table
 from .targets import StorageDaemon, answers, qemu_drive
 
 DISKS_PER_IMAGE = 8  # an image is so many times --disk-mib
@@ -188,10 +187,6 @@ def _flush_ms(image: Path) -> float:
     return seconds * 1000
 
 
-def _spread(values: list[float]) -> str:
-    return f"{short(statistics.median(values))} ({short(min(values))}–{short(max(values))})"
-
-
 def _rates(field: Field, daemon: _Daemon, tmpfs: Path, section: Section) -> None:
     bench, size = field.bench, field.bench.disk_mib * DISKS_PER_IMAGE * MIB
     full = _make_image(daemon.folder / "full", size, MIB)
@@ -226,7 +221,7 @@ def _rates(field: Field, daemon: _Daemon, tmpfs: Path, section: Section) -> None
     for move, other in (pair for pair in COMPARISONS if pair[1] in runs):
         medians = [f"{statistics.median(rates[name]):,.0f}" for name in (move, other)]
         ratios = [ours / theirs for ours, theirs in zip(rates[move], rates[other])]
-        rows.append([f"From {move}", medians[0], other, medians[1], _spread(ratios)])
+        rows.append([f"From {move}", medians[0], other, medians[1], spread(ratios)])
     head = [f"Moving {size // MIB} MiB", "MiB/s", "Against", "MiB/s", "Ratio"]
     section.blocks.append(table(head, rows))
 
@@ -255,7 +250,7 @@ def _switches(bench: Bench, daemon: _Daemon, section: Section) -> None:
             )
             times["One flush"].append(_flush_ms(images[sides[0]]))
             sides.reverse()
-    rows = [[name, _spread(values)] for name, values in times.items()]
+    rows = [[name, spread(values)] for name, values in times.items()]
     section.blocks.append(table([f"In {WINDOW_S:g} s of 4 KiB writes", "ms"], rows))
 
 

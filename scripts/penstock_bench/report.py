@@ -42,6 +42,11 @@ def _ratio(ratios: list[float]) -> str:
     return f"**{plot.short(statistics.median(ratios))}×**{spread}"
 
 
+def spread(values: list[float]) -> str:
+    median, least, most = (plot.short(pick(values)) for pick in (statistics.median, min, max))
+    return f"{median} ({least}–{most})"
+
+
 def table(head: Sequence[str], rows: Sequence[Sequence[str]], align: str = "--:") -> str:
     lines = [head, ["---", *[align] * (len(head) - 1)], *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

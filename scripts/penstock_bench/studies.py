@@ -20,6 +20,7 @@ from .nvme_tcp import nvme_tcp
 from .race import Entry, Field
 from .raid import raid1
 from .report import Section
+from .take_over import take_over
 from .targets import Call, null_bdev
 
 FILE_MIB = 256
@@ -218,6 +219,7 @@ STUDIES: dict[str, tuple[str, Callable[[Field, Section], None]]] = {
     "in-process": ("The block layer alone", in_process),
     "file": ("A file", file),
     "moves": ("Moves", moves),
+    "take-over": ("Take-overs", take_over),
     "nvme-driver": ("The NVMe driver", driver_cost),
     "encryption": ("Encryption", encryption),
     "nbd": ("NBD", nbdcopy),
@@ -230,4 +232,8 @@ USUAL = [
     for name in STUDIES
     if name not in ("nvme-driver", "encryption", "nbd", "nvme-tcp", "nvme-initiator")
 ]
-GROUPS = {"vhost": [name for name in USUAL if name not in ("nvme", "in-process", "file", "moves")]}
+GROUPS = {
+    "vhost": [
+        name for name in USUAL if name not in ("nvme", "in-process", "file", "moves", "take-over")
+    ]
+}

@@ -47,11 +47,12 @@ def test_every_study_fills_its_place_in_the_manual(tmp_path):
     assert re.search(r"\| A group on .* IOPS \| [-+][\d.]+% \| [-+][\d.]+% \|", sections["limits"])
     assert re.search(r"\| 3 \| [\d.]+% \| \d+ KiB \|", sections["idle"])
     assert re.search(r"QEMU's mirror \| \d.*across the switch \| \d", sections["moves"], re.S)
+    assert re.search(r"on tmpfs( \| [\d.k]+ \S+){3} \|", sections["take-over"])
     for sample in samples:
         if sample["study"] == "neighbours":
             assert f"| {microseconds(sample['p50_us'])} /" in sections["neighbours"]
     assert all(sample["cpu_percent"] for sample in samples if sample["study"] == "offered")
-    for name in set(USUAL) - {"limits", "idle", "neighbours", "moves"}:
+    for name in set(USUAL) - {"limits", "idle", "neighbours", "moves", "take-over"}:
         own = [sample for sample in samples if sample["study"] == name]
         assert any(sample["iops"] for sample in own)
         for sample in own:
