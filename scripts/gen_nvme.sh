@@ -1,5 +1,5 @@
 #!/bin/bash
-# Prints a configuration that attaches the NVMe drives which setup.sh has bound to vfio-pci.
+# Prints a configuration that attaches the NVMe drives which setup.sh has taken.
 set -euo pipefail
 shopt -s nullglob
 # shellcheck source=scripts/lib/pci.sh
@@ -9,8 +9,9 @@ usage() {
 	cat <<-USAGE
 		usage: ${0##*/} [--json-with-subsystems] [-n COUNT]
 
-		Prints the calls that attach each NVMe drive on vfio-pci, as Nvme0, Nvme1 and so on, in
-		the order of their addresses. PCI_ALLOWED and PCI_BLOCKED count as for setup.sh.
+		Prints the calls that attach each NVMe drive on vfio-pci or uio_pci_generic, as Nvme0,
+		Nvme1 and so on, in the order of their addresses. PCI_ALLOWED and PCI_BLOCKED count as
+		for setup.sh.
 
 		--json-with-subsystems   a whole file for \`penstock -c\`, not only its bdev subsystem
 		-n, --bdev-count COUNT   only the first COUNT drives
@@ -44,7 +45,7 @@ calls=
 for address in "$devices"/*; do
 	address=${address##*/}
 	if [[ $count != "$wanted" ]] && read_kind "$address" && [[ $kind == NVMe ]] &&
-		is_allowed "$address" && [[ $(link_name "$address" driver) == vfio-pci ]]; then
+		is_allowed "$address" && is_ours "$address"; then
 		calls+="${calls:+,}
     {
       \"method\": \"bdev_nvme_attach_controller\",
@@ -54,7 +55,7 @@ for address in "$devices"/*; do
 	fi
 done
 ((count >= ${wanted:-1})) ||
-	die "$count NVMe drives are bound to vfio-pci, not ${wanted:-1 or more}; run setup.sh first"
+	die "$count NVMe drives are ready, not ${wanted:-1 or more}; run setup.sh first"
 
 subsystem="{
   \"subsystem\": \"bdev\",

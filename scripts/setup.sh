@@ -1,29 +1,41 @@
 #!/bin/bash
-# Reserves huge pages, and moves drives between the kernel's drivers and vfio-pci.
+# Reserves huge pages, and moves drives between the kernel's drivers and vfio-pci or UIO.
 # A drive that anything uses is never taken, in either direction.
 # shellcheck disable=SC2317 # for_each_wanted calls functions by name
 set -euo pipefail
 shopt -s nullglob
 # shellcheck source=scripts/lib/pci.sh
 source "$(dirname "$(realpath "$0")")/lib/pci.sh"
+# shellcheck source=scripts/lib/drive_use.sh
+source "$(dirname "$(realpath "$0")")/lib/drive_use.sh"
 
+is_user_given=${TARGET_USER:-}
 TARGET_USER=${TARGET_USER:-${SUDO_USER:-}}
+DRIVER_OVERRIDE=${DRIVER_OVERRIDE:-}
+PERSIST=${PERSIST:-}
+records=/etc/penstock/drives
 kind=
+chosen=
 failed=0
 
 usage() {
 	cat <<-USAGE
-		usage: ${0##*/} [config|status|reset]
+		usage: ${0##*/} [config|status|reset|restore]
 
-		config   reserve huge pages, and bind idle NVMe drives to vfio-pci (the default)
+		config   reserve huge pages, and bind idle NVMe drives to vfio-pci or, with no IOMMU, to
+		         uio_pci_generic (the default)
 		status   show huge pages and drives
-		reset    give the drives back to the kernel
+		reset    give the drives back to the kernel, for good
+		restore  after a reboot, take the drives of PERSIST again; penstock-drives.service runs it
 
 		PCI_ALLOWED   only these addresses, such as "0000:5e:00.0 0000:5f:00.0", or "none".
 		              A virtio disk, a drive with a file system or partitions on it, or one
 		              on a driver such as uio_pci_generic, is taken only if it is named here.
 		PCI_BLOCKED   never these addresses
 		TARGET_USER   who may use the drives and the huge pages; by default who ran sudo
+		PERSIST       "yes" notes the drives in $records, for restore. That is the
+		              default with TARGET_USER=penstock. "no" leaves those notes as they are.
+		DRIVER_OVERRIDE  vfio-pci or uio_pci_generic, in place of the choice above
 		HUGEMEM       MiB of huge pages to have at least; 2048 by default
 		NRHUGE        the same as a number of pages
 		HUGENODE      NUMA nodes that each get that much: "0,1", or "nodes_hp[0]=512,1" in pages
@@ -36,89 +48,6 @@ complain() {
 	failed=1
 }
 
-# The sysfs folders of a device's disks and their partitions. With NVMe multipath, the disk that is
-# used (nvme0n1) lies elsewhere than its hidden path through this device (nvme0c0n1).
-disks_of() {
-	local disk
-	for disk in "$devices/$1"/{nvme/*/nvme*n*,virtio*/block/*,virtio*/host*/target*/*/block/*}; do
-		disk=${disk##*/}
-		[[ ! $disk =~ ^(nvme[0-9]+)c[0-9]+(n[0-9]+)$ ]] || disk=${BASH_REMATCH[1]}${BASH_REMATCH[2]}
-		[[ ! -e /sys/block/$disk ]] || printf '%s\n' "/sys/block/$disk" "/sys/block/$disk/$disk"*
-	done
-}
-
-# Those of the character devices that send commands to it.
-controls_of() {
-	local disk
-	printf '%s\n' "$devices/$1"/{nvme/*,uio/*,virtio*/host*/target*/*/scsi_generic/*}
-	for disk in $(disks_of "$1"); do
-		[[ ! -e /sys/class/nvme-generic/ng${disk##*/nvme} ]] ||
-			echo "/sys/class/nvme-generic/ng${disk##*/nvme}"
-	done
-}
-
-# One line for each open device node: "b 103:1 /proc/PID/fd/N", in hexadecimal. Numbers, unlike
-# names, are the same inside a container. Processes may end meanwhile.
-open_nodes() {
-	find /proc/[0-9]*/fd -maxdepth 1 -lname '/dev/*' -exec stat -L -c '%.1F %t:%T %n' {} + \
-		2> /dev/null || true
-}
-
-# opener_of NODES TYPE FOLDER: prints who has the device of that sysfs folder open, or fails.
-opener_of() {
-	local major minor
-	[[ -e $3/dev ]] && IFS=: read -r major minor < "$3/dev" || return 1
-	printf -v major '%s %x:%x' "$2" "$major" "$minor"
-	[[ $1 =~ $major\ /proc/([0-9]+) ]] && echo "${3##*/} is open in process ${BASH_REMATCH[1]}"
-}
-
-# The kernel refuses this while anything in it holds the disk or a partition: a file system in any
-# mount namespace, swap, RAID or device-mapper. Any other failure counts as use too.
-can_open_alone() {
-	python3 -IS -c 'import os, sys; os.open(sys.argv[1], os.O_EXCL)' "$1" 2> /dev/null
-}
-
-# Prints why a device that the kernel drives must be left alone, or nothing.
-kernel_use() {
-	local nodes folder node place driver
-	nodes=$(open_nodes)
-	for folder in $(controls_of "$1"); do
-		! opener_of "$nodes" c "$folder" || return 0
-	done
-	# Under any other driver it has no disks, so neither its users nor its data would show.
-	driver=$(link_name "$1" driver)
-	if [[ ! $driver =~ ^(none|nvme|virtio-pci)$ ]] && ! is_in "$1" "$PCI_ALLOWED"; then
-		echo "it is bound to $driver; name the drive in PCI_ALLOWED to take it" && return
-	fi
-	for folder in $(disks_of "$1"); do
-		node=/dev/${folder##*/}
-		if place=$(findmnt --noheadings --first-only --output TARGET --source "$node"); then
-			echo "$node is mounted on $place" && return
-		elif grep -qsx "$node" /dev/null /sys/block/loop*/loop/backing_file; then
-			echo "$node backs a loop device" && return
-		fi
-		! opener_of "$nodes" b "$folder" || return 0
-	done
-	for folder in $(disks_of "$1"); do
-		node=/dev/${folder##*/}
-		if [[ ! -e $folder/partition ]] && ! can_open_alone "$node"; then
-			echo "$node is held, as by a mount, swap, RAID or LVM" && return
-		elif ! is_in "$1" "$PCI_ALLOWED" && blkid --probe "$node" &> /dev/null; then
-			echo "$node holds data; name the drive in PCI_ALLOWED to take it" && return
-		fi
-	done
-}
-
-# The same, for a device on vfio-pci.
-vfio_use() {
-	local nodes folder
-	nodes=$(open_nodes)
-	for folder in "/sys/class/vfio/$(link_name "$1" iommu_group)" "$devices/$1"/vfio-dev/*; do
-		! opener_of "$nodes" c "$folder" > /dev/null ||
-			{ echo "process ${BASH_REMATCH[1]} has it attached" && return; }
-	done
-}
-
 # rebind ADDRESS DRIVER: with no driver, the kernel chooses its own.
 rebind() {
 	local old
@@ -129,49 +58,178 @@ rebind() {
 	echo "$1 ($kind): $old -> $(link_name "$1" driver)"
 }
 
-take() {
-	local use
-	if [[ ! -e $devices/$1/iommu_group ]]; then
-		complain "$1 ($kind): left alone: it is behind no IOMMU. Turn on VT-d or AMD-Vi in the" \
-			"firmware, and boot with intel_iommu=on on an Intel machine."
-		return
-	fi
-	if [[ $(link_name "$1" driver) != vfio-pci ]]; then
-		use=$(kernel_use "$1")
-		[[ -z $use ]] || { echo "$1 ($kind): left alone: $use" && return; }
-		[[ -d /sys/bus/pci/drivers/vfio-pci ]] || modprobe vfio-pci ||
-			die "this kernel has no vfio-pci module"
-		rebind "$1" vfio-pci
-	fi
-	if [[ $(link_name "$1" driver) != vfio-pci ]]; then
-		complain "$1 ($kind): vfio-pci refused it; see the kernel's log"
-		rebind "$1" ""
-	elif [[ -n $TARGET_USER ]]; then
-		chown "$TARGET_USER" "/dev/vfio/$(link_name "$1" iommu_group)"
-	fi
+# remember ADDRESS SERIAL: with the settings of this run. A drive that was ours shows no serial.
+remember() {
+	local record=$records/$1 serial=$2 name
+	[[ $PERSIST == yes ]] || return 0
+	[[ -n $serial || ! -e $record ]] || serial=$(sed -n 's/^serial=//p' "$record")
+	mkdir -p "$records"
+	{
+		echo "serial=$serial"
+		echo "ids=$(ids_of "$1")"
+		for name in TARGET_USER DRIVER_OVERRIDE HUGEMEM NRHUGE HUGENODE SKIP_HUGE; do
+			[[ -z ${!name:-} || ($name == TARGET_USER && -z $is_user_given) ]] ||
+				echo "$name=${!name}"
+		done
+	} > "$records/.$1"
+	sync "$records/.$1"
+	mv "$records/.$1" "$record"
 }
 
-check_group() {
-	local other driver
-	[[ $(link_name "$1" driver) == vfio-pci ]] || return 0
+ids_of() {
+	echo "$(< "$devices/$1/vendor"):$(< "$devices/$1/device")"
+}
+
+# Addresses shift when cards come and go, so only the very drive that was noted is taken again.
+is_noted_drive() {
+	local serial
+	serial=$(sed -n 's/^serial=//p' "$records/$1")
+	[[ -e $devices/$1 && $(ids_of "$1") == "$(sed -n 's/^ids=//p' "$records/$1")" ]] || return 1
+	[[ -n $serial ]] && ! is_ours "$1" || return 0
+	[[ $(link_name "$1" driver) != none ]] || modprobe --quiet nvme || true
+	is_live_soon "$1" || true
+	[[ $(serial_of "$1") == "$serial" ]]
+}
+
+# group_of ADDRESS LIST: the drive, and those in the list that must be taken together with it.
+group_of() {
+	local other
+	echo -n "$1"
 	for other in "$devices/$1"/iommu_group/devices/*; do
-		driver=$(link_name "${other##*/}" driver)
-		[[ $driver =~ ^(none|vfio-pci|pci-stub|pcieport|shpchp)$ ]] ||
-			complain "$1 ($kind): cannot be used while $driver has ${other##*/}, which is in its" \
-				"IOMMU group. Unbind that, or move the drive to another slot."
+		! is_in "${other##*/}" "$2" || echo -n " ${other##*/}"
 	done
 }
 
-give_back() {
-	local use
-	[[ $(link_name "$1" driver) == vfio-pci ]] || return 0
-	use=$(vfio_use "$1")
+restore() {
+	local record address found=() settings group tried=
+	for record in "$records"/*; do
+		address=${record##*/}
+		if is_noted_drive "$address"; then
+			found+=("$address")
+		else
+			complain "$address: the drive that $record describes is not there. If it has moved," \
+				"run ${0##*/} for its new address, and delete that file."
+		fi
+	done
+	for address in "${found[@]}"; do
+		! is_in "$address" "$tried" || continue
+		group=$(group_of "$address" "${found[*]}")
+		tried+=" $group"
+		mapfile -t settings < <(grep -E '^[A-Z_]+=' "$records/$address")
+		env "${settings[@]}" PERSIST=no PCI_ALLOWED="$group" "$BASH" "$0" || failed=1
+		is_ours "$address" || failed=1
+	done
+}
+
+driver_for() {
+	if [[ -n $DRIVER_OVERRIDE ]]; then
+		echo "$DRIVER_OVERRIDE"
+	elif has_iommu "$1" || allows_no_iommu; then
+		echo vfio-pci
+	else
+		echo uio_pci_generic
+	fi
+}
+
+# driver_obstacle ADDRESS DRIVER: prints why that driver would not do, or nothing.
+driver_obstacle() {
+	local advice="Turn on VT-d or AMD-Vi in the firmware, and boot with intel_iommu=on on an Intel"
+	if has_iommu "$1"; then
+		[[ $2 == vfio-pci ]] || grep -qsx identity "$devices/$1/iommu_group/type" ||
+			echo "its IOMMU would block it under $2; leave DRIVER_OVERRIDE out"
+	elif [[ $kind != NVMe ]]; then
+		echo "it is behind no IOMMU. $advice machine."
+	elif [[ $2 == vfio-pci ]] && ! allows_no_iommu; then
+		echo "it is behind no IOMMU, and VFIO's enable_unsafe_noiommu_mode is off. $advice machine."
+	elif [[ ${TARGET_USER:-root} != root && -n $is_user_given ]]; then
+		echo "it is behind no IOMMU, so only root can drive it; leave TARGET_USER out"
+	fi
+}
+
+# Adds the drive to $chosen if nothing about the drive itself is in the way.
+choose() {
+	local use driver
+	driver=$(driver_for "$1")
+	use=$(driver_obstacle "$1" "$driver")
+	if is_behind_vmd "$1"; then
+		echo "$1 ($kind): left alone: it is behind Intel VMD, where only the kernel can drive it." \
+			"Turn VMD off in the firmware, or use a file bdev."
+		! is_in "$1" "$PCI_ALLOWED" || failed=1
+	elif [[ -n $use ]]; then
+		complain "$1 ($kind): left alone: $use"
+	else
+		[[ $(link_name "$1" driver) == "$driver" ]] || use=$(any_use "$1")
+		if [[ -z $use ]]; then chosen+=" $1"; else echo "$1 ($kind): left alone: $use"; fi
+	fi
+}
+
+# VFIO opens no device of a group in which the kernel drives another. Prints why, or nothing.
+group_obstacle() {
+	local other driver
+	for other in "$devices/$1"/iommu_group/devices/*; do
+		other=${other##*/}
+		driver=$(link_name "$other" driver)
+		[[ $driver =~ ^(none|vfio-pci|pci-stub|pcieport|shpchp)$ ]] || is_in "$other" "$chosen" || {
+			echo "$driver has $other, which is in its IOMMU group. Unbind that, or move the drive" \
+				"to another slot."
+			return
+		}
+	done
+}
+
+warn_of_no_iommu() {
+	echo "$1 ($kind): There is no IOMMU, so nothing keeps a faulty drive or daemon from writing" \
+		"anywhere in memory. The daemon must run as root, with huge pages, and copies all guests' data."
+	[[ $2 == vfio-pci ]] || echo "$1 ($kind): It gets no interrupts, so it is polled by a timer."
+}
+
+take() {
+	local driver serial use='' node
+	is_in "$1" "$chosen" || return 0
+	driver=$(driver_for "$1")
+	serial=$(serial_of "$1")
+	[[ $driver != vfio-pci ]] || use=$(group_obstacle "$1")
 	if [[ -n $use ]]; then
 		complain "$1 ($kind): left alone: $use"
 		return
 	fi
-	[[ $kind != NVMe ]] || modprobe --quiet nvme || true
-	rebind "$1" ""
+	if [[ $(link_name "$1" driver) != "$driver" ]]; then
+		[[ -d /sys/bus/pci/drivers/$driver ]] || modprobe "$driver" ||
+			die "this kernel has no $driver module"
+		rebind "$1" "$driver"
+		# Closing it turns bus mastering off, by which the daemon sees that nobody drives it.
+		for node in "$devices/$1"/uio/*; do : < "/dev/${node##*/}"; done
+	fi
+	if [[ $(link_name "$1" driver) != "$driver" ]]; then
+		complain "$1 ($kind): $driver refused it; see the kernel's log"
+		rebind "$1" ""
+		return
+	fi
+	if [[ $driver != vfio-pci ]] || ! has_iommu "$1"; then
+		warn_of_no_iommu "$1" "$driver"
+	elif [[ -n $TARGET_USER ]]; then
+		chown "$TARGET_USER" "/dev/vfio/$(link_name "$1" iommu_group)"
+	fi
+	remember "$1" "$serial"
+}
+
+give_back() {
+	local use mount left=()
+	if is_ours "$1"; then
+		use=$(our_use "$1")
+		if [[ -n $use ]]; then
+			complain "$1 ($kind): left alone: $use"
+			return
+		fi
+		[[ $kind != NVMe ]] || modprobe --quiet nvme || true
+		rebind "$1" ""
+	fi
+	[[ $PERSIST == no ]] || rm -f "$records/$1"
+	# A killed daemon with no IOMMU leaves its memory in files, until the drive has been reset.
+	while read -r mount; do
+		left+=("$mount/penstock-$1-"*)
+	done < <(findmnt --noheadings --list --output TARGET --types hugetlbfs)
+	((!${#left[@]})) || ! is_live_soon "$1" || rm -f "${left[@]}"
 }
 
 # for_each_wanted FUNCTION
@@ -213,8 +271,8 @@ reserve_huge_pages() {
 
 	if ! mount=$(findmnt --noheadings --first-only --output TARGET --types hugetlbfs); then
 		mount=/dev/hugepages
-		mkdir -p $mount
-		mount -t hugetlbfs hugetlbfs $mount
+		mkdir -p "$mount"
+		mount -t hugetlbfs hugetlbfs "$mount"
 	fi
 	[[ -z $TARGET_USER ]] || chown "$TARGET_USER" "$mount"
 }
@@ -224,11 +282,14 @@ config() {
 		die "TARGET_USER: there is no user '$TARGET_USER'"
 	local tool
 	for tool in python3 findmnt blkid; do
-		command -v $tool > /dev/null || die "install $tool, which is needed to see what is in use"
+		command -v "$tool" > /dev/null || die "install $tool, which is needed to see what is in use"
 	done
+	[[ $DRIVER_OVERRIDE =~ ^(|vfio-pci|uio_pci_generic)$ ]] ||
+		die "DRIVER_OVERRIDE: '$DRIVER_OVERRIDE' is neither vfio-pci nor uio_pci_generic"
+	[[ $TARGET_USER != penstock ]] || PERSIST=${PERSIST:-yes}
 	[[ ${SKIP_HUGE:-} == yes ]] || reserve_huge_pages
+	for_each_wanted choose
 	for_each_wanted take
-	for_each_wanted check_group
 	[[ ${TARGET_USER:-root} == root ]] ||
 		echo "$TARGET_USER needs a memlock limit above the guests' memory: LimitMEMLOCK=infinity" \
 			"for a service, or '$TARGET_USER - memlock unlimited' in /etc/security/limits.conf."
@@ -253,14 +314,15 @@ status() {
 	done
 }
 
-(($# <= 1)) || die "give one of config, status and reset"
+(($# <= 1)) || die "give one of config, status, reset and restore"
+[[ $PERSIST =~ ^(|yes|no)$ ]] || die "PERSIST: '$PERSIST' is neither yes nor no"
 check_addresses
 case ${1:-config} in
 help | -h | --help) usage ;;
 status) status ;;
-config | reset)
+config | reset | restore)
 	((EUID == 0)) || die "${1:-config} needs root; use sudo"
-	if [[ ${1:-} == reset ]]; then for_each_wanted give_back; else config; fi
+	if [[ ${1:-} == reset ]]; then for_each_wanted give_back; else "${1:-config}"; fi
 	;;
 *) die "unknown mode '$1'; see --help" ;;
 esac

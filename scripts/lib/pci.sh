@@ -48,6 +48,11 @@ read_kind() {
 	esac
 }
 
+# Whether the daemon can reach a device through its present driver.
+is_ours() {
+	[[ $(link_name "$1" driver) =~ ^(vfio-pci|uio_pci_generic)$ ]]
+}
+
 # link_name ADDRESS LINK: where a link such as `driver` leads, or "none".
 link_name() {
 	local target=none

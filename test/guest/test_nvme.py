@@ -88,7 +88,10 @@ def test_a_machine_without_an_iommu_is_told_so(boot):
     calls = [{"method": "bdev_nvme_attach_controller", "params": params}]
     config = json.dumps({"subsystems": [{"subsystem": "bdev", "config": calls}]})
     guest.run(f"echo '{config}' > {CONFIG}")
-    for command in (SETUP, f"{BINARY} --no-huge -r /run/rpc -c {CONFIG}"):
+    for command in (
+        f"DRIVER_OVERRIDE=vfio-pci {SETUP}",
+        f"{BINARY} --no-huge -r /run/rpc -c {CONFIG}",
+    ):
         result = guest.run(command, check=False)
         assert result.status == 1
         assert re.search("behind no IOMMU.*intel_iommu=on", result.output)
