@@ -2,5 +2,5 @@
 # programs are on the PATH. A line that speaks of a checkout means the checkout's names.
 s,](doc/,](,g
 /checkout/b
-s,scripts/\(rpc\|top\)\.py,penstock-\1,g
+s,scripts/\(rpc\|top\|qualify\)\.py,penstock-\1,g
 s,\(^\|[ `"]\)build/bin/,\1,g

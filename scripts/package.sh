@@ -17,7 +17,7 @@ stage_files() {
 	make --silent --jobs "$(nproc)" BUILD=$build V=1 install DESTDIR="$root"
 	mv "$root"/usr/share/doc/penstock/{LICENSE,copyright}
 	sed -i 's/](LICENSE)/](copyright)/' "$root/usr/share/doc/penstock/README.md"
-	sed -i '1s|^#!/usr/bin/env python3|#!/usr/bin/python3|' "$root"/usr/bin/penstock-{rpc,top}
+	sed -i '1s|^#!/usr/bin/env python3|#!/usr/bin/python3|' "$root"/usr/bin/penstock-{rpc,top,qualify}
 	local page
 	for page in "$root"/usr/share/man/man8/penstock-*.8; do
 		rm "$page" && ln -s penstock.8.gz "$page.gz"
