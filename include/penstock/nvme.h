@@ -53,6 +53,26 @@ int nvme_next_namespace(struct nvme_controller *controller, struct nvme_namespac
 int nvme_read_health(struct nvme_controller *controller, struct nvme_health_log *log,
 		     struct error *err);
 
+/* The revision that runs now. The second puts it in nvme_info(), on the thread that reads that. */
+int nvme_read_firmware(struct nvme_controller *controller, char *revision, struct error *err);
+void nvme_note_firmware(struct nvme_controller *controller, const char *revision);
+
+struct nvme_raw {
+	struct nvme_command command; /* its ID and its pointers are filled in */
+	void *data;		     /* any memory */
+	uint32_t length;	     /* at most `max_transfer` */
+	bool to_host;
+	uint64_t timeout_us; /* 0: the admin timeout */
+	struct nvme_completion completion;
+};
+
+/*
+ * Any command, on the admin queue for NULL, or else on one that is empty and left alone. It
+ * succeeds where a completion has come, whatever that says.
+ */
+int nvme_send(struct nvme_controller *controller, struct nvme_queue *queue, struct nvme_raw *raw,
+	      struct error *err);
+
 enum nvme_news {
 	NVME_NEWS_NAMESPACES = 1,
 	NVME_NEWS_HEALTH = 2,

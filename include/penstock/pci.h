@@ -15,6 +15,15 @@ struct pci_device;
 /* Gives the kernel's spelling, "0000:5e:00.0". The domain may be left out, and dots may be used. */
 int pci_parse_address(const char *text, char address[PCI_ADDRESS_SIZE], struct error *err);
 
+struct pci_bound {
+	char address[PCI_ADDRESS_SIZE];
+	uint64_t binding; /* changes when it is bound to a driver again; 0 where it has none */
+};
+
+/* Those that pci_open() could reach, in an array that ends with no binding. The caller frees it. */
+struct pci_bound *pci_list_bound(uint32_t class_code);
+uint64_t pci_binding(const char *address); /* does not block */
+
 /* Before any is opened. Once one device is allowed, only those are; blocking one comes first. */
 int pci_add_rule(const char *address, bool allows, struct error *err);
 void pci_forbid_all(void);

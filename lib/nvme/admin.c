@@ -10,12 +10,15 @@
 #include <string.h>
 
 /* Their addresses are the tags. */
-static char command_tag, event_tag;
+char command_tag;
+static char event_tag;
 
 /* Returns whether the command, as opposed to the request for an event, has completed. */
-static bool reap(struct nvme_controller *controller, struct nvme_result *result)
+static bool reap(struct nvme_queue *queue, struct nvme_result *result)
 {
-	while (nvme_queue_reap(controller->admin, result, 1)) {
+	struct nvme_controller *controller = queue->controller;
+
+	while (nvme_queue_reap(queue, result, 1)) {
 		if (result->tag == &command_tag)
 			return true;
 		/* A controller that refuses the request is not asked again. */
@@ -25,29 +28,42 @@ static bool reap(struct nvme_controller *controller, struct nvme_result *result)
 	return false;
 }
 
-int admin_run(struct nvme_controller *controller, const char *what, struct nvme_command command,
-	      uint32_t *value, struct error *err)
+int command_run(struct nvme_queue *queue, const char *what, const struct nvme_command *command,
+		uint64_t timeout_us, struct nvme_result *result, struct error *err)
 {
-	struct patience patience = patience_for(controller->admin_timeout_us);
-	struct nvme_result result;
+	struct nvme_controller *controller = queue->controller;
+	struct patience patience = patience_for(timeout_us);
 	int status = registers_check(controller, err);
 
 	if (status)
 		return status;
-	queue_command(controller->admin, &command, &command_tag);
-	nvme_queue_ring(controller->admin);
-	while (!reap(controller, &result)) {
+	queue_command(queue, command, &command_tag);
+	nvme_queue_ring(queue);
+	while (!reap(queue, result)) {
 		if ((status = registers_check(controller, err)))
 			return status;
 		if (controller->paused_since_us)
-			patience = (struct patience){now_us() + controller->admin_timeout_us,
-						     patience.pause_us, false};
+			patience =
+				(struct patience){now_us() + timeout_us, patience.pause_us, false};
 		if (patience_lasts(&patience))
 			continue;
-		store_once(controller->fault, "it did not answer an admin command");
+		store_once(controller->fault, queue->id ? "it did not answer a command"
+							: "it did not answer an admin command");
 		return error_set(err, -ETIMEDOUT, "it did not answer %s within %" PRIu64 " ms",
-				 what, controller->admin_timeout_us / 1000);
+				 what, timeout_us / 1000);
 	}
+	return 0;
+}
+
+int admin_run(struct nvme_controller *controller, const char *what, struct nvme_command command,
+	      uint32_t *value, struct error *err)
+{
+	struct nvme_result result = {0};
+	int status = command_run(controller->admin, what, &command, controller->admin_timeout_us,
+				 &result, err);
+
+	if (status)
+		return status;
 	controller->admin_status = result.status;
 	if (result.status)
 		return error_set(err, -EREMOTEIO, "it refused %s: %s (status %#x)", what,
@@ -210,7 +226,7 @@ int nvme_check(struct nvme_controller *controller, struct error *err)
 		return status;
 	if (controller->paused_since_us)
 		return NVME_NEWS_PAUSED;
-	reap(controller, &unused);
+	reap(controller->admin, &unused);
 	if (!controller->event_arrived)
 		return __atomic_exchange_n(&controller->saw_duplicate, false, __ATOMIC_RELAXED)
 			       ? NVME_NEWS_DUPLICATE

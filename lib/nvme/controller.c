@@ -181,6 +181,7 @@ static void destroy(struct nvme_controller *controller)
 		queue_free(controller->admin);
 	memory_free(controller, &controller->buffer);
 	memory_free(controller, &controller->shadows);
+	memory_free(controller, &controller->raw_buffer);
 	host_memory_free(controller);
 	controller->link->transport->close(controller->link);
 	for (unsigned i = 0; controller->interrupt_fds && i <= controller->info.queue_count; i++)

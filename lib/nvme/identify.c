@@ -41,6 +41,25 @@ int identify_controller(struct nvme_controller *controller, struct error *err)
 	return read_command_limits(controller, err);
 }
 
+int nvme_read_firmware(struct nvme_controller *controller, char *revision, struct error *err)
+{
+	int status = admin_identify(controller, NVME_IDENTIFY_CONTROLLER, 0, err);
+
+	if (status)
+		return status;
+
+	AUTO_FREE struct nvme_info *fresh = zalloc(sizeof(*fresh));
+
+	nvme_parse_controller(fresh, (void *)controller->buffer.data);
+	memcpy(revision, fresh->firmware, sizeof(fresh->firmware));
+	return 0;
+}
+
+void nvme_note_firmware(struct nvme_controller *controller, const char *revision)
+{
+	memcpy(controller->info.firmware, revision, sizeof(controller->info.firmware));
+}
+
 /* Moves *id on to the next namespace that may be active. */
 static int next_id(struct nvme_controller *controller, uint32_t *id, struct error *err)
 {

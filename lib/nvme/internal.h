@@ -82,8 +82,9 @@ struct nvme_controller {
 	unsigned queues_wanted, queues_made;
 	struct nvme_queue *admin;
 	struct list queues;
-	struct memory buffer;  /* for an admin command's data */
-	struct memory shadows; /* a page of doorbells and a page of event indexes */
+	struct memory buffer;	  /* for an admin command's data */
+	struct memory shadows;	  /* a page of doorbells and a page of event indexes */
+	struct memory raw_buffer; /* nvme_send()'s, while the controller may still use it */
 	struct host_memory host_memory;
 	int *interrupt_fds;    /* by vector, which is a queue's ID; the admin queue's is -1 */
 	unsigned vector_count; /* that are connected */
@@ -152,6 +153,13 @@ int registers_enable(struct nvme_controller *controller, struct error *err);
 int registers_shut_down(struct nvme_controller *controller, bool abruptly, struct error *err);
 
 /* admin.c */
+
+/* Marks a command of command_run()'s, which nobody wants back after a reset. */
+extern char command_tag;
+
+/* On the admin queue, or on an empty one. After an error the controller needs a reset. */
+int command_run(struct nvme_queue *queue, const char *what, const struct nvme_command *command,
+		uint64_t timeout_us, struct nvme_result *result, struct error *err);
 
 /* Returns -EREMOTEIO where the controller refuses the command; `what` is for the message. */
 int admin_run(struct nvme_controller *controller, const char *what, struct nvme_command command,

@@ -452,9 +452,12 @@ unsigned nvme_queue_age(struct nvme_queue *queue, uint16_t *oldest_cid)
 
 void *nvme_queue_reclaim(struct nvme_queue *queue)
 {
-	for (struct slot *slot = queue->slots; slot < queue->slots + queue->depth; slot++)
-		if (slot->tag)
-			return release(queue, slot);
+	for (struct slot *slot = queue->slots; slot < queue->slots + queue->depth; slot++) {
+		void *tag = slot->tag ? release(queue, slot) : NULL;
+
+		if (tag && tag != &command_tag)
+			return tag;
+	}
 	return NULL;
 }
 

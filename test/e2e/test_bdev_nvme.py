@@ -81,10 +81,21 @@ def test_options_add_up_and_are_saved(daemon):
     }
 
 
-def test_only_hotplug_that_is_off_is_accepted(daemon):
+def test_hotplug_is_saved_while_it_is_on(start_daemon):
+    def saved():
+        calls = daemon.rpc("framework_get_config", name="bdev")
+        return [call["params"] for call in calls if call["method"] == "bdev_nvme_set_hotplug"]
+
+    daemon = start_daemon("--no-pci")  # this machine's drives are not ours
     assert daemon.rpc("bdev_nvme_set_hotplug", enable=False, period_us=100000)
-    with pytest.raises(RpcError, match="bdev_nvme_attach_controller"):
-        daemon.rpc("bdev_nvme_set_hotplug", enable=True)
+    assert saved() == []
+    daemon.rpc("bdev_nvme_set_hotplug", enable=True, period_us=2000)
+    assert saved() == [{"enable": True, "period_us": 2000}]
+    daemon.rpc("bdev_nvme_set_hotplug", enable=True)
+    assert saved() == [{"enable": True, "period_us": 100000}]
+    daemon.rpc("bdev_nvme_set_hotplug", enable=False)
+    assert saved() == []
+    daemon.rpc("bdev_nvme_set_hotplug", enable=True)  # and it does not hold up the stop
 
 
 # Only what changes nothing is run on this machine.

@@ -1,7 +1,7 @@
-$(BUILD)/test/test_bdev_nvme $(BUILD)/test/test_real_drives: $(call objects,$(HERE) lib/bdev)
+$(addprefix $(BUILD)/test/,test_bdev_nvme test_real_drives test_nvme_send): $(call objects,$(HERE) lib/bdev)
 
 .PHONY: install-setup
 install: install-setup
 install-setup:
 	install -D -t $(DATADIR)/penstock/scripts scripts/setup.sh scripts/gen_nvme.sh
-	install -D -m 644 -t $(DATADIR)/penstock/scripts/lib scripts/lib/pci.sh
+	install -D -m 644 -t $(DATADIR)/penstock/scripts/lib scripts/lib/pci.sh scripts/lib/drive_use.sh

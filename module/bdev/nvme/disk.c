@@ -117,8 +117,8 @@ static int add_wait(struct drive *drive, const struct nvme_namespace *ns, struct
 	own->drive = drive;
 	disk_init(disk, drive->settings.name, drive->info, ns, drive->pair_count);
 	disk->bdev.ops = &disk_ops;
-	disk->bdev.is_unchosen =
-		drive->attached || config_is_restoring(&drive_kind, drive->settings.name);
+	disk->bdev.is_unchosen = drive->attached || drive->settings.is_unchosen ||
+				 config_is_restoring(&drive_kind, drive->settings.name);
 	disk->bdev.numa_node = drive->info->link->numa_node;
 	list_append(&drive->disks, &disk->link);
 
@@ -174,11 +174,19 @@ static int next_namespace(struct nvme_controller *controller, void *ns, struct e
 	return nvme_next_namespace(controller, ns, err);
 }
 
+static int read_firmware(struct nvme_controller *controller, void *revision, struct error *err)
+{
+	return nvme_read_firmware(controller, revision, err);
+}
+
 static int scan_wait(struct drive *drive, bool first, struct error *err)
 {
 	struct nvme_namespace ns = {0};
 	struct error refusal = {0};
+	char firmware[sizeof(drive->info->firmware)] = "";
 
+	if (!first && !drive_call_wait(drive, read_firmware, firmware, NULL))
+		nvme_note_firmware(drive->controller, firmware);
 	for (unsigned count = 0; !drive->ref.going; count++) {
 		uint32_t from = ns.id + 1;
 		int status = drive_call_wait(drive, next_namespace, &ns, err);

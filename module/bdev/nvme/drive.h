@@ -41,7 +41,8 @@ struct drive_settings {
 	const char *name, *trtype, *traddr;
 	uint32_t num_io_queues; /* 0: one for each reactor */
 	bool bounce_only;
-	json_t *twins; /* see twins.c */
+	json_t *twins;	  /* see twins.c */
+	bool is_unchosen; /* it was found, and nobody has asked for it */
 };
 
 struct drive {
@@ -108,6 +109,8 @@ void pair_submit(struct bdev_channel *channel, struct bdev_io *io);
 
 /* On return no reactor touches a queue, and new requests wait. */
 void pairs_stop_wait(struct drive *drive);
+/* Makes new requests wait until pairs_resume_wait(). Returns whether the queues are empty yet. */
+bool pairs_hold_wait(struct drive *drive);
 /* After a reset or a halt: sends every request again or, with a `failure`, fails all from now on.
  */
 void pairs_resume_wait(struct drive *drive, int failure);
@@ -135,6 +138,13 @@ int disk_choose_uuid(struct disk *disk, struct error *err);
 int keeper_start(struct drive *drive, struct error *err);
 void keeper_dismiss(struct drive *drive);
 int keeper_reset_wait(struct drive *drive, struct error *err);
+/* Resets it because of a fault, or fails it if that has not helped lately. */
+void keeper_recover_locked_wait(struct drive *drive, const char *why);
+
+/* hotplug.c */
+
+/* For one that the operator detaches. */
+void hotplug_leave_alone(const struct drive *drive);
 
 /* drive.c */
 

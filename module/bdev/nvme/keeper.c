@@ -131,7 +131,7 @@ static int reset_wait(struct drive *drive, struct error *err)
 	return status;
 }
 
-static void recover_wait(struct drive *drive, const char *why)
+void keeper_recover_locked_wait(struct drive *drive, const char *why)
 {
 	uint64_t memory_us = FORGET_US + 4 * drive->options.timeout_us;
 	struct error err;
@@ -223,7 +223,7 @@ static void inspect_wait(struct drive *drive)
 	if (status == -ENODEV)
 		drive->removed = true;
 	else if (status)
-		recover_wait(drive, err.message);
+		keeper_recover_locked_wait(drive, err.message);
 }
 
 static uint64_t rest_us(const struct drive *drive)

@@ -148,23 +148,3 @@ RPC_METHOD(
 	RPC_IGNORED(rdma_cm_event_timeout_ms), RPC_IGNORED(rdma_umr_per_io),
 	RPC_IGNORED(tcp_connect_timeout_ms), RPC_IGNORED(dhchap_digests),
 	RPC_IGNORED(dhchap_dhgroups), RPC_IGNORED(multipath_opts));
-
-struct hotplug_args {
-	bool enable;
-};
-
-static int set_hotplug(const void *data, json_t **result, struct error *err)
-{
-	(void)result;
-	if (((const struct hotplug_args *)data)->enable)
-		return error_set(err, -ENOTSUP,
-				 "enable: new drives are not attached by themselves; call "
-				 "bdev_nvme_attach_controller. Removal is noticed without this");
-	return 0;
-}
-
-RPC_METHOD(bdev_nvme_set_hotplug, set_hotplug, struct hotplug_args, RPC_ANYTIME,
-	   "Accepts only `false`. A drive's removal is always noticed, and a new drive is never "
-	   "attached unasked.",
-	   RPC_REQUIRED(enable, "Whether to attach every drive that appears"),
-	   RPC_IGNORED(period_us));

@@ -116,7 +116,7 @@ void pair_submit(struct bdev_channel *channel, struct bdev_io *io)
 
 static void issue_waiting(struct queue_pair *pair)
 {
-	while (pair->waiting.first &&
+	while (pair->waiting.first && !pair->stopped &&
 	       nvme_queue_outstanding(pair->queue) < nvme_queue_depth(pair->queue))
 		issue(pair, bdev_io_list_take(&pair->waiting));
 }
@@ -239,7 +239,7 @@ struct queue_pair *pair_create(const struct drive *drive, struct nvme_queue *que
 struct order {
 	struct queue_pair *pair;
 	int failure;
-	unsigned age;
+	unsigned age, outstanding;
 	uint16_t cid;
 	struct pair_stats stats;
 };
@@ -268,6 +268,22 @@ static void stop(void *arg)
 void pairs_stop_wait(struct drive *drive)
 {
 	on_each_pair_wait(drive, stop, &(struct order){0});
+}
+
+static void hold(void *arg)
+{
+	struct order *order = arg;
+
+	order->pair->stopped = true;
+	order->outstanding += nvme_queue_outstanding(order->pair->queue);
+}
+
+bool pairs_hold_wait(struct drive *drive)
+{
+	struct order order = {0};
+
+	on_each_pair_wait(drive, hold, &order);
+	return !order.outstanding;
 }
 
 static void resume(void *arg)

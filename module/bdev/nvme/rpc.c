@@ -29,8 +29,9 @@ static int check_local(const struct attach_args *args, struct error *err)
 static int attach_wait(const void *data, json_t **result, struct error *err)
 {
 	const struct attach_args *args = data;
-	struct drive_settings settings = {args->name,	       args->trtype,	  args->traddr,
-					  args->num_io_queues, args->bounce_only, args->twins};
+	struct drive_settings settings = {
+		args->name,	   args->trtype, args->traddr, args->num_io_queues,
+		args->bounce_only, args->twins,	 false};
 	const struct disk *disk;
 	struct drive *drive;
 
@@ -106,6 +107,7 @@ static int detach_wait(const void *data, json_t **result, struct error *err)
 				 args->name, drive->settings.trtype, drive->info->link->address);
 	if (disks_guard_removal(&drive->disks, err))
 		return err->code;
+	hotplug_leave_alone(drive);
 	config_remove(&drive->config);
 	drive_detach_wait(drive);
 	return 0;

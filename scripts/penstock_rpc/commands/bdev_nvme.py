@@ -181,8 +181,25 @@ COMMANDS = [
     Command("bdev_nvme_get_discovery_info", "List the discovery services.", show=as_json),
     Command(
         "bdev_nvme_set_hotplug",
-        "Only --no-hotplug is accepted. A drive's removal is always noticed.",
+        "Attach drives as they appear. A drive's removal is always noticed.",
         toggle("--hotplug", "attach every drive that appears", param="enable", required=True),
-        opt("-r --period-us", "ignored", int),
+        opt("-r --period-us", "how often to look", int),
+    ),
+    Command(
+        "bdev_nvme_send_cmd",
+        "Send a command to a drive: for a log, a format or new firmware.",
+        opt("-n --nvme-name", "the controller", param="name", required=True),
+        opt("-t --cmd-type", "its queue", choices=["admin", "io"], required=True),
+        opt(
+            "-r --data-direction", "to the host, or from it", choices=["c2h", "h2c"], required=True
+        ),
+        opt("-c --cmdbuf", "its 64 bytes, in URL-safe base64", required=True),
+        opt("-d --data", "what it takes to the drive, in URL-safe base64"),
+        opt("-m --metadata", "not supported"),
+        opt("-D --data-length", "the bytes that it brings back", int, param="data_len"),
+        opt("-M --metadata-length", "not supported", int, param="metadata_len"),
+        opt("-T --timeout-ms", "when to reset the drive for lack of an answer", int),
+        force("even if it may erase a file system or a partition table"),
+        show=as_json,
     ),
 ]
