@@ -117,6 +117,9 @@ static const char *find_cause(const struct config_text *text, size_t *offset, co
 
 static bool may_hold_secret(const struct config_text *text, struct span line)
 {
+	/* A key's name may stand on an earlier line. */
+	while (line.start && !is_one_of(text->bytes[line.start - 1], ",{}[]"))
+		line.start--;
 	for (size_t at = line.start; at < line.end; at++)
 		for (size_t i = 0; i < ARRAY_SIZE(secret_words); i++)
 			if (range_fits(at, strlen(secret_words[i]), line.end) &&
@@ -176,11 +179,12 @@ int config_parser_error(const struct config_text *text, size_t start, const json
 			struct error *err)
 {
 	size_t read = MIN(start + problem->position, text->length);
+	char room[JSON_ERROR_TEXT_LENGTH];
 
 	if (json_error_code(problem) == json_error_invalid_utf8)
 		return config_syntax_error(text, read, "this is not UTF-8; save the file as that",
 					   err);
 	if (json_error_code(problem) == json_error_premature_end_of_input)
 		return config_syntax_error(text, text->length, RPC_TEXT_ENDS_EARLY, err);
-	return config_syntax_error(text, read - (read > start), rpc_parse_cause(problem), err);
+	return config_syntax_error(text, read - (read > start), rpc_parse_cause(problem, room), err);
 }

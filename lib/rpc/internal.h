@@ -100,7 +100,8 @@ void rpc_scan_byte(struct rpc_scan *scan, char byte);
 
 #define RPC_TEXT_ENDS_EARLY "the text ends before the JSON value does"
 
-const char *rpc_parse_cause(const json_error_t *problem);
+/* It quotes none of the text. It may lie in `room`. */
+const char *rpc_parse_cause(const json_error_t *problem, char room[JSON_ERROR_TEXT_LENGTH]);
 
 /* Returns RPC_PARSE_ERROR, with the line, the column and the cause. */
 int rpc_parse_error(const json_error_t *problem, struct error *err);

@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <penstock/env.h>
+#include <stdio.h>
 #include <string.h>
 
 json_t *rpc_json_uuid(const uuid_t uuid)
@@ -86,20 +87,28 @@ void rpc_scan_byte(struct rpc_scan *scan, char byte)
 	}
 }
 
-const char *rpc_parse_cause(const json_error_t *problem)
+const char *rpc_parse_cause(const json_error_t *problem, char room[JSON_ERROR_TEXT_LENGTH])
 {
+	/* The token at which jansson stopped may be part of a key. */
+	const char *quotation = strstr(problem->text, " near '");
+
 	switch (json_error_code(problem)) {
 	case json_error_null_character:
 		return "a string may not hold \\u0000";
 	case json_error_premature_end_of_input:
 		return RPC_TEXT_ENDS_EARLY;
 	default:
-		return problem->text;
+		snprintf(room, JSON_ERROR_TEXT_LENGTH, "%.*s",
+			 quotation ? (int)(quotation - problem->text) : JSON_ERROR_TEXT_LENGTH - 1,
+			 problem->text);
+		return room;
 	}
 }
 
 int rpc_parse_error(const json_error_t *problem, struct error *err)
 {
+	char room[JSON_ERROR_TEXT_LENGTH];
+
 	return error_set(err, RPC_PARSE_ERROR, "line %d, column %d: %s", problem->line,
-			 MAX(problem->column, 1), rpc_parse_cause(problem));
+			 MAX(problem->column, 1), rpc_parse_cause(problem, room));
 }

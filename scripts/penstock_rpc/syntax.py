@@ -40,7 +40,9 @@ def explain(error: json.JSONDecodeError) -> str:
     line, column = error.doc[start:].partition("\n")[0], offset - start
     number = error.doc.count("\n", 0, start) + 1
     where = f"line {number}, column {column + 1}: {cause}"
-    if not line.strip() or _SECRET.search(line):
+    # A key's name may stand on an earlier line.
+    member = max(error.doc.rfind(mark, 0, start) for mark in ",{}[]") + 1
+    if not line.strip() or _SECRET.search(error.doc, member, start + len(line)):
         return where
     before, after = line[:column].lstrip(" \t"), line[column:].rstrip(" \t")
     if len(before) > CHARACTERS_BEFORE:

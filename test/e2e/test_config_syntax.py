@@ -75,3 +75,10 @@ def test_a_line_with_a_key_is_not_shown(complaint):
     said = complaint(SOUND.replace('"block_size": 512', '"key": "hunter2",'))
     assert "line 5, column 23: a trailing comma" in said
     assert "hunter2" not in said
+
+
+def test_no_part_of_a_broken_key_is_shown(complaint):
+    for member in ['"key": "c0ffee\t0"', '"key" "c0ffee"', '"key":\n  "c0ffee",', '"key":\nc0ffee']:
+        said = complaint(SOUND.replace('"block_size": 512', member))
+        assert "column" in said
+        assert "ffee" not in said

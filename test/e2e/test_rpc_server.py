@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from harness.daemon import RpcError
+from harness.daemon import RpcError, receive_json
 from harness.wait import TIMEOUT_S, wait_until
 
 MAX_BYTES = 1 << 20
@@ -257,3 +257,13 @@ def test_phases(start_daemon):
     assert {"framework_start_init", "iobuf_set_options"} <= early - late
     assert "thread_get_stats" in late - early
     assert "spdk_get_version" in early & late
+
+
+def test_a_syntax_error_quotes_no_part_of_a_key(daemon):
+    for member in [b'"key": "c0ffee\t0"', b'"key" "c0ffee"', b'"key": coffee']:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(str(daemon.rpc_socket))
+            connection.sendall(b'{"params": {%s}}' % member)
+            error = receive_json(connection)["error"]
+        assert error["code"] == -32700
+        assert "ffee" not in error["message"] + daemon.log
