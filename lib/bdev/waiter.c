@@ -2,13 +2,15 @@
  * Whatever waits for a disk, and the offers that it gets.
  *
  * A new bdev is offered before its registration returns. A waiter that cannot have its disk then is
- * *blocked*: a fiber offers the disk again when something may have changed, and now and then.
+ * *blocked*: a fiber offers the disk again when something may have changed, and now and then. It
+ * goes on without an offer that takes long, so one that hangs holds up only the waiters of its disk.
  */
 #include "internal.h"
 
 #include <ctype.h>
 #include <penstock/log.h>
 #include <penstock/rpc.h>
+#include <penstock/take_over.h>
 #include <string.h>
 
 #define OFFER_PERIOD_US 2000000
@@ -23,9 +25,17 @@ static struct list waiters[BDEV_RANK_COUNT] = {
 
 static struct {
 	struct list waiters; /* by offer_link */
+	struct list retries; /* that are under way */
 	bool has_fiber, is_due;
-	struct condition due, offered;
-} blocked = {.waiters = LIST_INIT(blocked.waiters)};
+	struct condition due, offered, retried;
+} blocked = {.waiters = LIST_INIT(blocked.waiters), .retries = LIST_INIT(blocked.retries)};
+
+/* An offer to a blocked waiter, in a fiber of its own. */
+struct retry {
+	struct list waiter; /* by offer_link, until the offer begins or the waiter is stopped */
+	struct bdev *disk;  /* held */
+	struct list link;
+};
 
 /* Identities. */
 
@@ -206,16 +216,13 @@ static void move_to(struct list *offers, struct bdev_waiter *waiter)
 	list_append(offers, &waiter->offer_link);
 }
 
-/* Of `bdev`; or, if that is NULL, of whichever disk each needs. */
-static void offer_each_wait(struct list *offers, struct bdev *bdev)
+static void offer_each_wait(struct list *offers, struct bdev *disk)
 {
 	struct bdev_waiter *waiter;
 
 	while ((waiter = list_first(offers, struct bdev_waiter, offer_link))) {
-		struct bdev *disk = bdev ?: bdev_waiter_find(waiter);
-
 		list_remove(&waiter->offer_link);
-		if (!disk || disk->ref.going || bdev_is_stopping()) {
+		if (disk->ref.going || bdev_is_stopping()) {
 			clear_obstacle(waiter);
 			continue;
 		}
@@ -243,6 +250,41 @@ void waiters_offer_wait(struct bdev *bdev)
 	offer_each_wait(&offers, bdev);
 }
 
+static bool is_being_retried(const struct bdev *disk)
+{
+	const struct retry *retry;
+
+	list_for_each(retry, &blocked.retries, link)
+		if (retry->disk == disk)
+			return true;
+	return false;
+}
+
+static void retry_wait(void *arg)
+{
+	AUTO_FREE struct retry *retry = arg;
+
+	offer_each_wait(&retry->waiter, retry->disk);
+	list_remove(&retry->link);
+	bdev_release(retry->disk);
+	condition_broadcast(&blocked.retried);
+}
+
+static void begin_retry_wait(struct bdev_waiter *waiter, struct bdev *disk)
+{
+	struct retry *retry = zalloc(sizeof(*retry));
+
+	retry->disk = disk;
+	bdev_hold(disk);
+	list_init(&retry->waiter);
+	move_to(&retry->waiter, waiter);
+	list_append(&blocked.retries, &retry->link);
+	if (fiber_spawn(retry_wait, retry))
+		retry_wait(retry);
+	while (is_being_retried(disk) && !condition_wait(&blocked.retried, SETTLE_US))
+		;
+}
+
 static void offer_again_wait(void)
 {
 	struct list offers = LIST_INIT(offers);
@@ -253,7 +295,19 @@ static void offer_again_wait(void)
 			/* NOLINTNEXTLINE: the analyser takes `offers` for a member of this list. */
 			if (waiter->rank == rank)
 				move_to(&offers, waiter);
-	offer_each_wait(&offers, NULL);
+	while ((waiter = list_first(&offers, struct bdev_waiter, offer_link))) {
+		struct bdev *disk = bdev_waiter_find(waiter);
+
+		if (!disk) {
+			list_remove(&waiter->offer_link);
+			clear_obstacle(waiter);
+			condition_broadcast(&blocked.retried);
+		} else if (is_being_retried(disk)) {
+			move_to(&blocked.waiters, waiter);
+		} else {
+			begin_retry_wait(waiter, disk);
+		}
+	}
 }
 
 /* An offer that fails closes descriptors itself, so what happens during a round starts no other. */
@@ -270,7 +324,8 @@ static void keep_offering_wait(void *unused)
 		offer_again_wait();
 		blocked.is_due = false;
 		list_for_each(waiter, &blocked.waiters, offer_link)
-			blocked.is_due |= waiter->is_in_progress; /* it has come meanwhile */
+			blocked.is_due |= waiter->is_in_progress && /* it has come meanwhile */
+					  !is_being_retried(bdev_waiter_find(waiter));
 		condition_broadcast(&blocked.offered);
 	}
 	blocked.has_fiber = blocked.is_due = false;
@@ -311,9 +366,16 @@ bool bdev_waiters_are_in_progress(void)
 int bdev_waiters_finish_wait(void)
 {
 	while (bdev_waiters_are_in_progress())
-		if (rpc_condition_wait(&blocked.offered, OFFER_PERIOD_US) == -ECANCELED)
+		if (rpc_condition_wait(&blocked.retried, OFFER_PERIOD_US) == -ECANCELED)
 			return -ECANCELED;
 	return 0;
+}
+
+bool bdev_waiters_finish_for_take_over_wait(void)
+{
+	while (bdev_waiters_are_in_progress() && take_over_time_left_us())
+		condition_wait(&blocked.retried, take_over_time_left_us());
+	return !bdev_waiters_are_in_progress();
 }
 
 void bdev_waiters_wake(void)
@@ -413,6 +475,14 @@ static bool may_take_namesake(const struct bdev_waiter *waiter, const struct bde
 	return !waiter->gone && !namesake->is_unchosen;
 }
 
+static void finish_round_wait(void)
+{
+	while (blocked.is_due)
+		condition_wait(&blocked.offered, WAIT_FOREVER);
+	while (!list_is_empty(&blocked.retries))
+		condition_wait(&blocked.retried, WAIT_FOREVER);
+}
+
 /* The operator's way to replace a device that has been missing since the start. */
 void waiters_retry_wait(void)
 {
@@ -429,9 +499,9 @@ void waiters_retry_wait(void)
 			offer_later(waiter);
 		}
 	}
-	while (blocked.is_due)
-		condition_wait(&blocked.offered, WAIT_FOREVER);
+	/* An offer that is under way may be older than what the operator has done. */
 	bdev_waiters_wake();
-	while (blocked.is_due)
-		condition_wait(&blocked.offered, WAIT_FOREVER);
+	finish_round_wait();
+	bdev_waiters_wake();
+	finish_round_wait();
 }

@@ -170,3 +170,24 @@ def test_many_are_opened_at_once_by_a_daemon_that_has_opened_none(daemon):
     with ThreadPoolExecutor(len(bases)) as pool:
         names = list(pool.map(lambda base: open_luks(daemon, base, base.upper()), bases))
     assert sorted(bdev_names(daemon)) == sorted(bases + names)
+
+
+@pytest.mark.slow
+def test_a_hung_base_holds_up_no_other_disk_that_waits(daemon):
+    for name in ("hung", "sound"):
+        format_luks(daemon, create_file(daemon, name, 3 * MIB), version=1)
+    daemon.rpc("bdev_uring_delete", name="sound")
+    for base in ("EE_hung", "sound"):
+        open_luks(daemon, base, f"on {base}", key_file=str(daemon.dir / f"{base}.key"))
+    daemon.rpc("bdev_error_create", base_name="hung")
+    create_bdev(daemon, "uring", "sound", size=3 * MIB)
+
+    daemon.rpc("bdev_error_inject_error", name="EE_hung", io_type="read", error_type="pending")
+    secret_file(daemon, PASSPHRASE, "EE_hung.key")
+    wait_until(lambda: iostat(daemon, "EE_hung")["num_in_flight"], "the read that hangs")
+    secret_file(daemon, PASSPHRASE, "sound.key")
+    wait_until(lambda: "on sound" in bdev_names(daemon), "the other disk")
+    assert "on EE_hung" not in bdev_names(daemon)
+    daemon.rpc("bdev_error_resume_pending", name="EE_hung")
+    assert daemon.rpc("framework_retry_state") == []
+    assert "on EE_hung" in bdev_names(daemon)

@@ -37,6 +37,11 @@ static struct mutex derivation_turn;
 /* The library sets up and ends global state, with no lock, as devices come and go. */
 static struct mutex device_turn;
 
+/* A copy takes megabytes, so only a few wait for their derivations. */
+#define MAX_UNLOCKINGS 4
+static unsigned unlockings;
+static struct condition unlocking_ended;
+
 struct header {
 	struct bdev_desc *base;
 	uint64_t base_size, copied_bytes;
@@ -427,8 +432,8 @@ static int unlock_wait(struct header *header, struct error *err)
 	return rc;
 }
 
-int luks_unlock_wait(struct bdev_desc *base, const struct secret *passphrase,
-		     struct luks_volume *volume, struct secret **key, struct error *err)
+static int copy_and_unlock_wait(struct bdev_desc *base, const struct secret *passphrase,
+				struct luks_volume *volume, struct secret **key, struct error *err)
 {
 	struct header *header = header_open_wait(base, passphrase, err);
 
@@ -448,6 +453,21 @@ int luks_unlock_wait(struct bdev_desc *base, const struct secret *passphrase,
 		header->key = NULL;
 	}
 	header_release_wait(header);
+	return rc;
+}
+
+int luks_unlock_wait(struct bdev_desc *base, const struct secret *passphrase,
+		     struct luks_volume *volume, struct secret **key, struct error *err)
+{
+	while (unlockings == MAX_UNLOCKINGS)
+		if (rpc_condition_wait(&unlocking_ended, WAIT_FOREVER) == -ECANCELED)
+			return error_set(err, -ECANCELED, "the daemon is stopping");
+	unlockings++;
+
+	int rc = copy_and_unlock_wait(base, passphrase, volume, key, err);
+
+	unlockings--;
+	condition_broadcast(&unlocking_ended);
 	return rc;
 }
 
