@@ -27,6 +27,8 @@ enum bdev_op {
 	BDEV_OP_COUNT
 };
 
+extern const char *const bdev_op_keys[BDEV_OP_COUNT]; /* in what a take-over saves */
+
 enum bdev_io_flag {
 	BDEV_IO_FUA = 1 << 0,	    /* durable when it completes; for any op that changes data */
 	BDEV_IO_MAY_UNMAP = 1 << 1, /* write zeroes may free the space */

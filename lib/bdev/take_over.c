@@ -71,7 +71,7 @@ static int adopt_loss_wait(struct take_over_part *part, json_t *state, struct er
 
 /* Counters. */
 
-static const char *const op_keys[BDEV_OP_COUNT] = {"read", "write", "flush", "unmap",
+const char *const bdev_op_keys[BDEV_OP_COUNT] = {"read", "write", "flush", "unmap",
 						   "write_zeroes"};
 
 static const struct take_over_field op_fields[] = {
@@ -104,7 +104,7 @@ static int save_counters(struct take_over_part *part, json_t *state, struct erro
 	for (enum bdev_op op = 0; op < BDEV_OP_COUNT; op++)
 		if (sum.op[op].count)
 			json_object_set_new(
-				state, op_keys[op],
+				state, bdev_op_keys[op],
 				take_over_save_fields(op_fields, &sum.op[op], json_object()));
 	return 0;
 }
@@ -118,7 +118,7 @@ static int adopt_counters_wait(struct take_over_part *part, json_t *state, struc
 	take_over_adopt_fields(stats_fields, &more, state);
 	for (enum bdev_op op = 0; op < BDEV_OP_COUNT; op++)
 		take_over_adopt_fields(op_fields, &more.op[op],
-				       json_object_get(state, op_keys[op]));
+				       json_object_get(state, bdev_op_keys[op]));
 	stats_add(&bdev_at(part)->past_stats, &more);
 	return 0;
 }

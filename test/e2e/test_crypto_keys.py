@@ -18,6 +18,7 @@ from harness.crypto import (
     bdev_names,
     encrypt,
     format_luks,
+    found_in_memory,
     guest_on,
     halves,
     open_luks,
@@ -235,21 +236,6 @@ def test_it_keeps_its_block_size_when_its_base_gets_another(daemon):
     create_bdev(daemon, "uring", size=4 * MIB)
     with guest_on(daemon, "Crypto0") as disk:
         assert disk.read(4096, 4096) == BLOCK * 8
-
-
-def found_in_memory(daemon, secrets):
-    """Those of which 12 bytes or more lie in any writable page of the daemon's."""
-    parts = {
-        name: [s[at : at + 12] for at in range(0, len(s) - 11, 4)] for name, s in secrets.items()
-    }
-    found = set()
-    with daemon.frozen(), open(f"/proc/{daemon.pid}/mem", "rb", 0) as memory:
-        maps = Path(f"/proc/{daemon.pid}/smaps").read_text()
-        for start, end in re.findall(r"^(\w+)-(\w+) rw-p.*\n(?:.*\n){3}Rss: +[1-9]", maps, re.M):
-            pages = os.pread(memory.fileno(), int(end, 16) - int(start, 16), int(start, 16))
-            pages = pages.replace(bytes(4096), b"")
-            found |= {name for name in parts if any(part in pages for part in parts[name])}
-    return found
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """Shorthand for tests of encrypted disks, and AES-XTS as another library has it."""
 
+import os
 import random
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -72,3 +74,18 @@ def guest_on(daemon: Daemon, bdev: str) -> Iterator[BlkDisk]:
     with attach_blk(serve_blk(daemon, bdev, "visitor")) as disk:
         yield disk
     daemon.rpc("vhost_delete_controller", ctrlr="visitor")
+
+
+def found_in_memory(daemon: Daemon, secrets: dict[str, bytes]) -> set[str]:
+    """Those of which 12 bytes or more lie in any writable page of the daemon's."""
+    parts = {
+        name: [s[at : at + 12] for at in range(0, len(s) - 11, 4)] for name, s in secrets.items()
+    }
+    found: set[str] = set()
+    with daemon.frozen(), open(f"/proc/{daemon.pid}/mem", "rb", 0) as memory:
+        maps = Path(f"/proc/{daemon.pid}/smaps").read_text()
+        for start, end in re.findall(r"^(\w+)-(\w+) rw-p.*\n(?:.*\n){3}Rss: +[1-9]", maps, re.M):
+            pages = os.pread(memory.fileno(), int(end, 16) - int(start, 16), int(start, 16))
+            pages = pages.replace(bytes(4096), b"")
+            found |= {name for name in parts if any(part in pages for part in parts[name])}
+    return found

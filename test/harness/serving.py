@@ -50,5 +50,9 @@ def serve_new(daemon: Daemon, kind: str = "malloc", **bdev_options: Any) -> Path
     return serve_blk(daemon, create_bdev(daemon, kind, **bdev_options))
 
 
+def bdevs_by_name(daemon: Daemon) -> dict[str, Any]:
+    return {bdev["name"]: bdev for bdev in daemon.rpc("bdev_get_bdevs")}
+
+
 def iostat(daemon: Daemon, bdev: str = BDEV) -> dict[str, Any]:
     return dict(daemon.rpc("bdev_get_iostat", name=bdev)["bdevs"][0])

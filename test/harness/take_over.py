@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.daemon import Daemon, DaemonError
+from harness.load import Load
 from harness.wait import TIMEOUT_S, wait_until
 
 STEPS = ("objects", "connections", "requests")
@@ -172,3 +173,16 @@ def fail_at(daemon: Daemon, step: str, signal_number: int = signal.SIGKILL) -> N
             daemon.rpc("framework_wait_init")
             return
     raise DaemonError(f"no successor reached the step '{step}':\n{daemon.log}")
+
+
+def put_through_take_overs(daemon: Daemon, *loads: Load) -> None:
+    """One that works, one that fails at each step, and another that works. The loads must go on."""
+    for step in (None, *STEPS, None):
+        for load in loads:
+            load.wait_for_progress(30)
+        if step:
+            fail_at(daemon, step)
+        else:
+            daemon.take_over()
+    for load in loads:
+        load.wait_for_progress(30)

@@ -317,4 +317,5 @@ const struct bdev_ops emulation_ops = {
 	.extent_wait = extent_wait,
 	.describe = emulation_describe,
 	.destroy_wait = declared_bdev_destroy_wait,
+	.hands_over = true,
 };

@@ -158,4 +158,5 @@ const struct bdev_ops crypto_ops = {
 	.cache_id = declared_bdev_cache_id,
 	.describe = crypto_describe,
 	.destroy_wait = destroy_wait,
+	.hands_over = true,
 };

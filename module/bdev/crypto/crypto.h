@@ -12,6 +12,7 @@
 
 #include <penstock/bdev_declaration.h>
 #include <penstock/bdev_rpc.h>
+#include <penstock/take_over.h>
 
 struct crypto_layout {
 	uint64_t data_offset; /* on the base */
@@ -102,3 +103,7 @@ void crypto_save(const struct crypto *crypto, const char *method, json_t *params
 
 /* Before the first key is handled. No wiping reaches the registers that a core dump would have. */
 void crypto_forbid_core_dumps(void);
+
+/* For a take-over: a key as a part saves it, and a new copy of such a one, or NULL. */
+json_t *crypto_give_key(const struct secret *key);
+struct secret *crypto_inherit_key(const json_t *value);

@@ -37,6 +37,22 @@ void crypto_forbid_core_dumps(void)
 		log_notice("the daemon handles disks' keys, so it will leave no core dump");
 }
 
+json_t *crypto_give_key(const struct secret *key)
+{
+	return take_over_give_bytes(key->bytes, key->length);
+}
+
+struct secret *crypto_inherit_key(const json_t *value)
+{
+	size_t length;
+	const void *bytes = take_over_bytes(value, &length);
+
+	if (length != XTS_128_KEY_BYTES && length != XTS_256_KEY_BYTES)
+		return NULL;
+	crypto_forbid_core_dumps();
+	return secret_new(bytes, length);
+}
+
 int crypto_init(struct crypto *crypto, const struct crypto_args *args, struct error *err)
 {
 	if (args->key_check && strlen(args->key_check) != FINGERPRINT_SIZE - 1)

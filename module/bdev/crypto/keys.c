@@ -122,6 +122,7 @@ struct crypto_key *crypto_key_find(const char *name)
 void crypto_key_remove(struct crypto_key *key)
 {
 	config_remove(&key->config);
+	take_over_remove(&key->part);
 	list_remove(&key->link);
 	secret_free(key->secret);
 	free(key->why_missing);
@@ -169,7 +170,7 @@ void crypto_key_reread_wait(const char *name)
 {
 	struct crypto_key *key = crypto_key_find(name);
 
-	if (!key || !key->file || crypto_key_user(name))
+	if (!key || !key->file || crypto_key_user(name) || take_over_is_arriving())
 		return;
 
 	AUTO_FREE char *own_name = string_copy(name), *path = string_copy(key->file);
@@ -193,7 +194,7 @@ int crypto_key_check_file_wait(const char *name, struct error *err)
 {
 	const struct crypto_key *key = crypto_key_find(name);
 
-	if (!key || !key->file || !key->secret)
+	if (!key || !key->file || !key->secret || take_over_is_arriving())
 		return 0;
 
 	AUTO_FREE char *path = string_copy(key->file);
@@ -253,7 +254,32 @@ static void save(const struct config_object *object, json_t *calls)
 }
 
 static const struct config_kind key_kind = {
-	.name = "encryption key", .subsystem = "accel", .stage = CONFIG_OBJECTS, .save = save};
+	.name = "encryption key", .subsystem = "accel", .stage = CONFIG_OBJECTS, .save = save, .hands_over = true};
+
+/* A successor has a file's key from us, since the file may have gone or changed. */
+
+static int save_filed_key(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const struct crypto_key *key = container_of(part, struct crypto_key, part);
+
+	(void)err;
+	if (key->secret)
+		json_object_set_new(state, "key", crypto_give_key(key->secret));
+	else
+		json_object_set_new(state, "why_missing", rpc_json_text(key->why_missing));
+	return 0;
+}
+
+static const struct take_over_ops part_ops = {.kind = "encryption key",
+					      .objects.save = save_filed_key};
+
+static int inherit(const json_t *state, struct secret **secret, struct error *err)
+{
+	const char *why = json_string_value(json_object_get(state, "why_missing"));
+
+	*secret = crypto_inherit_key(json_object_get(state, "key"));
+	return *secret ? 0 : error_set(err, -ENOKEY, "%s", why ?: "it could not be taken over");
+}
 
 /* The methods. */
 
@@ -267,8 +293,11 @@ static int create_from_file_wait(const char *name, const char *file, struct erro
 	const char *path = json_string_value(absolute);
 	struct secret *secret = NULL;
 	struct error missing;
+	const json_t *inherited = take_over_inherited(part_ops.kind, name);
 
-	if (read_file_wait(path, &secret, &missing) && !config_is_restoring(&key_kind, name))
+	if (inherited)
+		inherit(inherited, &secret, &missing);
+	else if (read_file_wait(path, &secret, &missing) && !config_is_restoring(&key_kind, name))
 		return error_set(err, missing.code, "key %s: %s", name, missing.message);
 
 	struct crypto_key *key = add(name, secret, err);
@@ -276,6 +305,7 @@ static int create_from_file_wait(const char *name, const char *file, struct erro
 	if (!key)
 		return err->code;
 	key->file = string_copy(path);
+	take_over_add(&key->part, &part_ops, name);
 	if (!secret) {
 		log_error("key %s waits for its file: %s", name, missing.message);
 		key->why_missing = string_copy(missing.message);

@@ -5,6 +5,7 @@
 
 #include <penstock/list.h>
 #include <penstock/rpc.h>
+#include <penstock/take_over.h>
 
 struct crypto_key {
 	char *name;
@@ -12,6 +13,7 @@ struct crypto_key {
 	struct secret *secret; /* NULL while the file has been missing since the start */
 	char *why_missing;
 	struct config_object config; /* not added for a key that one bdev's own call has made */
+	struct take_over_part part;  /* added for one that has a file */
 	struct list link;
 };
 

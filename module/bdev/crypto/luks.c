@@ -12,6 +12,7 @@ struct luks {
 	char *key_file;
 	struct luks_volume volume; /* while it has a bdev */
 	bool was_put_off;
+	struct take_over_part part;
 
 	/* While it waits: the header and passphrase that were tried last, and what came of them. */
 	char tried[FINGERPRINT_SIZE];
@@ -75,16 +76,65 @@ static int unlock_wait(struct luks *luks, struct error *err)
 	return rc;
 }
 
+/* A take-over. The successor gets the volume's own key, so it reads no file and derives nothing. */
+
+static const struct take_over_field volume_fields[] = {
+	TAKE_OVER_FIELD("version", struct luks_volume, version),
+	TAKE_OVER_FIELD("uuid", struct luks_volume, uuid),
+	TAKE_OVER_FIELD("data_offset", struct luks_volume, layout.data_offset),
+	TAKE_OVER_FIELD("block_size", struct luks_volume, layout.block_size),
+	TAKE_OVER_FIELD("tweak", struct luks_volume, layout.tweak),
+	{0},
+};
+
+static int finish_unlocking_wait(struct take_over_part *part, struct error *err)
+{
+	if (container_of(part, struct luks, part)->crypto.declaration.waiter.is_in_progress &&
+	    !bdev_waiters_finish_for_take_over_wait())
+		return error_set(err, -EAGAIN, "it is still being unlocked");
+	return 0;
+}
+
+static int save_volume(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const struct luks *luks = container_of(part, struct luks, part);
+	const struct crypto_disk *disk =
+		list_first(&luks->crypto.declaration.bdevs, struct crypto_disk, declared.link);
+
+	(void)err;
+	if (disk)
+		json_object_set_new(take_over_save_fields(volume_fields, &luks->volume, state),
+				    "key", crypto_give_key(disk->key));
+	return 0;
+}
+
+static const struct take_over_ops part_ops = {
+	.kind = "LUKS bdev",
+	.objects = {.hold_wait = finish_unlocking_wait, .save = save_volume},
+};
+
+static int inherit(struct luks *luks, struct error *err)
+{
+	const json_t *state = take_over_inherited(part_ops.kind, luks->crypto.name);
+
+	forget_attempt(luks);
+	luks->key = crypto_inherit_key(json_object_get(state, "key"));
+	if (!luks->key || !crypto_accepts(&luks->crypto, luks->key))
+		return error_set(err, -ENOKEY, "the last daemon had not unlocked it");
+	take_over_adopt_fields(volume_fields, &luks->volume, state);
+	return 0;
+}
+
 static int build_wait(struct bdev_declaration *declaration, struct error *err)
 {
 	struct luks *luks = luks_of(declaration);
 
 	/* Unlocking takes seconds, for which a start must not keep other guests waiting. */
-	if (config_is_loading() && !luks->was_put_off) {
+	if (config_is_loading() && !luks->was_put_off && !take_over_is_arriving()) {
 		luks->was_put_off = true;
 		return error_set(err, -EINPROGRESS, "it is still being unlocked");
 	}
-	if (unlock_wait(luks, err) ||
+	if ((take_over_is_arriving() ? inherit(luks, err) : unlock_wait(luks, err)) ||
 	    crypto_register_wait(&luks->crypto, luks->key, &luks->volume.layout, err))
 		return err->code;
 	forget_attempt(luks);
@@ -116,6 +166,7 @@ static void destroy(struct bdev_declaration *declaration)
 {
 	struct luks *luks = luks_of(declaration);
 
+	take_over_remove(&luks->part);
 	forget_attempt(luks);
 	free(luks->key_file);
 	free(luks->crypto.name);
@@ -124,7 +175,7 @@ static void destroy(struct bdev_declaration *declaration)
 }
 
 static const struct config_kind config_kind = {
-	.name = "LUKS bdev", .subsystem = "bdev", .stage = CONFIG_PROVISIONS, .save = save};
+	.name = "LUKS bdev", .subsystem = "bdev", .stage = CONFIG_PROVISIONS, .save = save, .hands_over = true};
 
 /* It needs its base's contents, since a revert could take away the header that has its key. */
 static const struct crypto_kind kind = {
@@ -145,6 +196,7 @@ static int open_wait(const void *data, json_t **result, struct error *err)
 		return err->code;
 	}
 	luks->key_file = string_copy(json_string_value(path));
+	take_over_add(&luks->part, &part_ops, args->name);
 	if (bdev_declare_wait(&luks->crypto.declaration, &kind.declaration, args->base_bdev_name,
 			      err))
 		return err->code;

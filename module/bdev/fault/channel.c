@@ -207,4 +207,5 @@ const struct bdev_ops fault_ops = {
 	.extent_wait = extent_wait,
 	.describe = fault_describe,
 	.destroy_wait = declared_bdev_destroy_wait,
+	.hands_over = true,
 };

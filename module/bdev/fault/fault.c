@@ -46,6 +46,7 @@ const char *fault_name(const struct bdev_declaration *declaration)
 
 void fault_destroy(struct bdev_declaration *declaration)
 {
+	take_over_remove(&fault_of(declaration)->part);
 	free(fault_of(declaration)->name);
 	free(fault_of(declaration));
 }
@@ -84,6 +85,58 @@ static void let_go_at_stop_wait(void *unused)
 	}
 }
 
+/* A take-over. The latencies are in the configuration, and injected errors are not. */
+
+static const struct take_over_field rule_fields[] = {
+	TAKE_OVER_FIELD("type", struct error_rule, type),
+	TAKE_OVER_FIELD("queue_depth", struct error_rule, queue_depth),
+	TAKE_OVER_FIELD("corrupt_offset", struct error_rule, corrupt_offset),
+	TAKE_OVER_FIELD("corrupt_value", struct error_rule, corrupt_value),
+	{0},
+};
+
+static int save_injections(struct take_over_part *part, json_t *state, struct error *err)
+{
+	struct fault *fault = container_of(part, struct fault, part);
+
+	(void)err;
+	for (enum bdev_op op = 0; op < BDEV_OP_COUNT; op++) {
+		json_int_t left = load_once(fault->errors_left[op]);
+
+		if (left)
+			json_object_set_new(state, bdev_op_keys[op],
+					    take_over_save_fields(rule_fields,
+								  &fault->settings.rules[op],
+								  json_pack("{sI}", "left", left)));
+	}
+	return 0;
+}
+
+static int adopt_injections_wait(struct take_over_part *part, json_t *state, struct error *err)
+{
+	struct fault *fault = container_of(part, struct fault, part);
+
+	(void)err;
+	if (!state)
+		return 0;
+	for (enum bdev_op op = 0; op < BDEV_OP_COUNT; op++) {
+		const json_t *rule = json_object_get(state, bdev_op_keys[op]);
+
+		take_over_adopt_fields(rule_fields, &fault->settings.rules[op], rule);
+		store_once(fault->errors_left[op],
+			   json_integer_value(json_object_get(rule, "left")));
+	}
+	bdev_declaration_lock_wait(&fault->declaration);
+	fault_apply_wait(fault);
+	bdev_declaration_unlock(&fault->declaration);
+	return 0;
+}
+
+static const struct take_over_ops part_ops = {
+	.kind = "fault bdev",
+	.requests = {.save = save_injections, .adopt_wait = adopt_injections_wait},
+};
+
 int fault_create_wait(const struct fault_kind *kind, const char *name, const char *base_name,
 		      const uuid_t uuid, const struct fault_settings *settings, struct error *err)
 {
@@ -100,5 +153,6 @@ int fault_create_wait(const struct fault_kind *kind, const char *name, const cha
 	fault->name = string_copy(name);
 	fault->settings = *settings;
 	uuid_copy(fault->uuid, uuid);
+	take_over_add(&fault->part, &part_ops, name);
 	return bdev_declare_wait(&fault->declaration, &kind->declaration, base_name, err);
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <penstock/bdev_declaration.h>
+#include <penstock/take_over.h>
 
 enum error_type { ERROR_FAILURE, ERROR_NVME_FAILURE, ERROR_PENDING, ERROR_CORRUPT, ERROR_NOMEM };
 
@@ -30,6 +31,7 @@ struct fault_settings {
 
 struct fault {
 	struct bdev_declaration declaration;
+	struct take_over_part part;
 	char *name;
 	uuid_t uuid;			/* as given, or null */
 	struct fault_settings settings; /* each channel has a copy */

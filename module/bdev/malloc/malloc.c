@@ -8,6 +8,7 @@
 #include <penstock/bdev_rpc.h>
 #include <penstock/env.h>
 #include <penstock/guest_memory.h>
+#include <penstock/take_over.h>
 #include <string.h>
 
 #define STEP_BYTES (256 * KiB)
@@ -16,6 +17,8 @@
 struct malloc_disk {
 	struct bdev bdev;
 	char *data;
+	int fd; /* of that memory, for a successor; or -1 */
+	struct take_over_part part;
 };
 
 struct malloc_channel {
@@ -135,7 +138,10 @@ static int map_data(void *arg)
 {
 	struct malloc_disk *disk = arg;
 
-	disk->data = env_map(disk->bdev.size, disk->bdev.numa_node);
+	if (disk->fd >= 0)
+		disk->data = env_map_again(disk->fd, disk->bdev.size);
+	else
+		disk->data = env_map_shared(disk->bdev.size, disk->bdev.numa_node, &disk->fd);
 	return disk->data ? 0 : -ENOMEM;
 }
 
@@ -144,6 +150,7 @@ static int unmap_data(void *arg)
 	struct malloc_disk *disk = arg;
 
 	env_unmap(disk->data, disk->bdev.size);
+	close_fd(&disk->fd);
 	return 0;
 }
 
@@ -151,7 +158,8 @@ static void destroy_wait(struct bdev *bdev)
 {
 	struct malloc_disk *disk = disk_of(bdev);
 
-	if (disk->data)
+	take_over_remove(&disk->part);
+	if (disk->data || disk->fd >= 0)
 		blocking_call_wait(unmap_data, disk);
 	free(disk);
 }
@@ -163,14 +171,46 @@ static const struct bdev_ops malloc_ops = {
 	.cache_id = cache_id,
 	.save_config = save_config,
 	.destroy_wait = destroy_wait,
+	.hands_over = true,
 };
+
+static int save_memory(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const struct malloc_disk *disk = container_of(part, struct malloc_disk, part);
+
+	if (disk->fd < 0)
+		return error_set(
+			err, -EMFILE,
+			"the daemon's limits on files let it have only private memory; move its data to another bdev, or restart");
+	json_object_set_new(state, "fd", take_over_give_fd(disk->fd));
+	return 0;
+}
+
+static const struct take_over_ops part_ops = {.kind = "RAM disk", .objects.save = save_memory};
+
+static unsigned next_number;
+
+static int save_numbering(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	json_object_set_new(state, "next", json_integer(next_number));
+	return 0;
+}
+
+static int adopt_numbering(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	next_number = json_integer_value(json_object_get(state, "next"));
+	return 0;
+}
+
+TAKE_OVER_PART(numbering, .kind = "numbering of RAM disks",
+	       .objects = {.save = save_numbering, .adopt_wait = adopt_numbering})
 
 static char *unused_name(void)
 {
-	static unsigned next;
-
 	for (;;) {
-		char *name = string_printf("Malloc%u", next++);
+		char *name = string_printf("Malloc%u", next_number++);
 
 		if (bdev_name_is_free(name))
 			return name;
@@ -178,8 +218,11 @@ static char *unused_name(void)
 	}
 }
 
-static int allocate_wait(struct malloc_disk *disk, struct error *err)
+static int allocate_wait(struct malloc_disk *disk, const char *name, struct error *err)
 {
+	if (name)
+		disk->fd = take_over_fd(
+			json_object_get(take_over_inherited(part_ops.kind, name), "fd"));
 	if (blocking_call_wait(map_data, disk) < 0)
 		return error_set(err, -ENOMEM,
 				 "there is no memory for a disk of %" PRIu64
@@ -203,6 +246,7 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	struct malloc_disk *disk = zalloc(sizeof(*disk));
 	struct bdev *bdev = &disk->bdev;
 
+	disk->fd = -1;
 	bdev->ops = &malloc_ops;
 	bdev->product_name = "Malloc disk";
 	bdev->native_ops = BIT(BDEV_OP_COUNT) - 1;
@@ -216,12 +260,13 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 				   args->physical_block_size, err);
 
 	if (rc == 0)
-		rc = allocate_wait(disk, err);
+		rc = allocate_wait(disk, args->name, err);
 	if (rc == 0) {
 		bdev->name = args->name ? string_copy(args->name) : unused_name();
 
 		json_t *name = json_string(bdev->name);
 
+		take_over_add(&disk->part, &part_ops, bdev->name);
 		if ((rc = bdev_register_wait(bdev, err)) == 0) {
 			*result = name;
 			return 0;

@@ -22,6 +22,7 @@ static const struct bdev_ops null_ops = {
 	.submit = null_submit,
 	.save_config = save_config,
 	.destroy_wait = destroy_wait,
+	.hands_over = true,
 };
 
 struct create_args {

@@ -71,6 +71,7 @@ static const struct bdev_ops part_ops = {
 	.extent_wait = part_extent_wait,
 	.describe = part_describe,
 	.destroy_wait = declared_bdev_destroy_wait,
+	.hands_over = true,
 };
 
 static int add_part_wait(struct bdev_declaration *split, uint32_t index, uint64_t size,
@@ -144,7 +145,7 @@ static const struct config_kind split_kind = {
 	.name = "split",
 	.subsystem = "bdev",
 	.stage = CONFIG_PROVISIONS,
-	.save = save,
+	.save = save, .hands_over = true,
 };
 
 static bool makes_name(const struct bdev_declaration *declaration, const char *name)
