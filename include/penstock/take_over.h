@@ -109,7 +109,7 @@ void take_over_remove(struct take_over_part *part);
 
 /*
  * Whether what belongs to that step must keep still: in a predecessor from that step until a
- * failure, and in a successor until it serves.
+ * failure, and in a successor until it serves; for TAKE_OVER_OBJECTS, until it has the counters.
  */
 bool take_over_holds(enum take_over_step step);
 

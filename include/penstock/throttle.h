@@ -83,6 +83,10 @@ void throttle_lend(struct throttle_source *source, uint64_t submitted_ticks, uin
 /* In ticks, or 0 where it is not barred. */
 uint64_t throttle_barred_until(const struct throttle_source *source);
 
+/* For a take-over: whether there is anything to pass on, and what revives it in the successor. */
+bool throttle_debt_is_owed(const struct throttle_debt *debt);
+void throttle_debt_renew(struct throttle_debt *debt);
+
 /* For when a limit has changed. It lifts those of every source. */
 void throttle_lift_bars(void);
 
@@ -90,6 +94,18 @@ void throttle_lift_bars(void);
 bool throttle_is_drained(const struct throttle_source *source);
 
 #define THROTTLE_REVIEW_US 10000
+
+/* On a reactor, for as long as requests are held: `timer` begins a review once `due_ticks` has come. */
+struct throttle_review {
+	struct timer timer;
+	uint64_t due_ticks;
+	struct list link;
+};
+
+void throttle_review_start(struct throttle_review *review);
+
+/* Brings all of this reactor's reviews forward, for a drain that cannot wait. */
+void throttle_review_now(void);
 
 /* Around a drain that the caller waits for by itself. Limits give way after `grace_us`. */
 void throttle_drain_begin(struct throttle_source *source, uint64_t grace_us);

@@ -4,6 +4,8 @@
 #include "settings.h"
 
 #include <penstock/env.h>
+#include <penstock/rpc.h>
+#include <penstock/take_over.h>
 
 static unsigned range_of(uint64_t ticks, unsigned granularity)
 {
@@ -41,7 +43,7 @@ uint64_t histogram_sum(const struct bdev_histogram *histogram, size_t bucket)
 {
 	uint64_t sum = 0;
 
-	for (unsigned i = 0; i < reactor_count(); i++)
+	for (unsigned i = 0; i <= reactor_count(); i++)
 		sum += load_once(histogram->counts[i * histogram->stride + bucket]);
 	return sum;
 }
@@ -59,7 +61,7 @@ static unsigned range_of_nsec(uint64_t nsec, unsigned granularity)
 
 static size_t counts_size(const struct bdev_histogram *histogram)
 {
-	return reactor_count() * histogram->stride * sizeof(uint64_t);
+	return (reactor_count() + 1) * histogram->stride * sizeof(uint64_t);
 }
 
 static struct bdev_histogram *create(const struct histogram_options *options)
@@ -147,3 +149,64 @@ void histogram_hand_over_wait(struct bdev *old, struct bdev *new)
 	if (histogram)
 		histogram_destroy(exchange_wait(new, histogram));
 }
+
+/* A take-over. A bucket passes as its least latency, so the two layouts need not be the same. */
+
+static uint64_t least_ticks(const struct bdev_histogram *histogram, size_t bucket)
+{
+	unsigned granularity = histogram->options.granularity;
+	size_t range = bucket >> granularity;
+	uint64_t within = bucket & (BIT(granularity) - 1);
+
+	return (range ? (BIT(granularity) | within) << (range - 1) : within) << histogram->min_range;
+}
+
+static json_t *counts_json(const struct bdev_histogram *histogram)
+{
+	json_t *buckets = json_array();
+
+	for (size_t bucket = 0; bucket < histogram->bucket_count; bucket++) {
+		uint64_t count = histogram_sum(histogram, bucket);
+
+		if (count)
+			json_array_append_new(
+				buckets, json_pack("[oo]", rpc_json_u64(least_ticks(histogram, bucket)),
+						   rpc_json_u64(count)));
+	}
+	return json_pack("{so so}", "buckets", buckets, "ticks",
+			 rpc_json_u64(histogram_total_ticks(histogram)));
+}
+
+static void add_counts(struct bdev_histogram *histogram, const json_t *state)
+{
+	uint64_t *counts = &histogram->counts[reactor_count() * histogram->stride];
+	json_int_t ticks, count;
+	json_t *bucket;
+	size_t i;
+
+	json_array_foreach(json_object_get(state, "buckets"), i, bucket)
+		if (!json_unpack(bucket, "[II]", &ticks, &count))
+			counts[histogram_bucket_of(histogram, ticks)] += count;
+	counts[histogram->bucket_count] += json_integer_value(json_object_get(state, "ticks"));
+}
+
+static int save_counts(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	for (const struct bdev *bdev = NULL; (bdev = bdev_next(bdev));)
+		if (bdev->histogram)
+			json_object_set_new(state, bdev->name, counts_json(bdev->histogram));
+	return 0;
+}
+
+static int adopt_counts(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	for (const struct bdev *bdev = NULL; (bdev = bdev_next(bdev));)
+		if (bdev->histogram)
+			add_counts(bdev->histogram, json_object_get(state, bdev->name));
+	return 0;
+}
+
+TAKE_OVER_PART(histograms, .kind = "histograms",
+	       .counters = {.save = save_counts, .adopt_wait = adopt_counts})

@@ -18,7 +18,8 @@ struct bdev_histogram {
 	unsigned min_range, max_range;
 	size_t bucket_count;
 	size_t stride;	  /* between the parts of `counts` */
-	uint64_t *counts; /* by reactor, then by bucket; after the buckets, the sum of the ticks */
+	/* A part for each reactor and one for earlier daemons: buckets, then the sum of the ticks. */
+	uint64_t *counts;
 };
 
 /* The caller holds the bdev. NULL options turn it off; the same options again keep the counts. */

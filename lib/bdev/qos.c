@@ -8,6 +8,8 @@
 #include "settings.h"
 
 #include <penstock/env.h>
+#include <penstock/rpc.h>
+#include <penstock/take_over.h>
 #include <string.h>
 
 /* How much of a rate a reactor reserves at once. A group's members take turns, so they take less.
@@ -230,3 +232,61 @@ void qos_group_delete(struct qos_group *group)
 	free(group->name);
 	free(group);
 }
+
+/*
+ * A take-over. The limits are in the configuration, and what is left of their allowance is not. The
+ * two daemons have one clock. What reactors have reserved and not spent is forfeit.
+ */
+
+static const char *const kind_keys[QOS_KIND_COUNT] = {"rw_ios", "rw_mbytes", "r_mbytes",
+						      "w_mbytes"};
+
+static void save_buckets(struct qos_buckets *buckets, json_t *all, const char *name)
+{
+	json_t *state = json_object();
+
+	for (enum qos_kind kind = 0; kind < QOS_KIND_COUNT; kind++)
+		if (buckets->limits.per_sec[kind])
+			json_object_set_new(state, kind_keys[kind],
+					    rpc_json_u64(load_once(buckets->of[kind].next_ticks)));
+	json_object_set_new(all, name, state);
+}
+
+static void adopt_buckets(struct qos_buckets *buckets, json_t *all, const char *name)
+{
+	const json_t *state = json_object_get(all, name);
+
+	for (enum qos_kind kind = 0; kind < QOS_KIND_COUNT; kind++)
+		store_once(buckets->of[kind].next_ticks,
+			   json_integer_value(json_object_get(state, kind_keys[kind])));
+}
+
+static void visit_buckets(json_t *state,
+			  void (*visit)(struct qos_buckets *buckets, json_t *all, const char *name))
+{
+	const struct qos_group *group;
+
+	for (const struct bdev *bdev = NULL; (bdev = bdev_next(bdev));)
+		if (bdev->qos && bdev->qos->own)
+			visit(bdev->qos->own, json_object_get(state, "bdevs"), bdev->name);
+	list_for_each(group, &groups, link)
+		visit(group->buckets, json_object_get(state, "groups"), group->name);
+}
+
+static int save_allowances(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	json_object_update_new(state, json_pack("{s{} s{}}", "bdevs", "groups"));
+	visit_buckets(state, save_buckets);
+	return 0;
+}
+
+static int adopt_allowances(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	visit_buckets(state, adopt_buckets);
+	return 0;
+}
+
+TAKE_OVER_PART(allowances, .kind = "rate limits",
+	       .requests = {.save = save_allowances, .adopt_wait = adopt_allowances})

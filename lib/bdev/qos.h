@@ -58,8 +58,7 @@ struct qos_queue {
 	struct bdev_io_list waiting;
 	struct throttle_account account;
 	struct bdev_channel *channel;
-	struct timer timer;
-	uint64_t review_ticks; /* when to look again for requests that a drain awaits */
+	struct throttle_review review; /* looks for requests that a drain awaits; its timer admits too */
 };
 
 enum { QOS_READS, QOS_OTHERS, QOS_QUEUE_COUNT };

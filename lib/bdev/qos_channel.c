@@ -105,15 +105,21 @@ static void release_awaited(struct qos_queue *queue)
 
 static void schedule(struct qos_queue *queue)
 {
-	if (queue->waiting.first)
-		timer_start(&queue->timer, MIN(queue->account.ready_ticks, queue->review_ticks));
-	else
-		timer_stop(&queue->timer);
+	struct throttle_review *review = &queue->review;
+
+	if (!queue->waiting.first) {
+		timer_stop(&review->timer);
+		list_remove(&review->link);
+		return;
+	}
+	if (!list_is_linked(&review->link))
+		throttle_review_start(review);
+	timer_start(&review->timer, MIN(queue->account.ready_ticks, review->due_ticks));
 }
 
 static void put_off_review(struct qos_queue *queue)
 {
-	queue->review_ticks = reactor_now() + env_ticks_from_us(THROTTLE_REVIEW_US);
+	queue->review.due_ticks = reactor_now() + env_ticks_from_us(THROTTLE_REVIEW_US);
 }
 
 static bool admit(struct qos_queue *queue, const struct bdev_io *io)
@@ -123,13 +129,13 @@ static bool admit(struct qos_queue *queue, const struct bdev_io *io)
 
 static void take_turn(struct timer *timer)
 {
-	struct qos_queue *queue = container_of(timer, struct qos_queue, timer);
+	struct qos_queue *queue = container_of(timer, struct qos_queue, review.timer);
 
 	for (unsigned i = 0;
 	     i < RELEASES_PER_TURN && queue->waiting.first && admit(queue, queue->waiting.first);
 	     i++)
 		request_admit(queue->channel, take_held(&queue->waiting));
-	if (reactor_now() >= queue->review_ticks) {
+	if (reactor_now() >= queue->review.due_ticks) {
 		put_off_review(queue);
 		release_awaited(queue);
 	}
@@ -214,7 +220,7 @@ void qos_channel_update(struct bdev_channel *channel,
 		struct qos_queue *queue = queue_of(channel, op);
 
 		queue->channel = channel;
-		queue->timer.expired = take_turn;
+		queue->review.timer.expired = take_turn;
 		queue->account = (struct throttle_account){0};
 		schedule(queue);
 	}

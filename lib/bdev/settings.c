@@ -55,7 +55,7 @@ static void save(const struct config_object *object, json_t *calls)
 }
 
 const struct config_kind settings_kind = {
-	.name = "bdev's settings", .subsystem = "bdev", .stage = CONFIG_SETTINGS, .save = save};
+	.name = "bdev's settings", .subsystem = "bdev", .stage = CONFIG_SETTINGS, .save = save, .hands_over = true};
 
 static void drop(struct bdev_settings *settings)
 {

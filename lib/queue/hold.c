@@ -74,6 +74,7 @@ static void visit_own(struct message *message)
 	for (struct queue **queue = visit->batch->queues; *queue; queue++)
 		if (!(*queue)->pauses && (*queue)->reactor == reactor_self())
 			visit->batch->run(*queue);
+	throttle_review_now();
 	completion_signal(&visit->done);
 }
 
@@ -257,6 +258,36 @@ static int adopt_places_wait(struct take_over_part *part, json_t *state, struct 
 	return 0;
 }
 
+/* What guests have borrowed from their rate limits, for this drain too. */
+
+static const struct take_over_field debt_fields[] = {
+	TAKE_OVER_FIELD("began_ticks", struct throttle_debt, began_ticks),
+	TAKE_OVER_FIELD("paid_ticks", struct throttle_debt, paid_ticks),
+	TAKE_OVER_FIELD("bars", struct throttle_debt, bars),
+	{0},
+};
+
+static int save_debts(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	for (const struct queue_group *group = NULL; (group = queue_group_next(group));)
+		if (throttle_debt_is_owed(&group->debt))
+			json_object_set_new(
+				state, group->name,
+				take_over_save_fields(debt_fields, &group->debt, json_object()));
+	return 0;
+}
+
+static int adopt_debts(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	for (struct queue_group *group = NULL; state && (group = queue_group_next(group));) {
+		take_over_adopt_fields(debt_fields, &group->debt, json_object_get(state, group->name));
+		throttle_debt_renew(&group->debt);
+	}
+	return 0;
+}
+
 static json_t *describe_counters(const struct queue *queue)
 {
 	return json_pack("{sI sI sI sI}", "requests", (json_int_t)queue->stats.requests, "kicks",
@@ -311,6 +342,6 @@ TAKE_OVER_PART(queues, .kind = "queues", .rank = TAKE_OVER_QUEUES,
 	       .connections = {.hold_wait = let_operations_end_wait,
 			       .save = save_places,
 			       .adopt_wait = adopt_places_wait},
-	       .requests.hold_wait = hold_wait,
+	       .requests = {.hold_wait = hold_wait, .save = save_debts, .adopt_wait = adopt_debts},
 	       .counters = {.save = save_counters, .adopt_wait = adopt_counters_wait},
 	       .resume_wait = release_wait, .serve_wait = release_wait)

@@ -98,8 +98,7 @@ int entry_error(const struct take_over_entry *entry, struct error *err)
 void parts_hold_from(enum take_over_step step)
 {
 	held_step = step;
-	if (step == TAKE_OVER_STEP_COUNT)
-		condition_broadcast(&let_go);
+	condition_broadcast(&let_go);
 }
 
 bool take_over_holds(enum take_over_step step)

@@ -194,7 +194,8 @@ static void serve_all_wait(void)
 		if (roster.entries[i]->part && roster.entries[i]->ops->serve_wait)
 			roster.entries[i]->ops->serve_wait(roster.entries[i]->part);
 	roster_release(&roster);
-	parts_hold_from(TAKE_OVER_STEP_COUNT);
+	/* Clients wait for the counters too, so that they never see one go back. */
+	parts_hold_from(TAKE_OVER_OBJECTS);
 }
 
 static int commit(struct error *err)
@@ -237,6 +238,7 @@ int take_over_complete_wait(struct error *err)
 	if (begin_step_wait(TAKE_OVER_COUNTERS, say("serving"), &failure) ||
 	    adopt_all_wait(TAKE_OVER_COUNTERS, &failure))
 		log_warning("some counters begin at zero: %s", failure.message);
+	parts_hold_from(TAKE_OVER_STEP_COUNT);
 	wire_close();
 	memset(arrival.steps, 0, sizeof(arrival.steps));
 	arrival.answer = NULL;

@@ -7,6 +7,7 @@
 
 __thread struct throttle_source *throttle_source;
 static uint64_t limit_changes;
+static __thread struct list reviews;
 
 static bool is_current(const struct throttle_debt *debt)
 {
@@ -42,6 +43,16 @@ uint64_t throttle_barred_until(const struct throttle_source *source)
 	return reactor_now() < paid_ticks ? paid_ticks : 0;
 }
 
+bool throttle_debt_is_owed(const struct throttle_debt *debt)
+{
+	return is_current(debt) && env_ticks() < load_once(debt->paid_ticks);
+}
+
+void throttle_debt_renew(struct throttle_debt *debt)
+{
+	store_once(debt->limit_changes, load_once(limit_changes));
+}
+
 void throttle_lift_bars(void)
 {
 	__atomic_fetch_add(&limit_changes, 1, __ATOMIC_RELAXED);
@@ -52,6 +63,25 @@ bool throttle_is_drained(const struct throttle_source *source)
 	uint64_t from_ticks = load_once(source->debt->lends_from_ticks);
 
 	return from_ticks && reactor_now() >= from_ticks;
+}
+
+void throttle_review_start(struct throttle_review *review)
+{
+	if (!reviews.next)
+		list_init(&reviews);
+	list_append(&reviews, &review->link);
+}
+
+void throttle_review_now(void)
+{
+	struct throttle_review *review;
+
+	if (!reviews.next)
+		return;
+	list_for_each(review, &reviews, link) {
+		review->due_ticks = 0;
+		timer_start(&review->timer, reactor_now());
+	}
 }
 
 struct timeout {

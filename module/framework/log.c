@@ -3,9 +3,56 @@
 #include <penstock/app.h>
 #include <penstock/log.h>
 #include <penstock/rpc.h>
+#include <penstock/take_over.h>
 
 /* In the order of enum log_level. */
 #define LEVEL_NAMES "ERROR", "WARNING", "NOTICE", "INFO", "DEBUG"
+
+/* What clients have set, which a successor sets too. For the rest it goes by its own flags. */
+static struct {
+	json_t *level;
+	json_t *flags; /* in the order set, since "all" is among them */
+} chosen;
+
+static void choose_level(enum log_level level)
+{
+	log_set_level(level);
+	json_decref(chosen.level);
+	chosen.level = json_integer(level);
+}
+
+static void choose_flag(const char *flag, bool enabled)
+{
+	if (log_set_flag(flag, enabled))
+		return;
+	chosen.flags = chosen.flags ?: json_object();
+	json_object_del(chosen.flags, flag);
+	json_object_set_new(chosen.flags, flag, json_boolean(enabled));
+}
+
+static int save_choices(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	json_object_update_new(state,
+			       json_pack("{sO* sO*}", "level", chosen.level, "flags", chosen.flags));
+	return 0;
+}
+
+static int adopt_choices(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const json_t *level = json_object_get(state, "level");
+	const char *flag;
+	json_t *enabled;
+
+	(void)part, (void)err;
+	if (level)
+		choose_level(json_integer_value(level));
+	json_object_foreach(json_object_get(state, "flags"), flag, enabled)
+		choose_flag(flag, json_is_true(enabled));
+	return 0;
+}
+
+TAKE_OVER_PART(log, .kind = "log", .objects = {.save = save_choices, .adopt_wait = adopt_choices})
 
 struct level_args {
 	enum log_level level;
@@ -16,7 +63,7 @@ static int set_level(const void *data, json_t **result, struct error *err)
 	const struct level_args *args = data;
 
 	(void)result, (void)err;
-	log_set_level(args->level);
+	choose_level(args->level);
 	return 0;
 }
 
@@ -46,6 +93,7 @@ static int switch_flag(const struct flag_args *args, bool enabled, struct error 
 		return error_set(err, RPC_INVALID_PARAMS,
 				 "there is no log flag '%.64s'; log_get_flags lists them",
 				 args->flag);
+	choose_flag(args->flag, enabled);
 	return 0;
 }
 

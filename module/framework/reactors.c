@@ -6,13 +6,72 @@
 #include <penstock/env.h>
 #include <penstock/queue.h>
 #include <penstock/rpc.h>
+#include <penstock/take_over.h>
 #include <stdio.h>
 #include <unistd.h>
 
-static void read_stats(void *stats)
+/* By reactor: what continues the times of earlier daemons, and the times at a take-over. */
+static struct times {
+	uint64_t busy_ticks, idle_ticks;
+} added[REACTOR_MAX], noted[REACTOR_MAX];
+
+static void read_stats(void *arg)
 {
-	*(struct reactor_stats *)stats = reactor_stats();
+	struct reactor_stats *stats = arg;
+
+	*stats = reactor_stats();
+	stats->busy_ticks += added[reactor_index()].busy_ticks;
+	stats->idle_ticks += added[reactor_index()].idle_ticks;
 }
+
+static void note_times(void *unused)
+{
+	struct reactor_stats stats;
+
+	(void)unused;
+	read_stats(&stats);
+	noted[reactor_index()] = (struct times){stats.busy_ticks, stats.idle_ticks};
+}
+
+static int note_times_wait(struct take_over_part *part, struct error *err)
+{
+	(void)part, (void)err;
+	reactors_call_wait(note_times, NULL);
+	return 0;
+}
+
+static int save_times(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	for (unsigned i = 0; i < reactor_count(); i++) {
+		json_auto_t *name = rpc_json_thread_name(i);
+
+		json_object_set_new(state, json_string_value(name),
+				    json_pack("{so so}", "busy", rpc_json_u64(noted[i].busy_ticks),
+					      "idle", rpc_json_u64(noted[i].idle_ticks)));
+	}
+	return 0;
+}
+
+/* The time in which both daemons ran counts once. */
+static int adopt_times_wait(struct take_over_part *part, json_t *state, struct error *err)
+{
+	note_times_wait(part, err);
+	for (unsigned i = 0; i < reactor_count(); i++) {
+		json_auto_t *name = rpc_json_thread_name(i);
+		json_int_t busy, idle;
+
+		if (!json_unpack(json_object_get(state, json_string_value(name)), "{sI sI}", "busy",
+				 &busy, "idle", &idle))
+			added[i] = (struct times){busy - noted[i].busy_ticks,
+						  idle - noted[i].idle_ticks};
+	}
+	return 0;
+}
+
+TAKE_OVER_PART(reactor_times, .kind = "reactors' times",
+	       .connections = {.hold_wait = note_times_wait, .save = save_times,
+			       .adopt_wait = adopt_times_wait})
 
 static json_t *identify_thread(unsigned index)
 {

@@ -5,6 +5,7 @@
 #include <penstock/control.h>
 #include <penstock/env.h>
 #include <penstock/rpc.h>
+#include <penstock/take_over.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -12,52 +13,67 @@
 #define MAX_CLIENTS 16 /* so that they cannot use up the descriptors that guests need */
 #define MAX_REQUEST_BYTES 8192
 #define PATIENCE_US (10 * UINT64_C(1000000))
+#define LAST_REPLIES_US 200000 /* for which a take-over waits; front ends' messages do meanwhile */
+#define LISTENER_NAME "for metrics"
+
+struct client {
+	int fd;
+	bool is_being_answered;
+	size_t used;
+	char request[MAX_REQUEST_BYTES]; /* ends with a zero */
+	struct list link;
+};
 
 static struct {
 	struct listener *listener;
 	struct config_object config;
 	char *address;
 	unsigned port;
-	unsigned clients;
-} endpoint;
+	struct list clients;
+	unsigned client_count;
+	struct condition client_left;
+} endpoint = {.clients = LIST_INIT(endpoint.clients)};
 
 /* Reads up to the end of the headers, all within one timeout. */
-static bool receive_request_wait(int fd, char *request, size_t size)
+static bool receive_request_wait(struct client *client)
 {
 	uint64_t deadline_ticks = env_ticks() + env_ticks_from_us(PATIENCE_US);
-	size_t used = 0;
 
-	*request = '\0';
-	while (!strstr(request, "\r\n\r\n")) {
+	while (!strstr(client->request, "\r\n\r\n")) {
+		size_t room = sizeof(client->request) - 1 - client->used;
 		uint64_t now = env_ticks();
 
-		if (used == size - 1 || now >= deadline_ticks ||
-		    fd_wait(fd, POLLIN, env_ticks_to_ns(deadline_ticks - now) / 1000) <= 0)
+		if (!room || now >= deadline_ticks ||
+		    fd_wait(client->fd, POLLIN, env_ticks_to_ns(deadline_ticks - now) / 1000) <= 0)
 			return false;
+		take_over_yield_wait(TAKE_OVER_CONNECTIONS);
 
-		ssize_t got = recv(fd, request + used, size - 1 - used, 0);
+		ssize_t got = recv(client->fd, client->request + client->used, room, 0);
 
 		if (got <= 0)
 			return false;
-		used += got;
-		request[used] = '\0';
+		client->used += got;
 	}
 	return true;
 }
 
-static void reply_wait(int fd, const char *status, const char *body)
+static void reply_wait(struct client *client, const char *status, const char *body)
 {
 	AUTO_FREE char *head = string_printf(
 		"HTTP/1.1 %s\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
 		"Content-Length: %zu\r\nAllow: GET\r\nConnection: close\r\n\r\n",
 		status, strlen(body));
 
-	if (!socket_send_wait(fd, head, strlen(head), NULL, 0, PATIENCE_US))
-		socket_send_wait(fd, body, strlen(body), NULL, 0, PATIENCE_US);
+	take_over_yield_wait(TAKE_OVER_CONNECTIONS);
+	client->is_being_answered = true;
+	if (!socket_send_wait(client->fd, head, strlen(head), NULL, 0, PATIENCE_US))
+		socket_send_wait(client->fd, body, strlen(body), NULL, 0, PATIENCE_US);
 }
 
-static void reply_with_metrics_wait(int fd)
+static void reply_with_metrics_wait(struct client *client)
 {
+	take_over_yield_wait(TAKE_OVER_OBJECTS);
+
 	struct error err = {.message = "no memory is left"};
 	AUTO_FREE char *text = NULL;
 	size_t length;
@@ -65,9 +81,9 @@ static void reply_with_metrics_wait(int fd)
 	int rc = out ? metrics_write_wait(out, &err) : -ENOMEM;
 
 	if ((out && fclose(out)) || rc)
-		reply_wait(fd, "503 Service Unavailable", err.message);
+		reply_wait(client, "503 Service Unavailable", err.message);
 	else
-		reply_wait(fd, "200 OK", text);
+		reply_wait(client, "200 OK", text);
 }
 
 static bool begins_with(const char *text, const char *start)
@@ -75,24 +91,93 @@ static bool begins_with(const char *text, const char *start)
 	return !strncmp(text, start, strlen(start));
 }
 
-static void serve_wait(int fd, void *unused)
+/* `inherited` is NULL, or a client whose request a predecessor had begun to read. */
+static void serve_wait(int fd, void *inherited)
 {
-	char request[MAX_REQUEST_BYTES];
+	AUTO_FREE struct client *client = inherited ?: zalloc(sizeof(*client));
+	const char *request = client->request;
 
-	(void)unused;
-	if (endpoint.clients == MAX_CLIENTS)
+	if (endpoint.client_count == MAX_CLIENTS)
 		return;
-	endpoint.clients++;
-	if (!receive_request_wait(fd, request, sizeof(request)))
-		reply_wait(fd, "400 Bad Request", "The request is incomplete, or too long.\n");
+	client->fd = fd;
+	list_append(&endpoint.clients, &client->link);
+	endpoint.client_count++;
+	take_over_yield_wait(TAKE_OVER_CONNECTIONS);
+	if (!receive_request_wait(client))
+		reply_wait(client, "400 Bad Request", "The request is incomplete, or too long.\n");
 	else if (!begins_with(request, "GET "))
-		reply_wait(fd, "405 Method Not Allowed", "Only GET is served.\n");
+		reply_wait(client, "405 Method Not Allowed", "Only GET is served.\n");
 	else if (begins_with(request, "GET /metrics ") || begins_with(request, "GET /metrics?"))
-		reply_with_metrics_wait(fd);
+		reply_with_metrics_wait(client);
 	else
-		reply_wait(fd, "404 Not Found", "The metrics are at /metrics.\n");
-	endpoint.clients--;
+		reply_wait(client, "404 Not Found", "The metrics are at /metrics.\n");
+	list_remove(&client->link);
+	endpoint.client_count--;
+	condition_broadcast(&endpoint.client_left);
 }
+
+/* A take-over. The successor answers every client whose reply has not begun. */
+
+static bool is_answering(void)
+{
+	const struct client *client;
+
+	list_for_each(client, &endpoint.clients, link)
+		if (client->is_being_answered)
+			return true;
+	return false;
+}
+
+static int finish_replies_wait(struct take_over_part *part, struct error *err)
+{
+	(void)part, (void)err;
+	while (is_answering() && !condition_wait(&endpoint.client_left, LAST_REPLIES_US))
+		;
+	return 0;
+}
+
+static int save_clients(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const struct client *client;
+	json_t *all = json_array();
+
+	(void)part, (void)err;
+	list_for_each(client, &endpoint.clients, link)
+		if (!client->is_being_answered)
+			json_array_append_new(
+				all, json_pack("{so so}", "fd", take_over_give_fd(client->fd), "request",
+					       take_over_give_bytes(client->request, client->used)));
+	json_object_set_new(state, "clients", all);
+	return 0;
+}
+
+static int adopt_clients(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const json_t *saved;
+	size_t i, size;
+
+	(void)part;
+	json_array_foreach(json_object_get(state, "clients"), i, saved) {
+		const char *request = take_over_bytes(json_object_get(saved, "request"), &size);
+
+		if (!endpoint.listener || !request || size >= MAX_REQUEST_BYTES)
+			continue;
+
+		struct client *client = zalloc(sizeof(*client));
+
+		memcpy(client->request, request, client->used = size);
+		if (listener_serve(endpoint.listener, take_over_fd(json_object_get(saved, "fd")),
+				   serve_wait, client)) {
+			free(client);
+			return error_set(err, -ENOMEM, "no memory is left for a client");
+		}
+	}
+	return 0;
+}
+
+TAKE_OVER_PART(endpoint, .kind = "metrics endpoint", .rank = TAKE_OVER_FRONT_END,
+	       .connections = {.hold_wait = finish_replies_wait, .save = save_clients,
+			       .adopt_wait = adopt_clients})
 
 /* Returns a listening socket, and sets *port to the one that it has. */
 static int open_socket(const char *address, unsigned *port, struct error *err)
@@ -138,7 +223,7 @@ static const struct config_kind endpoint_kind = {
 	.name = "metrics endpoint",
 	.subsystem = "metrics",
 	.stage = CONFIG_OBJECTS,
-	.save = save,
+	.save = save, .hands_over = true,
 };
 
 struct start_args {
@@ -149,7 +234,7 @@ struct start_args {
 static int start(const void *data, json_t **result, struct error *err)
 {
 	const struct start_args *args = data;
-	struct listener_options options = {.path = "for metrics", .serve_wait = serve_wait};
+	struct listener_options options = {.path = LISTENER_NAME, .serve_wait = serve_wait};
 	unsigned port = args->port;
 
 	if (endpoint.listener)
@@ -157,8 +242,10 @@ static int start(const void *data, json_t **result, struct error *err)
 				 "metrics are served on port %u already; see metrics_stop",
 				 endpoint.port);
 
-	int fd = open_socket(args->address, &port, err);
+	int fd = listener_inherited_fd(LISTENER_NAME);
 
+	if (fd < 0)
+		fd = open_socket(args->address, &port, err);
 	if (fd < 0 || listener_adopt(fd, &options, &endpoint.listener, err))
 		return err->code;
 	endpoint.address = string_copy(args->address);

@@ -8,6 +8,7 @@
 #include <penstock/app.h>
 #include <penstock/log.h>
 #include <penstock/rpc_runtime.h>
+#include <penstock/take_over.h>
 
 /* clang-format off */
 #define METRICS(...) (const struct metric[]){__VA_ARGS__, {0}}
@@ -230,6 +231,29 @@ static int write_source_wait(FILE *out, const struct source *source, struct erro
 	return 0;
 }
 
+static uint64_t inherited_dropped_lines;
+
+static uint64_t dropped_lines(void)
+{
+	return inherited_dropped_lines + log_dropped_lines();
+}
+
+static int save_own(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	json_object_set_new(state, "dropped_lines", rpc_json_u64(dropped_lines()));
+	return 0;
+}
+
+static int adopt_own(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)part, (void)err;
+	inherited_dropped_lines = json_integer_value(json_object_get(state, "dropped_lines"));
+	return 0;
+}
+
+TAKE_OVER_PART(metrics, .kind = "metrics", .counters = {.save = save_own, .adopt_wait = adopt_own})
+
 int metrics_write_wait(FILE *out, struct error *err)
 {
 	int rc = 0;
@@ -238,7 +262,7 @@ int metrics_write_wait(FILE *out, struct error *err)
 	fputs("penstock_build_info{version=\"" PENSTOCK_VERSION "\"} 1\n", out);
 	metrics_write_heading(out, "log_dropped_lines_total", "counter",
 			      "Lines for which standard error had no room.");
-	fprintf(out, "penstock_log_dropped_lines_total %" PRIu64 "\n", log_dropped_lines());
+	fprintf(out, "penstock_log_dropped_lines_total %" PRIu64 "\n", dropped_lines());
 	for (size_t i = 0; i < ARRAY_SIZE(sources) && !rc; i++)
 		rc = write_source_wait(out, &sources[i], err);
 	return rc;
