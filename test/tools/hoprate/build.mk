@@ -1,0 +1,1 @@
+$(OBJ)/$(HERE)/%: private CPPFLAGS += $(DPDK_CFLAGS)
