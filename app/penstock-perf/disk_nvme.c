@@ -14,10 +14,7 @@
 struct drive {
 	struct nvme_controller *controller;
 	struct nvme_namespace ns;
-	char *memory; /* every job's buffers */
-	size_t memory_bytes;
-	uint64_t iova;
-	bool mapped;
+	struct dma_buffer memory; /* every job's buffers */
 };
 
 static int queue_request(struct job *job, struct request *request)
@@ -33,7 +30,8 @@ static int queue_request(struct job *job, struct request *request)
 
 	for (unsigned i = 0; i < request->io.iov_count; i++)
 		segments[i] = (struct dma_segment){
-			drive->iova + ((char *)iov[i].iov_base - drive->memory), iov[i].iov_len};
+			drive->memory.iova + ((char *)iov[i].iov_base - (char *)drive->memory.data),
+			iov[i].iov_len};
 	return nvme_queue_transfer(
 		job->queue, request->io.op == BDEV_READ ? NVME_IO_READ : NVME_IO_WRITE,
 		drive->ns.id, request->offset >> shift, request->io.length >> shift, 0, segments,
@@ -93,13 +91,9 @@ static int create_queues(struct disk *disk, struct error *err)
 {
 	struct drive *drive = disk->state;
 
-	drive->memory_bytes = disk->job_count * job_buffer_bytes();
-	drive->memory = lazy_map(drive->memory_bytes);
-	if (!drive->memory)
-		return error_set(err, -ENOMEM, "no memory for its buffers; lower -q or -o");
-	if (nvme_map(drive->controller, drive->memory, drive->memory_bytes, &drive->iova, err))
-		return err->code;
-	drive->mapped = true;
+	if (nvme_alloc(drive->controller, disk->job_count * job_buffer_bytes(), DMA_CONTIGUOUS,
+		       &drive->memory, err))
+		return error_prefix(err, "its buffers need a lower -q or -o");
 	for (unsigned i = 0; i < disk->job_count; i++) {
 		struct nvme_queue *queue;
 
@@ -110,7 +104,7 @@ static int create_queues(struct disk *disk, struct error *err)
 			return error_set(err, -ERANGE, "it takes -q up to %u",
 					 nvme_queue_depth(queue));
 		disk->jobs[i].queue = queue;
-		disk->jobs[i].buffers = drive->memory + i * job_buffer_bytes();
+		disk->jobs[i].buffers = (char *)drive->memory.data + i * job_buffer_bytes();
 	}
 	return 0;
 }
@@ -138,12 +132,10 @@ static int close_drive(void *arg)
 {
 	struct drive *drive = arg;
 
-	if (drive->mapped)
-		nvme_unmap(drive->controller, drive->iova, drive->memory_bytes);
-	if (drive->controller)
-		nvme_close(drive->controller);
-	if (drive->memory)
-		lazy_unmap(drive->memory, drive->memory_bytes);
+	if (!drive->controller)
+		return 0;
+	nvme_free(drive->controller, &drive->memory);
+	nvme_close(drive->controller);
 	return 0;
 }
 

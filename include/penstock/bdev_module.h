@@ -77,8 +77,8 @@ struct bdev_ops {
 	 * On a reactor. The request is whole blocks, within the disk and its limits, not empty, and
 	 * of a native op. Of the others, a flush or an unmap succeeds with no effect, and write
 	 * zeroes becomes writes; FUA, unless native, becomes a flush afterwards. The module ends it
-	 * with one of bdev_complete(), bdev_forward(), bdev_divide(), bdev_bounce() and
-	 * bdev_make_pieces(), now or later. To act once for a batch, use defer().
+	 * with one of bdev_complete(), bdev_forward(), bdev_divide() and bdev_make_pieces(),
+	 * now or later. To act once for a batch, use defer().
 	 */
 	void (*submit)(struct bdev_channel *channel, struct bdev_io *io);
 
@@ -152,8 +152,8 @@ void bdev_forward(struct bdev_channel *lower, struct bdev_io *io);
 
 /*
  * Has a request come back to `submit` as pieces, none of which crosses a multiple of `boundary`.
- * A piece may be divided once more, and may be bounced. Not for a module that limits alignment or
- * segments, since what it is given may have been bounced already.
+ * A piece may be divided once more. Not for a module that limits alignment or segments, since what
+ * it is given may have been bounced already.
  */
 void bdev_divide(struct bdev_channel *channel, struct bdev_io *io, uint64_t boundary);
 
@@ -166,15 +166,6 @@ void bdev_divide_at(struct bdev_channel *channel, struct bdev_io *io, bdev_measu
 
 /* Whether the request is a piece from one of those two, so that a division would be its last. */
 bool bdev_is_divided(const struct bdev_channel *channel, const struct bdev_io *io);
-
-/*
- * Has a read or a write come back to `submit` as pieces of one page-aligned buffer each, from
- * bdev_bounce_area(). Such a piece must not be bounced or divided.
- */
-void bdev_bounce(struct bdev_channel *channel, struct bdev_io *io);
-
-/* Where a channel's bounce buffers lie, for a device that must be told of memory beforehand. */
-struct iovec bdev_bounce_area(const struct bdev_channel *channel);
 
 /* For the counters: so many more requests, or fewer, are now held back on this channel. */
 void bdev_stall_count(struct bdev_channel *channel, enum bdev_stall cause, int change);

@@ -1,7 +1,8 @@
 /*
  * Memory that PCI devices can reach. A device knows it by an I/O virtual address (IOVA), which we
  * allocate, since an IOMMU may have too few address bits for our own addresses. There is one such
- * address space, which lasts while any pci_device is open.
+ * address space, which lasts while any device behind an IOMMU is open. For any other device, the
+ * IOVA is the physical address.
  */
 #pragma once
 
@@ -22,23 +23,34 @@
 
 /* A driver's own memory. These are for any thread, and block. */
 
-/* Pins whole pages. Their IOVA is aligned as their address is, up to 1 GiB for as large a size. */
-int dma_map(void *address, size_t size, uint64_t *iova, struct error *err);
-void dma_unmap(uint64_t iova);
+struct pci_device;
 
 struct dma_buffer {
 	void *data;
 	uint64_t iova;
 	size_t size;
+	struct dma_chunk *chunk; /* NULL where it is not from dma_alloc() */
 };
 
-/* Zeroed, page-aligned, mapped and preferably on `node`. Freeing one of all zeros does nothing. */
-int dma_alloc(size_t size, int node, struct dma_buffer *buffer, struct error *err);
-void dma_free(struct dma_buffer *buffer);
+enum dma_layout {
+	DMA_CONTIGUOUS, /* with no IOMMU, this may fail for more than a huge page */
+	DMA_PAGED,	/* each page has an address of its own; see dma_address() */
+};
 
 /*
- * Requests' buffers. A guest's region is pinned when a request first needs it, off the reactors,
- * and until the guest takes it back. Meanwhile, or if that fails, the driver bounces.
+ * Zeroed, page-aligned and preferably on the device's node. Free it before closing the device, and
+ * once that has let go of it. Freeing a buffer of all zeros does nothing.
+ */
+int dma_alloc(struct pci_device *device, size_t size, enum dma_layout layout,
+	      struct dma_buffer *buffer, struct error *err);
+void dma_free(struct dma_buffer *buffer);
+
+uint64_t dma_address(const struct dma_buffer *buffer, size_t offset);
+
+/*
+ * Requests' buffers, for devices behind an IOMMU. A stretch of a guest's memory is pinned when a
+ * request first needs it, off the reactors, and until the guest takes it back. Meanwhile, if that
+ * fails, or if the guest is not one to be pinned, the driver copies.
  */
 
 /*
@@ -52,6 +64,8 @@ void dma_translation_leave_wait(void);
 void dma_offer(void *address, size_t size);
 void dma_withdraw_wait(void *address);
 
+#define DMA_PIN_STEP (64 * MiB) /* or a page, where those are larger */
+
 struct dma_segment {
 	uint64_t iova;
 	uint64_t length;
@@ -60,6 +74,7 @@ struct dma_segment {
 /*
  * On a reactor. Joins buffers that adjoin, drops empty ones, and returns how many segments that
  * gives. -E2BIG means more than `max`, and -EFAULT memory that devices cannot reach, or not yet.
+ * No buffer is longer than DMA_PIN_STEP.
  */
 int dma_translate(const struct iovec *iov, unsigned count, struct dma_segment *segments,
 		  unsigned max);

@@ -68,6 +68,27 @@ void env_unmap(void *address, size_t size);
 void *env_map_shared(size_t size, int node, int *fd);
 void *env_map_again(int fd, size_t size);
 
+/* All of a file on hugetlbfs, resident and preferably on `node`; or NULL. */
+void *env_map_huge_file(int fd, size_t size, int node);
+
+/* DPDK's heaps, by name, for memory that devices reach. For any thread, one at a time. */
+
+struct env_pages {
+	char *data;
+	size_t size, page_size; /* 2 MiB or more, for ordinary pages too */
+};
+
+/*
+ * `addresses` has each page's address for devices. With no `heap`, the pages are only made known to
+ * env_heap_address(), and keep their contents.
+ */
+int env_heap_add(const char *heap, const struct env_pages *pages, uint64_t *addresses);
+void env_heap_remove(const char *heap, const struct env_pages *pages); /* none is in use */
+
+void *env_heap_alloc(const char *heap, size_t size, size_t alignment); /* zeroed, or NULL */
+void env_heap_free(void *data);
+uint64_t env_heap_address(const void *data);
+
 /* Whether that much more memory can be taken, with no risk of being killed for it. It may block. */
 bool env_can_spare(size_t size);
 

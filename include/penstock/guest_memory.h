@@ -28,6 +28,12 @@ struct peer {
 	uint64_t mapped_bytes;
 };
 
+/* The parameter of a method that makes a controller, from which `wants_pinning` comes. */
+#define PIN_MEMORY_PARAM    \
+	RPC_OPTIONAL(       \
+		pin_memory, \
+		"Let NVMe drives reach even ordinary pages of its guest, which has no balloon")
+
 /* On any thread. A "no" vouches for what that thread has read from the peer's memory before. */
 static inline bool peer_is_lost(const struct peer *peer)
 {

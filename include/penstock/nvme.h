@@ -6,7 +6,7 @@
  * They are for any thread, one at a time. Functions that take a queue never block or allocate, and
  * are for the one thread that drives that queue.
  *
- *	nvme_open(), nvme_next_namespace(), nvme_map() for the buffers, nvme_queue_create(); then
+ *	nvme_open(), nvme_next_namespace(), nvme_alloc() for the buffers, nvme_queue_create(); then
  *	nvme_queue_transfer() for a batch, nvme_queue_ring() once, and nvme_queue_reap() in a loop.
  */
 #pragma once
@@ -33,15 +33,16 @@ struct nvme_options {
 int nvme_open(const struct nvme_options *options, struct nvme_controller **controller,
 	      struct error *err);
 
-/* Shuts it down in order, which empties its cache, and frees its queues. Undo nvme_map() first. */
+/* Shuts it down in order, which empties its cache, and frees its queues. Undo nvme_alloc() first.
+ */
 void nvme_close(struct nvme_controller *controller);
 
 const struct nvme_info *nvme_info(const struct nvme_controller *controller);
 
-/* Lets the controller reach whole pages of private memory that has not been written yet. */
-int nvme_map(struct nvme_controller *controller, void *address, size_t size, uint64_t *iova,
-	     struct error *err);
-void nvme_unmap(struct nvme_controller *controller, uint64_t iova, size_t size);
+/* Memory that the controller can reach; see dma_alloc(). */
+int nvme_alloc(struct nvme_controller *controller, size_t size, enum dma_layout layout,
+	       struct dma_buffer *buffer, struct error *err);
+void nvme_free(struct nvme_controller *controller, struct dma_buffer *buffer);
 
 /*
  * The active namespace that follows ns->id, which is 0 at first. Returns -ENOENT after the last.

@@ -31,6 +31,7 @@ struct nvmet_subsystem_options {
 	/* May be NULL. nvmet_subsystem_is_complete() may have become true. */
 	int (*completed)(struct config_object *config, struct error *err);
 	bool reports_ana;
+	bool pins_memory;  /* for transports that share a host's memory */
 	bool is_discovery; /* with the well-known name, and no namespaces */
 };
 

@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include <penstock/dma.h>
 #include <penstock/list.h>
 
 /* The way to one controller. A transport embeds it in its own state, and fills it in at `open`. */
@@ -20,15 +21,15 @@ struct nvme_link {
 	/* The registers from NVME_REG_DOORBELLS on, mapped; or NULL, for the transport's `ring`. */
 	void *doorbells;
 	size_t doorbells_size;
+	bool shares_dma_space; /* it is behind an IOMMU, so dma_translate() holds for it */
 };
 
 struct nvme_transport {
 	const char *name; /* the `trtype`, which is matched in any case */
-	/* The controller is in dma.h's address space, so dma_translate() holds for it. */
-	bool shares_dma_space;
+	bool is_on_pci;	  /* and not another program */
 
 	int (*open)(const char *address, struct nvme_link **link, struct error *err);
-	void (*close)(struct nvme_link *link); /* nothing is mapped any more */
+	void (*close)(struct nvme_link *link); /* all its memory has been freed */
 
 	/* A controller that has gone reads as all ones. 64-bit registers go by halves, low first.
 	 */
@@ -40,14 +41,12 @@ struct nvme_transport {
 	 */
 	bool (*ring)(struct nvme_link *link, uint32_t offset, uint32_t value);
 
-	/*
-	 * Lets the controller reach whole pages of private, anonymous memory, at a page-aligned
-	 * *iova. They hold only zeros so far, so a transport that needs a descriptor behind them
-	 * may put a file in their place with MAP_FIXED. The caller munmap()s them after `unmap`.
-	 */
-	int (*map)(struct nvme_link *link, void *address, size_t size, uint64_t *iova,
-		   struct error *err);
-	void (*unmap)(struct nvme_link *link, uint64_t iova, size_t size);
+	/* Memory that the controller can reach, as from dma_alloc(). The size is whole pages. */
+	int (*alloc)(struct nvme_link *link, size_t size, enum dma_layout layout,
+		     struct dma_buffer *buffer, struct error *err);
+	void (*free)(struct nvme_link *link, struct dma_buffer *buffer);
+	/* It is disabled and about to be enabled; see pci_allow_dma(). This may be NULL. */
+	void (*allow_dma)(struct nvme_link *link);
 
 	/*
 	 * Has MSI-X vector i signal the eventfd fds[i], unless that is -1; again after each reset.

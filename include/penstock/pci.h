@@ -1,6 +1,5 @@
 /*
- * PCI devices, through the kernel's VFIO. All of a process's devices share one DMA address space;
- * see dma.h.
+ * PCI devices, through the kernel's VFIO or uio_pci_generic. dma.h has the memory that they reach.
  *
  * These functions are for any thread, and block: a fiber calls them by blocking_call_wait().
  */
@@ -28,10 +27,16 @@ uint64_t pci_binding(const char *address); /* does not block */
 int pci_add_rule(const char *address, bool allows, struct error *err);
 void pci_forbid_all(void);
 
-/* The device must be bound to vfio-pci. It starts with DMA allowed, and its interrupt pin off. */
+/* The device must be bound to one of the two. It starts with its interrupt pin off. */
 int pci_open(const char *address, struct pci_device **device, struct error *err);
 
-/* Stops the device and unmaps its BARs. First undo the dma_map() calls that were made for it. */
+/*
+ * A device behind no IOMMU reaches no memory until this, after an open or a pci_reset(). Its driver
+ * first resets it, since it may still be busy with the addresses of a process that was killed.
+ */
+int pci_allow_dma(struct pci_device *device);
+
+/* Stops the device and unmaps its BARs. First free its buffers. */
 void pci_close(struct pci_device *device);
 
 struct pci_info {
@@ -39,6 +44,7 @@ struct pci_info {
 	uint16_t vendor_id, device_id;
 	uint32_t class_code; /* class, subclass and interface */
 	int numa_node;	     /* or ENV_ANY_NODE */
+	bool has_iommu;
 	/* Becomes readable when the kernel wants the device back, and waits for pci_close(). */
 	int removal_fd;
 	int error_fd; /* an eventfd for each uncorrectable error on its link, or -1 */
@@ -72,6 +78,6 @@ volatile uint32_t *pci_vector_control(struct pci_device *device, unsigned vector
 /* On return the device reaches no memory, whatever its state, so its buffers may be reused. */
 void pci_stop_dma(struct pci_device *device);
 
-/* Resets the function, where it knows how, and allows DMA again. Nobody may touch a BAR meanwhile.
+/* Resets the function, where it knows how, to as it was opened. Nobody may touch a BAR meanwhile.
  */
 int pci_reset(struct pci_device *device);

@@ -68,6 +68,7 @@ struct vfio_user_server {
 	uint32_t mappable_offset, mappable_size; /* what clients may map of the BAR; 0 for none */
 	uint32_t doorbell_offset;		 /* the BAR has nothing else from here on */
 	unsigned vector_count;
+	bool pins_memory; /* see struct peer */
 
 	/* For the owner to read, from `connect_wait` to `disconnect_wait`. */
 	const struct guest_memory *memory;

@@ -100,6 +100,7 @@ struct vhost_device {
 	/* Set by the controller before it listens: the bits of its kind of device that are offered.
 	 */
 	uint64_t features;
+	bool pins_memory; /* likewise; see struct peer */
 
 	const struct vhost_device_ops *ops;
 	char *name, *path;

@@ -282,12 +282,6 @@ void bdev_make_pieces_at(struct bdev_channel *channel, struct bdev_io *io, bdev_
 	pieces_begin_measured(channel, STAGE_MODULE, io, measure);
 }
 
-struct iovec bdev_bounce_area(const struct bdev_channel *channel)
-{
-	return (struct iovec){channel->pieces->supplies[STAGE_BOUNCE].buffers,
-			      PIECES_PER_STAGE * BDEV_PIECE_BUFFER_SIZE};
-}
-
 /* Gives each stage its part of the mapping, unless that is NULL, and returns the size of all. */
 static size_t lay_out(struct bdev_pieces *pieces, char *mapping)
 {

@@ -96,10 +96,3 @@ void bdev_divide_at(struct bdev_channel *channel, struct bdev_io *io, bdev_measu
 	ASSERT_ON_CHANNEL(channel);
 	pieces_begin_measured(channel, next_division(channel, io), io, measure);
 }
-
-void bdev_bounce(struct bdev_channel *channel, struct bdev_io *io)
-{
-	ASSERT_ON_CHANNEL(channel);
-	assert(has_data(io->op) && !has_reached(channel, io, STAGE_BOUNCE));
-	pieces_begin(channel, STAGE_BOUNCE, io, 0);
-}

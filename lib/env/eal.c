@@ -1,9 +1,8 @@
 /*
  * DPDK's EAL, and what we take from it: threads, the clock and CRC-32C.
  *
- * The EAL never gets huge pages. Our data lives in our own mappings (memory.c), so its heap can be
- * tiny and fixed, and a heap that never grows never replaces our SIGBUS handler. Nor does it need
- * privileges, a mount or a lock file then.
+ * The EAL starts with no huge pages, and so needs no privileges, mount or lock file. Its own heap
+ * is tiny and fixed; heap.c gives it others when a device is attached.
  */
 #include "internal.h"
 

@@ -272,6 +272,22 @@ void *env_map_again(int fd, size_t size)
 	return NULL;
 }
 
+void *env_map_huge_file(int fd, size_t size, int node)
+{
+	char *address = huge_pages_allowed
+				? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
+				: MAP_FAILED;
+
+	if (address == MAP_FAILED)
+		return NULL;
+	prefer_node(address, size, node);
+	/* At once, since a step can be less than a page. */
+	if (touch(address, size))
+		return address;
+	munmap(address, size);
+	return NULL;
+}
+
 void env_unmap(void *address, size_t size)
 {
 	if (address)

@@ -4,6 +4,7 @@
 #include <penstock/log.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #define ADMIN_DEPTH 31
 #define DEFAULT_ADMIN_TIMEOUT_US 60000000
@@ -13,15 +14,19 @@ const struct nvme_info *nvme_info(const struct nvme_controller *controller)
 	return &controller->info;
 }
 
-int nvme_map(struct nvme_controller *controller, void *address, size_t size, uint64_t *iova,
-	     struct error *err)
+int nvme_alloc(struct nvme_controller *controller, size_t size, enum dma_layout layout,
+	       struct dma_buffer *buffer, struct error *err)
 {
-	return controller->link->transport->map(controller->link, address, size, iova, err);
+	struct nvme_link *link = controller->link;
+
+	return link->transport->alloc(link, round_up(size, getpagesize()), layout, buffer, err);
 }
 
-void nvme_unmap(struct nvme_controller *controller, uint64_t iova, size_t size)
+void nvme_free(struct nvme_controller *controller, struct dma_buffer *buffer)
 {
-	controller->link->transport->unmap(controller->link, iova, size);
+	if (buffer->data)
+		controller->link->transport->free(controller->link, buffer);
+	*buffer = (struct dma_buffer){0};
 }
 
 /* How many I/O queues have their doorbells within `size` bytes. */

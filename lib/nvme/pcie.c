@@ -61,6 +61,7 @@ static int pcie_open(const char *address, struct nvme_link **link, struct error 
 		.device_id = info->device_id,
 		.doorbells = (char *)bar + NVME_REG_DOORBELLS,
 		.doorbells_size = size - NVME_REG_DOORBELLS,
+		.shares_dma_space = info->has_iommu,
 	};
 	*link = &pcie->link;
 	return 0;
@@ -83,18 +84,21 @@ static void pcie_write32(struct nvme_link *link, uint32_t offset, uint32_t value
 	pcie_of(link)->registers[offset / sizeof(uint32_t)] = value;
 }
 
-static int pcie_map(struct nvme_link *link, void *address, size_t size, uint64_t *iova,
-		    struct error *err)
+static int pcie_alloc(struct nvme_link *link, size_t size, enum dma_layout layout,
+		      struct dma_buffer *buffer, struct error *err)
 {
-	(void)link;
-	return dma_map(address, size, iova, err);
+	return dma_alloc(pcie_of(link)->device, size, layout, buffer, err);
 }
 
-static void pcie_unmap(struct nvme_link *link, uint64_t iova, size_t size)
+static void pcie_free(struct nvme_link *link, struct dma_buffer *buffer)
 {
 	(void)link;
-	(void)size;
-	dma_unmap(iova);
+	dma_free(buffer);
+}
+
+static void pcie_allow_dma(struct nvme_link *link)
+{
+	pci_allow_dma(pcie_of(link)->device);
 }
 
 static unsigned pcie_connect_interrupts(struct nvme_link *link, const int *fds, unsigned count)
@@ -117,7 +121,8 @@ static int pcie_reset(struct nvme_link *link)
 	return pci_reset(pcie_of(link)->device);
 }
 
-NVME_TRANSPORT(pcie, .name = "PCIe", .shares_dma_space = true, .open = pcie_open,
-	       .close = pcie_close, .read32 = pcie_read32, .write32 = pcie_write32, .map = pcie_map,
-	       .unmap = pcie_unmap, .connect_interrupts = pcie_connect_interrupts,
-	       .vector_control = pcie_vector_control, .isolate = pcie_isolate, .reset = pcie_reset);
+NVME_TRANSPORT(pcie, .name = "PCIe", .is_on_pci = true, .open = pcie_open, .close = pcie_close,
+	       .read32 = pcie_read32, .write32 = pcie_write32, .alloc = pcie_alloc,
+	       .free = pcie_free, .allow_dma = pcie_allow_dma,
+	       .connect_interrupts = pcie_connect_interrupts, .vector_control = pcie_vector_control,
+	       .isolate = pcie_isolate, .reset = pcie_reset);

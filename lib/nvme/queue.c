@@ -8,9 +8,7 @@
  */
 #include "internal.h"
 
-#include <penstock/env.h>
 #include <string.h>
-#include <unistd.h>
 
 #define MAX_DEPTH 16383
 
@@ -18,29 +16,19 @@ int memory_alloc(struct nvme_controller *controller, size_t size, struct memory 
 		 struct error *err)
 {
 	size_t page_size = controller->info.page_size;
-	struct dma_buffer whole = {
-		.size = round_up(size + page_size - NVME_MIN_PAGE_SIZE, getpagesize())};
-
-	whole.data = env_map(whole.size, controller->link->numa_node);
-	if (!whole.data)
-		return error_set(err, -ENOMEM, "no memory for %zu KiB of queues", size / 1024);
-
-	int status = nvme_map(controller, whole.data, whole.size, &whole.iova, err);
+	struct dma_buffer whole = {0};
+	int status = nvme_alloc(controller, size + page_size - NVME_MIN_PAGE_SIZE, DMA_CONTIGUOUS,
+				&whole, err);
 	size_t lead = -whole.iova & (page_size - 1);
 
-	if (status)
-		env_unmap(whole.data, whole.size);
-	else
+	if (!status)
 		*memory = (struct memory){(char *)whole.data + lead, whole.iova + lead, whole};
 	return status;
 }
 
 void memory_free(struct nvme_controller *controller, struct memory *memory)
 {
-	if (!memory->data)
-		return;
-	nvme_unmap(controller, memory->whole.iova, memory->whole.size);
-	env_unmap(memory->whole.data, memory->whole.size);
+	nvme_free(controller, &memory->whole);
 	*memory = (struct memory){0};
 }
 

@@ -235,6 +235,8 @@ int registers_enable(struct nvme_controller *controller, struct error *err)
 			  NVME_PUT(NVME_CC_IOSQES, NVME_SQE_SHIFT) |
 			  NVME_PUT(NVME_CC_IOCQES, NVME_CQE_SHIFT);
 
+	if (controller->link->transport->allow_dma)
+		controller->link->transport->allow_dma(controller->link);
 	controller->is_shut_down = false;
 	write32(controller, NVME_REG_AQA,
 		NVME_PUT(NVME_AQA_ASQS, admin->sq_size - 1) |

@@ -318,35 +318,40 @@ static int vfio_user_open(const char *address, struct nvme_link **opened, struct
 }
 
 /* The seals keep the server from pulling the pages out from under us. */
-static int vfio_user_map(struct nvme_link *nvme, void *address, size_t size, uint64_t *iova,
-			 struct error *err)
+static int vfio_user_alloc(struct nvme_link *nvme, size_t size, enum dma_layout layout,
+			   struct dma_buffer *buffer, struct error *err)
 {
 	struct vfio_user_link *link = link_of(nvme);
 	struct call call = {
 		.map = {sizeof(call.map), VFIO_USER_DMA_READ_WRITE, 0, link->next_iova, size}};
 	int fd = memfd_create("nvme", MFD_CLOEXEC | MFD_ALLOW_SEALING), status;
+	void *data = MAP_FAILED;
 
-	if (fd < 0 || ftruncate(fd, (off_t)size) ||
-	    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) ||
-	    mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
-		    MAP_FAILED)
-		status = -errno;
-	else
-		status = run(link, VFIO_USER_DMA_MAP, &call, sizeof(call.map), fd, NULL);
+	(void)layout;
+	if (fd >= 0 && !ftruncate(fd, (off_t)size) &&
+	    !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
+		data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	status = data == MAP_FAILED
+			 ? -errno
+			 : run(link, VFIO_USER_DMA_MAP, &call, sizeof(call.map), fd, NULL);
 	close_fd(&fd);
-	if (status < 0)
+	if (status < 0) {
+		if (data != MAP_FAILED)
+			munmap(data, size);
 		return error_set(err, status, "cannot share %zu KiB with the server: %s",
 				 size / 1024, strerror(-status));
-	*iova = link->next_iova;
+	}
+	*buffer = (struct dma_buffer){.data = data, .iova = link->next_iova, .size = size};
 	link->next_iova += round_up(size, IOVA_ALIGNMENT);
 	return 0;
 }
 
-static void vfio_user_unmap(struct nvme_link *link, uint64_t iova, size_t size)
+static void vfio_user_free(struct nvme_link *link, struct dma_buffer *buffer)
 {
-	struct call call = {.unmap = {sizeof(call.unmap), 0, iova, size}};
+	struct call call = {.unmap = {sizeof(call.unmap), 0, buffer->iova, buffer->size}};
 
 	run(link_of(link), VFIO_USER_DMA_UNMAP, &call, sizeof(call.unmap), -1, NULL);
+	munmap(buffer->data, buffer->size);
 }
 
 /* Returns how many vectors it has. */
@@ -407,6 +412,6 @@ static void vfio_user_isolate(struct nvme_link *link)
 
 NVME_TRANSPORT(vfio_user, .name = "VFIOUSER", .open = vfio_user_open, .close = vfio_user_close,
 	       .read32 = vfio_user_read32, .write32 = vfio_user_write32, .ring = vfio_user_ring,
-	       .map = vfio_user_map, .unmap = vfio_user_unmap,
+	       .alloc = vfio_user_alloc, .free = vfio_user_free,
 	       .connect_interrupts = vfio_user_connect_interrupts, .isolate = vfio_user_isolate,
 	       .reset = vfio_user_reset);

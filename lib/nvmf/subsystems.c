@@ -1,6 +1,7 @@
 /* The subsystems: creating, listing, saving and deleting them. */
 #include "internal.h"
 
+#include <penstock/guest_memory.h>
 #include <string.h>
 
 #define DEFAULT_MAX_NAMESPACES 32
@@ -85,7 +86,7 @@ static struct nvmf_subsystem *add_subsystem(struct nvmet_subsystem_options optio
 struct subsystem_args {
 	const char *nqn, *serial_number, *model_number;
 	uint32_t max_namespaces, min_cntlid, max_cntlid;
-	bool allow_any_host, ana_reporting;
+	bool allow_any_host, ana_reporting, pin_memory;
 };
 
 static int create(const void *data, json_t **result, struct error *err)
@@ -104,6 +105,7 @@ static int create(const void *data, json_t **result, struct error *err)
 		.min_cntlid = args->min_cntlid,
 		.max_cntlid = args->max_cntlid,
 		.reports_ana = args->ana_reporting,
+		.pins_memory = args->pin_memory,
 	};
 	struct nvmf_subsystem *subsystem = add_subsystem(options, args->allow_any_host, err);
 
@@ -127,9 +129,9 @@ RPC_METHOD(nvmf_create_subsystem, create, struct subsystem_args,
 			RPC_RANGE(1, MAX_CNTLID)),
 	   RPC_OPTIONAL(max_cntlid, "The highest controller ID", RPC_DEFAULT(MAX_CNTLID),
 			RPC_RANGE(1, MAX_CNTLID)),
-	   TARGET_PARAM, RPC_ONLY(passthrough, false), RPC_ONLY(enable_nssr, false),
-	   RPC_IGNORED(max_discard_size_kib), RPC_IGNORED(max_write_zeroes_size_kib),
-	   RPC_IGNORED(dmrsl), RPC_IGNORED(wzsl));
+	   PIN_MEMORY_PARAM, TARGET_PARAM, RPC_ONLY(passthrough, false),
+	   RPC_ONLY(enable_nssr, false), RPC_IGNORED(max_discard_size_kib),
+	   RPC_IGNORED(max_write_zeroes_size_kib), RPC_IGNORED(dmrsl), RPC_IGNORED(wzsl));
 
 /* Its hosts are stopped together, so that none is served while another's disk drains. */
 static void take_down_wait(struct nvmf_subsystem *subsystem)
@@ -179,12 +181,13 @@ static json_t *options_json(const struct nvmf_subsystem *subsystem)
 	if (options->is_discovery)
 		return json_pack("{ss sb}", "nqn", options->nqn, "allow_any_host",
 				 subsystem->allow_any_host);
-	return json_pack("{ss sb ss ss si si si so*}", "nqn", options->nqn, "allow_any_host",
+	return json_pack("{ss sb ss ss si si si so* so*}", "nqn", options->nqn, "allow_any_host",
 			 subsystem->allow_any_host, "serial_number", options->serial_number,
 			 "model_number", options->model_number, "max_namespaces",
 			 options->max_namespaces, "min_cntlid", options->min_cntlid, "max_cntlid",
 			 options->max_cntlid, "ana_reporting",
-			 options->reports_ana ? json_true() : NULL);
+			 options->reports_ana ? json_true() : NULL, "pin_memory",
+			 options->pins_memory ? json_true() : NULL);
 }
 
 static void describe_namespaces(const struct nvmet_subsystem *target, json_t *object)

@@ -9,9 +9,6 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <linux/vfio.h>
-#include <penstock/dma.h>
-#include <penstock/env.h>
-#include <penstock/list.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/resource.h>
@@ -22,7 +19,7 @@
 #define MAX_WINDOWS 64
 
 struct vfio_group {
-	struct list link;
+	struct list link; /* unless it has no IOMMU */
 	unsigned number, users;
 	int fd;
 };
@@ -77,6 +74,9 @@ static int open_node(const char *path, struct error *err)
 				 "its IOMMU group is in use by another process; stop that one "
 				 "(`fuser %s` names it)",
 				 path);
+	if ((errno == EACCES || errno == EPERM) && strstr(path, "noiommu"))
+		return error_set(err, -EACCES,
+				 "cannot open %s; with no IOMMU, run the daemon as root", path);
 	if (errno == EACCES || errno == EPERM)
 		return error_set(err, -EACCES,
 				 "this user may not open %s; run scripts/setup.sh with "
@@ -145,8 +145,30 @@ static int get_group(unsigned number, struct vfio_group **found, struct error *e
 	return 0;
 }
 
-int vfio_group_get(unsigned number, struct vfio_group **group, struct error *err)
+/* Such a group is one device. It needs a container of another type, and keeps that alive. */
+static int get_group_without_iommu(unsigned number, struct vfio_group **found, struct error *err)
 {
+	AUTO_FREE char *path = string_printf("/dev/vfio/noiommu-%u", number);
+	int fd = open_node(path, err);
+	int own_fd = fd < 0 ? fd : open_node("/dev/vfio/vfio", err), status = MIN(own_fd, 0);
+
+	if (!status && (ioctl(fd, VFIO_GROUP_SET_CONTAINER, &own_fd) ||
+			ioctl(own_fd, VFIO_SET_IOMMU, VFIO_NOIOMMU_IOMMU)))
+		status = error_set(err, -errno, "cannot use VFIO's no-IOMMU mode: %m");
+	close_fd(&own_fd);
+	if (status) {
+		close_fd(&fd);
+		return status;
+	}
+	*found = zalloc(sizeof(**found));
+	**found = (struct vfio_group){.number = number, .users = 1, .fd = fd};
+	return 0;
+}
+
+int vfio_group_get(unsigned number, bool has_iommu, struct vfio_group **group, struct error *err)
+{
+	if (!has_iommu)
+		return get_group_without_iommu(number, group, err);
 	pthread_mutex_lock(&lock);
 
 	int status = get_group(number, group, err);
@@ -203,7 +225,7 @@ static bool place_in(const struct vfio_iova_range *window, struct extent *extent
 	return true;
 }
 
-static struct extent *reserve(uintptr_t address, size_t size)
+int iova_reserve(const void *address, size_t size, uint64_t *iova, struct error *err)
 {
 	struct extent *extent = zalloc(sizeof(*extent));
 	bool placed = false;
@@ -211,17 +233,26 @@ static struct extent *reserve(uintptr_t address, size_t size)
 	extent->size = size;
 	pthread_mutex_lock(&lock);
 	for (unsigned i = 0; i < window_count && !placed; i++)
-		placed = place_in(&windows[i], extent, address);
+		placed = place_in(&windows[i], extent, (uintptr_t)address);
 	pthread_mutex_unlock(&lock);
-	if (placed)
-		return extent;
+	if (placed) {
+		*iova = extent->iova;
+		return 0;
+	}
 	free(extent);
-	return NULL;
+	return error_set(err, -ENOSPC, "the IOMMU has no addresses left for %zu KiB more",
+			 size / 1024);
 }
 
-static void release(struct extent *extent)
+void iova_release(uint64_t iova)
 {
+	struct extent *extent;
+
 	pthread_mutex_lock(&lock);
+	list_for_each(extent, &extents, link)
+		if (extent->iova == iova)
+			break;
+	assert(&extent->link != &extents);
 	list_remove(&extent->link);
 	pthread_mutex_unlock(&lock);
 	free(extent);
@@ -244,72 +275,24 @@ static int explain_pinning(int code, size_t size, struct error *err)
 					  : "");
 }
 
-int dma_map(void *address, size_t size, uint64_t *iova, struct error *err)
+int iommu_map(void *address, size_t size, uint64_t iova, struct error *err)
 {
-	struct extent *extent = reserve((uintptr_t)address, size);
-
-	if (!extent)
-		return error_set(err, -ENOSPC, "the IOMMU has no addresses left for %zu KiB more",
-				 size / 1024);
-
 	struct vfio_iommu_type1_dma_map map = {
 		.argsz = sizeof(map),
 		.flags = VFIO_DMA_MAP_FLAG_READ | VFIO_DMA_MAP_FLAG_WRITE,
 		.vaddr = (uintptr_t)address,
-		.iova = extent->iova,
+		.iova = iova,
 		.size = size,
 	};
 
-	if (ioctl(container_fd, VFIO_IOMMU_MAP_DMA, &map)) {
-		int code = errno;
-
-		release(extent);
-		return explain_pinning(code, size, err);
-	}
-	*iova = map.iova;
-	return 0;
+	return ioctl(container_fd, VFIO_IOMMU_MAP_DMA, &map) ? explain_pinning(errno, size, err)
+							     : 0;
 }
 
-void dma_unmap(uint64_t iova)
+void iommu_unmap(uint64_t iova, size_t size)
 {
-	struct extent *extent;
-
-	pthread_mutex_lock(&lock);
-	list_for_each(extent, &extents, link)
-		if (extent->iova == iova)
-			break;
-	pthread_mutex_unlock(&lock);
-	assert(&extent->link != &extents);
-
 	struct vfio_iommu_type1_dma_unmap unmap = {
-		.argsz = sizeof(unmap), .iova = iova, .size = extent->size};
+		.argsz = sizeof(unmap), .iova = iova, .size = size};
 
 	ioctl(container_fd, VFIO_IOMMU_UNMAP_DMA, &unmap);
-	release(extent);
-}
-
-int dma_alloc(size_t size, int node, struct dma_buffer *buffer, struct error *err)
-{
-	struct dma_buffer made = {.size = round_up(size, getpagesize())};
-
-	made.data = env_map(made.size, node);
-	if (!made.data)
-		return error_set(err, -ENOMEM, "no memory for %zu bytes of DMA buffers", size);
-
-	int status = dma_map(made.data, made.size, &made.iova, err);
-
-	if (status)
-		env_unmap(made.data, made.size);
-	else
-		*buffer = made;
-	return status;
-}
-
-void dma_free(struct dma_buffer *buffer)
-{
-	if (!buffer->data)
-		return;
-	dma_unmap(buffer->iova);
-	env_unmap(buffer->data, buffer->size);
-	*buffer = (struct dma_buffer){0};
 }

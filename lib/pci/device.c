@@ -3,31 +3,13 @@
 
 #include <ctype.h>
 #include <limits.h>
-#include <linux/pci_regs.h>
 #include <linux/vfio.h>
-#include <penstock/env.h>
-#include <penstock/list.h>
-#include <penstock/pci.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-#define SYSFS_DEVICES "/sys/bus/pci/devices"
-
-struct pci_device {
-	struct pci_info info;
-	struct list link;
-	struct vfio_group *group;
-	int fd;
-	uint64_t config_offset;
-	struct {
-		void *base;
-		size_t size;
-	} bars[PCI_STD_NUM_BARS];
-};
 
 /* VFIO would let us open a device twice. */
 static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -120,13 +102,22 @@ static long read_number(const char *address, const char *name, long otherwise)
 	return otherwise;
 }
 
-/* Fills in what sysfs knows, and returns the number of the device's IOMMU group. */
-static int look_up(struct pci_info *info, struct error *err)
+static bool group_says(const char *address, const char *name, const char *text)
+{
+	AUTO_FREE char *path = string_printf(SYSFS_DEVICES "/%s/iommu_group/%s", address, name);
+	char line[32];
+
+	return read_first_line(path, line, sizeof(line)) && !strncmp(line, text, strlen(text));
+}
+
+/* Fills in what sysfs knows. *vfio_group is the group's number, or -1 for uio_pci_generic. */
+static int look_up(struct pci_info *info, int *vfio_group, struct error *err)
 {
 	const char *address = info->address;
 	AUTO_FREE char *group = read_link(address, "iommu_group");
 	AUTO_FREE char *driver = read_link(address, "driver");
 	long class_code = read_number(address, "class", -1);
+	bool is_uio = driver && !strcmp(driver, "uio_pci_generic");
 
 	if (!is_allowed(address))
 		return error_set(err, -EPERM,
@@ -134,20 +125,25 @@ static int look_up(struct pci_info *info, struct error *err)
 	if (class_code < 0)
 		return error_set(err, -ENODEV,
 				 "there is no such device; `scripts/setup.sh status` lists them");
-	if (!group)
-		return error_set(err, -ENOTSUP,
-				 "it is behind no IOMMU; turn on VT-d or AMD-Vi in the firmware, "
-				 "and boot with intel_iommu=on on an Intel machine");
-	if (!driver || strcmp(driver, "vfio-pci"))
+	if (is_uio && group && !group_says(address, "type", "identity"))
+		return error_set(
+			err, -EBUSY,
+			"it is bound to uio_pci_generic, with which its IOMMU lets it reach no "
+			"memory; run `PCI_ALLOWED=%s scripts/setup.sh`",
+			address);
+	if (!is_uio && (!driver || !group || strcmp(driver, "vfio-pci")))
 		return error_set(err, -EBUSY,
-				 "it is bound to %s, not to vfio-pci; run `PCI_ALLOWED=%s "
+				 "it is bound to %s, not to vfio-pci%s; run `PCI_ALLOWED=%s "
 				 "scripts/setup.sh`",
-				 driver ?: "no driver", address);
+				 driver ?: "no driver", group ? "" : " or uio_pci_generic",
+				 address);
+	*vfio_group = is_uio ? -1 : (int)strtol(group, NULL, 10);
+	info->has_iommu = !is_uio && !group_says(address, "name", "vfio-noiommu");
 	info->class_code = class_code;
 	info->vendor_id = read_number(address, "vendor", 0);
 	info->device_id = read_number(address, "device", 0);
 	info->numa_node = (int)read_number(address, "numa_node", ENV_ANY_NODE);
-	return (int)strtol(group, NULL, 10);
+	return 0;
 }
 
 static int enlist(struct pci_device *device, struct error *err)
@@ -182,7 +178,7 @@ static int change_command(struct pci_device *device, uint16_t set, uint16_t clea
 	return pci_config_write(device, PCI_COMMAND, &command, sizeof(command));
 }
 
-static int allow_dma(struct pci_device *device)
+int pci_allow_dma(struct pci_device *device)
 {
 	return change_command(
 		device, PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER | PCI_COMMAND_INTX_DISABLE, 0);
@@ -223,14 +219,11 @@ static void listen_for_errors(struct pci_device *device)
 		close_fd(fd);
 }
 
-static int take(struct pci_device *device, struct error *err)
+static int vfio_open(struct pci_device *device, unsigned group, struct error *err)
 {
 	struct vfio_region_info config = {0};
-	int group = look_up(&device->info, err);
-	int status = group < 0 ? group : enlist(device, err);
+	int status = vfio_group_get(group, device->info.has_iommu, &device->group, err);
 
-	if (!status)
-		status = vfio_group_get(group, &device->group, err);
 	if (status)
 		return status;
 
@@ -241,7 +234,7 @@ static int take(struct pci_device *device, struct error *err)
 	if (!status) {
 		device->config_offset = config.offset;
 		listen_for_errors(device);
-		status = listen_for_removal(device) ?: allow_dma(device);
+		status = listen_for_removal(device);
 	}
 	if (status)
 		error_set(err, status, "VFIO cannot open it: %s; see the kernel's log",
@@ -249,11 +242,36 @@ static int take(struct pci_device *device, struct error *err)
 	return status;
 }
 
+static int enable(struct pci_device *device)
+{
+	if (device->info.has_iommu)
+		return pci_allow_dma(device);
+	pci_stop_dma(device);
+	return change_command(device, PCI_COMMAND_MEMORY | PCI_COMMAND_INTX_DISABLE, 0);
+}
+
+static int take(struct pci_device *device, struct error *err)
+{
+	int group = -1;
+	int status = look_up(&device->info, &group, err) ?: enlist(device, err);
+
+	if (!status)
+		status = group < 0 ? uio_open(device, err) : vfio_open(device, group, err);
+	if (status)
+		return status;
+	if (enable(device))
+		return error_set(err, -EIO, "cannot write to its configuration space");
+	if (!device->info.has_iommu)
+		physical_pages_take_back(device->info.address);
+	device->is_taken = true;
+	return 0;
+}
+
 int pci_open(const char *address, struct pci_device **opened, struct error *err)
 {
 	struct pci_device *device = zalloc(sizeof(*device));
 
-	device->fd = device->info.removal_fd = device->info.error_fd = -1;
+	device->fd = device->uio_fd = device->info.removal_fd = device->info.error_fd = -1;
 
 	int status = pci_parse_address(address, device->info.address, err);
 
@@ -266,14 +284,28 @@ int pci_open(const char *address, struct pci_device **opened, struct error *err)
 	return status;
 }
 
+static int reset_function(const struct pci_device *device)
+{
+	if (!device->group)
+		return uio_reset(device);
+	return ioctl(device->fd, VFIO_DEVICE_RESET) ? -errno : 0;
+}
+
 void pci_close(struct pci_device *device)
 {
+	/* Its next driver may allow DMA before a reset, so it must not remember our addresses. */
+	if (device->is_taken && !device->info.has_iommu) {
+		pci_stop_dma(device);
+		reset_function(device);
+		physical_pages_take_back(device->info.address);
+	}
 	for (unsigned i = 0; i < PCI_STD_NUM_BARS; i++)
 		if (device->bars[i].base)
 			munmap(device->bars[i].base, device->bars[i].size);
-	close_fd(&device->fd);
 	close_fd(&device->info.removal_fd);
 	close_fd(&device->info.error_fd);
+	close_fd(&device->uio_fd);
+	close_fd(&device->fd);
 	if (device->group)
 		vfio_group_put(device->group);
 	pthread_mutex_lock(&devices_lock);
@@ -324,25 +356,42 @@ unsigned pci_find_capability(struct pci_device *device, uint8_t id, unsigned pre
 	}
 }
 
+static int map_bar(struct pci_device *device, unsigned index)
+{
+	struct vfio_region_info region = {0};
+	size_t size = 0;
+	int own_fd = device->group ? -1 : uio_open_bar(device, index, &size);
+
+	if (device->group && !region_info(device, index, &region) &&
+	    region.flags & VFIO_REGION_INFO_FLAG_MMAP)
+		size = region.size;
+
+	void *mapped = !size ? MAP_FAILED
+			     : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED,
+				    device->group ? device->fd : own_fd, (off_t)region.offset);
+	int status = !size ? -ENOTSUP : mapped == MAP_FAILED ? -errno : 0;
+
+	close_fd(&own_fd);
+	if (!status) {
+		device->bars[index].base = mapped;
+		device->bars[index].size = size;
+	}
+	return status;
+}
+
 int pci_map_bar(struct pci_device *device, unsigned index, void **base, size_t *size,
 		struct error *err)
 {
-	struct vfio_region_info region;
+	int status = index >= PCI_STD_NUM_BARS	? -ENOTSUP
+		     : device->bars[index].base ? 0
+						: map_bar(device, index);
 
-	if (index >= PCI_STD_NUM_BARS || region_info(device, index, &region) ||
-	    !(region.flags & VFIO_REGION_INFO_FLAG_MMAP))
-		return error_set(err, -ENOTSUP, "PCI device %s has no BAR %u that can be mapped",
+	if (status == -ENOTSUP)
+		return error_set(err, status, "PCI device %s has no BAR %u that can be mapped",
 				 device->info.address, index);
-	if (!device->bars[index].base) {
-		void *mapped = mmap(NULL, region.size, PROT_READ | PROT_WRITE, MAP_SHARED,
-				    device->fd, (off_t)region.offset);
-
-		if (mapped == MAP_FAILED)
-			return error_set(err, -errno, "cannot map BAR %u of PCI device %s: %s",
-					 index, device->info.address, strerror(errno));
-		device->bars[index].base = mapped;
-		device->bars[index].size = region.size;
-	}
+	if (status)
+		return error_set(err, status, "cannot map BAR %u of PCI device %s: %s", index,
+				 device->info.address, strerror(-status));
 	*base = device->bars[index].base;
 	*size = device->bars[index].size;
 	return 0;
@@ -352,7 +401,7 @@ unsigned pci_connect_interrupts(struct pci_device *device, const int *fds, unsig
 {
 	struct vfio_irq_info info = {.argsz = sizeof(info), .index = VFIO_PCI_MSIX_IRQ_INDEX};
 
-	if (ioctl(device->fd, VFIO_DEVICE_GET_IRQ_INFO, &info))
+	if (!device->group || ioctl(device->fd, VFIO_DEVICE_GET_IRQ_INFO, &info))
 		return 0;
 	for (count = MIN(count, info.count); count;) {
 		int status = set_eventfds(device, VFIO_PCI_MSIX_IRQ_INDEX, fds, count);
@@ -393,5 +442,5 @@ void pci_stop_dma(struct pci_device *device)
 
 int pci_reset(struct pci_device *device)
 {
-	return ioctl(device->fd, VFIO_DEVICE_RESET) ? -errno : allow_dma(device);
+	return reset_function(device) ?: enable(device);
 }

@@ -1,32 +1,50 @@
 /*
- * Pinning guests' memory when a request first needs it, and finding its IOVAs on the reactors.
+ * Pinning guests' memory as requests need it, and finding its IOVAs on the reactors.
+ *
+ * A device goes on using a pinned page after the guest has given it up, as to a balloon, and the
+ * guest then has another in its place. So only huge pages, which are seldom given up, are pinned
+ * unasked. They are pinned a step at a time, since the kernel brings in every page of a step, and
+ * lets nobody else pin or unpin meanwhile.
  *
  * The control thread owns the areas. Reactors read a sorted copy, which is never changed, only
  * replaced, and is freed once each of them has been between two pollers.
  */
+#include "internal.h"
+
+#include <linux/kcmp.h>
 #include <penstock/control.h>
-#include <penstock/dma.h>
-#include <penstock/env.h>
 #include <penstock/guest_memory.h>
 #include <penstock/log.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-/* Memory that cannot be pinned is asked for again and again, but no more often than this. */
+/* Memory that is nobody's to pin is asked for again and again, but no more often than this. */
 #define ASK_INTERVAL_US 2000
 
-enum area_state { AREA_OFFERED, AREA_CHANGING, AREA_PINNED, AREA_REFUSED };
+enum step_state { STEP_UNPINNED, STEP_PINNED, STEP_REFUSED, STEP_SPOILT /* pinned, but unfit */ };
+
+/* The IOVAs of some memory. Each of a guest's controllers maps that anew, and they share this. */
+struct pin {
+	uint64_t iova, size;
+	unsigned step_shift, users;
+	bool has_warned;
+	uint8_t steps[]; /* reactors read these too */
+};
 
 struct area {
 	struct list link;
 	char *start;
 	size_t size;
-	uint64_t iova;
-	enum area_state state;
-	struct error err;
+	const struct peer_mapping *mapping; /* NULL for memory of our own */
+	bool is_known;			    /* to the reactors */
+	struct pin *pin;		    /* NULL where it is not to be pinned */
 };
 
 struct entry {
 	uintptr_t start;
-	uint64_t size, iova; /* an IOVA of 0: it was refused */
+	uint64_t size, iova;
+	const uint8_t *steps; /* or NULL */
+	unsigned step_shift;
 };
 
 struct table {
@@ -39,12 +57,13 @@ struct question {
 	_Alignas(CACHE_LINE) struct message message;
 	const char *address;
 	uint64_t next_ticks;
-	bool open; /* cleared by the control thread */
+	bool open; /* until the control thread clears it, that has the rest too */
 };
 
 static struct list areas = LIST_INIT(areas);
-static struct condition area_changed;
-static unsigned users;
+static struct mutex lock; /* over known areas and the table; held for one step at most */
+static unsigned users, pin_count;
+static struct condition pin_gone;
 static struct table *table;
 static struct question questions[REACTOR_MAX];
 
@@ -60,9 +79,14 @@ static void do_nothing(void *arg)
 	(void)arg;
 }
 
-static bool is_settled(const struct area *area)
+static struct entry entry_of(const struct area *area)
 {
-	return area->state == AREA_PINNED || area->state == AREA_REFUSED;
+	const struct pin *pin = area->pin;
+
+	if (!pin)
+		return (struct entry){.start = (uintptr_t)area->start, .size = area->size};
+	return (struct entry){(uintptr_t)area->start, area->size, pin->iova, pin->steps,
+			      pin->step_shift};
 }
 
 static void publish_wait(void)
@@ -72,13 +96,12 @@ static void publish_wait(void)
 	size_t count = 0;
 
 	list_for_each(area, &areas, link)
-		count += is_settled(area);
+		count += area->is_known;
 	if (count) {
 		new = zalloc(sizeof(*new) + count * sizeof(new->entries[0]));
 		list_for_each(area, &areas, link)
-			if (is_settled(area))
-				new->entries[new->count++] = (struct entry){(uintptr_t)area->start,
-									    area->size, area->iova};
+			if (area->is_known)
+				new->entries[new->count++] = entry_of(area);
 		qsort(new->entries, count, sizeof(new->entries[0]), compare_entries);
 	}
 	store_release(table, new);
@@ -96,68 +119,160 @@ static struct area *area_at(const char *address)
 	return NULL;
 }
 
+static struct area *add_area(void *address, size_t size, const struct peer_mapping *mapping)
+{
+	struct area *area = zalloc(sizeof(*area));
+
+	*area = (struct area){.start = address, .size = size, .mapping = mapping};
+	list_append(&areas, &area->link);
+	return area;
+}
+
 void dma_offer(void *address, size_t size)
 {
 	ASSERT_CONTROL_THREAD();
-
-	struct area *area = zalloc(sizeof(*area));
-
-	area->start = address;
-	area->size = size;
-	list_append(&areas, &area->link);
+	add_area(address, size, NULL);
 }
 
-static int pin(void *arg)
+static bool may_pin(const struct peer_mapping *mapping)
 {
-	struct area *area = arg;
+	static bool has_warned;
 
-	return dma_map(area->start, area->size, &area->iova, &area->err);
+	if (!mapping || (mapping->peer && mapping->peer->wants_pinning))
+		return true;
+	if (mapping->page_size == (size_t)getpagesize())
+		return false;
+	if (!has_warned)
+		log_warning(
+			"guests on huge pages are pinned for NVMe drives. Such a guest must have "
+			"no balloon and no free page reporting, or it will lose data; if one "
+			"does, attach its drives with --bounce-only");
+	has_warned = true;
+	return true;
+}
+
+/* It may have zeros of our own in place of the guest's pages, which nobody else must be given. */
+static bool is_lost(const struct peer_mapping *mapping)
+{
+	return mapping && load_once(mapping->covers);
+}
+
+/* Not by inode: on hugetlbfs those numbers wrap around, so two guests' files can have the same. */
+static bool is_same_memory(const struct peer_mapping *a, const struct peer_mapping *b)
+{
+	return a && b && !is_lost(a) && !is_lost(b) && a->offset == b->offset &&
+	       a->size == b->size &&
+	       !syscall(SYS_kcmp, getpid(), getpid(), KCMP_FILE, a->fd, b->fd);
+}
+
+static void warn_of_copying(const struct error *err)
+{
+	log_warning("I/O to part of a guest's memory will be copied: %s", err->message);
+}
+
+static struct pin *get_pin(const struct area *area)
+{
+	uint64_t step = MAX(DMA_PIN_STEP, area->mapping ? area->mapping->page_size : 0), iova;
+	const struct area *other;
+	struct error err;
+
+	list_for_each(other, &areas, link)
+		if (other->pin && is_same_memory(area->mapping, other->mapping)) {
+			other->pin->users++;
+			return other->pin;
+		}
+	if (iova_reserve(area->start, area->size, &iova, &err)) {
+		warn_of_copying(&err);
+		return NULL;
+	}
+
+	struct pin *pin = zalloc(sizeof(*pin) + div_round_up(area->size, step));
+
+	*pin = (struct pin){iova, area->size, __builtin_ctzll(step), .users = 1};
+	pin_count++;
+	return pin;
 }
 
 static int unpin(void *arg)
 {
-	dma_unmap(((const struct area *)arg)->iova);
+	const struct pin *pin = arg;
+	uint64_t step = BIT(pin->step_shift);
+
+	for (uint64_t at = 0; at < pin->size; at += step)
+		if (pin->steps[at / step] == STEP_PINNED || pin->steps[at / step] == STEP_SPOILT)
+			iommu_unmap(pin->iova + at, MIN(step, pin->size - at));
+	iova_release(pin->iova);
 	return 0;
 }
 
-static void pin_wait(struct area *area)
+struct step {
+	const struct area *area;
+	uint64_t offset;
+	struct error err;
+};
+
+static int pin_step(void *arg)
 {
-	area->state = AREA_CHANGING;
+	struct step *step = arg;
+	const struct pin *pin = step->area->pin;
 
-	int status = blocking_call_wait(pin, area);
-
-	if (status)
-		log_warning("I/O to %zu MiB of a guest's memory will be copied: %s",
-			    area->size >> 20, area->err.message);
-	area->state = status ? AREA_REFUSED : AREA_PINNED;
-	condition_broadcast(&area_changed);
-	publish_wait();
+	return iommu_map(step->area->start + step->offset,
+			 MIN(BIT(pin->step_shift), pin->size - step->offset),
+			 pin->iova + step->offset, &step->err);
 }
 
-static void unpin_wait(struct area *area)
+static void pin_step_wait(const struct area *area, const char *address)
 {
-	area->state = AREA_CHANGING;
-	publish_wait();
-	if (area->iova)
-		blocking_call_wait(unpin, area);
-	area->iova = 0;
-	area->state = AREA_OFFERED;
-	condition_broadcast(&area_changed);
+	struct pin *pin = area->pin;
+	size_t index = (size_t)(address - area->start) >> pin->step_shift;
+	struct step step = {.area = area, .offset = index << pin->step_shift};
+
+	if (pin->steps[index] != STEP_UNPINNED)
+		return;
+
+	int status = blocking_call_wait(pin_step, &step);
+
+	if (!status && is_lost(area->mapping)) {
+		store_once(pin->steps[index], STEP_SPOILT);
+		return;
+	}
+	if (status && !pin->has_warned)
+		warn_of_copying(&step.err);
+	pin->has_warned |= status;
+	store_release(pin->steps[index], status ? STEP_REFUSED : STEP_PINNED);
+}
+
+/* Unlocks, since unpinning a large guest takes long. */
+static void forget_and_unlock_wait(struct area *area, bool for_good)
+{
+	struct pin *pin = area->pin;
+	bool was_known = area->is_known, is_last = pin && !--pin->users;
+
+	area->is_known = false;
+	area->pin = NULL;
+	if (for_good) {
+		list_remove(&area->link);
+		free(area);
+	}
+	if (was_known)
+		publish_wait();
+	mutex_unlock(&lock);
+	if (!is_last)
+		return;
+	blocking_call_wait(unpin, pin);
+	free(pin);
+	pin_count--;
+	condition_broadcast(&pin_gone);
 }
 
 void dma_withdraw_wait(void *address)
 {
-	struct area *area;
+	struct area *area = area_at(address);
 
-	while ((area = area_at(address)) && area->state != AREA_OFFERED) {
-		if (area->state == AREA_CHANGING)
-			condition_wait(&area_changed, WAIT_FOREVER);
-		else
-			unpin_wait(area);
-	}
-	if (area)
-		list_remove(&area->link);
-	free(area);
+	if (!area)
+		return;
+	mutex_lock_wait(&lock);
+	forget_and_unlock_wait(area, true);
 }
 
 static void forget_mapping_wait(struct peer_mapping *mapping)
@@ -174,12 +289,12 @@ void dma_translation_join(void)
 	users++;
 }
 
-static struct area *first_in_use(void)
+static struct area *first_known(void)
 {
 	struct area *area;
 
 	list_for_each(area, &areas, link)
-		if (area->state != AREA_OFFERED)
+		if (area->is_known)
 			return area;
 	return NULL;
 }
@@ -190,43 +305,70 @@ void dma_translation_leave_wait(void)
 
 	users--;
 	/* A user that joins meanwhile inherits what is left, and keeps the address space alive. */
-	while (!users && (area = first_in_use())) {
-		if (area->state == AREA_CHANGING)
-			condition_wait(&area_changed, WAIT_FOREVER);
-		else
-			unpin_wait(area);
+	for (mutex_lock_wait(&lock); !users && (area = first_known()); mutex_lock_wait(&lock))
+		forget_and_unlock_wait(area, false);
+	mutex_unlock(&lock);
+	while (!users && pin_count)
+		condition_wait(&pin_gone, WAIT_FOREVER);
+}
+
+/* Returns false for memory that is neither a guest's nor offered. */
+static bool look_into_wait(const char *address)
+{
+	const struct peer_mapping *mapping = peer_mapping_at(address);
+	struct area *area = area_at(address);
+
+	if (!area && mapping)
+		area = add_area(mapping->pages, mapping->pages_size, mapping);
+	if (!area)
+		return false;
+	if (!area->is_known) {
+		area->pin = may_pin(area->mapping) ? get_pin(area) : NULL;
+		area->is_known = true;
+		publish_wait();
 	}
+	if (area->pin)
+		pin_step_wait(area, address);
+	return true;
 }
 
 static void answer_wait(struct message *message)
 {
 	struct question *question = container_of(message, struct question, message);
-	const char *address = question->address;
-	const struct peer_mapping *mapping = peer_mapping_at(address);
 
+	mutex_lock_wait(&lock);
+	if (!users || !look_into_wait(question->address))
+		question->next_ticks = env_ticks() + env_ticks_from_us(ASK_INTERVAL_US);
+	mutex_unlock(&lock);
 	store_release(question->open, false);
-	if (!users)
-		return;
-	if (mapping && !area_at(address))
-		dma_offer(mapping->pages, mapping->pages_size);
-
-	struct area *area = area_at(address);
-
-	if (area && area->state == AREA_OFFERED)
-		pin_wait(area);
 }
 
-static COLD void ask_for(const void *address)
+static COLD int ask_for(const void *address)
 {
 	struct question *question = &questions[reactor_index()];
 
-	if (reactor_now() < question->next_ticks || load_acquire(question->open))
-		return;
-	question->message.deliver_wait = answer_wait;
-	question->address = address;
-	question->next_ticks = reactor_now() + env_ticks_from_us(ASK_INTERVAL_US);
-	question->open = true;
-	control_post(&question->message);
+	if (!load_acquire(question->open) && reactor_now() >= question->next_ticks) {
+		question->message.deliver_wait = answer_wait;
+		question->address = address;
+		store_once(question->open, true);
+		control_post(&question->message);
+	}
+	return -EFAULT;
+}
+
+static COLD int miss(const struct entry *entry, uint64_t first, uint64_t last)
+{
+	uint64_t offset =
+		load_once(entry->steps[first >> entry->step_shift]) == STEP_PINNED ? last : first;
+
+	if (load_once(entry->steps[offset >> entry->step_shift]) == STEP_UNPINNED)
+		ask_for((void *)(entry->start + offset));
+	return -EFAULT;
+}
+
+static ALWAYS_INLINE bool is_pinned(const struct entry *entry, uint64_t offset)
+{
+	return load_acquire(entry->steps[offset >> entry->step_shift]) == STEP_PINNED;
 }
 
 static const struct entry *find_entry(const struct table *known, uintptr_t address)
@@ -257,16 +399,18 @@ int dma_translate(const struct iovec *iov, unsigned count, struct dma_segment *s
 
 		const struct entry *entry = find_entry(known, (uintptr_t)iov->iov_base);
 
-		if (unlikely(!entry)) {
-			ask_for(iov->iov_base);
-			return -EFAULT;
-		}
+		if (unlikely(!entry))
+			return ask_for(iov->iov_base);
 
 		uint64_t offset = (uintptr_t)iov->iov_base - entry->start;
 		uint64_t iova = entry->iova + offset;
 
-		if (unlikely(!entry->iova || iov->iov_len > entry->size - offset))
+		debug_assert(iov->iov_len <= DMA_PIN_STEP);
+		if (!entry->steps || unlikely(iov->iov_len > entry->size - offset))
 			return -EFAULT;
+		if (unlikely(!is_pinned(entry, offset) ||
+			     !is_pinned(entry, offset + iov->iov_len - 1)))
+			return miss(entry, offset, offset + iov->iov_len - 1);
 		if (used && iova == end)
 			segments[used - 1].length += iov->iov_len;
 		else if (likely(used < max))

@@ -156,6 +156,7 @@ struct vfio_user_client *vfio_user_client_create(struct vfio_user_server *server
 	client->fd = fd;
 	client->bar_fd = -1;
 	client->peer.on_loss = memory_lost;
+	client->peer.wants_pinning = server->pins_memory;
 	client->memory.peer = &client->peer;
 	vfio_user_config_reset(client);
 	server->client = client;

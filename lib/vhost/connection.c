@@ -206,6 +206,7 @@ struct vhost_connection *connection_create(struct vhost_device *device, int fd)
 						.fd = fd,
 						.backend_fd = -1,
 						.peer.on_loss = memory_lost,
+						.peer.wants_pinning = device->pins_memory,
 						.memory.peer = &connection->peer,
 						.config_stale = true};
 	device->connection = connection;

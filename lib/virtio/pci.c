@@ -94,6 +94,11 @@ static int take_device(void *arg)
 
 	if (pci_open(pci->link.address, &pci->device, pci->err) || check_identity(pci, pci->err))
 		return pci->err->code;
+	if (!pci_info(pci->device)->has_iommu)
+		return error_set(
+			pci->err, -ENOTSUP,
+			"it is behind no IOMMU, which a virtio device needs; leave it to the "
+			"kernel's driver, and use bdev_uring_create");
 
 	unsigned notify =
 		find_window(pci->device, VIRTIO_PCI_CAP_NOTIFY_CFG, sizeof(uint16_t), &pci->notify);
@@ -226,7 +231,7 @@ static int allocate(void *arg)
 {
 	struct pci_link *pci = arg;
 
-	return dma_alloc(pci->link.memory_size, pci->link.numa_node, &pci->dma, pci->err);
+	return dma_alloc(pci->device, pci->link.memory_size, DMA_CONTIGUOUS, &pci->dma, pci->err);
 }
 
 static int pci_share_wait(struct virtio_link *link, struct error *err)

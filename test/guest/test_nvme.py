@@ -6,15 +6,13 @@ The tests share one boot, and the last of them take drives away.
 """
 
 import hashlib
-import json
-import re
 import subprocess
 
 import pytest
 
 from guest.inside import Inside
 from guest.inside.nvme import MAIN, MOUNTED, PART_BYTES, SMALL
-from harness.daemon import BINARY, ROOT
+from harness.daemon import ROOT
 
 SETUP = f"HUGEMEM=128 {ROOT}/scripts/setup.sh"
 CONFIG = "/run/nvme.json"
@@ -56,6 +54,7 @@ def guest(shared_boot, images):
     guest = shared_boot(
         *arguments,
         modules=MODULES,
+        numa_nodes=2,
         kernel_arguments="intel_iommu=on",
     )
     guest.wait_until("[ $(ls /dev/nvme*n1 | wc -l) = 3 ]")
@@ -79,22 +78,6 @@ def driver(guest, address):
 def throttle(guest, drive, **limits):
     none = dict.fromkeys(("bps", "bps_rd", "bps_wr", "iops", "iops_rd", "iops_wr"), 0)
     guest.qmp("block_set_io_throttle", device=drive, **{**none, **limits})
-
-
-def test_a_machine_without_an_iommu_is_told_so(boot):
-    """It comes first, so that its guest has gone when the shared one boots."""
-    guest = boot("-device", "nvme,serial=main,addr=5")
-    params = {"name": "Nvme0", "trtype": "PCIe", "traddr": MAIN}
-    calls = [{"method": "bdev_nvme_attach_controller", "params": params}]
-    config = json.dumps({"subsystems": [{"subsystem": "bdev", "config": calls}]})
-    guest.run(f"echo '{config}' > {CONFIG}")
-    for command in (
-        f"DRIVER_OVERRIDE=vfio-pci {SETUP}",
-        f"{BINARY} --no-huge -r /run/rpc -c {CONFIG}",
-    ):
-        result = guest.run(command, check=False)
-        assert result.status == 1
-        assert re.search("behind no IOMMU.*intel_iommu=on", result.output)
 
 
 def test_setup_takes_idle_drives_and_leaves_a_mounted_one(guest):
@@ -162,6 +145,18 @@ def test_flush_discard_and_write_zeroes_reach_the_drive(guest, inside):
 
 def test_memory_is_pinned_once_and_only_for_a_drive_that_needs_it(inside):
     inside.run("pinning")
+
+
+def test_only_guests_on_huge_pages_are_pinned_unasked(inside):
+    inside.run("who_is_pinned")
+
+
+def test_holes_punched_in_a_guests_memory_under_load_lose_nothing(inside):
+    inside.run("punched_holes")
+
+
+def test_a_drives_memory_is_on_its_node(inside):
+    inside.run("memory_by_node")
 
 
 def test_resets_under_load_lose_nothing(guest, inside):

@@ -146,7 +146,7 @@ TEST(a_shortage_on_every_level_only_makes_requests_wait)
 	struct filter *lower = set_up_wait(FILTER_CIPHER, false);
 	struct disk *third = disk_create("third");
 
-	third->bounces = true;
+	third->bdev.limits.stable_buffers = true;
 	store_once(disks[1]->stalled, true);
 	flood_wait(filter_create_wait("upper", FILTER_CIPHER, &lower->bdev,
 				      &disk_add_wait(third)->bdev, false),

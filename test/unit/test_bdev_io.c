@@ -236,7 +236,7 @@ TEST(requests_wait_when_every_piece_is_taken)
 	disk->bdev.limits.max_transfer = 1024;
 	disk->stripe[0] = 1536;
 	disk->stripe[1] = 512;
-	disk->bounces = disk->stalled = true;
+	disk->stalled = true;
 	set_up_wait(disk);
 	batch_begin(1024);
 	for (uint64_t i = 0; i < 1024; i++)

@@ -27,14 +27,12 @@ static void start(unsigned depth)
 {
 	CHECK_EQ(open_model(TEST_PATIENCE_US), 0);
 	CHECK_EQ(nvme_queue_create(controller, depth, &queue, &err), 0);
-	buffer = (struct dma_buffer){.data = lazy_map(BUFFER_SIZE), .size = BUFFER_SIZE};
-	CHECK_EQ(nvme_map(controller, buffer.data, buffer.size, &buffer.iova, &err), 0);
+	CHECK_EQ(nvme_alloc(controller, BUFFER_SIZE, DMA_CONTIGUOUS, &buffer, &err), 0);
 }
 
 static void finish(void)
 {
-	nvme_unmap(controller, buffer.iova, buffer.size);
-	lazy_unmap(buffer.data, buffer.size);
+	nvme_free(controller, &buffer);
 	nvme_close(controller);
 }
 

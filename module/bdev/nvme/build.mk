@@ -1,4 +1,4 @@
-$(addprefix $(BUILD)/test/,test_bdev_nvme test_real_drives test_nvme_send): $(call objects,$(HERE) lib/bdev)
+$(addprefix $(BUILD)/test/,test_bdev_nvme test_real_drives test_nvme_send test_nvme_bounce): $(call objects,$(HERE) lib/bdev)
 
 .PHONY: install-setup
 install: install-setup

@@ -9,40 +9,12 @@ static struct disk_channel *channel_at(const struct disk *disk, unsigned index)
 	return container_of(disk->bdev.channels[index], struct disk_channel, channel);
 }
 
-static int unmap_bounce_areas(struct nvme_controller *controller, void *disk, struct error *err)
-{
-	(void)err;
-	for (unsigned i = 0; i < reactor_count(); i++) {
-		const struct disk_channel *channel = channel_at(disk, i);
-
-		if (channel->bounce_area.iov_len)
-			nvme_unmap(controller, channel->bounce_iova, channel->bounce_area.iov_len);
-	}
-	return 0;
-}
-
-static int map_bounce_areas(struct nvme_controller *controller, void *disk, struct error *err)
-{
-	for (unsigned i = 0; i < reactor_count(); i++) {
-		struct disk_channel *channel = channel_at(disk, i);
-		struct iovec area = bdev_bounce_area(&channel->channel);
-		int status = nvme_map(controller, area.iov_base, area.iov_len,
-				      &channel->bounce_iova, err);
-
-		if (status) {
-			unmap_bounce_areas(controller, disk, NULL);
-			return status;
-		}
-		channel->bounce_area = area;
-	}
-	return 0;
-}
-
 static int open_wait(struct bdev *bdev, struct error *err)
 {
 	struct disk *disk = disk_of(bdev);
 	struct drive *drive = drive_of(disk);
 
+	(void)err;
 	for (unsigned i = 0; i < reactor_count(); i++) {
 		struct disk_channel *channel = channel_at(disk, i);
 
@@ -54,23 +26,15 @@ static int open_wait(struct bdev *bdev, struct error *err)
 		channel->block_shift = disk->ns.block_shift;
 		channel->zeroes_may_deallocate = disk->ns.zeroes_may_deallocate;
 	}
-
-	int status = drive_call_wait(drive, map_bounce_areas, disk, err);
-
-	if (status && err)
-		error_prefix(err, "bdev %s", bdev->name);
-	if (!status && drive->direct)
+	if (drive->direct)
 		dma_translation_join();
-	return status;
+	return 0;
 }
 
 static void close_wait(struct bdev *bdev)
 {
-	struct disk *disk = disk_of(bdev);
-
-	if (drive_of(disk)->direct)
+	if (drive_of(disk_of(bdev))->direct)
 		dma_translation_leave_wait();
-	drive_call_wait(drive_of(disk), unmap_bounce_areas, disk, NULL);
 }
 
 static void describe(const struct bdev *bdev, json_t *specific)
@@ -79,7 +43,7 @@ static void describe(const struct bdev *bdev, json_t *specific)
 	const struct nvme_info *info = drive_of(disk)->info;
 	json_t *path = namespace_describe(&disk->ns, info, drive_json_trid(drive_of(disk)));
 
-	if (info->link->transport->shares_dma_space)
+	if (info->link->transport->is_on_pci)
 		json_object_set_new(path, "pci_address", json_string(info->link->address));
 	json_object_set_new(specific, "nvme", json_pack("[o]", path));
 	json_object_set_new(specific, "mp_policy", json_string("active_passive"));

@@ -91,23 +91,33 @@ static int open_controller(struct nvme_controller *none, void *arg, struct error
 	if (status)
 		return status;
 	drive->info = nvme_info(drive->controller);
-	drive->direct = drive->info->link->transport->shares_dma_space && !settings->bounce_only;
+	drive->direct = drive->info->link->shares_dma_space && !settings->bounce_only;
 	while (drive->pair_count < drive->info->queue_count) {
 		struct nvme_queue *queue;
 
 		status = nvme_queue_create(drive->controller, QUEUE_DEPTH, &queue, err);
 		if (status)
 			return status;
-		drive->pairs[drive->pair_count] = pair_create(drive, queue, drive->pair_count);
-		drive->pair_count++;
+
+		struct queue_pair *pair = pair_create(drive, queue, drive->pair_count);
+
+		drive->pairs[drive->pair_count++] = pair;
+		status = nvme_alloc(drive->controller, BOUNCE_SIZE, DMA_PAGED, &pair->bounce.buffer,
+				    err);
+		if (status)
+			return status;
+		bounce_init(&pair->bounce, drive->info);
 	}
 	return 0;
 }
 
 static int close_controller(struct nvme_controller *controller, void *arg, struct error *err)
 {
-	(void)arg;
+	const struct drive *drive = arg;
+
 	(void)err;
+	for (unsigned i = 0; i < drive->pair_count; i++)
+		nvme_free(controller, &drive->pairs[i]->bounce.buffer);
 	if (controller)
 		nvme_close(controller);
 	return 0;
@@ -123,7 +133,7 @@ static void destroy_wait(void *arg)
 	keeper_dismiss(drive);
 	ref_drain_wait(&drive->ref);
 	pairs_stop_wait(drive);
-	drive_call_wait(drive, close_controller, NULL, NULL);
+	drive_call_wait(drive, close_controller, drive, NULL);
 	activity_end(&closing);
 
 	list_remove(&drive->link);

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "bounce.h"
 #include "namespace.h"
 
 #include <penstock/interrupt.h>
@@ -29,6 +30,7 @@ struct queue_pair {
 	struct interrupt interrupt;
 	uint64_t bounced, retried;
 	struct log_limit log_limit;
+	struct bounce bounce;
 
 	/* Constant. */
 	const struct drive *drive;
@@ -98,8 +100,6 @@ struct disk_channel {
 	uint32_t nsid;
 	uint8_t block_shift;
 	bool direct, zeroes_may_deallocate;
-	struct iovec bounce_area;
-	uint64_t bounce_iova; /* valid where bounce_area is not empty */
 };
 
 /* pair.c. Those that wait need the drive's lock, but for pairs_stats_wait(). */

@@ -30,6 +30,8 @@ static inline struct disk *disk_of(const struct bdev *bdev)
 enum { FAILURES, COVERED };
 /* And for write zeroes, whether it was sent as a plain write. */
 enum { AS_WRITE = COVERED };
+/* For a read or a write, 0 or one more than the first of the pages that it has; see bounce.h. */
+enum { BOUNCED = COVERED };
 
 /* namespace.c */
 

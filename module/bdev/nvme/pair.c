@@ -8,6 +8,7 @@
 #include "drive.h"
 
 #include <penstock/env.h>
+#include <penstock/guest_memory.h>
 
 #define REAP_BATCH 32
 #define RETRY_PAUSE_US 100000 /* and at most twice that */
@@ -17,26 +18,56 @@ static const struct disk_channel *channel_of(const struct bdev_io *io)
 	return container_of(io->hop.channel, struct disk_channel, channel);
 }
 
-static ALWAYS_INLINE int queue_transfer(struct queue_pair *pair, const struct disk_channel *channel,
-					struct bdev_io *io)
+static ALWAYS_INLINE int queue_segments(struct queue_pair *pair, const struct disk_channel *channel,
+					struct bdev_io *io, const struct dma_segment *segments,
+					unsigned count)
 {
-	struct dma_segment segments[NVME_MAX_SEGMENTS];
-	size_t offset = (uintptr_t)io->iov[0].iov_base - (uintptr_t)channel->bounce_area.iov_base;
-	int count = -EFAULT;
-
-	if (offset < channel->bounce_area.iov_len) {
-		segments[0] = (struct dma_segment){channel->bounce_iova + offset, io->length};
-		count = 1;
-	} else if (channel->direct) {
-		count = dma_translate(io->iov, io->iov_count, segments, NVME_MAX_SEGMENTS);
-	}
-	if (unlikely(count < 0))
-		return -EFAULT;
 	return nvme_queue_transfer(
 		pair->queue, io->op == BDEV_READ ? NVME_IO_READ : NVME_IO_WRITE, channel->nsid,
 		io->offset >> channel->block_shift, io->length >> channel->block_shift,
 		io->flags & BDEV_IO_FUA && io->op == BDEV_WRITE ? NVME_RW_FUA : 0, segments, count,
 		io);
+}
+
+static __attribute__((noinline)) int queue_copy(struct queue_pair *pair,
+						const struct disk_channel *channel,
+						struct bdev_io *io, struct dma_segment *segments)
+{
+	uint16_t first = 0;
+	int count = nvme_queue_outstanding(pair->queue) < nvme_queue_depth(pair->queue)
+			    ? bounce_get(&pair->bounce, io, &first, segments)
+			    : -EAGAIN;
+
+	if (count < 0)
+		return count;
+
+	int status = queue_segments(pair, channel, io, segments, count);
+
+	assert(!status); /* PRPs describe any list of whole pages */
+	io->hop.counts[BOUNCED] = first + 1;
+	pair->bounced++;
+	return 0;
+}
+
+static ALWAYS_INLINE int queue_transfer(struct queue_pair *pair, const struct disk_channel *channel,
+					struct bdev_io *io)
+{
+	struct dma_segment segments[NVME_MAX_SEGMENTS];
+	int count = channel->direct && !peer_buffers_are_lost(io->iov, io->iov_count)
+			    ? dma_translate(io->iov, io->iov_count, segments, NVME_MAX_SEGMENTS)
+			    : -EFAULT;
+	int status = count < 0 ? -EFAULT : queue_segments(pair, channel, io, segments, count);
+
+	return status == -EFAULT ? queue_copy(pair, channel, io, segments) : status;
+}
+
+/* The drive has let go of the request's command. */
+static ALWAYS_INLINE void end_copy(struct queue_pair *pair, struct bdev_io *io, bool has_succeeded)
+{
+	if (!io->hop.counts[BOUNCED] || (io->op != BDEV_READ && io->op != BDEV_WRITE))
+		return;
+	bounce_put(&pair->bounce, io, io->hop.counts[BOUNCED] - 1, has_succeeded);
+	io->hop.counts[BOUNCED] = 0;
 }
 
 static uint64_t longest_write(struct bdev_channel *channel, const struct bdev_io *io,
@@ -77,33 +108,31 @@ queue_other(struct queue_pair *pair, const struct disk_channel *channel, struct 
 				       deallocate ? NVME_RW_DEALLOCATE : 0, io);
 }
 
-static void issue(struct queue_pair *pair, struct bdev_io *io)
+/* False where the request must wait, for room in the queue or for pages to be copied through. */
+static bool issue(struct queue_pair *pair, struct bdev_io *io)
 {
 	const struct disk_channel *channel = channel_of(io);
 	int status = likely(io->op == BDEV_READ || io->op == BDEV_WRITE)
 			     ? queue_transfer(pair, channel, io)
 			     : queue_other(pair, channel, io);
 
-	if (likely(!status)) {
+	if (likely(!status))
 		defer(&pair->ring);
-	} else if (status == -EAGAIN) {
-		bdev_io_list_append(&pair->waiting, io);
-	} else if (status == -E2BIG) {
+	else if (status == -E2BIG)
 		bdev_hop_back(io, divide_zeroes);
-	} else {
-		pair->bounced++;
-		bdev_hop_back(io, bdev_bounce);
-	}
+	else if (status != -EAGAIN)
+		bdev_hop_complete(io, status);
+	return status != -EAGAIN;
 }
 
 static ALWAYS_INLINE void admit(struct bdev_channel *channel, struct bdev_io *io)
 {
 	struct queue_pair *pair = container_of(channel, struct disk_channel, channel)->pair;
 
-	io->hop.counts[FAILURES] = 0;
-	if (likely(!pair->stopped && !pair->waiting.first))
-		issue(pair, io);
-	else if (pair->failure)
+	io->hop.counts[FAILURES] = io->hop.counts[BOUNCED] = 0;
+	if (likely(!pair->stopped && !pair->waiting.first && issue(pair, io)))
+		return;
+	if (pair->failure)
 		bdev_hop_complete(io, pair->failure);
 	else
 		bdev_io_list_append(&pair->waiting, io);
@@ -116,9 +145,14 @@ void pair_submit(struct bdev_channel *channel, struct bdev_io *io)
 
 static void issue_waiting(struct queue_pair *pair)
 {
-	while (pair->waiting.first && !pair->stopped &&
-	       nvme_queue_outstanding(pair->queue) < nvme_queue_depth(pair->queue))
-		issue(pair, bdev_io_list_take(&pair->waiting));
+	while (pair->waiting.first && !pair->stopped) {
+		struct bdev_io_list before = pair->waiting;
+
+		if (!issue(pair, bdev_io_list_take(&pair->waiting))) {
+			pair->waiting = before;
+			return;
+		}
+	}
 }
 
 static void end_one_rest(struct queue_pair *pair)
@@ -193,6 +227,7 @@ static unsigned poll_pair(struct poller *poller)
 	if (count)
 		interrupt_found_work(&pair->interrupt);
 	for (unsigned i = 0; i < count; i++) {
+		end_copy(pair, results[i].tag, !results[i].status);
 		if (likely(!results[i].status))
 			request_succeed(results[i].tag, channel_of(results[i].tag)->writes);
 		else
@@ -294,8 +329,10 @@ static void resume(void *arg)
 	struct bdev_io *io;
 
 	pair->waiting = (struct bdev_io_list){0};
-	while ((io = nvme_queue_reclaim(pair->queue)))
+	while ((io = nvme_queue_reclaim(pair->queue))) {
+		end_copy(pair, io, false);
 		bdev_io_list_append(&pair->waiting, io);
+	}
 	while ((io = bdev_io_list_take(&later)))
 		bdev_io_list_append(&pair->waiting, io);
 

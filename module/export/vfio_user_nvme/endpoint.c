@@ -212,6 +212,7 @@ static struct nvmf_listener *open_listener(struct nvmf_subsystem *subsystem,
 	endpoint->trsvcid = string_copy(address->trsvcid);
 	nvmf_listener_init(&endpoint->listener, &transport, subsystem, endpoint->server.path);
 	endpoint->listener.group.state = group_state;
+	endpoint->server.pins_memory = endpoint->listener.target->options.pins_memory;
 	if (!listen_if_complete(&endpoint->listener, err))
 		return &endpoint->listener;
 	free_endpoint(endpoint);

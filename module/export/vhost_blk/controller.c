@@ -169,10 +169,11 @@ static void save(const struct config_object *object, json_t *calls)
 	const struct bdev_export *export = blk_of(device)->export;
 
 	bdev_export_save(export, calls, "vhost_create_blk_controller",
-			 json_pack("{ss ss so sb ss}", "ctrlr", device->name, "dev_name",
+			 json_pack("{ss ss so sb ss so*}", "ctrlr", device->name, "dev_name",
 				   bdev_export_disk_name(export), "cpumask",
 				   rpc_json_cores(&device->group.cores, ""), "readonly",
-				   export->options.read_only, "transport", TRANSPORT));
+				   export->options.read_only, "transport", TRANSPORT, "pin_memory",
+				   device->pins_memory ? json_true() : NULL));
 	vhost_save_settings(device, calls);
 }
 
@@ -229,7 +230,7 @@ static const struct vhost_device_ops blk_ops = {
 
 struct create_args {
 	const char *ctrlr, *dev_name, *cpumask, *transport, *serial;
-	bool readonly, packed_ring;
+	bool readonly, packed_ring, pin_memory;
 	json_t *identity;
 };
 
@@ -267,11 +268,13 @@ static int create_again_wait(struct blk_controller *blk, const struct create_arg
 		if (open_export_wait(blk, args, err))
 			return err->code;
 		device->group.cores = cores;
+		device->pins_memory = args->pin_memory;
 		config_changed(&device->config);
 		return 0;
 	}
 	if (!device->ref.going && blk->export && CPU_EQUAL(&cores, &device->group.cores) &&
 	    blk->export->options.read_only == args->readonly &&
+	    device->pins_memory == args->pin_memory &&
 	    bdev_export_takes_back(blk->export, args->dev_name, args->serial))
 		return 0;
 	return error_set(err, -EEXIST, "File exists: there is a controller named '%s' already",
@@ -299,6 +302,7 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 
 	if (!blk)
 		return RPC_INVALID_PARAMS;
+	blk->device.pins_memory = args->pin_memory;
 	rc = open_export_wait(blk, args, err);
 	if (!rc && !blk->device.ref.going)
 		config_add(&blk->device.config, &blk_kind, blk->device.name);
@@ -316,7 +320,7 @@ RPC_METHOD(vhost_create_blk_controller, create_wait, struct create_args,
 	   RPC_REQUIRED(ctrlr, "The controller's name, and its socket's"),
 	   RPC_REQUIRED(dev_name, "The bdev"),
 	   RPC_OPTIONAL(cpumask, "The cores that may serve it; by default every reactor's"),
-	   RPC_OPTIONAL(readonly, "Refuse writes"), BDEV_SERIAL_PARAM,
+	   RPC_OPTIONAL(readonly, "Refuse writes"), BDEV_SERIAL_PARAM, PIN_MEMORY_PARAM,
 	   RPC_OPTIONAL(packed_ring, "Has no effect: both kinds of ring are always offered"),
 	   RPC_OPTIONAL(transport, "There is only one", RPC_CHOICES(TRANSPORT)),
 	   RPC_IGNORED(packed_ring_recovery), BDEV_IDENTITY_PARAM);

@@ -93,8 +93,9 @@ static void save(const struct config_object *object, json_t *calls)
 	const struct scsi_controller *controller = controller_of(device);
 
 	config_call(calls, "vhost_create_scsi_controller",
-		    json_pack("{ss so sb}", "ctrlr", device->name, "cpumask",
-			      rpc_json_cores(&device->group.cores, ""), "delay", true));
+		    json_pack("{ss so sb so*}", "ctrlr", device->name, "cpumask",
+			      rpc_json_cores(&device->group.cores, ""), "delay", true, "pin_memory",
+			      device->pins_memory ? json_true() : NULL));
 	for (unsigned i = 0; i < MAX_TARGETS; i++) {
 		const struct bdev_export *target = controller->targets[i];
 
@@ -150,7 +151,7 @@ static struct scsi_controller *lock_controller_wait(const char *name, struct err
 
 struct create_args {
 	const char *ctrlr, *cpumask;
-	bool delay;
+	bool delay, pin_memory;
 };
 
 static int create_wait(const void *data, json_t **result, struct error *err)
@@ -163,6 +164,7 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 	if (!device)
 		return RPC_INVALID_PARAMS;
 	device->features = BIT(VIRTIO_SCSI_F_HOTPLUG) | BIT(VIRTIO_SCSI_F_CHANGE);
+	device->pins_memory = args->pin_memory;
 	controller_of(device)->wants_socket = !args->delay;
 
 	int rc = listen_when_complete(controller_of(device), err);
@@ -181,7 +183,7 @@ RPC_METHOD(
 	"Creates a virtio-scsi controller with no targets, on a socket in the folder that -S sets.",
 	RPC_REQUIRED(ctrlr, "The controller's name, and its socket's"),
 	RPC_OPTIONAL(cpumask, "The cores that may serve it; by default every reactor's"),
-	RPC_OPTIONAL(delay, "Open no socket until vhost_start_scsi_controller"));
+	RPC_OPTIONAL(delay, "Open no socket until vhost_start_scsi_controller"), PIN_MEMORY_PARAM);
 
 struct start_args {
 	const char *ctrlr;

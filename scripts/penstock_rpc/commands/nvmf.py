@@ -1,6 +1,7 @@
 """NVMe subsystems, served over TCP and vfio-user."""
 
 from penstock_rpc.client import Params
+from penstock_rpc.commands.vhost import PIN_MEMORY
 from penstock_rpc.table import (
     Argument,
     Command,
@@ -111,6 +112,7 @@ COMMANDS = [
         opt("-I --max-cntlid", "the highest controller ID", int),
         TARGET,
         flag("-r --ana-reporting", "tell hosts the ANA state of each listener"),
+        PIN_MEMORY,
         flag("-p --passthrough", UNSUPPORTED),
         flag("-n --enable-nssr", UNSUPPORTED),
         opt("--max-discard-size", "ignored", int, param="max_discard_size_kib"),

@@ -4,6 +4,7 @@ from penstock_rpc.table import Command, arg, as_json, flag, force, opt
 
 CTRLR = arg("ctrlr", "the controller's name, which is also its socket's")
 CPUMASK = opt("--cpumask", "the cores that may serve it, as 0x3 or [0,2-3]")
+PIN_MEMORY = flag("--pin-memory", "let NVMe drives reach its guest's memory; not with a balloon")
 SERIAL = opt("--serial", "the serial number, up to 20 characters (default: the bdev's name)")
 
 COMMANDS = [
@@ -14,6 +15,7 @@ COMMANDS = [
         arg("dev_name", "the bdev"),
         CPUMASK,
         SERIAL,
+        PIN_MEMORY,
         opt("--transport", "only vhost_user_blk is supported"),
         flag("-r --readonly", "refuse the guest's writes"),
         flag("-p --packed-ring", "ignored: packed rings are always offered"),

@@ -1,6 +1,6 @@
 """vhost-user-scsi controllers and their targets."""
 
-from penstock_rpc.commands.vhost import CPUMASK, CTRLR, SERIAL
+from penstock_rpc.commands.vhost import CPUMASK, CTRLR, PIN_MEMORY, SERIAL
 from penstock_rpc.table import Command, arg, as_json, flag, force
 
 COMMANDS = [
@@ -9,6 +9,7 @@ COMMANDS = [
         "Create a vhost-user-scsi controller.",
         CTRLR,
         CPUMASK,
+        PIN_MEMORY,
         flag("--delay", "open no socket until vhost_start_scsi_controller"),
     ),
     Command("vhost_start_scsi_controller", "Open a delayed controller's socket.", CTRLR),

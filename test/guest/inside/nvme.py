@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import mmap
 import os
 import random
+import re
 import resource
+from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -14,7 +17,7 @@ from harness.daemon import Daemon, RpcError
 from harness.disk import DiskError
 from harness.layout import Layout, cut_at, pieces_of
 from harness.load import Load
-from harness.memory import KIB, MIB, GuestMemory
+from harness.memory import GIB, KIB, MIB, GuestMemory, Region
 from harness.scsi import ScsiDisk, attach_scsi, serve_scsi
 from harness.serving import serve_blk
 from harness.wait import wait_until
@@ -23,11 +26,18 @@ MAIN, MOUNTED, SMALL = "0000:00:05.0", "0000:00:06.0", "0000:01:00.0"
 MDTS_BYTES = 32 * KIB
 PART_BYTES = 4 * MIB
 CHECKED_BYTES = 512 * KIB
+PIN_STEP_BYTES = 64 * MIB
+
+
+class OnHugePages(Daemon):
+    @property
+    def command(self):
+        return [word for word in super().command if word != "--no-huge"]
 
 
 @contextmanager
-def running(*flags):
-    with closing(Daemon("-m", "0x3", *flags)) as daemon:
+def running(*flags, kind=Daemon):
+    with closing(kind("-m", "0x3", *flags)) as daemon:
         try:
             daemon.start()
             yield daemon
@@ -69,8 +79,22 @@ def memory(huge_pages=False):
     return GuestMemory.like_a_pc(16 * MIB, huge_pages)
 
 
-def blk(daemon, bdev, **options):
-    path = serve_blk(daemon, bdev, f"blk.{bdev}")
+def dma_pages(daemon):
+    """How many of the daemon's pages for devices there are, by their node and their size in KiB."""
+    pages = Counter()
+    for line in Path(f"/proc/{daemon.pid}/numa_maps").read_text().splitlines():
+        if re.search("penstock-data|/hugepages/", line):
+            for node, count in re.findall(r" N(\d+)=(\d+)", line):
+                pages[int(node), int(line.rpartition("=")[2])] += int(count)
+    return pages
+
+
+def put_on_node(address, node):
+    Path(f"/sys/bus/pci/devices/{address}/numa_node").write_text(str(node))
+
+
+def blk(daemon, bdev, pin_memory=True, **options):
+    path = serve_blk(daemon, bdev, f"blk.{bdev}", pin_memory=pin_memory)
     return attach_blk(path, **{"memory": memory(), "queue_count": 2, **options})
 
 
@@ -120,7 +144,7 @@ def serve_splits(config, huge_pages):
             parts = daemon.rpc("bdev_split_create", base_bdev=f"Nvme0n{nsid}", split_count=4)
             for protocol, part in enumerate((2 * huge_pages, 2 * huge_pages + 1)):
                 serve, connect = [(serve_blk, attach_blk), (serve_scsi, attach_scsi)][protocol]
-                path = serve(daemon, parts[part], controller=parts[part])
+                path = serve(daemon, parts[part], controller=parts[part], pin_memory=not huge_pages)
                 with connect(path, memory=memory(huge_pages), queue_count=2) as disk:
                     assert (disk.block_bytes, disk.size_bytes) == (block_bytes, PART_BYTES)
                     check_layouts(daemon, disk)
@@ -153,7 +177,7 @@ def flush_and_discard():
 def pinning():
     with running() as daemon:
         attach(daemon, "Copy", SMALL, bounce_only=True)
-        with attach_scsi(serve_scsi(daemon, "Copyn1"), memory=memory()) as disk:
+        with attach_scsi(serve_scsi(daemon, "Copyn1", pin_memory=True), memory=memory()) as disk:
             idle_kib = pinned_kib(daemon)
             load(disk).run(50)
             assert pinned_kib(daemon) == idle_kib
@@ -178,6 +202,69 @@ def pinning():
             assert counters(daemon, "Nvme1")["bounced"] == bounced
             assert pinned_kib(daemon) == busy_kib
         wait_until(lambda: pinned_kib(daemon) == busy_kib - 16 * KIB, "the memory to be let go")
+
+
+def who_is_pinned():
+    with running() as daemon, ExitStack() as stack:
+        attach(daemon, "Nvme0", MAIN)
+        parts = daemon.rpc("bdev_split_create", base_bdev="Nvme0n1", split_count=4)
+        idle_kib = pinned_kib(daemon)
+
+        # Two disks of one guest, and a second guest.
+        first = memory(huge_pages=True)
+        for part, each in zip(parts, (first, first, memory(huge_pages=True)), strict=False):
+            disk = stack.enter_context(blk(daemon, part, pin_memory=False, memory=each))
+            wait_for_pinning(daemon, "Nvme0", disk)
+        assert pinned_kib(daemon) == idle_kib + 2 * 16 * KIB
+        assert daemon.log.count("balloon") == 1
+
+        # A guest far larger than the machine, with a request that spans two steps.
+        idle_kib = pinned_kib(daemon)
+        disk = stack.enter_context(
+            blk(daemon, parts[3], memory=GuestMemory([Region(0, 256 * GIB)]))
+        )
+        across = Layout(data_address=100 * GIB - 4 * KIB)
+        data = random.randbytes(8 * KIB)
+
+        def is_direct():
+            before = counters(daemon, "Nvme0")["bounced"]
+            disk.write(0, data, layout=across)
+            return counters(daemon, "Nvme0")["bounced"] == before
+
+        wait_until(is_direct, "both steps to be pinned")
+        assert pinned_kib(daemon) == idle_kib + 2 * PIN_STEP_BYTES // KIB
+        assert disk.read(0, len(data)) == data
+
+
+def punched_holes():
+    """As a balloon does: pages that have been used for I/O are given up, and then used again."""
+    with running() as daemon:
+        attach(daemon, "Nvme0", MAIN)
+        idle_kib, rng = pinned_kib(daemon), random.Random(1)
+        with blk(daemon, "Nvme0n1", pin_memory=False) as disk, load(disk) as verified:
+            region = disk.front_end.memory.regions[0]
+            spare = Layout(data_address=region.end - MIB)
+            for _ in range(8):
+                data = rng.randbytes(MDTS_BYTES)
+                disk.write(CHECKED_BYTES, data, layout=spare)
+                assert disk.read(CHECKED_BYTES, len(data)) == data
+                verified.wait_for_progress(10)
+                region.view.obj.madvise(mmap.MADV_REMOVE, region.size - MIB, MIB)
+                assert not any(disk.front_end.memory.read(spare.data_address, len(data)))
+                assert disk.read(CHECKED_BYTES, len(data), layout=spare) == data
+            assert pinned_kib(daemon) == idle_kib
+
+
+def memory_by_node():
+    with running(kind=OnHugePages) as daemon:
+        assert not dma_pages(daemon)
+        put_on_node(SMALL, 1)
+        attach(daemon, "Nvme1", SMALL)
+        assert set(dma_pages(daemon)) == {(1, 2048)}
+        attach(daemon, "Nvme0", MAIN)
+        assert set(dma_pages(daemon)) == {(0, 2048), (1, 2048)}
+        daemon.rpc("bdev_nvme_detach_controller", name="Nvme1")
+        assert set(dma_pages(daemon)) == {(0, 2048)}
 
 
 def resets():
@@ -278,7 +365,7 @@ def as_another_user():
         yield refusal(attach, daemon, "Nvme0", MAIN)
 
         # Enough for the queues and the bounce buffers, but not for the guest.
-        limit(8 * KIB)
+        limit(20 * KIB)
         attach(daemon, "Nvme0", MAIN)
         with blk(daemon, "Nvme0n1") as disk, load(disk) as verified:
             wait_until(lambda: "will be copied" in daemon.log, "the warning")

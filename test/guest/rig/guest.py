@@ -108,11 +108,12 @@ class Guest:
         qemu: Qemu | None = None,
         cpus: int = 2,
         memory_mib: int = 1024,
+        numa_nodes: int = 1,
         kernel_arguments: str = "",
     ) -> None:
         kernel = Kernel()
         self.qemu = qemu or system_qemu()
-        self._size = (cpus, memory_mib)
+        self._size = (cpus, memory_mib, numa_nodes)
         self._numbers = itertools.count()
         self._failure: str | None = None
         self._initramfs = tempfile.NamedTemporaryFile(prefix="initramfs")  # noqa: SIM115

@@ -30,6 +30,35 @@ class Kernel:
         files = dict.fromkeys(re.findall(r"^insmod (.+\.ko\S*)", plan, re.MULTILINE))
         return [self._stripped(Path(file)) for file in files]
 
+    def vfio_with_no_iommu_mode(self) -> Path:
+        """A vfio.ko that has it. Debian leaves it out, so there it is built from the source."""
+        stock = self.modules(["vfio"])[-1]
+        if b"enable_unsafe_noiommu_mode" in stock.read_bytes():
+            return stock
+        return cached(f"{self._root.name}/no-iommu", self._build_vfio) / "vfio.ko"
+
+    def _build_vfio(self, folder: Path) -> None:
+        work, headers = folder / "work", f"linux-headers-{self.version}"
+        work.mkdir()
+        facts = output_of("apt-cache", "show", "--no-all-versions", headers)
+        (release,) = re.findall(r"^Version: (.+)", facts, re.MULTILINE)
+        source = "linux-source-" + ".".join(self.version.split(".")[:2])
+        needs = re.findall(r"linux-(?:headers|kbuild)-[^\s,]+", facts.partition("\nDepends:")[2])
+        packages = [f"{name}={release}" for name in (headers, source, *needs[:2])]
+        output_of("apt-get", "download", *packages, cwd=work)
+        unpack_packages(work, work)
+        tree, vfio = work / "usr/src" / headers, f"{source}/drivers/vfio"
+        (common,) = tree.parent.glob("linux-headers-*-common")
+        (tree / "Makefile").write_text(f"include {common}/Makefile\n")
+        archive = f"usr/src/{source}.tar.xz"
+        output_of("tar", "--extract", "--occurrence", "--file", archive, vfio, cwd=work)
+        output_of(
+            "make", "-C", tree, f"M={work / vfio}", "KCFLAGS=-DCONFIG_VFIO_NOIOMMU -g0",
+            "CONFIG_DEBUG_INFO_BTF_MODULES=", "vfio.ko",
+        )  # fmt: skip
+        (work / vfio / "vfio.ko").rename(folder / "vfio.ko")
+        shutil.rmtree(work)
+
     def _stripped(self, module: Path) -> Path:
         """Without its signature and type information, whose checks cost the guest seconds."""
         name = module.name.partition(".")[0] + ".ko"

@@ -25,9 +25,25 @@ class QmpError(Exception):
     """QEMU refused a monitor command."""
 
 
+def _memory(memory_mib: int, numa_nodes: int) -> list[str]:
+    """With several nodes, each has one CPU and a share of the memory."""
+    backend = f"memory-backend-memfd,size={memory_mib // numa_nodes}M,share=on,id=mem"
+    if numa_nodes == 1:
+        return ["-object", backend, "-machine", "memory-backend=mem"]
+    words = ["-smp", f"sockets={numa_nodes}"]
+    for node in range(numa_nodes):
+        words += ["-object", f"{backend}{node}", "-numa", f"node,cpus={node},memdev=mem{node}"]
+    return words
+
+
 class Vm:
     def __init__(
-        self, qemu: Qemu, arguments: Iterable[str | Path], cpus: int = 1, memory_mib: int = 128
+        self,
+        qemu: Qemu,
+        arguments: Iterable[str | Path],
+        cpus: int = 1,
+        memory_mib: int = 128,
+        numa_nodes: int = 1,
     ) -> None:
         self.dir = Path(tempfile.mkdtemp(prefix="pvm"))
         self._events: list[dict[str, Any]] = []
@@ -42,8 +58,8 @@ class Vm:
             "setpriv", "--pdeathsig=KILL", *qemu.command,
             "-nodefaults", "-no-user-config", "-display", "none", "-action", "reboot=shutdown",
             "-accel", accelerator, "-cpu", cpu, "-smp", str(cpus), "-m", f"{memory_mib}M",
-            "-object", f"memory-backend-memfd,id=mem,size={memory_mib}M,share=on",
-            "-machine", "q35,memory-backend=mem,sata=off,smbus=off,i8042=off,smm=off",
+            *_memory(memory_mib, numa_nodes),
+            "-machine", "q35,sata=off,smbus=off,i8042=off,smm=off",
             "-chardev", f"socket,id=monitor,fd={monitor_peer.fileno()}",
             "-qmp", "chardev:monitor",
             "-chardev", f"socket,id=agent,fd={serial_peer.fileno()}",

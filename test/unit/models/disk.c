@@ -111,17 +111,6 @@ static void end_some(struct timer *timer)
 		timer_stop(timer);
 }
 
-static bool is_bounced(const struct bdev_channel *channel, const struct bdev_io *io)
-{
-	struct iovec area = bdev_bounce_area(channel);
-
-	if (!range_fits((uintptr_t)io->iov[0].iov_base - (uintptr_t)area.iov_base, io->length,
-			area.iov_len))
-		return false;
-	CHECK(io->iov_count == 1 && (uintptr_t)io->iov[0].iov_base % 4096 == 0);
-	return true;
-}
-
 static void submit(struct bdev_channel *base, struct bdev_io *io)
 {
 	struct disk_channel *channel = container_of(base, struct disk_channel, channel);
@@ -133,10 +122,6 @@ static void submit(struct bdev_channel *base, struct bdev_io *io)
 			bdev_divide(base, io, disk->stripe[i]);
 			return;
 		}
-	}
-	if (disk->bounces && io->op <= BDEV_WRITE && !is_bounced(base, io)) {
-		bdev_bounce(base, io);
-		return;
 	}
 	__atomic_fetch_add(&disk->received[io->op], 1, __ATOMIC_RELAXED);
 	if (disk->lower) {
@@ -261,12 +246,12 @@ void disk_choose_limits(struct disk *disk)
 	bdev->limits.max_write_zeroes = maybe_blocks(disk);
 	bdev->limits.boundary = maybe_blocks(disk);
 	disk->eager = random_one_in(2);
-	disk->bounces = random_one_in(4);
 	if (random_one_in(3)) {
 		disk->stripe[0] = maybe_blocks(disk);
 		disk->stripe[1] = maybe_blocks(disk);
 		return;
 	}
+	bdev->limits.stable_buffers = random_one_in(4);
 	if (random_one_in(2))
 		bdev->limits.alignment = MIN(bdev->block_size, 4096) >> random_below(8);
 	if (random_one_in(2))

@@ -16,7 +16,6 @@ struct disk {
 
 	/* How it behaves; set before disk_add_wait(). */
 	uint64_t stripe[2]; /* it divides at the first, and divides those pieces at the second */
-	bool bounces;	    /* it takes data only in the bounce area */
 	bool eager;	    /* it ends some requests before `submit` returns */
 	struct bdev_desc *lower; /* it forwards everything, a block further on */
 

@@ -649,30 +649,33 @@ static bool model_ring(struct nvme_link *link, uint32_t offset, uint32_t value)
 	return true;
 }
 
-static int model_map(struct nvme_link *link, void *address, size_t size, uint64_t *iova,
-		     struct error *err)
+static int model_alloc(struct nvme_link *link, size_t size, enum dma_layout layout,
+		       struct dma_buffer *buffer, struct error *err)
 {
 	LOCKED struct nvme_model *model = lock(link);
 	struct dma_buffer *map = model->maps;
 
+	(void)layout;
 	(void)err;
 	while (map->data)
 		CHECK(++map < model->maps + MODEL_MAX_MAPS);
 	/* No better aligned than a transport promises. */
-	*iova = model->next_iova += 4096;
+	model->next_iova += 4096;
+	*buffer = *map =
+		(struct dma_buffer){.data = lazy_map(size), .iova = model->next_iova, .size = size};
 	model->next_iova += size;
-	*map = (struct dma_buffer){address, *iova, size};
 	return 0;
 }
 
-static void model_unmap(struct nvme_link *link, uint64_t iova, size_t size)
+static void model_free(struct nvme_link *link, struct dma_buffer *buffer)
 {
 	LOCKED struct nvme_model *model = lock(link);
 	struct dma_buffer *map = model->maps;
 
-	while (map->iova != iova)
+	while (map->iova != buffer->iova)
 		CHECK(++map < model->maps + MODEL_MAX_MAPS);
-	CHECK_EQ(size, map->size);
+	CHECK_EQ(buffer->size, map->size);
+	lazy_unmap(map->data, map->size);
 	*map = (struct dma_buffer){0};
 }
 
@@ -750,7 +753,7 @@ static void model_close(struct nvme_link *link)
 
 NVME_TRANSPORT(model, .name = "model", .open = model_open, .close = model_close,
 	       .read32 = model_read32, .write32 = model_write32, .ring = model_ring,
-	       .map = model_map, .unmap = model_unmap,
+	       .alloc = model_alloc, .free = model_free,
 	       .connect_interrupts = model_connect_interrupts,
 	       .vector_control = model_vector_control, .isolate = model_isolate,
 	       .reset = model_reset);
