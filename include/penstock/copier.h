@@ -26,6 +26,7 @@ struct copier_options {
 	bool is_unlimited; /* by the rate limits of `from` itself, which are its guest's */
 	bool from_pauser;  /* the caller has `from` paused */
 	uint64_t size;	   /* what copy_bdev_wait() takes for that of `from` */
+	uint64_t *count;   /* grows as the progress does, even if that is uncounted */
 
 	/*
 	 * For two bdevs that both get every change, under this lock. Each chunk holds its range
@@ -74,7 +75,10 @@ int copy_range_wait(struct copier *copier, uint64_t offset, uint64_t length, enu
 /* As copier_zero_wait(), but past the holes that `to` has already. It needs a grain. */
 int copy_zeros_wait(struct copier *copier, uint64_t offset, uint64_t length);
 
-/* Copies `from` onto the start of `to` and flushes that. It needs a job and a grain. */
+/*
+ * Copies `from` onto the start of `to` and flushes that. It needs a job and a grain. With a
+ * `count`, it goes on from there.
+ */
 int copy_bdev_wait(const struct copier_options *options, enum copy_holes holes, struct error *err);
 
 /* Before a copy: activates `to`, and checks that it can take all of `from`. And after one. */

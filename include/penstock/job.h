@@ -15,7 +15,7 @@
 struct job;
 
 struct job_options {
-	const char *kind;		 /* a literal */
+	const char *kind;		 /* copied */
 	const char *src_name, *dst_name; /* copied; either may be NULL */
 	uint64_t mbytes_per_sec;	 /* 0: no limit */
 
@@ -41,6 +41,7 @@ void job_hold(struct job *job);
 void job_release(struct job *job);
 
 uint64_t job_id(const struct job *job);
+const char *job_kind_name(const struct job *job);
 
 /* Opens a bdev whose removal fails the job. Close it before the job ends. */
 int job_open_wait(struct job *job, struct bdev *bdev, enum bdev_access access,

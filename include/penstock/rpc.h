@@ -217,6 +217,12 @@ int rpc_query_wait(struct condition *condition, uint64_t timeout_us);
  */
 void rpc_error_mention(struct error *err, const char *phrase);
 
+/*
+ * This fiber's call need not be waited for in a take-over: the successor answers it by making this
+ * other call, which only waits for the same outcome. Takes over `params`.
+ */
+void rpc_call_passes_as(const char *method, json_t *params);
+
 /* The id of the request that this fiber is answering, borrowed; or NULL. */
 json_t *rpc_call_id(void);
 

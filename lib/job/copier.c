@@ -66,6 +66,8 @@ void copier_count(const struct copier *copier, uint64_t bytes)
 {
 	if (copier->options.job && !copier->options.is_uncounted)
 		job_advance(copier->options.job, bytes);
+	if (copier->options.count)
+		*copier->options.count += bytes;
 }
 
 static void take_back(struct message *message)

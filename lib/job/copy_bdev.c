@@ -125,12 +125,14 @@ int copy_flush_wait(struct bdev_desc *to, struct error *err)
 int copy_bdev_wait(const struct copier_options *options, enum copy_holes holes, struct error *err)
 {
 	uint64_t size = options->size ?: bdev_shape(bdev_of(options->from)).size;
+	uint64_t done = options->count ? MIN(*options->count, size) : 0;
 	struct copier *copier = NULL;
 	int rc = copier_open(options, &copier, err);
 
 	if (rc)
 		return rc;
 	job_set_total(options->job, size);
-	copy_range_wait(copier, 0, size, holes); /* whose failure is also that of the closing */
+	job_advance(options->job, done);
+	copy_range_wait(copier, done, size - done, holes); /* the closing has its failure too */
 	return copier_close_wait(copier, err) ?: copy_flush_wait(options->to, err);
 }

@@ -14,10 +14,11 @@
 #define MAX_NAME_BYTES 256 /* as listed, which bounds the history */
 
 struct list jobs = LIST_INIT(jobs);
+struct list jobs_history = LIST_INIT(jobs_history);
+uint64_t jobs_last_id;
+struct condition jobs_changed;
 
-static struct list history = LIST_INIT(history); /* in the order in which they ended */
 static unsigned history_length;
-static struct condition any_changed;
 static bool stopping;
 
 static void cancel_for_stop(struct job *job)
@@ -37,15 +38,13 @@ void job_attach(struct job *job, const struct job_options *options)
 	job->arg = options->arg;
 }
 
-struct job *job_begin(const struct job_options *options)
+struct job *job_create(uint64_t id, const struct job_options *options, json_t *call_id)
 {
-	static uint64_t last_id;
 	struct job *job = zalloc_aligned(sizeof(*job));
-	json_t *call_id = rpc_call_id();
 
 	ASSERT_CONTROL_THREAD();
-	job->id = ++last_id;
-	job->kind = options->kind;
+	job->id = id;
+	job->kind = string_copy(options->kind);
 	job_attach(job, options);
 	job->src_name = copy_name(options->src_name);
 	job->dst_name = copy_name(options->dst_name);
@@ -54,6 +53,15 @@ struct job *job_begin(const struct job_options *options)
 		job->call_id = json_incref(call_id);
 	job_set_rate(job, options->mbytes_per_sec);
 	list_append(&jobs, &job->link);
+	return job;
+}
+
+struct job *job_begin(const struct job_options *options)
+{
+	struct job *job = job_create(++jobs_last_id, options, rpc_call_id());
+
+	job_let_call_pass(job);
+	jobs_note_change();
 	if (stopping)
 		cancel_for_stop(job);
 	return job;
@@ -64,17 +72,20 @@ static void forget(struct job *job)
 	list_remove(&job->link);
 	list_remove(&job->history_link);
 	json_decref(job->call_id);
+	free(job->kind);
 	free(job->src_name);
 	free(job->dst_name);
 	free(job->note);
 	free(job);
 }
 
-static void trim_history(void)
+void job_add_to_history(struct job *ended)
 {
 	struct job *job;
 
-	list_for_each_safe(job, &history, history_link) {
+	list_append(&jobs_history, &ended->history_link);
+	history_length++;
+	list_for_each_safe(job, &jobs_history, history_link) {
 		if (history_length <= JOB_HISTORY)
 			break;
 		if (!job->holders) {
@@ -107,16 +118,20 @@ int job_end(struct job *job, int rc, const struct error *err)
 		job->bytes_done = job->bytes_total;
 	}
 	log_info("job %" PRIu64 " (%s): %s", job->id, job->kind, rc ? err->message : "done");
-	list_append(&history, &job->history_link);
-	history_length++;
-	trim_history();
-	condition_broadcast(&any_changed);
+	job_add_to_history(job);
+	jobs_note_change();
+	condition_broadcast(&jobs_changed);
 	return rc;
 }
 
 uint64_t job_id(const struct job *job)
 {
 	return job->id;
+}
+
+const char *job_kind_name(const struct job *job)
+{
+	return job->kind;
 }
 
 void job_set_total(struct job *job, uint64_t bytes)
@@ -157,14 +172,15 @@ void job_set_note(struct job *job, const char *format, ...)
 
 void job_set_ready(struct job *job)
 {
-	assert(job->state == JOB_RUNNING);
+	assert(!job_has_ended(job));
 	job->state = JOB_READY;
 }
 
 static void tell_of_request(struct job *job)
 {
+	jobs_note_change();
 	condition_broadcast(&job->changed);
-	condition_broadcast(&any_changed);
+	condition_broadcast(&jobs_changed);
 	if (job->on_request)
 		job->on_request(job->arg);
 }
@@ -265,9 +281,34 @@ int job_keep_wait(struct job *job, struct bdev *bdev, struct bdev_desc **desc, s
 	return open_wait(job, bdev, (struct bdev_open_options){.stays = true}, desc, err);
 }
 
+json_t *job_save_desc(const struct bdev_desc *desc)
+{
+	enum bdev_access access = desc->options.access;
+
+	return json_pack("{ss sb sb sb}", "bdev", bdev_of(desc)->name, "writes",
+			 access == BDEV_ACCESS_WRITE || access == BDEV_ACCESS_CLAIM, "claims",
+			 access == BDEV_ACCESS_CLAIM_READ || access == BDEV_ACCESS_CLAIM,
+			 "is_active", desc->active);
+}
+
+int job_reopen_wait(struct job *job, const json_t *saved, struct bdev_desc **desc,
+		    struct error *err)
+{
+	struct bdev *bdev = bdev_get(json_string_value(json_object_get(saved, "bdev")) ?: "", err);
+	bool claims = json_is_true(json_object_get(saved, "claims"));
+	enum bdev_access access = claims ? BDEV_ACCESS_CLAIM_READ : BDEV_ACCESS_READ;
+
+	if (json_is_true(json_object_get(saved, "writes")))
+		access = claims ? BDEV_ACCESS_CLAIM : BDEV_ACCESS_WRITE;
+	if (!bdev || job_open_wait(job, bdev, access, desc, err))
+		return err->code;
+	return json_is_true(json_object_get(saved, "is_active")) ? bdev_activate_wait(*desc, err)
+								 : 0;
+}
+
 void jobs_change_wait(void)
 {
-	condition_wait(&any_changed, WAIT_FOREVER);
+	condition_wait(&jobs_changed, WAIT_FOREVER);
 }
 
 void jobs_stop(void)

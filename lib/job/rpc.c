@@ -10,7 +10,7 @@ struct job_args {
 	bool has_id;
 };
 
-static struct job *job_get(uint64_t id, struct error *err)
+struct job *job_get(uint64_t id, struct error *err)
 {
 	struct job *job;
 
@@ -36,12 +36,12 @@ static json_t *text_or_null(const char *text)
 	return text ? rpc_json_text(text) : NULL;
 }
 
-static json_t *describe(const struct job *job)
-{
-	static const char *const states[] = {"running", "ready", "done", "failed", "cancelled"};
+const char *const job_state_names[] = {"running", "ready", "done", "failed", "cancelled"};
 
+json_t *job_describe(const struct job *job)
+{
 	return json_pack("{so ss ss so so so? so so* so* sO* so*}", "id", rpc_json_u64(job->id),
-			 "kind", job->kind, "state", states[job->state], "bytes_done",
+			 "kind", job->kind, "state", job_state_names[job->state], "bytes_done",
 			 rpc_json_u64(MAX(job->bytes_done, job->most_done)), "bytes_total",
 			 rpc_json_u64(job->bytes_total), "error",
 			 text_or_null(job->state > JOB_DONE ? job->error.message : NULL),
@@ -60,7 +60,7 @@ static int list(const void *data, json_t **result, struct error *err)
 	*result = json_array();
 	list_for_each(job, &jobs, link)
 		if (!args->has_id || job->id == args->id)
-			json_array_append_new(*result, describe(job));
+			json_array_append_new(*result, job_describe(job));
 	return 0;
 }
 
@@ -112,6 +112,26 @@ static int complete_wait(const void *data, json_t **result, struct error *err)
 
 RPC_METHOD(bdev_job_complete, complete_wait, struct job_args, RPC_RUNTIME,
 	   "Has a move that is ready switch over, and answers when it has.",
+	   RPC_REQUIRED(id, ID_HELP));
+
+static int await_end_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct job_args *args = data;
+	struct job *job = job_get(args->id, err);
+
+	(void)result;
+	if (!job)
+		return err->code;
+	job_hold(job);
+	while (!job_has_ended(job) && rpc_query_wait(&jobs_changed, WAIT_FOREVER) != -ECANCELED)
+		continue;
+	job_release(job);
+	return job_has_ended(job) ? job_check(job, err)
+				  : error_set(err, -ECANCELED, "the daemon is stopping");
+}
+
+RPC_METHOD(bdev_job_wait_for_end, await_end_wait, struct job_args, RPC_RUNTIME,
+	   "Answers when a job has ended, with its error unless it is done.",
 	   RPC_REQUIRED(id, ID_HELP));
 
 static int set_rate_wait(const void *data, json_t **result, struct error *err)

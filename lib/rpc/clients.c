@@ -2,6 +2,7 @@
  * Clients' part in a take-over. Calls that have begun are waited for, and no more begin. Each
  * connection then passes with what has been read of its next request. A call that only waits for
  * something, and may do so for ever, passes too, and the successor makes it again.
+ * One that waits for a job of its own passes as another call, which waits for that job.
  */
 #include "server.h"
 
@@ -14,15 +15,18 @@ static struct rpc_server *server_of(struct take_over_part *part)
 	return container_of(part, struct rpc_server, part);
 }
 
-static bool is_querying(const struct connection *connection)
+json_t *client_passing_request(const struct connection *connection)
 {
-	return connection->request && connection->client.has_queried;
+	/* No successor gets the further calls of a client that has left. */
+	if (connection->stand_in && (connection->reader.fd >= 0 || connection->client.has_left))
+		return connection->stand_in;
+	return connection->client.has_queried ? connection->request : NULL;
 }
 
 static bool is_busy(const struct connection *connection)
 {
 	return !connection->taker_wait && !connection->reader.is_between &&
-	       !is_querying(connection);
+	       !client_passing_request(connection);
 }
 
 static const struct connection *find_busy(const struct rpc_server *server)
@@ -67,7 +71,7 @@ static int save(struct take_over_part *part, json_t *state, struct error *err)
 			all, json_pack("{so so sO*}", "fd", take_over_give_fd(reader->fd), "unread",
 				       take_over_give_bytes(reader->buffer + reader->start,
 							    reader->end - reader->start),
-				       "request", connection->request));
+				       "request", connection->stand_in ?: connection->request));
 	}
 	return 0;
 }

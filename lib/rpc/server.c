@@ -106,8 +106,10 @@ static json_t *answer_call_wait(struct connection *connection, const json_t *req
 				   &err);
 	watch_stop(&connection->hang_up);
 	/* A successor makes such a call again, and only one of the two may answer it. */
-	if (connection->request && connection->client.has_queried)
+	if (client_passing_request(connection))
 		take_over_yield_wait(TAKE_OVER_OBJECTS);
+	json_decref(connection->stand_in);
+	connection->stand_in = NULL;
 	connection->client.has_queried = false;
 	connection->method = NULL;
 	if (!id)
@@ -206,6 +208,18 @@ int rpc_take_connection(void (*run_wait)(int fd, void *arg), void *arg, struct e
 	connection->taker_wait = run_wait;
 	connection->taker_arg = arg;
 	return 0;
+}
+
+void rpc_call_passes_as(const char *method, json_t *params)
+{
+	struct connection *connection = own_connection();
+	json_auto_t *call = json_pack("{ss so}", "method", method, "params", params);
+
+	if (!connection || !connection->request)
+		return;
+	json_object_set(call, "id", json_object_get(connection->request, "id"));
+	json_decref(connection->stand_in);
+	connection->stand_in = json_incref(call);
 }
 
 int rpc_client_credentials(struct ucred *peer)

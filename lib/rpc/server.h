@@ -23,6 +23,7 @@ struct connection {
 	bool calls_follow;    /* in the present batch */
 	const char *method;   /* that is being called, or NULL */
 	json_t *request;      /* that is being answered, unless it is a batch */
+	json_t *stand_in;     /* for that, in a successor; see rpc_call_passes_as() */
 
 	void (*taker_wait)(int fd, void *arg); /* see rpc_take_connection() */
 	void *taker_arg;
@@ -35,3 +36,7 @@ void client_serve_wait(int fd, void *connection);
 
 /* clients.c */
 extern const struct take_over_ops clients_ops;
+
+/* What a successor would be given in place of the call that is running; NULL if it must end first.
+ */
+json_t *client_passing_request(const struct connection *connection);

@@ -44,6 +44,9 @@ COMMANDS = [
         JOB,
         run=lambda client, params: await_job(client, params["id"]),
     ),
+    Command(
+        "bdev_job_wait_for_end", "Wait until a job has ended, and fail unless it is done.", JOB
+    ),
     Command("bdev_job_complete", "Have a move that is ready switch over.", JOB),
     Command("bdev_job_cancel", "Stop a job.", JOB),
     Command(
