@@ -211,9 +211,10 @@ struct bdev {
 	unsigned queries; /* calls of bdev_extent_wait() that are under way */
 	struct condition queries_ended;
 	bool in_replacement;
-	bool has_twin;	     /* another bdev has shared its place */
-	uint8_t move_side;   /* enum bdev_move_side, or 0; set by the move */
-	bool came_for_guest; /* a call that was still to be made gave it to one */
+	bool has_twin;		     /* another bdev has shared its place */
+	const struct bdev *moves_to; /* for the source of a move */
+	uint8_t move_side;	     /* enum bdev_move_side, or 0; set by the move */
+	bool came_for_guest;	     /* a call that was still to be made gave it to one */
 };
 
 /* Finding bdevs. The pointers are good until the next wait, or while they are held. */
@@ -258,8 +259,13 @@ static inline bool bdev_supports(const struct bdev *bdev, enum bdev_op op)
  */
 struct bdev_shape bdev_shape(const struct bdev *bdev);
 
+/* Its height, where the source of a move also stands on the destination, which gets its changes. */
+unsigned bdev_drain_height(const struct bdev *bdev);
+
+#define BDEV_DRAIN_HEIGHTS (2 * BDEV_MAX_HEIGHT)
+
 /*
- * For a part (take_over.h) that must be held once every bdev of this height or more has drained,
+ * For a part (take_over.h) that must be held once every bdev of this drain height or more is empty,
  * and while those under them still serve. For 0, no bdev takes requests any more.
  */
 static inline unsigned bdev_take_over_rank(unsigned height)

@@ -82,6 +82,12 @@ void mirror_destroy_wait(struct mirror *mirror);
 void mirror_add_leg_wait(struct mirror *mirror, unsigned leg, struct bdev_desc *desc,
 			 bool is_whole);
 
+/*
+ * False while a leg has left and the owner has not been told. Telling it ends a take-over that has
+ * saved its objects, so the owner need only ask this once its bdev has been drained.
+ */
+bool mirror_is_settled(const struct mirror *mirror);
+
 /* False where the leg has failed meanwhile. */
 bool mirror_set_whole(struct mirror *mirror, unsigned leg);
 

@@ -19,9 +19,9 @@ bool channels_are_frozen(void)
 static const struct bdev *find_busy(unsigned least_height)
 {
 	for (const struct bdev *bdev = NULL; (bdev = registry_next(bdev));)
-		for (unsigned i = 0;
-		     bdev->channels && bdev->height >= least_height && i < reactor_count(); i++)
-			if (load_once(bdev->channels[i]->gate.inside))
+		for (unsigned i = 0; bdev->channels && i < reactor_count(); i++)
+			if (load_once(bdev->channels[i]->gate.inside) &&
+			    bdev_drain_height(bdev) >= least_height)
 				return bdev;
 	return NULL;
 }
@@ -77,7 +77,7 @@ static void set_frozen_wait(bool frozen)
 	}
 }
 
-static struct take_over_part heights[BDEV_MAX_HEIGHT];
+static struct take_over_part heights[BDEV_DRAIN_HEIGHTS];
 
 static unsigned rank_of(const struct take_over_part *part)
 {
@@ -117,7 +117,7 @@ static CONSTRUCTOR void add_parts(void)
 		.serve_wait = serve_wait,
 	};
 
-	for (unsigned i = 0; i < BDEV_MAX_HEIGHT; i++) {
+	for (unsigned i = 0; i < BDEV_DRAIN_HEIGHTS; i++) {
 		AUTO_FREE char *name = string_printf("%u", i);
 
 		take_over_add(&heights[i], &ops, name);

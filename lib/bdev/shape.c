@@ -188,7 +188,12 @@ static void save(const struct config_object *object, json_t *calls)
 
 /* It comes before the bdevs, since a split is made as soon as its base appears. */
 const struct config_kind shape_kind = {
-	.name = "bdev's shape", .subsystem = "bdev", .stage = CONFIG_OPTIONS, .save = save};
+	.name = "bdev's shape",
+	.subsystem = "bdev",
+	.stage = CONFIG_OPTIONS,
+	.save = save,
+	.hands_over = true,
+};
 
 static int decode_shape(json_t *json, struct bdev_shape *shape, struct error *err)
 {

@@ -18,6 +18,23 @@ unsigned stack_height(const struct bdev *bdev)
 	return height;
 }
 
+static unsigned drain_height(const struct bdev *bdev, unsigned most)
+{
+	if (!most)
+		return 0;
+
+	unsigned height = bdev->moves_to ? drain_height(bdev->moves_to, most - 1) + 1 : 0;
+
+	for_each_base(base, bdev)
+		height = MAX(height, drain_height(base->bdev, most - 1) + 1);
+	return height;
+}
+
+unsigned bdev_drain_height(const struct bdev *bdev)
+{
+	return drain_height(bdev, BDEV_DRAIN_HEIGHTS - 1);
+}
+
 /* Its data is on its first base and on those that it writes, unlike a clone's image. */
 static enum bdev_retention retention_of_bases(const struct bdev *bdev)
 {

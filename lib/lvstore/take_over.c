@@ -382,7 +382,7 @@ static void serve(struct take_over_part *part)
 
 static unsigned rank_of(const struct take_over_part *part)
 {
-	return bdev_take_over_rank(bdev_of(store_of(part)->base)->height + 1);
+	return bdev_take_over_rank(bdev_drain_height(bdev_of(store_of(part)->base)) + 1);
 }
 
 void handover_add(struct lvstore *store)

@@ -4,6 +4,8 @@
  */
 #include "internal.h"
 
+#include <penstock/take_over.h>
+
 #define STALL_CHECKS_PER_TIMEOUT 4
 
 struct mirror_legs mirror_legs(const struct mirror *mirror)
@@ -49,6 +51,16 @@ static void settle_wait(struct mirror *mirror, unsigned leg)
 	condition_broadcast(&mirror->changed);
 }
 
+bool mirror_is_settled(const struct mirror *mirror)
+{
+	return mirror->unsettled_legs == mirror_legs(mirror).written;
+}
+
+static void end_take_over(void)
+{
+	take_over_changed(TAKE_OVER_OBJECTS, "the legs of a mirror");
+}
+
 static void report_failure_wait(struct message *message)
 {
 	struct mirror_leg *leg = container_of(message, struct mirror_leg, failed);
@@ -57,6 +69,7 @@ static void report_failure_wait(struct message *message)
 
 	ref_hold(&mirror->ref);
 	settle_wait(mirror, index);
+	end_take_over();
 	mirror->options.leg_failed_wait(mirror->options.arg, index, leg->status);
 	ref_release(&mirror->ref);
 }
@@ -65,6 +78,8 @@ bool mirror_fail_leg(struct mirror *mirror, unsigned leg, int status)
 {
 	if (!take_out(mirror, leg, false))
 		return !(mirror_legs(mirror).written & BIT(leg));
+	if (on_control_thread) /* where a leg can fail though nothing is under way */
+		end_take_over();
 	mirror->leg[leg].status = status;
 	mirror->leg[leg].failed.deliver_wait = report_failure_wait;
 	control_post(&mirror->leg[leg].failed);

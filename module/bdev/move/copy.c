@@ -24,20 +24,29 @@ int move_flush_wait(struct move *move, struct error *err)
 	return copy_flush_wait(move->to, err);
 }
 
-/* What lies past the source's end would show if the disk grew. No change is relayed yet. */
-int move_clear_wait(struct move *move, struct error *err)
+/* No change is relayed yet. */
+static int clear_wait(struct move *move, uint64_t offset, uint64_t end, struct error *err)
 {
 	struct copier_options options = copier_for(move);
-	uint64_t size = bdev_of(move->to)->size, end = MIN(source_size(move), size);
 	struct copier *copier;
 
+	move->cleared_until = MAX(move->cleared_until, offset);
+	if (move->cleared_until >= end)
+		return 0;
 	options.lock = NULL;
 	options.is_uncounted = true;
+	options.count = &move->cleared_until;
 	if (copier_open(&options, &copier, err))
 		return err->code;
-	if (!copy_zeros_wait(copier, 0, move->withheld_bytes))
-		copy_zeros_wait(copier, end, size - end);
+	copy_zeros_wait(copier, move->cleared_until, end - move->cleared_until);
 	return copier_close_wait(copier, err);
+}
+
+/* What lies past the source's end would show if the disk grew. */
+int move_clear_wait(struct move *move, struct error *err)
+{
+	return clear_wait(move, 0, move->withheld_bytes, err)
+		       ?: clear_wait(move, source_size(move), bdev_of(move->to)->size, err);
 }
 
 /* Ranges where the source has failed a change. */
@@ -85,10 +94,12 @@ static int copy_stale_wait(struct move *move, struct copier_options options, str
 	if (copier_open(&options, &copier, err))
 		return err->code;
 	for (uint64_t i = 0; i < move->stale_words && !rc; i++) {
-		if (load_once(move->stale[i]))
-			rc = copy_grains_wait(
-				move, copier, i * WORD_BITS,
-				__atomic_exchange_n(&move->stale[i], 0, __ATOMIC_ACQ_REL));
+		if (load_once(move->stale[i])) {
+			move->in_hand = (struct stale_word){
+				i, __atomic_exchange_n(&move->stale[i], 0, __ATOMIC_ACQ_REL)};
+			rc = copy_grains_wait(move, copier, i * WORD_BITS, move->in_hand.bits);
+			move->in_hand.bits = 0;
+		}
 		if (i % 4096 == 0)
 			fiber_share_wait();
 	}
@@ -111,11 +122,10 @@ static int copy_wait(const struct copier_options *options, uint64_t offset, uint
 }
 
 /* All of it the first time, and later what the source has grown by. */
-static int copy_rest_wait(struct move *move, const struct copier_options *options,
-			  struct error *err)
+static int copy_rest_wait(struct move *move, struct copier_options options, struct error *err)
 {
-	for (uint64_t size; move->copied_bytes < (size = source_size(move));
-	     move->copied_bytes = size) {
+	options.count = &move->copied_bytes;
+	for (uint64_t size; move->copied_bytes < (size = source_size(move));) {
 		if (size > bdev_of(move->to)->size ||
 		    size > move->stale_words * WORD_BITS * STALE_GRAIN)
 			return error_set(err, -ENOSPC,
@@ -124,7 +134,7 @@ static int copy_rest_wait(struct move *move, const struct copier_options *option
 					 bdev_of(move->from)->name, size, bdev_of(move->to)->name);
 		job_set_total(move->job, size);
 		job_advance(move->job, move->copied_bytes);
-		if (copy_wait(options, move->copied_bytes, size, err))
+		if (copy_wait(&options, move->copied_bytes, size, err))
 			return err->code;
 	}
 	return 0;
@@ -139,7 +149,7 @@ int move_catch_up_wait(struct move *move, struct error *err)
 {
 	struct copier_options options = copier_for(move);
 
-	return copy_rest_wait(move, &options, err) ?: copy_stale_wait(move, options, err);
+	return copy_rest_wait(move, options, err) ?: copy_stale_wait(move, options, err);
 }
 
 /* Guests are waiting, so the job's rate does not apply. */
@@ -149,7 +159,7 @@ int move_finish_copy_wait(struct move *move, struct error *err)
 
 	options.from_pauser = true;
 	options.job = NULL;
-	if (copy_rest_wait(move, &options, err) || copy_stale_wait(move, options, err) ||
+	if (copy_rest_wait(move, options, err) || copy_stale_wait(move, options, err) ||
 	    copy_wait(&options, 0, move->withheld_bytes, err))
 		return err->code;
 	return move_flush_wait(move, err);

@@ -12,6 +12,8 @@
 
 #define STALE_RECHECK_US 50000
 
+struct list moves = LIST_INIT(moves);
+
 static void release(struct move *move)
 {
 	if (!ref_release(&move->ref))
@@ -143,6 +145,7 @@ static void let_go_wait(void *arg)
 	unmark(&move->source);
 	unmark(&move->destination);
 	move->has_let_go = true;
+	list_remove(&move->link);
 	wake(move);
 	release(move);
 }
@@ -175,7 +178,7 @@ static int stay_ready_wait(struct move *move, struct error *err)
 {
 	job_set_ready(move->job);
 	while (!job_is_to_complete(move->job) && !job_check(move->job, NULL)) {
-		condition_wait(&move->changed, STALE_RECHECK_US);
+		job_sleep_wait(move->job, STALE_RECHECK_US);
 		if (!move_has_caught_up(move) &&
 		    move_step_wait(move, move_catch_up_wait, WAIT_FOREVER, err))
 			return err->code;
@@ -183,28 +186,35 @@ static int stay_ready_wait(struct move *move, struct error *err)
 	return job_check(move->job, err);
 }
 
-static int carry_out_wait(struct move *move, struct error *err)
+static int begin_relaying_wait(struct move *move, struct error *err)
 {
 	/* From its first byte on the destination has what a guest wrote, or a store's twin. */
 	bdev_mark_as_copy(move->destination);
-	if (config_save_wait(err))
+	if (!move->has_begun && config_save_wait(err))
 		return job_check(move->job, err) ?: err->code;
 	move->has_begun = true;
 	if (move_step_wait(move, move_clear_wait, WAIT_FOREVER, err))
 		return err->code;
-	bdev_tap_start_wait(&move->forward.tap);
+	relays_start_wait(move);
 	bdev_tap_barrier_wait(&move->forward.tap);
-	if (move_step_wait(move, move_catch_up_wait, WAIT_FOREVER, err) ||
+	move->is_relaying = true;
+	return 0;
+}
+
+static int carry_out_wait(struct move *move, struct error *err)
+{
+	if ((!move->is_relaying && begin_relaying_wait(move, err)) ||
+	    move_step_wait(move, move_catch_up_wait, WAIT_FOREVER, err) ||
 	    (!move->auto_complete && stay_ready_wait(move, err)))
 		return err->code;
 	return move_switch_wait(move, err);
 }
 
-static void lead_wait(void *arg)
+void move_lead_wait(void *move)
 {
 	struct error err;
 
-	end_wait(arg, carry_out_wait(arg, &err), &err);
+	end_wait(move, carry_out_wait(move, &err), &err);
 }
 
 /* The beginning. */
@@ -254,12 +264,28 @@ static int check_unserved(const struct bdev *destination, struct error *err)
 	return 0;
 }
 
+static int open_both_wait(struct move *move, struct error *err)
+{
+	return open_wait(move, move->source, BDEV_ACCESS_READ, &move->from, err)
+		       ?: open_wait(move, move->destination, BDEV_ACCESS_CLAIM, &move->to, err);
+}
+
 /* Activating keeps other daemons from both, since their writes would not be relayed. */
+static int equip_wait(struct move *move, bool activates_source, struct error *err)
+{
+	if ((activates_source && bdev_activate_wait(move->from, err)) ||
+	    bdev_activate_wait(move->to, err))
+		return err->code;
+	move->stale_words = move->destination->size / STALE_GRAIN / 64 + 1;
+	move->stale = lazy_map(move->stale_words * sizeof(uint64_t));
+	if (!move->stale)
+		return error_set(err, -ENOMEM, "no memory is left for a move");
+	return relays_open_wait(move, err);
+}
+
 static int prepare_wait(struct move *move, struct error *err)
 {
-	if (open_wait(move, move->source, BDEV_ACCESS_READ, &move->from, err) ||
-	    open_wait(move, move->destination, BDEV_ACCESS_CLAIM, &move->to, err) ||
-	    check_unserved(move->destination, err) ||
+	if (open_both_wait(move, err) || check_unserved(move->destination, err) ||
 	    bdev_check_replacement(
 		    move->source, move->destination,
 		    &(struct bdev_replace_options){.from = move->from, .to = move->to}, err) ||
@@ -267,17 +293,12 @@ static int prepare_wait(struct move *move, struct error *err)
 	     guard_check(err, "bdev %s is memory, so the disk would be lost when the daemon stops",
 			 move->destination->name)) ||
 	    bdev_guard_overwrite_wait(move->to, BDEV_ANY_DATA, err) ||
-	    (!move->source->read_only && bdev_activate_wait(move->from, err)) ||
-	    bdev_activate_wait(move->to, err))
+	    equip_wait(move, !move->source->read_only, err))
 		return err->code;
 	move->copied_bytes = move->withheld_bytes =
 		round_up(bdev_signature_bytes(move->source), STALE_GRAIN);
-	move->stale_words = move->destination->size / STALE_GRAIN / 64 + 1;
-	move->stale = lazy_map(move->stale_words * sizeof(uint64_t));
-	if (!move->stale)
-		return error_set(err, -ENOMEM, "no memory is left for a move");
 	job_set_total(move->job, bdev_shape(move->source).size);
-	return relays_open_wait(move, err);
+	return 0;
 }
 
 static bool stands_on_a_source(const struct bdev *bdev)
@@ -306,11 +327,21 @@ static int check_pair(const struct bdev *source, const struct bdev *destination,
 	return 0;
 }
 
-static struct bdev *mark(struct bdev *bdev, enum bdev_move_side side)
+static void mark(struct bdev *bdev, enum bdev_move_side side)
 {
 	bdev_hold(bdev);
 	bdev->move_side = side;
-	return bdev;
+}
+
+static void enlist(struct move *move, struct job *job)
+{
+	mark(move->source, BDEV_MOVE_SOURCE);
+	mark(move->destination, BDEV_MOVE_DESTINATION);
+	move->job = job;
+	job_attach(job, &(struct job_options){.on_request = take_request, .arg = move});
+	job_hold(job);
+	ref_hold(&move->ref);
+	list_append(&moves, &move->link);
 }
 
 int move_begin_wait(const struct move_options *options, uint64_t *id, struct error *err)
@@ -320,23 +351,29 @@ int move_begin_wait(const struct move_options *options, uint64_t *id, struct err
 
 	struct move *move = zalloc_aligned(sizeof(*move));
 
-	move->source = mark(options->source, BDEV_MOVE_SOURCE);
-	move->destination = mark(options->destination, BDEV_MOVE_DESTINATION);
+	move->source = options->source;
+	move->destination = options->destination;
 	move->auto_complete = options->auto_complete;
 	move->timeout_us = options->timeout_us;
-	move->job = job_begin(&(struct job_options){.kind = "move",
-						    .src_name = options->src_name,
-						    .dst_name = options->dst_name,
-						    .mbytes_per_sec = options->mbytes_per_sec,
-						    .on_request = take_request,
-						    .arg = move});
+	enlist(move, job_begin(&(struct job_options){.kind = "move",
+						     .src_name = options->src_name,
+						     .dst_name = options->dst_name,
+						     .mbytes_per_sec = options->mbytes_per_sec}));
 	*id = job_id(move->job);
-	job_hold(move->job);
-	ref_hold(&move->ref);
 
 	int rc = prepare_wait(move, err);
 
-	if (!rc && fiber_spawn(lead_wait, move))
+	if (!rc && fiber_spawn(move_lead_wait, move))
 		rc = error_set(err, -ENOMEM, "no memory is left for a move");
 	return rc ? end_wait(move, rc, err) : 0;
+}
+
+int move_reopen_wait(struct move *move, struct job *job, bool activates_source, struct error *err)
+{
+	enlist(move, job);
+	if (open_both_wait(move, err) || equip_wait(move, activates_source, err))
+		return err->code;
+	if (move->is_relaying)
+		relays_start_wait(move);
+	return 0;
 }

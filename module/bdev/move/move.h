@@ -29,6 +29,11 @@ struct unsaved_changes {
 	int verdict;
 };
 
+/* As a take-over passes it. */
+struct stale_word {
+	uint64_t index, bits;
+};
+
 typedef int move_step(struct move *move, struct error *err);
 
 struct move {
@@ -49,8 +54,10 @@ struct move {
 	struct unsaved_changes *unsaved; /* by reactor */
 
 	/* The control thread's. */
-	uint64_t copied_bytes;
-	bool has_begun, has_switched, has_let_go, is_stalled;
+	struct list link;
+	uint64_t cleared_until, copied_bytes;
+	struct stale_word in_hand; /* taken out of `stale`, and being copied */
+	bool has_begun, is_relaying, has_switched, has_let_go, is_stalled;
 	struct {
 		move_step *run_wait; /* NULL when it has returned */
 		int rc;
@@ -75,8 +82,15 @@ struct move_options {
 	bool auto_complete;
 };
 
+/* Until each has let go of its bdevs, which can be after its job has ended. */
+extern struct list moves;
+
 /* Returns once the move has both bdevs. It goes on in a fiber of its own. */
 int move_begin_wait(const struct move_options *options, uint64_t *job_id, struct error *err);
+
+/* For a successor. The first takes both bdevs, and writes nothing; the second leads the move. */
+int move_reopen_wait(struct move *move, struct job *job, bool activates_source, struct error *err);
+void move_lead_wait(void *move);
 
 /*
  * Runs something that the destination can hold up for ever, in another fiber. Returns early if the
@@ -101,6 +115,7 @@ int move_switch_wait(struct move *move, struct error *err);
 /* relay.c */
 
 int relays_open_wait(struct move *move, struct error *err);
+void relays_start_wait(struct move *move);		 /* the forward one */
 void relays_decide_wait(struct move *move, int verdict); /* of unsaved changes, now and later */
 void relays_stop_wait(struct move *move);		 /* waits for no request */
 void relays_drain_wait(struct move *move);

@@ -165,6 +165,12 @@ int relays_open_wait(struct move *move, struct error *err)
 	return open_wait(move, &move->forward, err) ?: open_wait(move, &move->back, err);
 }
 
+void relays_start_wait(struct move *move)
+{
+	move->source->moves_to = move->destination;
+	bdev_tap_start_wait(&move->forward.tap);
+}
+
 #define for_each_relay(relay, move)                                    \
 	for (struct relay *relay = &(move)->forward; relay;            \
 	     relay = relay == &(move)->forward ? &(move)->back : NULL) \
@@ -172,6 +178,7 @@ int relays_open_wait(struct move *move, struct error *err)
 
 void relays_stop_wait(struct move *move)
 {
+	move->source->moves_to = NULL;
 	for_each_relay(relay, move)
 	{
 		bdev_tap_stop_wait(&relay->tap);

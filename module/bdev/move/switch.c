@@ -26,6 +26,7 @@ static int drained_wait(void *arg, struct error *err)
 	    move_step_wait(move, move_finish_copy_wait, move->timeout_us, err) ||
 	    check_alike_wait(move, err))
 		return err->code;
+	move->source->moves_to = NULL;
 	bdev_tap_stop_wait(&move->forward.tap);
 	bdev_tap_start_wait(&move->back.tap);
 	return job_commit(move->job, err);

@@ -39,6 +39,7 @@ struct array *array_create_wait(const char *name, enum raid_level level, unsigne
 	for_each_slot(leg, array)
 		leg->array = array;
 	list_append(&arrays, &array->link);
+	take_over_add(&array->take_over, &array_take_over_ops, name);
 	array_lock_wait(array);
 	return array;
 }
@@ -48,13 +49,28 @@ void array_lock_wait(struct array *array)
 	ref_lock_wait(&array->ref);
 }
 
-void array_unlock(struct array *array)
+static void release(struct array *array)
 {
-	if (!ref_unlock(&array->ref) || !array->ref.going)
+	if (!ref_release(&array->ref) || !array->ref.going)
 		return;
 	free(array->obstacle);
 	free(array->name);
 	free(array);
+}
+
+bool array_lock_within_wait(struct array *array, uint64_t timeout_us)
+{
+	ref_hold(&array->ref);
+	if (!mutex_lock_within_wait(&array->ref.lock, timeout_us))
+		return true;
+	release(array);
+	return false;
+}
+
+void array_unlock(struct array *array)
+{
+	mutex_unlock(&array->ref.lock);
+	release(array);
 }
 
 static struct bdev_desc *present_leg(const struct array *array, unsigned index)
@@ -174,6 +190,8 @@ void array_disk_init(struct array_disk *disk, struct array *array, const struct 
 	}
 	if (array->level == RAID_1)
 		keep_shape(array, bdev);
+	if (take_over_is_arriving())
+		array_disk_inherit(disk);
 }
 
 int array_disk_register_wait(struct array_disk *disk, struct error *err)
@@ -227,8 +245,9 @@ int array_try_start_wait(struct array *array)
 	if (array->bdev || array->ref.going || bdev_is_stopping())
 		return 0;
 
-	int rc = array->level == RAID_1 ? raid1_start_wait(array, NULL, &err)
-					: stripe_start_wait(array, &err);
+	int rc = take_over_is_arriving()  ? array_inherit_bdev_wait(array, &err)
+		 : array->level == RAID_1 ? raid1_start_wait(array, NULL, &err)
+					  : stripe_start_wait(array, &err);
 	AUTO_FREE char *earlier = array->obstacle;
 
 	array->obstacle = rc ? string_copy(err.message) : NULL;
@@ -255,6 +274,7 @@ void array_delete_wait(struct array *array)
 	for_each_slot(leg, array)
 		leg_empty_wait(leg);
 	config_remove(&array->config);
+	take_over_remove(&array->take_over);
 	list_remove(&array->link);
 }
 
@@ -289,6 +309,7 @@ static bool settles_later;
 static void settle_later_wait(void *unused)
 {
 	(void)unused;
+	take_over_yield_wait(TAKE_OVER_OBJECTS);
 
 	int rc = bdev_waiters_finish_wait();
 
@@ -297,14 +318,19 @@ static void settle_later_wait(void *unused)
 		give_up_on_late_legs_wait();
 }
 
+void arrays_settle_later(void)
+{
+	settles_later = settles_later || !fiber_spawn(settle_later_wait, NULL);
+}
+
 /*
  * The state file has been loaded, so a mirror need wait no longer for a leg that it can spare. But
  * one that is only being unlocked would then have to be rebuilt, at every start.
  */
 static void settle_wait(void)
 {
-	if (!settles_later && find_restoring() && bdev_waiters_are_in_progress())
-		settles_later = !fiber_spawn(settle_later_wait, NULL);
+	if (find_restoring() && bdev_waiters_are_in_progress())
+		arrays_settle_later();
 	if (!settles_later)
 		give_up_on_late_legs_wait();
 }

@@ -91,7 +91,7 @@ static json_t *describe_job(const struct raid1 *raid1)
 	const struct bdev *bdev = &raid1->disk.bdev;
 	const struct leg *target = raid1->job_target;
 
-	return json_pack("{ss ss* s{so si} so}", "type", raid1->job_kind, "target",
+	return json_pack("{ss ss* s{so si} so}", "type", job_kind_name(raid1->job), "target",
 			 target ? target->waiter.name : NULL, "progress", "blocks",
 			 rpc_json_u64(raid1->job_offset / bdev->block_size), "percent",
 			 (int)(100.0 * (double)raid1->job_offset / (double)bdev->size), "job_id",
@@ -197,6 +197,7 @@ const struct config_kind array_kind = {
 	.stage = CONFIG_PROVISIONS,
 	.save = save,
 	.deleted = deleted,
+	.hands_over = true,
 };
 
 struct saved_leg {
@@ -266,5 +267,7 @@ int array_restore(struct array *array, const json_t *names, json_t *identity, st
 			     ?: restore_leg(leg,
 					    json_string_value(json_array_get(names, slot_of(leg))),
 					    json_array_get(saved.legs, slot_of(leg)), err);
+	if (!rc && take_over_is_arriving())
+		array_inherit(array);
 	return rc;
 }

@@ -102,8 +102,12 @@ static int assemble_wait(struct bdev *bdev, const struct superblock *super, stru
 	return rc;
 }
 
+/* A successor is told of every array that has been found. */
 static void examine_wait(struct bdev *bdev)
 {
+	if (take_over_is_arriving())
+		return;
+
 	AUTO_FREE struct superblock *super = zalloc_aligned(sizeof(*super));
 	struct error err;
 	int rc = probe_wait(bdev, super, &err) ?: assemble_wait(bdev, super, &err);

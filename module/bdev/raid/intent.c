@@ -44,6 +44,15 @@ int intent_declare_wait(struct raid1 *raid1, uint64_t offset, uint64_t length)
 	return rc;
 }
 
+void intent_inherit(struct raid1 *raid1)
+{
+	unsigned last = region_at(raid1->record.data_size - 1, raid1->region_shift);
+
+	for (unsigned region = 0; raid1->has_bitmap && region <= last; region++)
+		store_once(raid1->regions[region],
+			   bitmap_has(&raid1->durable, region) ? REGION_RECENT : REGION_CLEAN);
+}
+
 /* Sweeps. */
 
 static bool may_clear(const struct raid1 *raid1)

@@ -379,12 +379,24 @@ int leg_attach_wait(struct leg *leg, struct bdev *bdev, struct error *err)
 	return 0;
 }
 
+int leg_reopen_wait(struct leg *leg, struct bdev *bdev, struct error *err)
+{
+	int rc = open_wait(leg, bdev, err);
+
+	if (rc)
+		close_wait(leg);
+	else
+		tie(leg, false);
+	return rc;
+}
+
 void leg_offer_wait(struct leg *leg, struct bdev *bdev)
 {
 	struct array *array = leg->array;
 	struct error err;
 
-	if (leg_attach_wait(leg, bdev, &err))
+	if (take_over_is_arriving() ? leg_inherit_disk_wait(leg, bdev, &err)
+				    : leg_attach_wait(leg, bdev, &err))
 		bdev_waiter_blocked(&leg->waiter, &err);
 	else if (array->bdev && raid1_join_wait(leg, &err))
 		log_error("%s", err.message);

@@ -57,6 +57,9 @@ struct array {
 
 	struct ref ref; /* its lock is over the legs, and the coming and going of the bdev */
 	struct config_object config;
+	struct take_over_part take_over;
+	bool is_held;	       /* a take-over has its lock, */
+	struct raid1 *unswept; /* and this mirror's `sweep_lock` */
 	struct list link;
 	unsigned leg_count;
 	struct leg legs[];
@@ -109,9 +112,13 @@ struct array *array_find(const char *name); /* by name or UUID */
 /* Each returns it locked. It may be going by the time that a lock is granted. */
 struct array *array_create_wait(const char *name, enum raid_level level, unsigned leg_count);
 void array_lock_wait(struct array *array);
+bool array_lock_within_wait(struct array *array, uint64_t timeout_us); /* or false, and not */
 void array_unlock(struct array *array);
 
 /* The rest need the lock, unless they change nothing. */
+
+/* Has those that are restoring start without late legs, once no more are on their way. */
+void arrays_settle_later(void);
 
 /* Sets `obstacle` where it cannot. -ENODEV means that it waits for a leg. */
 int array_try_start_wait(struct array *array);
@@ -164,6 +171,9 @@ bool leg_has_same_disk(const struct leg *leg);
 /* The leg that has that bdev, or waits under that name. */
 struct leg *leg_find(const char *name);
 
+/* For an arriving successor: claims the disk that the predecessor's leg has, with no check. */
+int leg_reopen_wait(struct leg *leg, struct bdev *bdev, struct error *err);
+
 /* stripe.c: raid0 and concat */
 int stripe_start_wait(struct array *array, struct error *err);
 void stripe_leg_replaced_wait(struct leg *leg);
@@ -173,6 +183,9 @@ void stripe_grow_wait(struct array *array);
 
 /* `trusted` is the leg that the operator has chosen, or NULL. */
 int raid1_start_wait(struct array *array, struct leg *trusted, struct error *err);
+
+/* In an arriving successor: as its predecessor's was, with no election and no write. */
+int raid1_start_again_wait(struct array *array, const json_t *saved, struct error *err);
 
 /* These are for a mirror that has its bdev. */
 
@@ -193,6 +206,14 @@ void raid1_linger_wait(struct array *array);
 
 /* mend.c */
 extern uint64_t raid_mbytes_per_sec;
+
+/* take_over.c. The functions are for an arriving successor, in place of a start's decisions. */
+extern const struct take_over_ops array_take_over_ops;
+
+void array_inherit(struct array *array);
+int array_inherit_bdev_wait(struct array *array, struct error *err);
+void array_disk_inherit(struct array_disk *disk);
+int leg_inherit_disk_wait(struct leg *leg, struct bdev *bdev, struct error *err);
 
 /* describe.c */
 extern const struct config_kind array_kind;

@@ -6,8 +6,7 @@
 
 #define LINGER_US 2000000
 
-/* NULL where there is none, as when a stop is taking it away. */
-static struct raid1 *hold(const struct array *array)
+struct raid1 *raid1_hold(const struct array *array)
 {
 	if (!array->bdev || array->bdev->ref.going)
 		return NULL;
@@ -15,7 +14,7 @@ static struct raid1 *hold(const struct array *array)
 	return raid1_of(array->bdev);
 }
 
-static void release(struct raid1 *raid1)
+void raid1_release(struct raid1 *raid1)
 {
 	bdev_release(&raid1->disk.bdev);
 }
@@ -108,7 +107,7 @@ int raid1_check_may_join(const struct array *array, struct error *err)
 
 int raid1_join_wait(struct leg *leg, struct error *err)
 {
-	struct raid1 *raid1 = hold(leg->array);
+	struct raid1 *raid1 = raid1_hold(leg->array);
 
 	if (!raid1)
 		return refuse_in_stop(err);
@@ -120,7 +119,7 @@ int raid1_join_wait(struct leg *leg, struct error *err)
 		rc = rebuild_wait(raid1, leg, err);
 		mend_start_wait(raid1);
 	}
-	release(raid1);
+	raid1_release(raid1);
 	return rc;
 }
 
@@ -143,6 +142,7 @@ static void rejoin_wait(void *arg)
 	struct array *array = leg->array;
 	struct error err;
 
+	take_over_yield_wait(TAKE_OVER_OBJECTS);
 	array_lock_wait(array);
 	ref_release(&array->ref);
 	if (array->bdev && leg->failure == -ENOTRECOVERABLE && raid1_join_wait(leg, &err))
@@ -199,13 +199,13 @@ static void narrow_claim(struct raid1 *raid1, uint32_t slots)
 
 int raid1_leave_wait(struct leg *leg, bool for_good, struct error *err)
 {
-	struct raid1 *raid1 = hold(leg->array);
+	struct raid1 *raid1 = raid1_hold(leg->array);
 	unsigned slot = slot_of(leg);
 
 	if (!raid1)
 		return refuse_in_stop(err);
 	if ((raid1->is_unverified && !for_good) || !raid1_drop(raid1, slot, -ESHUTDOWN)) {
-		release(raid1);
+		raid1_release(raid1);
 		return error_set(
 			err, -EBUSY,
 			"bdev %s is the only leg of array %s that is in sync; to stop the array, call bdev_raid_delete",
@@ -222,7 +222,7 @@ int raid1_leave_wait(struct leg *leg, bool for_good, struct error *err)
 		record_member_wait(raid1, slot, MEMBER_NONE, true);
 	bdev_barrier_on_wait(&raid1->disk.bdev);
 	mend_start_wait(raid1);
-	release(raid1);
+	raid1_release(raid1);
 	return 0;
 }
 
@@ -256,7 +256,7 @@ int raid1_trust_wait(struct leg *trusted, struct error *err)
 			"array %s knows which of its legs are in sync; see bdev_raid_get_bdevs",
 			array->name);
 
-	struct raid1 *raid1 = hold(array);
+	struct raid1 *raid1 = raid1_hold(array);
 
 	if (!raid1)
 		return refuse_in_stop(err);
@@ -277,7 +277,7 @@ int raid1_trust_wait(struct leg *trusted, struct error *err)
 		rebuild_others_wait(raid1);
 	}
 	mend_start_wait(raid1);
-	release(raid1);
+	raid1_release(raid1);
 	return rc;
 }
 
@@ -305,7 +305,7 @@ static int grow_wait(struct raid1 *raid1, uint64_t size, struct error *err)
 
 void raid1_grow_wait(struct array *array)
 {
-	struct raid1 *raid1 = hold(array);
+	struct raid1 *raid1 = raid1_hold(array);
 	uint64_t size = INT64_MAX;
 	struct error err;
 
@@ -314,34 +314,34 @@ void raid1_grow_wait(struct array *array)
 	for_each_slot(leg, array)
 		if (leg->desc || leg->waiter.name || raid1->record.members[slot_of(leg)].id)
 			size = MIN(size, leg->desc ? leg_room(leg) : 0);
-	if (size > array->bdev->size) {
+	if (size > array->bdev->size && !take_over_is_arriving()) {
 		mend_stop_wait(raid1);
 		if (grow_wait(raid1, size, &err))
 			log_error("array %s cannot grow: %s", array->name, err.message);
 		mend_start_wait(raid1);
 	}
-	release(raid1);
+	raid1_release(raid1);
 }
 
 void raid1_leg_replaced_wait(struct leg *leg)
 {
-	struct raid1 *raid1 = hold(leg->array);
+	struct raid1 *raid1 = raid1_hold(leg->array);
 
 	if (!raid1)
 		return;
 	record_rewrite_wait(raid1);
-	release(raid1);
+	raid1_release(raid1);
 }
 
 void raid1_linger_wait(struct array *array)
 {
-	struct raid1 *raid1 = hold(array);
+	struct raid1 *raid1 = raid1_hold(array);
 
 	if (!raid1)
 		return;
 	if (raid1->is_mending && raid1->alike_until != ALL_ALIKE && !raid_mbytes_per_sec)
 		condition_wait(&raid1->mended, LINGER_US);
-	release(raid1);
+	raid1_release(raid1);
 }
 
 /* The bdev. */
@@ -390,6 +390,7 @@ static const struct bdev_ops raid1_ops = {
 	.extent_wait = extent_wait,
 	.describe = array_disk_describe,
 	.destroy_wait = destroy_wait,
+	.hands_over = true,
 };
 
 static int set_up_wait(struct raid1 *raid1, struct election election, struct error *err)
@@ -400,7 +401,6 @@ static int set_up_wait(struct raid1 *raid1, struct election election, struct err
 	array_describe_in(array, record);
 	record->session = random_id();
 	record->sequence++; /* past one that a crash has left on a single leg */
-	raid1->has_bitmap = array->has_superblock;
 	raid1->is_unverified = election.is_unverified;
 	raid1->claimed = election.in_sync;
 	if (election.is_unverified)
@@ -419,19 +419,14 @@ static int set_up_wait(struct raid1 *raid1, struct election election, struct err
 	return 0;
 }
 
-int raid1_start_wait(struct array *array, struct leg *trusted, struct error *err)
+/* For one that has nothing but its record. */
+static int equip(struct raid1 *raid1, struct array *array, struct error *err)
 {
-	struct raid1 *raid1 = zalloc_aligned(sizeof(*raid1));
 	struct bdev *bdev = &raid1->disk.bdev;
-	struct election election;
-	int rc = elect_wait(array, trusted, &raid1->record, &election, err);
 
-	if (rc) {
-		free(raid1);
-		return rc;
-	}
 	array_disk_init(&raid1->disk, array, &raid1_ops);
 	bdev->size = raid1->record.data_size;
+	raid1->has_bitmap = array->has_superblock;
 	raid1->region_shift = raid1->record.region_shift;
 	raid1->mirror = mirror_create(&(struct mirror_options){
 		.bdev = bdev,
@@ -444,10 +439,23 @@ int raid1_start_wait(struct array *array, struct leg *trusted, struct error *err
 	});
 	if (!raid1->mirror) {
 		free(bdev->name);
-		free(raid1);
 		return error_set(err, -ENOMEM, "there is no memory for it");
 	}
 	array->bdev = bdev; /* from here on, a leg's lost cache counts */
+	return 0;
+}
+
+int raid1_start_wait(struct array *array, struct leg *trusted, struct error *err)
+{
+	struct raid1 *raid1 = zalloc_aligned(sizeof(*raid1));
+	struct election election;
+	int rc = elect_wait(array, trusted, &raid1->record, &election, err)
+			 ?: equip(raid1, array, err);
+
+	if (rc) {
+		free(raid1);
+		return rc;
+	}
 	if ((rc = set_up_wait(raid1, election, err))) {
 		array_disk_discard_wait(&raid1->disk);
 		return rc;
@@ -460,4 +468,17 @@ int raid1_start_wait(struct array *array, struct leg *trusted, struct error *err
 	if (!(rc = array_disk_register_wait(&raid1->disk, err)))
 		raid1_grow_wait(array);
 	return rc;
+}
+
+int raid1_start_again_wait(struct array *array, const json_t *saved, struct error *err)
+{
+	struct raid1 *raid1 = zalloc_aligned(sizeof(*raid1));
+	int rc = raid1_inherit_record(raid1, saved, err) ?: equip(raid1, array, err);
+
+	if (rc) {
+		free(raid1);
+		return rc;
+	}
+	raid1_inherit_legs_wait(raid1, saved);
+	return array_disk_register_wait(&raid1->disk, err);
 }

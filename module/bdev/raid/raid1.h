@@ -28,6 +28,13 @@ struct errand {
 	int rc;
 };
 
+/* The parts of a mirror that a job visits. */
+struct walk {
+	struct raid1 *raid1;
+	struct bitmap regions;
+	uint64_t offset, length; /* of the present step */
+};
+
 struct raid1 {
 	struct array_disk disk;
 
@@ -45,6 +52,7 @@ struct raid1 {
 	struct superblock record; /* the next to be written */
 	struct bitmap durable;
 	bool members_changed, is_closed;
+	bool successor_has_record; /* in a take-over: there has been no commit since it was saved */
 	struct errand errands[MIRROR_MAX_LEGS];
 	uint32_t busy_legs; /* with one of those */
 	struct condition errand_ended;
@@ -56,10 +64,11 @@ struct raid1 {
 
 	/* mend.c */
 	bool is_mending, is_interrupted;
+	bool has_given_up; /* making the legs alike */
 	struct condition mended;
 	struct job *job;
-	const char *job_kind;
 	const struct leg *job_target; /* or NULL */
+	struct walk job_walk;	      /* as it was at the start */
 	uint64_t job_offset;
 
 	struct crew crew;
@@ -87,7 +96,13 @@ static inline unsigned first_of(uint32_t slots)
 	return __builtin_ctz(slots);
 }
 
-/* raid1.c: mirror_fail_leg(), for a reason other than a failed write. */
+/* raid1.c */
+
+/* NULL where there is none, as when a stop is taking it away. */
+struct raid1 *raid1_hold(const struct array *array);
+void raid1_release(struct raid1 *raid1);
+
+/* mirror_fail_leg(), for a reason other than a failed write. */
 bool raid1_drop(struct raid1 *raid1, unsigned slot, int why);
 
 /* raid1_io.c */
@@ -140,6 +155,9 @@ void record_let_go_wait(struct raid1 *raid1, unsigned slot);
 int intent_declare_wait(struct raid1 *raid1, uint64_t offset, uint64_t length);
 void intent_start_wait(struct raid1 *raid1);
 
+/* In a successor: any region that has its bit may just have been written. */
+void intent_inherit(struct raid1 *raid1);
+
 /* Clears the bits of regions that have not been written since the last call, or of all. */
 void intent_sweep_wait(struct raid1 *raid1, bool all);
 
@@ -148,11 +166,16 @@ void intent_sweep_wait(struct raid1 *raid1, bool all);
 /* A job is stopped around each change of legs, so that it can keep their descriptors. */
 void mend_start_wait(struct raid1 *raid1);
 void mend_stop_wait(struct raid1 *raid1);
+void mend_go_on_wait(struct raid1 *raid1); /* in a successor, for one that was between jobs */
 void mend_note_alike_wait(struct raid1 *raid1);
 
 /* Copies a range from one leg that is whole onto another. */
 int mend_range_wait(struct raid1 *raid1, unsigned from, unsigned to, uint64_t offset,
 		    uint64_t length, struct job *job, struct error *err);
+
+/* take_over.c: gives a new mirror its predecessor's record, and then its legs. */
+int raid1_inherit_record(struct raid1 *raid1, const json_t *saved, struct error *err);
+void raid1_inherit_legs_wait(struct raid1 *raid1, const json_t *saved);
 
 /* compare.c */
 

@@ -144,6 +144,7 @@ static int commit_once_wait(struct raid1 *raid1, uint32_t whole)
 
 int record_commit_wait(struct raid1 *raid1)
 {
+	raid1->successor_has_record = false;
 	if (raid1->is_closed)
 		return -ESHUTDOWN;
 	if (raid1->is_unverified)

@@ -548,6 +548,7 @@ static const struct config_kind options_kind = {
 	.subsystem = "bdev",
 	.stage = CONFIG_OPTIONS,
 	.save = save_options,
+	.hands_over = true,
 };
 
 struct options_args {

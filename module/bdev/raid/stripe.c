@@ -205,6 +205,7 @@ static const struct bdev_ops stripe_ops = {
 	.cache_id = cache_id,
 	.describe = array_disk_describe,
 	.destroy_wait = destroy_wait,
+	.hands_over = true,
 };
 
 /* Starting. */
