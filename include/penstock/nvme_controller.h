@@ -68,15 +68,20 @@ struct nvmet_controller_ops {
 
 	/* Returns whether all have gone. Otherwise nvmet_wake() follows when they have. */
 	bool (*delete_io_queues_wait)(struct nvmet_controller *controller);
-	/* No I/O command is under way between these. The second calls nvmet_queue_update(). */
+	/*
+	 * A transport has these two, or else the next two. No I/O command is under way between
+	 * them, and the second calls nvmet_queue_update().
+	 */
 	void (*halt_wait)(struct nvmet_controller *controller);
 	void (*run_wait)(struct nvmet_controller *controller);
 	/*
-	 * May be NULL, for a halt and a run. Calls nvmet_queue_update() with no drain. Unless
-	 * `nsid` is 0, that namespace has gone, and its requests are left in `leftovers`.
+	 * Calls nvmet_queue_update() with no drain. Unless `nsid` is 0, that namespace has gone,
+	 * and its requests are left in `leftovers`.
 	 */
 	void (*update_wait)(struct nvmet_controller *controller, uint32_t nsid,
 			    struct list *leftovers);
+	/* Waits for the I/O commands that are under way. This one runs without the lock. */
+	void (*drain_wait)(struct nvmet_controller *controller);
 };
 
 /* One queue's requests to a namespace that has gone. From zalloc(); whoever drains it frees it. */
@@ -122,6 +127,8 @@ struct nvmet_events {
 	unsigned request_count;
 	uint8_t pending, masked; /* BIT(enum nvmet_event) */
 	bool changed[NVMET_MAX_NAMESPACES];
+	/* The host has yet to find that a namespace has gone. Another has its ID; see swaps.c. */
+	bool outdated[NVMET_MAX_NAMESPACES], hidden[NVMET_MAX_NAMESPACES];
 };
 
 /* These values, and those of the events, are part of what a take-over passes. */
@@ -144,6 +151,7 @@ struct nvmet_controller {
 	uint32_t cc;
 	enum nvmet_state state;
 	bool reset_wanted, work_waits, is_working, ending, ended;
+	struct mutex turn; /* see nvmet_lock_wait() */
 	struct condition changed;
 	unsigned io_queue_count;
 
@@ -201,7 +209,14 @@ int nvmet_controller_adopt_wait(struct nvmet_controller *controller,
 /* With the second. Where an admin command may have run in between, nvmet_queue_update() follows. */
 void nvmet_controller_catch_up(struct nvmet_controller *controller, const json_t *state);
 
-/* Admin commands. The subsystem is locked, and the controller is running. */
+/*
+ * Locks the controller and its subsystem. What waits for a disk lets go of the subsystem meanwhile,
+ * so that it holds up only this controller.
+ */
+void nvmet_lock_wait(struct nvmet_controller *controller);
+void nvmet_unlock(struct nvmet_controller *controller);
+
+/* Admin commands. The controller is locked so, and is running. */
 
 nvmet_admin_handler nvmet_admin_run_wait;
 nvmet_admin_handler nvmet_get_features, nvmet_set_features_wait; /* for a transport that has more */

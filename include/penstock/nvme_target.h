@@ -22,6 +22,7 @@ struct nvmet_namespace {
 	struct bdev_desc *desc; /* NULL where this NSID is inactive */
 	struct nvmet_namespace_ids ids;
 	struct bdev_export *export; /* also while its disk is missing */
+	uuid_t last_uuid;	    /* of the last that was active; or null */
 };
 
 struct nvmet_subsystem_options {

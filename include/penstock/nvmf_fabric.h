@@ -101,6 +101,7 @@ struct nvmf_pair {
 	struct nvme_ip_address peer;
 	struct throttle_debt no_debt;
 	struct ref ref;
+	bool is_drained; /* for good, and so it takes no new holder */
 	struct list link;
 };
 

@@ -3,7 +3,7 @@
 
 static const struct nvmet_operation operations[UINT8_MAX + 1] = {
 	[NVME_ADMIN_GET_LOG_PAGE].run_wait = nvmet_get_log_wait,
-	[NVME_ADMIN_IDENTIFY].run_wait = nvmet_identify,
+	[NVME_ADMIN_IDENTIFY].run_wait = nvmet_identify_wait,
 	[NVME_ADMIN_ABORT].run_wait = nvmet_abort,
 	[NVME_ADMIN_SET_FEATURES].run_wait = nvmet_set_features_wait,
 	[NVME_ADMIN_GET_FEATURES].run_wait = nvmet_get_features,

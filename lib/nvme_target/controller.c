@@ -102,6 +102,18 @@ static bool step_wait(struct nvmet_controller *controller)
 	return running && !failed && controller->options.ops->serve_admin_wait(controller);
 }
 
+void nvmet_lock_wait(struct nvmet_controller *controller)
+{
+	mutex_lock_wait(&controller->turn);
+	ref_lock_wait(&controller->subsystem->ref);
+}
+
+void nvmet_unlock(struct nvmet_controller *controller)
+{
+	ref_unlock(&controller->subsystem->ref);
+	mutex_unlock(&controller->turn);
+}
+
 static void work_wait(void *arg)
 {
 	struct nvmet_controller *controller = arg;
@@ -110,13 +122,13 @@ static void work_wait(void *arg)
 		take_over_yield_wait(TAKE_OVER_CONNECTIONS);
 		controller->work_waits = false;
 		controller->is_working = true;
-		ref_lock_wait(&controller->subsystem->ref);
+		nvmet_lock_wait(controller);
 
 		bool worked = step_wait(controller);
 		uint64_t poll_us =
 			controller->state == NVMET_RUNNING ? controller->options.admin_poll_us : 0;
 
-		ref_unlock(&controller->subsystem->ref);
+		nvmet_unlock(controller);
 		controller->is_working = false;
 		condition_broadcast(&controller->changed);
 		if (worked)

@@ -99,14 +99,22 @@ static int set_threshold(struct nvmet_controller *controller, uint32_t value)
 /* A host that has turned the cache off sends no more flushes, not for earlier writes either. */
 static int set_write_cache_wait(struct nvmet_controller *controller, bool enabled)
 {
-	controller->options.ops->halt_wait(controller);
+	bool was_write_through = controller->features.write_through;
 
-	int rc = enabled ? 0 : nvmet_flush_wait(controller);
-
-	if (!rc)
-		controller->features.write_through = !enabled;
-	controller->options.ops->run_wait(controller);
-	return rc ? NVME_INTERNAL_ERROR : NVME_SUCCESS;
+	controller->features.write_through = !enabled;
+	nvmet_update_queues_wait(controller, 0, NULL);
+	if (enabled)
+		return NVME_SUCCESS;
+	if (controller->options.ops->drain_wait) {
+		ref_unlock(&controller->subsystem->ref);
+		controller->options.ops->drain_wait(controller);
+		ref_lock_wait(&controller->subsystem->ref);
+	}
+	if (!nvmet_flush_wait(controller))
+		return NVME_SUCCESS;
+	controller->features.write_through = was_write_through;
+	nvmet_update_queues_wait(controller, 0, NULL);
+	return NVME_INTERNAL_ERROR;
 }
 
 static int set_queue_counts(struct nvmet_admin *admin, uint32_t value)

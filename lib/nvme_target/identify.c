@@ -131,25 +131,32 @@ static void list_descriptors(const struct nvmet_namespace_ids *ids, uint8_t *pla
 	add_descriptor(place, NVME_ID_UUID, ids->uuid, sizeof(ids->uuid));
 }
 
-static void list_namespaces(const struct nvmet_subsystem *subsystem, uint32_t after, uint32_t *list)
+static void list_namespaces(const struct nvmet_controller *controller, uint32_t after, uint32_t *list)
 {
 	_Static_assert(NVMET_MAX_NAMESPACES * sizeof(*list) <= NVME_IDENTIFY_SIZE, "all fit");
 	const struct nvmet_namespace *namespace;
 
-	nvmet_for_each_namespace(namespace, subsystem)
-		if (namespace->ids.nsid > after)
+	nvmet_for_each_namespace(namespace, controller->subsystem)
+		if (namespace->ids.nsid > after && nvmet_shows(controller, namespace))
 			*list++ = namespace->ids.nsid;
 }
 
-int nvmet_identify(struct nvmet_admin *admin)
+int nvmet_identify_wait(struct nvmet_admin *admin)
 {
 	const struct nvmet_subsystem *subsystem = admin->controller->subsystem;
 	uint32_t nsid = admin->command.nsid;
+	uint8_t kind = admin->command.cdw10;
 	const struct nvmet_namespace *namespace = nvmet_namespace_find(subsystem, nsid);
 	union page page;
 
+	if (kind == NVME_IDENTIFY_NAMESPACE)
+		nvmet_note_identify_wait(admin->controller, nsid, nsid);
+	if (kind == NVME_IDENTIFY_ACTIVE_NAMESPACES)
+		nvmet_note_identify_wait(admin->controller, nsid + 1, NVME_ALL_NAMESPACES);
+	if (!nvmet_shows(admin->controller, namespace))
+		namespace = NULL;
 	memset(&page, 0, sizeof(page));
-	switch ((uint8_t)admin->command.cdw10) {
+	switch (kind) {
 	case NVME_IDENTIFY_CONTROLLER:
 		describe_controller(admin->controller, &page.controller);
 		break;
@@ -164,7 +171,7 @@ int nvmet_identify(struct nvmet_admin *admin)
 	case NVME_IDENTIFY_ACTIVE_NAMESPACES:
 		if (nsid >= NVME_ALL_NAMESPACES - 1)
 			return NVME_INVALID_NAMESPACE;
-		list_namespaces(subsystem, nsid, page.nsids);
+		list_namespaces(admin->controller, nsid, page.nsids);
 		break;
 	case NVME_IDENTIFY_DESCRIPTORS:
 		if (!namespace)

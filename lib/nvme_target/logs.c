@@ -166,6 +166,7 @@ int nvmet_get_log_wait(struct nvmet_admin *admin)
 	if (id == NVME_LOG_CHANGED_NAMESPACES) {
 		memset(controller->events.changed, 0, sizeof(controller->events.changed));
 		nvmet_event_acknowledge(controller, NVMET_EVENT_NAMESPACES);
+		nvmet_reveal_wait(controller);
 	}
 	return NVME_SUCCESS;
 }

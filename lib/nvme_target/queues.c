@@ -30,7 +30,7 @@ void nvmet_queue_destroy(struct nvmet_queue *queue)
 static struct nvmet_path path_to(const struct nvmet_controller *controller,
 				 const struct nvmet_namespace *namespace)
 {
-	if (!namespace->desc)
+	if (!nvmet_shows(controller, namespace))
 		return (struct nvmet_path){.refusal = NVME_INVALID_NAMESPACE};
 	if (nvmet_ana_state(controller, namespace->ids.ana_group) == NVME_ANA_INACCESSIBLE)
 		return (struct nvmet_path){.refusal = NVME_PATH_INACCESSIBLE};

@@ -133,7 +133,7 @@ void nvmet_describe_missing(const struct nvmet_subsystem *subsystem, json_t *dis
 		bdev_export_describe_missing(namespace->export, "nsid", disks);
 }
 
-static void update_queues_wait(struct nvmet_controller *controller, uint32_t gone_nsid,
+void nvmet_update_queues_wait(struct nvmet_controller *controller, uint32_t gone_nsid,
 			       struct list *leftovers)
 {
 	const struct nvmet_controller_ops *ops = controller->options.ops;
@@ -160,7 +160,7 @@ void nvmet_set_ana_state_wait(struct nvmet_subsystem *subsystem, uint8_t *ana_st
 	list_for_each(controller, &subsystem->controllers, link) {
 		if (controller->options.ana_states != ana_states)
 			continue;
-		update_queues_wait(controller, 0, NULL);
+		nvmet_update_queues_wait(controller, 0, NULL);
 		nvmet_event_raise(controller, NVMET_EVENT_ANA);
 	}
 	unlock(&subsystem->ref);
@@ -175,9 +175,10 @@ static void set_desc_wait(struct nvmet_subsystem *subsystem, uint32_t nsid, stru
 	struct nvmet_controller *controller;
 
 	subsystem->namespaces[nsid - 1].desc = desc;
+	nvmet_note_swap(subsystem, nsid);
 	subsystem->ana_changes++;
 	list_for_each(controller, &subsystem->controllers, link)
-		update_queues_wait(controller, desc ? 0 : nsid, leftovers);
+		nvmet_update_queues_wait(controller, desc ? 0 : nsid, leftovers);
 	nvmet_namespace_changed(subsystem, nsid);
 }
 
@@ -225,6 +226,25 @@ static int plug_wait(struct bdev_export *export, struct error *err)
 	return 0;
 }
 
+/* One of nvmet_flush_wait()'s. The descriptor stays open for it, and may outlast its subsystem. */
+struct own_flush {
+	const struct bdev_desc *desc;
+	struct list link;
+};
+
+static struct list own_flushes = LIST_INIT(own_flushes);
+static struct condition own_flush_ended;
+
+static bool is_being_flushed(const struct bdev_desc *desc)
+{
+	const struct own_flush *flush;
+
+	list_for_each(flush, &own_flushes, link)
+		if (flush->desc == desc)
+			return true;
+	return false;
+}
+
 struct remains {
 	struct bdev_desc *desc;
 	struct list leftovers;
@@ -238,7 +258,7 @@ static void *unplug_wait(struct bdev_export *export)
 	list_init(&remains->leftovers);
 	set_desc_wait(subsystem_of(export->options.owner), export->options.number, NULL,
 		      &remains->leftovers);
-	if (!list_is_empty(&remains->leftovers))
+	if (!list_is_empty(&remains->leftovers) || is_being_flushed(remains->desc))
 		return remains;
 	free(remains);
 	return NULL;
@@ -253,6 +273,8 @@ static void drain_wait(void *arg)
 		bdev_drain_wait(remains->desc, leftover->reactor, &leftover->gate);
 		free(leftover);
 	}
+	while (is_being_flushed(remains->desc))
+		condition_wait(&own_flush_ended, WAIT_FOREVER);
 	free(remains);
 }
 
@@ -445,9 +467,17 @@ int nvmet_flush_wait(struct nvmet_controller *controller)
 	int rc = 0;
 
 	nvmet_for_each_namespace(namespace, controller->subsystem) {
-		rc = bdev_io_wait(namespace->desc, BDEV_FLUSH, 0, NULL, 0, 0) ?: rc;
-		if (bdev_writer_catch_up(writer_of(controller, namespace), namespace->desc))
+		struct bdev_desc *desc = namespace->desc;
+		struct own_flush flush = {.desc = desc};
+
+		list_append(&own_flushes, &flush.link);
+		ref_unlock(&controller->subsystem->ref);
+		rc = bdev_io_wait(desc, BDEV_FLUSH, 0, NULL, 0, 0) ?: rc;
+		if (bdev_writer_catch_up(writer_of(controller, namespace), desc))
 			rc = -ENOTRECOVERABLE;
+		list_remove(&flush.link);
+		condition_broadcast(&own_flush_ended);
+		ref_lock_wait(&controller->subsystem->ref);
 	}
 	return rc;
 }

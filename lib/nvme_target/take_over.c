@@ -74,6 +74,8 @@ json_t *nvmet_controller_save(const struct nvmet_controller *controller)
 	json_object_set_new(state, "state", json_integer(controller->state));
 	save_flags(state, "uncoalesced", controller->features.uncoalesced, NVMET_MAX_QUEUES);
 	save_flags(state, "changed_namespaces", events->changed, NVMET_MAX_NAMESPACES);
+	save_flags(state, "outdated_namespaces", events->outdated, NVMET_MAX_NAMESPACES);
+	save_flags(state, "hidden_namespaces", events->hidden, NVMET_MAX_NAMESPACES);
 	for (unsigned i = 0; i < events->request_count; i++)
 		append(state, "event_requests",
 		       json_pack("[ib]", events->requests[i].cid, events->requests[i].aborted));
@@ -121,6 +123,10 @@ void nvmet_controller_catch_up(struct nvmet_controller *controller, const json_t
 	adopt_flags(json_object_get(state, "uncoalesced"), controller->features.uncoalesced,
 		    NVMET_MAX_QUEUES);
 	adopt_flags(json_object_get(state, "changed_namespaces"), controller->events.changed,
+		    NVMET_MAX_NAMESPACES);
+	adopt_flags(json_object_get(state, "outdated_namespaces"), controller->events.outdated,
+		    NVMET_MAX_NAMESPACES);
+	adopt_flags(json_object_get(state, "hidden_namespaces"), controller->events.hidden,
 		    NVMET_MAX_NAMESPACES);
 	adopt_event_requests(&controller->events, json_object_get(state, "event_requests"));
 	adopt_writers(controller, json_object_get(state, "writers"));

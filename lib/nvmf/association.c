@@ -174,10 +174,10 @@ int nvmf_association_run_wait(const struct nvmf_request *request, uint64_t *resu
 
 	if (request->command.opcode == NVME_FABRICS_OPCODE)
 		return run_fabrics(controller, &request->command, result);
-	ref_lock_wait(&controller->subsystem->ref);
+	nvmet_lock_wait(controller);
 	if (controller->state == NVMET_RUNNING && !association->is_ending)
 		status = nvmet_admin_run_wait(&admin.base);
-	ref_unlock(&controller->subsystem->ref);
+	nvmet_unlock(controller);
 	*result = admin.base.result;
 	/* An event may be due to this request, or a request may have been aborted. */
 	nvmet_wake(controller);
@@ -222,21 +222,18 @@ static bool end_io_pairs(struct nvmet_controller *controller)
 	return list_is_empty(pairs);
 }
 
-static void halt_wait(struct nvmet_controller *controller)
-{
-	struct nvmf_pair *pair;
-
-	list_for_each(pair, &association_of(controller)->io_pairs, link)
-		queue_pause_wait(pair->queue);
-}
-
-static void run_wait(struct nvmet_controller *controller)
+/* A pair that is held stays in the list. */
+static void drain_wait(struct nvmet_controller *controller)
 {
 	struct nvmf_pair *pair;
 
 	list_for_each(pair, &association_of(controller)->io_pairs, link) {
-		nvmet_queue_update(&pair->commands);
+		if (pair->is_drained)
+			continue;
+		ref_hold(&pair->ref);
+		queue_drain_and_pause_wait(pair->queue);
 		queue_resume_wait(pair->queue);
+		ref_release(&pair->ref);
 	}
 }
 
@@ -255,9 +252,8 @@ static const struct nvmet_controller_ops controller_ops = {
 	.reply = reply,
 	.identify = identify,
 	.delete_io_queues_wait = end_io_pairs,
-	.halt_wait = halt_wait,
-	.run_wait = run_wait,
 	.update_wait = update_wait,
+	.drain_wait = drain_wait,
 };
 
 /* Its life. */

@@ -294,6 +294,7 @@ static void leave_io_wait(struct nvmf_pair *pair)
 	struct nvmet_controller *controller = &association->controller;
 
 	nvmf_pause_fenced_wait(pair);
+	pair->is_drained = true;
 	ref_drain_wait(&pair->ref);
 	ref_lock_wait(&controller->subsystem->ref);
 	list_remove(&pair->link);

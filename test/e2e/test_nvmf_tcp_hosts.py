@@ -12,26 +12,32 @@ from harness.daemon import Daemon, RpcError
 from harness.host import CORES, mask, restart_from_saved, wait_until_parked
 from harness.nvme_host import (
     ASYNC_EVENT,
+    CC,
+    ENABLED,
     GET_FEATURES,
     NQN,
     READ,
+    READY,
     SET_FEATURES,
+    SHUT_DOWN,
     add_namespace,
     controllers,
 )
 from harness.nvme_tcp_host import (
     BUSY,
     DISCOVERY,
+    FABRICS,
     HOST,
     INVALID_HOST,
     INVALID_PARAMETERS,
     KEEP_ALIVE,
+    PROPERTY_SET,
     RefusedError,
     TcpHost,
     listen,
     serve_tcp,
 )
-from harness.serving import BDEV, create_bdev, image_path, iostat
+from harness.serving import BDEV, create_bdev, image_path, iostat, serve_blk
 from harness.survival import delay
 from harness.wait import wait_until
 
@@ -298,6 +304,40 @@ def test_a_lost_connections_slow_write_delays_no_change(daemon, slow, way):
             slow.release()
 
 
+@pytest.mark.parametrize("cause", ["shutdown", "write cache", "a write before that"])
+def test_a_controller_that_waits_for_a_flush_delays_no_other(daemon, start_daemon, cause):
+    back = start_daemon()
+    where = {"trtype": "user", "traddr": str(serve_blk(back, create_bdev(back, "uring")))}
+    daemon.rpc("bdev_virtio_attach_controller", name="far", dev_type="blk", **where)
+    address = serve_tcp(daemon, "far", create_bdev(daemon))
+
+    def await_depth(depth):
+        wait_until(lambda: iostat(daemon, "far")["num_in_flight"] == depth, "the slow request")
+
+    with TcpHost(address).start() as host, ThreadPoolExecutor() as pool:
+        with back.frozen():
+            if cause == "a write before that":
+                host.io.submit_write(0, OLD)
+                await_depth(1)
+            if cause == "shutdown":
+                host.admin.check(FABRICS, 0, CC, ENABLED | 1 << 14, nsid=PROPERTY_SET)
+            else:
+                host.admin.submit(SET_FEATURES, 6, 0)
+                host.admin.check(KEEP_ALIVE)
+            await_depth(1)
+            with TcpHost(address, NQN, OTHER_HOST).start() as other:
+                add_namespace(daemon, create_bdev(daemon, name="new"))
+                removal = pool.submit(daemon.rpc, "nvmf_subsystem_remove_ns", nqn=NQN, nsid=1)
+                wait_until(lambda: other.identify(2)[0] == 2, "the namespace to go")
+                other.io.write(0, NEW, nsid=3)
+            assert not removal.done()
+        assert removal.result()
+        if cause == "shutdown":
+            wait_until(lambda: host.status == READY | SHUT_DOWN, "the shutdown")
+        else:
+            assert not host.admin.wait().status
+
+
 @pytest.mark.parametrize("way", ["closed", "another path", "never closed"])
 def test_an_old_write_never_lands_after_a_newer_one(daemon, slow, way):
     with TcpHost(slow.address).start() as old:
@@ -409,3 +449,41 @@ def test_anything_can_go_under_load(start_daemon, way):
         for each in loads:
             each.result()
     assert way == "daemon" or iostat(daemon)["num_write_ops"] == written
+
+
+INVALID_NAMESPACE, ACTIVE_LIST, CHANGES = 0xB, 2, 4
+
+
+def swap_namespace(daemon, bdev):
+    daemon.rpc("nvmf_subsystem_remove_ns", nqn=NQN, nsid=1)
+    add_namespace(daemon, bdev)
+
+
+def write_status(host):
+    host.io.submit_write(0, OLD)
+    return host.io.wait().status
+
+
+def test_a_namespace_that_replaces_another_waits_until_the_host_has_dropped_that(daemon):
+    with TcpHost(serve_tcp(daemon, create_bdev(daemon))).start() as host:
+        host.ask_for_event()
+        swap_namespace(daemon, BDEV)
+        assert not write_status(host)
+        swap_namespace(daemon, create_bdev(daemon, name="other"))
+        swap_namespace(daemon, "other")
+        for is_shown in False, True:
+            assert host.admin.wait().result == 0x040002
+            assert write_status(host) == INVALID_NAMESPACE
+            assert host.log(CHANGES)[0] == 1
+            assert host.identify(ACTIVE_LIST)[0] == any(host.identify(0, 1)) == is_shown
+            assert write_status(host) == (0 if is_shown else INVALID_NAMESPACE)
+            host.admin.submit(ASYNC_EVENT)
+    assert iostat(daemon, "other")["num_write_ops"] == 1
+
+
+def test_a_host_that_takes_no_events_must_identify_it(daemon):
+    with TcpHost(serve_tcp(daemon, create_bdev(daemon))).start() as host:
+        swap_namespace(daemon, create_bdev(daemon, name="other"))
+        assert write_status(host) == INVALID_NAMESPACE
+        assert any(host.identify(0, 1))
+        assert not write_status(host)
