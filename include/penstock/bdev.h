@@ -178,6 +178,7 @@ struct bdev {
 	struct bdev_identity identity;
 	struct bdev_place place;
 	enum bdev_retention retention;
+	struct unflushed *unflushed; /* see bdev_unflushed.h; or NULL */
 	uuid_t secret; /* lasts, and no guest can learn it, so it can sign metadata; or null */
 
 	/* The bdev layer's, and atomic; see bdev_cache_lost(). */
@@ -354,7 +355,7 @@ struct bdev_desc {
 	unsigned abandoned;		   /* atomic; see bdev_child_abandon() */
 	unsigned pending_events;	   /* BIT(enum bdev_event) */
 	uint64_t flushes_fail_until_ticks; /* atomic; see bdev_flushed() */
-	bool active, closing, leases;
+	bool active, deactivating, closing, leases;
 	const struct bdev *asked_about;	 /* a bdev that is being replaced */
 	struct bdev_channel *channels[]; /* each is its reactor's */
 };

@@ -107,6 +107,8 @@ struct bdev_ops {
 	/* Around the time in which any descriptor is active; see bdev_activate_wait(). */
 	int (*activate_wait)(struct bdev *bdev, struct error *err);
 	void (*deactivate_wait)(struct bdev *bdev);
+	/* bdev_is_deserted() may have become true. */
+	void (*deserted)(struct bdev *bdev);
 
 	/* Resizes the bdev to its device, where that may change without a word. */
 	int (*rescan_wait)(struct bdev *bdev, struct error *err);
@@ -239,6 +241,12 @@ void bdev_cache_lost(struct bdev *bdev, uint64_t unflushed, const char *why);
  * them. A failure counts as a lost cache, unless it is -ENOTCONN, for a device that may come back.
  */
 int bdev_last_flush_wait(struct bdev *bdev, uint64_t unflushed, struct error *err);
+
+/*
+ * Whether the daemon is stopping, and no guest has a request on the bdev or above it any more. What
+ * remains is tidying up, as a kill would leave undone, so it need not wait for an absent device.
+ */
+bool bdev_is_deserted(const struct bdev *bdev);
 
 /* From `cache_lost` in bdev_open_options, for each bdev that keeps its data on that base. */
 void bdev_pass_cache_loss(struct bdev *bdev);

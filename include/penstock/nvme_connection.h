@@ -64,3 +64,7 @@ unsigned nvme_connection_age(struct nvme_connection *connection);
 
 /* Ends it, and gives each outstanding command's tag, and then NULL. */
 void *nvme_connection_reclaim(struct nvme_connection *connection);
+
+/* Whether such a command is outstanding. */
+bool nvme_connection_has(const struct nvme_connection *connection,
+			 bool (*matches)(const struct nvme_command *command, void *arg), void *arg);

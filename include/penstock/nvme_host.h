@@ -77,8 +77,9 @@ void nvme_host_destroy_wait(struct nvme_host *host);
  */
 uint64_t nvme_host_linger_us(const struct nvme_host *host);
 
-/* On the first I/O queue, which is idle and which no reactor has. Returns a status, or the failure.
- */
+/* On the first I/O queue, which is idle and which no reactor has. A status, or the failure. */
+int nvme_host_read_wait(struct nvme_host *host, const struct nvme_namespace *ns, uint64_t offset,
+			void *data, uint32_t length);
 int nvme_host_flush_wait(struct nvme_host *host, uint32_t nsid);
 
 /* These return -EREMOTEIO where the controller refuses a command. Any other error is the failure.
@@ -94,6 +95,13 @@ struct nvme_host_namespace {
 	struct nvme_namespace ns;
 	enum nvme_ana_state ana_state;
 };
+
+/*
+ * Reads the log of changed namespaces, which lets the next change be announced. Those of `list`
+ * that it may mean get the state NVME_ANA_CHANGE. Returns 0, or the failure's code.
+ */
+int nvme_host_read_changes_wait(struct nvme_host *host, struct nvme_host_namespace *list,
+				unsigned count);
 
 /*
  * The active namespaces that we can use, by rising ID, in an array that the caller frees. `refusal`

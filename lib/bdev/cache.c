@@ -40,7 +40,7 @@ static char *mark_name(const uuid_t id)
 	return string_printf("cache-lost-%s", text);
 }
 
-static void leave_mark(const struct bdev *bdev, const uuid_t id)
+void cache_leave_mark(const struct bdev *bdev, const uuid_t id)
 {
 	AUTO_FREE char *name = mark_name(id);
 
@@ -59,7 +59,7 @@ static void leave_mark(const struct bdev *bdev, const uuid_t id)
 static void set_mark(struct bdev *bdev)
 {
 	uuid_copy(bdev->loss_mark, mark_id(bdev));
-	leave_mark(bdev, bdev->loss_mark);
+	cache_leave_mark(bdev, bdev->loss_mark);
 }
 
 static void clear_mark(struct bdev *bdev)
@@ -119,7 +119,7 @@ static bool has_untold_loss(const struct bdev *bdev)
 void bdev_tell_parted_guests(const struct bdev *bdev)
 {
 	for (const struct parted_guest *guest = bdev->parted_guests; guest; guest = guest->next)
-		leave_mark(bdev, guest->mark);
+		cache_leave_mark(bdev, guest->mark);
 }
 
 void bdev_pass_cache_loss(struct bdev *bdev)
@@ -307,12 +307,21 @@ void cache_hand_over(struct bdev *old, struct bdev *new)
 	clear_mark(old);
 	if (has_untold_loss(new) && count_writing_guests(new))
 		set_mark(new);
+	cache_list_guests();
+}
+
+void cache_list_guests(void)
+{
+	for (const struct bdev *bdev = NULL; (bdev = registry_next(bdev));)
+		if (bdev->activations && count_writing_guests(bdev))
+			unflushed_list_guest(bdev, mark_id(bdev), true);
 }
 
 void cache_inherit_untold_loss(struct bdev *bdev)
 {
 	AUTO_FREE char *name = mark_name(mark_id(bdev));
 
+	unflushed_list_guest(bdev, mark_id(bdev), true);
 	if (!uuid_is_null(bdev->loss_mark) || !host_mark_is_set(name, 0))
 		return;
 	log_warning(
@@ -336,6 +345,8 @@ void cache_leave(const struct bdev_desc *desc)
 {
 	if (is_untold(desc))
 		store_once(desc->bdev->flushes_fail_until_ticks, UNTIL_TOLD);
+	if (is_writing_guest(desc) && count_writing_guests(desc->bdev) == 1 && !bdev_is_stopping())
+		unflushed_list_guest(desc->bdev, mark_id(desc->bdev), false);
 }
 
 static void add_parted_guest(const struct bdev *bdev, const uuid_t mark)

@@ -218,6 +218,7 @@ int bdev_activate_wait(struct bdev_desc *desc, struct error *err)
 	if (!rc && !desc->active) {
 		desc->active = true;
 		bdev->activations++;
+		unflushed_activate_wait(desc);
 		if (desc->options.is_export && !take_over_is_arriving())
 			cache_inherit_untold_loss(bdev);
 		if (access_writes(desc->options.access) && !desc_heeds_shape(desc))
@@ -229,13 +230,17 @@ int bdev_activate_wait(struct bdev_desc *desc, struct error *err)
 
 void bdev_deactivate_wait(struct bdev_desc *desc)
 {
+	desc->deactivating = true;
+	if (desc->options.is_export)
+		stop_tell_deserted(desc->bdev);
+
 	struct bdev *bdev = desc_lock_bdev_wait(desc);
 
 	if (desc->active && !--bdev->activations && bdev->ops->deactivate_wait)
 		bdev->ops->deactivate_wait(bdev);
 	if (desc->active && desc->options.is_export && !take_over_is_arriving())
 		cache_settle_mark(bdev);
-	desc->active = false;
+	desc->active = desc->deactivating = false;
 	ref_unlock(&bdev->ref);
 }
 

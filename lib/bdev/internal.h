@@ -120,6 +120,12 @@ void barrier_leave(struct bdev_channel *channel, const struct bdev_io *io);
 void cache_settle_mark(struct bdev *bdev);
 void cache_inherit_untold_loss(struct bdev *bdev);
 void cache_forget_guests(struct bdev *bdev); /* when it is unregistered */
+void cache_leave_mark(const struct bdev *bdev, const uuid_t id);
+void cache_list_guests(void); /* in the records of unflushed writes, after a change of stacks */
+
+/* unflushed_file.c. The first needs the lock. */
+void unflushed_activate_wait(struct bdev_desc *desc);
+void unflushed_list_guest(const struct bdev *bdev, const uuid_t mark, bool is_there);
 
 /* space.c: for a request that is failing with -ENOSPC. Returns whether it is to wait. */
 bool space_mark_if_awaited(struct bdev_io *io);
@@ -205,6 +211,7 @@ struct bdev *registry_next(const struct bdev *previous);
 /* stop.c */
 void stop_begin(void);
 void stop_await_exports_wait(struct bdev *bdev);
+void stop_tell_deserted(struct bdev *bdev); /* it, and those below */
 void stop_end_wait(void);
 
 /* take_over.c */

@@ -153,6 +153,7 @@ void bdev_bases_changed(struct bdev *bdev)
 {
 	unsigned height = stack_height(bdev);
 
+	cache_list_guests();
 	if (height == bdev->height)
 		return;
 	bdev->height = height;

@@ -19,9 +19,39 @@ bool bdev_is_stopping(void)
 	return stopping;
 }
 
+static bool has_guest(const struct bdev *bdev)
+{
+	const struct bdev_desc *desc;
+
+	list_for_each(desc, &bdev->descs, link)
+		if (desc->options.is_export && !desc->deactivating && !desc->closing)
+			return true;
+	return false;
+}
+
+bool bdev_is_deserted(const struct bdev *bdev)
+{
+	for (const struct bdev *top = NULL; stopping && (top = registry_next(top));)
+		if (has_guest(top) && bdev_stands_on(top, bdev))
+			return false;
+	return stopping;
+}
+
+void stop_tell_deserted(struct bdev *bdev)
+{
+	if (!stopping)
+		return;
+	if (bdev->ops->deserted)
+		bdev->ops->deserted(bdev);
+	for_each_base(base, bdev)
+		stop_tell_deserted(base->bdev);
+}
+
 void stop_begin(void)
 {
 	stopping = true;
+	for (struct bdev *bdev = NULL; (bdev = registry_next(bdev));)
+		stop_tell_deserted(bdev);
 }
 
 void stop_end_wait(void)

@@ -185,3 +185,29 @@ uint32_t env_crc32c(uint32_t seed, const void *data, size_t length)
 	}
 	return ~crc;
 }
+
+/* Each step of a sum waits for the last, so the processor has room for several sums at once. */
+void env_crc32c_blocks(const void *data, size_t block_size, size_t count, uint32_t *sums)
+{
+	enum { ABREAST = 8 };
+	const uint8_t *next = data;
+
+	for (; count >= ABREAST; count -= ABREAST, next += ABREAST * block_size) {
+		uint32_t crcs[ABREAST];
+
+		memset(crcs, 0xff, sizeof(crcs));
+		for (size_t at = 0; at < block_size; at += sizeof(uint64_t)) {
+#pragma GCC unroll 8
+			for (unsigned i = 0; i < ABREAST; i++) {
+				uint64_t word;
+
+				memcpy(&word, next + i * block_size + at, sizeof(word));
+				crcs[i] = rte_hash_crc_8byte(word, crcs[i]);
+			}
+		}
+		for (unsigned i = 0; i < ABREAST; i++)
+			*sums++ = ~crcs[i];
+	}
+	for (; count; count--, next += block_size)
+		*sums++ = env_crc32c(0, next, block_size);
+}

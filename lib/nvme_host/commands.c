@@ -211,6 +211,19 @@ int nvme_host_ping_wait(struct nvme_host *host)
 	return unless_refused(host_run_wait(host, &ping, NULL));
 }
 
+int nvme_host_read_wait(struct nvme_host *host, const struct nvme_namespace *ns, uint64_t offset,
+			void *data, uint32_t length)
+{
+	struct host_command read = {"Read",
+				    .command = {.opcode = NVME_IO_READ, .nsid = ns->id},
+				    .data = {data, length},
+				    .queue = host->queues[0]};
+
+	read.command.slba = offset >> ns->block_shift;
+	read.command.cdw12 = (length >> ns->block_shift) - 1;
+	return unless_refused(host_run_wait(host, &read, NULL)) ?: read.status;
+}
+
 int nvme_host_flush_wait(struct nvme_host *host, uint32_t nsid)
 {
 	struct host_command flush = {"Flush", .command = {.opcode = NVME_IO_FLUSH, .nsid = nsid},

@@ -165,3 +165,12 @@ void *nvme_connection_reclaim(struct nvme_connection *connection)
 	}
 	return NULL;
 }
+
+bool nvme_connection_has(const struct nvme_connection *connection,
+			 bool (*matches)(const struct nvme_command *command, void *arg), void *arg)
+{
+	for (unsigned i = 0; i < connection->depth; i++)
+		if (connection->slots[i].tag && matches(&connection->slots[i].command, arg))
+			return true;
+	return false;
+}

@@ -97,18 +97,33 @@ static int list_ids_wait(struct nvme_host *host, uint32_t *ids, unsigned *count,
 	return 0;
 }
 
+int nvme_host_read_changes_wait(struct nvme_host *host, struct nvme_host_namespace *list,
+				unsigned count)
+{
+	uint32_t ids[IDS_PER_PAGE];
+	struct nvme_host_namespace *found;
+
+	if (!(host->info.identify.oaes & NVME_OAES_NAMESPACE_CHANGES))
+		return 0;
+
+	int rc = nvme_host_read_log_wait(host, NVME_LOG_CHANGED_NAMESPACES, ids, sizeof(ids), NULL);
+
+	if (rc || ids[0] == NVME_ALL_NAMESPACES)
+		for (unsigned i = 0; i < count; i++)
+			list[i].ana_state = NVME_ANA_CHANGE;
+	for (unsigned i = 0; !rc && i < IDS_PER_PAGE; i++)
+		if ((found = nvme_host_find_namespace(list, count, ids[i])))
+			found->ana_state = NVME_ANA_CHANGE;
+	return unless_refused(rc);
+}
+
 int nvme_host_list_namespaces_wait(struct nvme_host *host, struct nvme_host_namespace **list,
 				   unsigned *count, struct error *refusal, struct error *err)
 {
 	uint32_t ids[NVME_MAX_NAMESPACES];
 	unsigned id_count = 0;
-	int rc = 0;
+	int rc = list_ids_wait(host, ids, &id_count, err);
 
-	/* Reading this log lets the next change be announced. */
-	if (host->info.identify.oaes & NVME_OAES_NAMESPACE_CHANGES)
-		rc = unless_refused(nvme_host_read_log_wait(host, NVME_LOG_CHANGED_NAMESPACES, ids,
-							    NVME_IDENTIFY_SIZE, err));
-	rc = rc ?: list_ids_wait(host, ids, &id_count, err);
 	*list = zalloc((id_count + 1) * sizeof(**list));
 	*count = 0;
 	for (unsigned i = 0; i < id_count && !rc; i++) {

@@ -80,6 +80,16 @@ static const struct metric_table leg_table = {
 	 {OP(read, "read_errors"), OP(write, "write_errors")}}
 )};
 
+static const struct metric_table path_table = {
+	{{"controller", "name"}, {"address", "traddr"}, {"port", "trsvcid"}, {"source", "addr"}},
+	METRICS(
+	{"nvme_path_state", "The state of a path to an NVMe drive or target.", WORD(state, "state")},
+	{"nvme_path_commands_total", "Commands that the path has been given.", FIELD("commands")},
+	{"nvme_path_retries_total", "Commands that it has handed back, to be sent again.",
+	 FIELD("retries")},
+	{"nvme_path_resets_total", "Times that it has gone down or been reset.", FIELD("resets")}
+)};
+
 static const struct metric_table job_table = {
 	{{"id", "id"}, {"kind", "kind"}, {"source", "src_name"}, {"destination", "dst_name"}},
 	METRICS(
@@ -199,6 +209,20 @@ static void write_mirrors_wait(FILE *out, const json_t *mirrors)
 	metrics_write_table_wait(out, &leg_table, legs);
 }
 
+static void write_paths_wait(FILE *out, const json_t *controllers)
+{
+	json_auto_t *paths = parts_of(controllers, "ctrlrs", "name", "name");
+	json_t *path;
+	size_t i;
+
+	json_array_foreach(paths, i, path) {
+		json_object_update_missing(path, json_object_get(path, "trid"));
+		json_object_update_missing(path, json_object_get(path, "host"));
+		json_object_update_missing(path, json_object_get(path, "counters"));
+	}
+	metrics_write_table_wait(out, &path_table, paths);
+}
+
 static void write_jobs_wait(FILE *out, const json_t *jobs)
 {
 	metrics_write_table_wait(out, &job_table, jobs);
@@ -214,6 +238,7 @@ static const struct source {
 	{"framework_get_reactors", "{}", .write_wait = write_reactors_wait},
 	{"bdev_lvol_get_lvstores", "{}", .write_wait = write_stores_wait},
 	{"bdev_raid_get_bdevs", "{\"category\": \"all\"}", .write_wait = write_mirrors_wait},
+	{"bdev_nvme_get_controllers", "{}", .write_wait = write_paths_wait},
 	{"bdev_get_jobs", "{}", .write_wait = write_jobs_wait},
 };
 

@@ -176,7 +176,7 @@ def test_no_flush_fails_where_nothing_was_lost(daemon, remote):
 
         remote.restart(losing=0)
         disk.flush()
-        assert daemon.log.count("unflushed") == 2
+        assert daemon.log.count("unflushed write") == 2
 
 
 @pytest.mark.slow

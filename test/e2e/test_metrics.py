@@ -15,6 +15,9 @@ from harness.daemon import ROOT, RpcError
 from harness.disk import DiskError
 from harness.lvol import create_store, create_volume, store_info
 from harness.nvme_host import serve_nvme
+from harness.fabric import FOR_EVER, NAME, REMOTE, attach
+from harness.nvme_host import NQN
+from harness.nvme_tcp_host import listen, serve_tcp
 from harness.serving import BDEV, create_bdev, iostat, serve_blk
 from harness.survival import delay
 from harness.wait import TIMEOUT_S, wait_until
@@ -178,6 +181,27 @@ def test_a_mirror_that_loses_a_leg(daemon, scrape):
         'mirror_leg_state{bdev="m",number="1",leg="b",state="missing"}',
         'mirror_leg_errors_total{bdev="m",number="0",leg="a",op="read"}',
     } <= scrape().keys()
+
+
+def test_each_path_to_a_target(daemon, start_daemon, scrape):
+    target = start_daemon()
+    addresses = serve_tcp(target, create_bdev(target)), listen(target)
+    first, second = (
+        f'controller="{NAME}",address="127.0.0.1",port="{each["trsvcid"]}",source=""'
+        for each in addresses
+    )
+    for address in addresses:
+        attach(daemon, address, **FOR_EVER)
+    target.rpc("nvmf_subsystem_remove_listener", nqn=NQN, listen_address=addresses[0])
+    down = f'nvme_path_state{{{first},state="reconnect_is_delayed"}}'
+    wait_until(lambda: down in scrape(), "the loss to show")
+    with attach_blk(serve_blk(daemon, REMOTE)) as disk:
+        before = scrape()[f"nvme_path_commands_total{{{second}}}"]
+        disk.read(0, 512)
+        wait_until(lambda: scrape()[f"nvme_path_commands_total{{{second}}}"] > before, "the read")
+    samples = scrape()
+    assert f'nvme_path_state{{{second},state="enabled"}}' in samples
+    assert [samples[f"nvme_path_resets_total{{{path}}}"] for path in (first, second)] == [1, 0]
 
 
 def test_histograms_and_jobs(daemon):

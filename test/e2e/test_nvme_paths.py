@@ -26,7 +26,7 @@ from harness.memory import KIB
 from harness.nvme_host import NQN
 from harness.nvme_tcp_host import RESPONSE, listen, serve_tcp
 from harness.serving import create_bdev, image_path, iostat, serve_blk
-from harness.survival import STATE_FILE, TWO_REACTORS
+from harness.survival import STATE_FILE, TWO_REACTORS, requests_in_flight
 from harness.wait import wait_until
 
 KEEP_ALIVE_S = 1
@@ -125,19 +125,33 @@ def test_nor_can_one_that_a_killed_daemon_has_left(target, wires, host):
     assert host.log.count("may still have writes from before") == 1
 
 
-def test_requests_wait_for_a_target_that_restarts_and_its_cache_is_lost(target, wires, host):
+def restart_with(target, first_block):
+    target.kill()
+    with image_path(target).open("r+b") as image:
+        image.write(first_block)
+    target.start()
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_requests_wait_for_a_target_that_restarts_and_its_cache_is_checked(
+    target, wires, host, is_lost
+):
+    found = bytes(512) if is_lost else OLD
     with attach_blk(attach_all(host, wires, **FOR_EVER)) as disk:
         disk.write(0, OLD)
-        target.kill()
+        for wire in wires:
+            wire.cut()
         await_paths(host, "connected", [False, False])
         read = disk.submit_read(0, 512)
-        target.start()
+        restart_with(target, found)
+        for wire in wires:
+            wire.mend()
         host.rpc("bdev_nvme_reset_controller", name=NAME)
-        assert disk.result(read) == OLD
-        with pytest.raises(DiskError):
+        assert disk.result(read) == found
+        with pytest.raises(DiskError) if is_lost else nullcontext():
             disk.flush()
         disk.flush()
-    assert "may have lost 1 unflushed write" in host.log
+    assert ("may have lost 1 unflushed write" in host.log) == is_lost
 
 
 @pytest.mark.slow
@@ -146,8 +160,7 @@ def test_a_path_that_has_died_unnoticed_hides_no_restart(target, wires, host):
         disk.write(0, OLD)
         cntlid = io_paths(host, "cntlid")[0]
         wires[1].freeze()
-        target.kill()
-        target.start()
+        restart_with(target, bytes(512))
         host.rpc("bdev_nvme_reset_controller", name=NAME, cntlid=cntlid)
         with pytest.raises(DiskError):
             disk.flush()
@@ -345,3 +358,68 @@ def test_a_flush_is_sent_again_only_if_it_was_not_carried_out(wires, host, statu
         with pytest.raises(DiskError) if status == INTERNAL_ERROR else nullcontext():
             disk.flush()
         disk.flush()
+
+
+def serve_on(host, stack):
+    if stack == "volume":
+        host.rpc("bdev_lvol_create_lvstore", bdev_name=REMOTE, lvs_name="s", cluster_sz=64 * KIB)
+        return serve_blk(host, host.rpc("bdev_lvol_create", lvs_name="s", lvol_name="v", size_in_mib=1))
+    if stack == "mirror":
+        raid.create_array(host, [raid.open_leg(host, "near"), REMOTE], superblock=True)
+        raid.await_health(host, "ok")
+        return serve_blk(host, raid.ARRAY)
+    return serve_blk(host, REMOTE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("stack", "has_guest"), [("bare", True), ("volume", False), ("volume", True), ("mirror", True)]
+)
+def test_a_stop_does_not_wait_for_a_dead_target(target, wires, host, stack, has_guest):
+    attach(host, wires[0].address, **FOR_EVER)
+    socket = serve_on(host, stack)
+    with ExitStack() as guests:
+        disk = guests.enter_context(attach_blk(socket))
+        disk.write(0, OLD)
+        disk.flush()
+        if not has_guest:
+            guests.close()
+        target.kill()
+        await_paths(host, "connected", [False])
+        host.stop()
+    assert "still stopping" not in host.log
+    target.start()
+    host.start()
+    wait_until(lambda: REMOTE in bdev_names(host) and socket.exists(), "the disk")
+    wait_until(lambda: host.rpc("vhost_get_controllers")[0]["state"] != "disk_missing", "its disk")
+    with attach_blk(socket) as disk:
+        assert disk.read(0, 512) == OLD
+
+
+@pytest.mark.slow
+def test_nor_does_it_fail_a_guest_s_request(target, wires, start_daemon):
+    host = start_daemon("--stop-timeout", "1")
+    with attach_blk(attach_all(host, wires[:1], **FOR_EVER)) as disk:
+        target.kill()
+        await_paths(host, "connected", [False])
+        disk.submit_write(0, OLD)
+        wait_until(lambda: requests_in_flight(host), "the request")
+        host.process.terminate()
+        assert host.wait() == 1
+    assert f"bdev {REMOTE} has not finished 1 request" in host.log
+
+
+def test_nothing_for_a_namespace_reaches_the_one_that_replaces_it(target, wires, host):
+    """The write is on its way during the change, and the connection stays."""
+    with attach_blk(attach_all(host, wires[:1])) as disk:
+        stranded = strand_a_write(disk, wires[0])
+        target.rpc("nvmf_subsystem_remove_ns", nqn=NQN, nsid=1)
+        namespace = {"bdev_name": create_bdev(target, name="other"), "nsid": 1}
+        target.rpc("nvmf_subsystem_add_ns", nqn=NQN, namespace=namespace)
+        wires[0].mend()
+        with pytest.raises(DiskError):
+            disk.result(stranded)
+        uuid = target.rpc("bdev_get_bdevs", name="other")[0]["uuid"]
+        wait_until(lambda: [b["uuid"] for b in host.rpc("bdev_get_bdevs")] == [uuid], "the new bdev")
+    assert iostat(target, "other")["num_write_ops"] == 0
+    assert wires[0].closed == 0

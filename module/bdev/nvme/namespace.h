@@ -70,11 +70,16 @@ uint64_t disk_count_writes(const struct disk *disk);
 uint64_t disk_unflushed_writes(const struct disk *disk);
 void disk_note_flush(const struct bdev_io *io);
 
-static ALWAYS_INLINE void request_succeed(struct bdev_io *io, struct write_count *writes)
+static ALWAYS_INLINE void request_count_write(const struct bdev_io *io, struct write_count *writes)
 {
 	if (io->op == BDEV_WRITE ? !(io->flags & BDEV_IO_FUA) : io->op == BDEV_WRITE_ZEROES)
 		store_once(writes->value, writes->value + 1);
-	else if (unlikely(io->op == BDEV_FLUSH))
+}
+
+static ALWAYS_INLINE void request_succeed(struct bdev_io *io, struct write_count *writes)
+{
+	request_count_write(io, writes);
+	if (unlikely(io->op == BDEV_FLUSH))
 		disk_note_flush(io);
 	bdev_hop_complete(io, 0);
 }

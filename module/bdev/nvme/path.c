@@ -150,8 +150,10 @@ static int join_wait(struct path *path, struct error *err)
 	path->state = PATH_CONNECTED;
 	mutex_unlock(&path->remote->routes_lock);
 	timer_stop(&path->loss_timer);
+	path_read_back_wait(path);
 	path_queues_start_wait(path);
-	path->state = PATH_UP;
+	if (!host->failure.code)
+		path->state = PATH_UP;
 	remote_publish_wait(path->remote);
 	return 0;
 }
@@ -179,6 +181,26 @@ static void enforce_deadline_wait(struct path *path, uint64_t *next_ticks)
 	*next_ticks = env_ticks() + age_ticks(path);
 }
 
+/*
+ * A namespace that has changed may be another disk now, so it gets nothing until it is identified.
+ * Penstock's own target takes a reading of the log to mean that the host has finished with those
+ * that it has found gone, and only then lets others take their IDs.
+ */
+static int review_namespaces_wait(struct path *path, struct error *err)
+{
+	struct nvme_host *host = path->host;
+
+	if (path_queues_have_strays_wait(path)) {
+		host->news |= NVME_HOST_NAMESPACES;
+		return nvme_host_read_ana_wait(host, path->namespaces, path->namespace_count, err);
+	}
+	if (nvme_host_read_changes_wait(host, path->namespaces, path->namespace_count))
+		return error_set(err, host->failure.code, "%s", host->failure.message);
+	remote_publish_wait(path->remote);
+	path_queues_reroute_wait(path);
+	return look_at_namespaces_wait(path, err);
+}
+
 static void heed_news_wait(struct path *path)
 {
 	struct nvme_host *host = path->host;
@@ -188,13 +210,15 @@ static void heed_news_wait(struct path *path)
 	host->news = 0;
 	if (is_only_ana
 		    ? nvme_host_read_ana_wait(host, path->namespaces, path->namespace_count, &err)
-		    : look_at_namespaces_wait(path, &err)) {
+		    : review_namespaces_wait(path, &err)) {
 		nvme_host_fail(host, err.code, "%s", err.message);
 		return;
 	}
 	remote_publish_wait(path->remote);
-	if (!is_only_ana)
-		remote_update_disks_soon(path->remote);
+	if (is_only_ana)
+		return;
+	path_queues_reroute_wait(path);
+	remote_update_disks_soon(path->remote);
 }
 
 static void serve_wait(struct path *path)
@@ -232,7 +256,7 @@ static void flush_disks_wait(struct path *path)
 	struct remote_disk *disk;
 
 	for (uint32_t id = 0; (disk = next_unflushed_disk(path, id));) {
-		uint64_t writes = disk_count_writes(&disk->disk);
+		uint64_t writes = disk_count_writes(&disk->disk), begun_ticks = env_ticks();
 
 		id = disk->disk.ns.id;
 
@@ -240,10 +264,12 @@ static void flush_disks_wait(struct path *path)
 
 		if (status < 0 || next_unflushed_disk(path, id - 1) != disk)
 			continue;
-		if (!status)
+		if (!status) {
 			store_max(&disk->disk.flushed_writes, writes);
-		else if (flush_has_failed(status))
+			unflushed_cover(disk->disk.bdev.unflushed, begun_ticks);
+		} else if (flush_has_failed(status)) {
 			disk_note_failed_flush(disk);
+		}
 	}
 }
 
@@ -269,7 +295,7 @@ static void reclaim(struct path *path, unsigned index, struct bdev_io_list *inte
 
 	for (struct bdev_io *io; (io = nvme_connection_reclaim(path->host->queues[index]));) {
 		bdev_io_list_append(interrupted, io);
-		if (io->op == BDEV_READ || io->op == BDEV_FLUSH)
+		if (io->op == BDEV_READ || is_sent_as_flush(io))
 			continue;
 		disk_add_doubt(remote_disk_of(io->hop.channel->bdev),
 			       (struct doubt){io->offset, io->length, io, until_ticks});

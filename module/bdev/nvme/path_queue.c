@@ -15,12 +15,12 @@ static struct nvme_command *add_other(struct nvme_connection *connection,
 	uint64_t lba = io->offset >> channel->block_shift;
 	uint32_t blocks = io->length >> channel->block_shift;
 	struct nvme_command *command =
-		io->op == BDEV_UNMAP
+		io->op == BDEV_UNMAP && !is_sent_as_flush(io)
 			? nvme_connection_add_range(connection,
 						    (struct nvme_dataset_range){0, blocks, lba}, io)
 			: nvme_connection_add(connection, NULL, 0, 0, io);
 
-	if (io->op == BDEV_FLUSH) {
+	if (is_sent_as_flush(io)) {
 		io->hop.counts[COVERED] = disk_count_writes(disk_of(channel->channel.bdev));
 		command->opcode = NVME_IO_FLUSH;
 	} else if (io->op == BDEV_UNMAP) {
@@ -53,17 +53,22 @@ static struct nvme_command *add_transfer(struct nvme_connection *connection,
 static void issue(struct path_queue *queue, struct bdev_io *io)
 {
 	const struct remote_channel *channel = remote_channel_of(io);
+	bool is_change = io->op != BDEV_READ && !is_sent_as_flush(io);
+	bool is_write = is_change && io->op == BDEV_WRITE;
 
-	if (io->op == BDEV_WRITE && peer_buffers_are_lost(io->iov, io->iov_count)) {
+	if (is_write && peer_buffers_are_lost(io->iov, io->iov_count)) {
 		bdev_hop_complete(io, -EIO);
 		return;
 	}
+	if (is_change && channel->unflushed)
+		unflushed_add_unknown(channel->unflushed, queue->index, io);
 
-	struct nvme_command *command = likely(io->op == BDEV_READ || io->op == BDEV_WRITE)
+	struct nvme_command *command = likely(io->op == BDEV_READ || is_write)
 					       ? add_transfer(queue->connection, channel, io)
 					       : add_other(queue->connection, channel, io);
 
 	command->nsid = channel->nsid;
+	store_once(queue->issued, queue->issued + 1);
 	store_once(queue->is_busy, true);
 	defer(&queue->kick);
 }
@@ -113,11 +118,12 @@ static COLD void retry_or_fail(struct path_queue *queue, struct bdev_io *io, uin
 		ask_for_route(queue);
 		store_once(queue->retried, queue->retried + 1);
 		route_detour(io, status, &queue->log_limit);
-	} else if (request_may_retry(io, status, &queue->path->remote->options)) {
+	} else if (!(is_sent_as_flush(io) && flush_has_failed(status)) &&
+		   request_may_retry(io, status, &queue->path->remote->options)) {
 		store_once(queue->retried, queue->retried + 1);
 		route_request(io);
 	} else {
-		request_fail(io, status, &queue->log_limit);
+		route_fail(io, status, &queue->log_limit);
 	}
 }
 
@@ -142,17 +148,44 @@ static __attribute__((noinline)) bool hold_flush(struct path_queue *queue, struc
 	return true;
 }
 
+static void flushed(struct bdev_io *io)
+{
+	disk_note_flush(io);
+	unflushed_cover(remote_channel_of(io)->unflushed, io->submitted_ticks);
+	request_end_flush(io);
+	bdev_hop_complete(io, 0);
+}
+
+/* Where the record has no room, the request goes once more, as a flush. */
+static void changed(const struct path_queue *queue, struct bdev_io *io)
+{
+	const struct remote_channel *channel = remote_channel_of(io);
+
+	request_count_write(io, channel->writes);
+	if (likely(!channel->unflushed || unflushed_add(channel->unflushed, queue->index, io, io->iov))) {
+		bdev_hop_complete(io, 0);
+		return;
+	}
+	io->status = MAKES_ROOM;
+	io->hop.counts[FAILURES] = 0;
+	route_request(io);
+}
+
 static void completed(void *queue, void *tag, uint16_t status, uint64_t value)
 {
 	struct bdev_io *io = tag;
 
 	(void)value;
-	if (unlikely(io->op == BDEV_FLUSH) && hold_flush(queue, io, status))
+	if (unlikely(is_sent_as_flush(io)) && hold_flush(queue, io, status))
 		return;
-	if (likely(!status))
-		request_succeed(io, remote_channel_of(io)->writes);
-	else
+	if (unlikely(status))
 		retry_or_fail(queue, io, status);
+	else if (io->op == BDEV_READ)
+		bdev_hop_complete(io, 0);
+	else if (unlikely(is_sent_as_flush(io)))
+		flushed(io);
+	else
+		changed(queue, io);
 }
 
 static unsigned poll_queue(struct poller *poller)
@@ -215,6 +248,7 @@ struct order {
 	struct nvme_connection **connections;
 	struct bdev_io_list *interrupted;
 	unsigned age;
+	bool has_strays;
 };
 
 static void on_each_queue_wait(struct path *path, void (*run)(void *order), struct order *order)
@@ -274,8 +308,10 @@ static void empty(void *arg)
 		store_once(queue->retried, queue->retried + 1);
 		route_detour(io, NVME_HOST_PATH_ERROR, &queue->log_limit);
 	}
-	while ((io = bdev_io_list_take(&queue->waiting)))
+	while ((io = bdev_io_list_take(&queue->waiting))) {
+		request_end_flush(io);
 		route_request(io);
+	}
 }
 
 void path_queues_empty_wait(struct path *path, struct bdev_io_list *interrupted)
@@ -289,6 +325,42 @@ bool path_queues_are_busy(const struct path *path)
 		if (load_once(path->queues[i].is_busy))
 			return true;
 	return false;
+}
+
+static void reroute(void *arg)
+{
+	struct path_queue *queue = ((struct order *)arg)->queue;
+	struct bdev_io_list waiting = queue->waiting;
+
+	queue->waiting = (struct bdev_io_list){0};
+	for (struct bdev_io *io; (io = bdev_io_list_take(&waiting));)
+		route_request(io);
+}
+
+void path_queues_reroute_wait(struct path *path)
+{
+	on_each_queue_wait(path, reroute, &(struct order){0});
+}
+
+static bool is_stray(const struct nvme_command *command, void *path)
+{
+	return !path_find_namespace(path, command->nsid);
+}
+
+static void look_for_strays(void *arg)
+{
+	struct order *order = arg;
+
+	order->has_strays |=
+		nvme_connection_has(order->queue->connection, is_stray, order->queue->path);
+}
+
+bool path_queues_have_strays_wait(struct path *path)
+{
+	struct order order = {0};
+
+	on_each_queue_wait(path, look_for_strays, &order);
+	return order.has_strays;
 }
 
 static void age(void *arg)

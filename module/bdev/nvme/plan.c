@@ -2,11 +2,13 @@
  * From the state of a remote's paths to its disks' routes.
  *
  * A target's cache outlasts the loss of a connection, but not a restart, and the two look alike. So
- * unflushed writes are safe only while some association with the subsystem has lasted. They count
- * as lost here, when a disk's last one ends; path.c sees to it that none that has died unnoticed
- * can bridge a gap.
+ * unflushed writes are known to be there only while some association with the subsystem has lasted.
+ * When a disk's last one ends it is *unsure*, and the next path reads them back before it takes any
+ * request. path.c sees to it that none that has died unnoticed can bridge a gap.
  */
 #include "remote.h"
+
+#include <inttypes.h>
 
 /* For a controller that does not say how long a change of ANA states takes. */
 #define DEFAULT_TRANSITION_SEC 10
@@ -78,23 +80,6 @@ static uint64_t patience_ticks(const struct path *path, struct remote_disk *disk
 	return reconnection->reconnect_delay_sec || !path->failed_attempts ? UINT64_MAX : 0;
 }
 
-/* For a disk that no path can serve now. Brings *review_ticks forward to when this may change. */
-static int failure_of(struct remote_disk *disk, uint64_t *review_ticks)
-{
-	uint64_t until_ticks = 0;
-	const struct path *path;
-
-	if (!disk->served_by || disk->remote->ref.going)
-		return -ENODEV;
-	list_for_each(path, &disk->remote->paths, link)
-		if (path_serves(path, disk))
-			store_max(&until_ticks, patience_ticks(path, disk));
-	if (until_ticks <= env_ticks())
-		return -EIO;
-	*review_ticks = MIN(*review_ticks, until_ticks);
-	return 0;
-}
-
 static bool is_connected(const struct remote_disk *disk)
 {
 	const struct path *path;
@@ -103,6 +88,25 @@ static bool is_connected(const struct remote_disk *disk)
 		if (path->state != PATH_DOWN && path_serves(path, disk))
 			return true;
 	return false;
+}
+
+/* For a disk that no path can serve now. Brings *review_ticks forward to when this may change. */
+static int failure_of(struct remote_disk *disk, uint64_t *review_ticks)
+{
+	uint64_t until_ticks = 0;
+	const struct path *path;
+
+	if (!disk->served_by || disk->remote->ref.going)
+		return -ENODEV;
+	if (!is_connected(disk) && bdev_is_deserted(&disk->disk.bdev))
+		return -ENOTCONN;
+	list_for_each(path, &disk->remote->paths, link)
+		if (path_serves(path, disk))
+			store_max(&until_ticks, patience_ticks(path, disk));
+	if (until_ticks <= env_ticks())
+		return -EIO;
+	*review_ticks = MIN(*review_ticks, until_ticks);
+	return 0;
 }
 
 void disk_add_doubt(struct remote_disk *disk, struct doubt doubt)
@@ -140,14 +144,78 @@ static void plan_doubts(struct plan *plan, uint64_t *review_ticks)
 	condition_broadcast(&disk->remote->changed);
 }
 
+/* The record ends only when the users' marks have taken its place. */
+static void lose_cache(struct remote_disk *disk, uint64_t least_writes, const char *why)
+{
+	uint64_t now_ticks = env_ticks();
+
+	bdev_cache_lost(&disk->disk.bdev, disk_forget_writes(&disk->disk) ?: least_writes, why);
+	unflushed_cover(disk->disk.bdev.unflushed, now_ticks);
+	disk->is_unsure = false;
+}
+
+struct reading {
+	struct nvme_host *host;
+	const struct nvme_namespace *ns;
+};
+
+static bool read_wait(void *arg, uint64_t offset, void *data, uint32_t length)
+{
+	const struct reading *reading = arg;
+
+	return !nvme_host_read_wait(reading->host, reading->ns, offset, data, length);
+}
+
+/* Writes that are found stay on record, since they are no more durable than before. */
+static void read_back_wait(struct remote_disk *disk, struct nvme_host *host)
+{
+	const struct bdev *bdev = &disk->disk.bdev;
+	struct unflushed_reader reader = {read_wait, &(struct reading){host, &disk->disk.ns}};
+	uint64_t count = unflushed_count(bdev->unflushed);
+	const char *fault = count ? unflushed_read_back_wait(bdev->unflushed, reader) : NULL;
+
+	if (!disk->is_unsure || host->failure.code)
+		return;
+	disk->is_unsure = false;
+	if (fault) {
+		AUTO_FREE char *why = string_printf("its target has been away, and %s", fault);
+
+		lose_cache(disk, count, why);
+	} else if (count) {
+		log_notice("bdev %s: its target has been away with %" PRIu64
+			   " unflushed write%s; reading back shows that none was lost",
+			   bdev->name, count, count == 1 ? "" : "s");
+	}
+}
+
+static struct remote_disk *first_unsure(const struct path *path)
+{
+	struct remote_disk *disk;
+
+	list_for_each(disk, &path->remote->disks, disk.link)
+		if (disk->is_unsure && path_serves(path, disk) && !disk->disk.bdev.ref.going)
+			return disk;
+	return NULL;
+}
+
+void path_read_back_wait(struct path *path)
+{
+	mutex_lock_wait(&path->remote->check_lock);
+	for (struct remote_disk *disk; !path->host->failure.code && (disk = first_unsure(path));) {
+		ref_hold(&disk->disk.bdev.ref);
+		read_back_wait(disk, path->host);
+		ref_release(&disk->disk.bdev.ref);
+	}
+	mutex_unlock(&path->remote->check_lock);
+}
+
 static void tell_of_failed_flushes(struct remote_disk *disk)
 {
 	unsigned failures = load_once(disk->failed_flushes);
 
 	if (failures == disk->told_flushes)
 		return;
-	bdev_cache_lost(&disk->disk.bdev, disk_forget_writes(&disk->disk) ?: 1,
-			"its target has failed a flush");
+	lose_cache(disk, 1, "its target has failed a flush");
 	store_release(disk->told_flushes, failures);
 }
 
@@ -160,9 +228,9 @@ static void make_plan(struct plan *plan, struct remote_disk *disk, uint64_t *rev
 	if (!plan->path_count)
 		plan->failure = failure_of(disk, review_ticks);
 	tell_of_failed_flushes(disk);
-	if (!is_connected(disk))
-		bdev_cache_lost(&disk->disk.bdev, disk_forget_writes(&disk->disk),
-				"its last path has been lost, and the target may have restarted");
+	disk->is_unsure |= !is_connected(disk) && disk_unflushed_writes(&disk->disk);
+	if (disk->is_unsure && (disk->is_parting || plan->path_count))
+		lose_cache(disk, 0, "its last path has been lost, and the target may have restarted");
 	/* Such a flush has nothing left to save, and would hold up a stop. */
 	plan->ends_flushes = disk->is_parting && !is_connected(disk);
 	disk->has_ended_flushes |= plan->ends_flushes;
@@ -206,6 +274,12 @@ static void review(struct timer *timer)
 		timer_start(timer, env_ticks() + ticks_from_seconds(SPAWN_RETRY_SEC));
 	else
 		ref_hold(&remote->ref);
+}
+
+void remote_publish_soon(struct remote *remote)
+{
+	if (!remote->ref.going)
+		timer_start(&remote->review, env_ticks());
 }
 
 void remote_publish_locked_wait(struct remote *remote)

@@ -10,6 +10,7 @@
 
 #include "namespace.h"
 
+#include <penstock/bdev_unflushed.h>
 #include <penstock/nvme_host.h>
 #include <penstock/spin.h>
 
@@ -28,7 +29,7 @@ struct path_queue {
 
 	/* Atomic. */
 	bool is_busy;
-	uint64_t retried;
+	uint64_t issued, retried;
 	const char *fault;
 	bool wants_route, is_reporting;
 	struct message report;
@@ -82,6 +83,7 @@ struct remote_disk {
 	struct doubt *doubts, *published_doubts;
 	unsigned doubt_count;
 	bool is_open, is_marked;
+	bool is_unsure;		/* it has unflushed writes from before an outage; see plan.c */
 	bool is_parting;	/* its last writer has finished, and it is being flushed */
 	bool has_ended_flushes; /* for that reason, in its routes */
 };
@@ -92,6 +94,7 @@ struct remote_channel {
 	_Alignas(CACHE_LINE) struct route *route;
 	struct reactor *owner; /* of `route` */
 	struct write_count *writes;
+	struct unflushed *unflushed; /* NULL where the target has no cache */
 	uint32_t nsid;
 	uint8_t block_shift;
 	bool zeroes_may_deallocate;
@@ -165,6 +168,7 @@ struct remote {
 	struct log_limit log_limit;
 
 	struct mutex routes_lock; /* its holder waits for no request and no peer */
+	struct mutex check_lock;  /* over reading back */
 	struct mutex disks_lock;  /* over adding and removing disks, which waits for requests */
 	bool owes_update;	  /* a fiber is about to take that */
 };
@@ -177,6 +181,29 @@ static inline struct remote_disk *remote_disk_of(const struct bdev *bdev)
 static inline const struct remote_channel *remote_channel_of(const struct bdev_io *io)
 {
 	return container_of(io->hop.channel, struct remote_channel, channel);
+}
+
+/* Until it completes, a request's `status` has these flags, and below them counts its detours. */
+enum {
+	IS_DOUBTED = 0x4000,
+	MAKES_ROOM = 0x2000, /* its change is made, and found the record of unflushed writes full */
+	DETOURS = 0x1fff,
+};
+
+static inline bool is_sent_as_flush(const struct bdev_io *io)
+{
+	return io->op == BDEV_FLUSH || io->status & MAKES_ROOM;
+}
+
+/*
+ * On the reactor that has its route, when it ends or loses its path. Its change is in no record, so
+ * after an outage it must be made again.
+ */
+static inline void request_end_flush(struct bdev_io *io)
+{
+	if (unlikely(io->status & MAKES_ROOM))
+		unflushed_made_room(remote_channel_of(io)->unflushed, reactor_index());
+	io->status &= ~MAKES_ROOM;
 }
 
 /* On any thread. The cache is lost with the next routes. */
@@ -197,6 +224,7 @@ void route_request(struct bdev_io *io);
 
 /* For a request that a path has handed back through no fault of its own. */
 void route_detour(struct bdev_io *io, uint16_t status, struct log_limit *limit);
+void route_fail(struct bdev_io *io, uint16_t status, struct log_limit *limit);
 void route_avoid(struct route *route, const struct path_queue *queue); /* until the next route */
 
 /* On any thread, for a request that is stopped: it has been made a doubt of. */
@@ -212,6 +240,9 @@ void path_queues_stop_wait(struct path *path);
 /* No route has them any more. Routes the `interrupted` requests of each, and those that wait. */
 void path_queues_empty_wait(struct path *path, struct bdev_io_list *interrupted);
 bool path_queues_are_busy(const struct path *path);
+void path_queues_reroute_wait(struct path *path); /* the requests that wait for room */
+/* Whether any has a command for a namespace that the path no longer has. */
+bool path_queues_have_strays_wait(struct path *path);
 /* nvme_connection_age(). It does not wake a reactor that has nothing outstanding. */
 unsigned path_queues_age_wait(struct path *path);
 
@@ -220,6 +251,7 @@ unsigned path_queues_age_wait(struct path *path);
 /* Brings every disk's routes, and what it has lost, into line with the paths. */
 void remote_publish_wait(struct remote *remote);
 void remote_publish_locked_wait(struct remote *remote);
+void remote_publish_soon(struct remote *remote); /* it has a disk */
 
 bool path_serves(const struct path *path, const struct remote_disk *disk);
 enum nvme_ana_state path_ana_state(const struct path *path, const struct remote_disk *disk);
@@ -231,6 +263,9 @@ static inline bool ana_is_accessible(enum nvme_ana_state state)
 
 /* The paths that are to have its requests, in order. Returns how many. */
 unsigned disk_choose_paths(const struct remote_disk *disk, struct path *chosen[MAX_PATHS]);
+
+/* Settles the disks that are unsure, by a path that is connected and has not started its queues. */
+void path_read_back_wait(struct path *path);
 
 /* Takes effect with the next routes. */
 void disk_add_doubt(struct remote_disk *disk, struct doubt doubt);

@@ -45,13 +45,19 @@ void path_set_namespaces(struct path *path, struct nvme_host_namespace *namespac
  * way. So a disk that is open, or has doubts, is marked on the host for the next daemon.
  */
 
-static char *mark_name(const struct remote_disk *disk)
+static void derive_mark_id(const struct remote_disk *disk, uuid_t id)
 {
 	const char *hostnqn = disk->remote->settings.hostnqn;
+
+	uuid_generate_sha1(id, disk->disk.bdev.identity.uuid, hostnqn, strlen(hostnqn));
+}
+
+static char *mark_name(const struct remote_disk *disk)
+{
 	char text[UUID_STR_LEN];
 	uuid_t id;
 
-	uuid_generate_sha1(id, disk->disk.bdev.identity.uuid, hostnqn, strlen(hostnqn));
+	derive_mark_id(disk, id);
 	uuid_unparse_lower(id, text);
 	return string_printf("nvme-writes-%s", text);
 }
@@ -84,6 +90,15 @@ static void inherit_doubts(struct remote_disk *disk, const struct path *path)
 							   env_ticks_from_us(path->linger_us)});
 }
 
+static void keep_record(struct remote_disk *disk)
+{
+	uuid_t id;
+
+	derive_mark_id(disk, id);
+	if (bdev_supports(&disk->disk.bdev, BDEV_FLUSH))
+		unflushed_create(&disk->disk.bdev, id, disk->disk.queue_count);
+}
+
 /* The bdev. */
 
 static int open_wait(struct bdev *bdev, struct error *err)
@@ -100,6 +115,7 @@ static int open_wait(struct bdev *bdev, struct error *err)
 		channel->route = &own->routes[owner];
 		channel->owner = reactor_at(owner);
 		channel->writes = &disk->writes[owner];
+		channel->unflushed = bdev->unflushed;
 		channel->nsid = disk->ns.id;
 		channel->block_shift = disk->ns.block_shift;
 		channel->zeroes_may_deallocate = disk->ns.zeroes_may_deallocate;
@@ -121,14 +137,24 @@ static void deactivate_wait(struct bdev *bdev)
 	struct remote_disk *disk = remote_disk_of(bdev);
 
 	disk->is_parting = true;
+	if (disk->is_unsure)
+		remote_publish_wait(disk->remote);
 	disk_flush_wait(bdev);
 	disk->is_parting = false;
+	/* A flush covers the record only up to its request's start, which may be a little early. */
+	if (!disk_unflushed_writes(&disk->disk))
+		unflushed_cover(bdev->unflushed, env_ticks());
 	if (disk->has_ended_flushes) {
 		disk->has_ended_flushes = false;
 		remote_publish_wait(disk->remote);
 	}
 	while (disk->doubt_count && !bdev->ref.going && !bdev_is_stopping())
 		condition_wait(&disk->remote->changed, WAIT_FOREVER);
+}
+
+static void deserted(struct bdev *bdev)
+{
+	remote_publish_soon(remote_disk_of(bdev)->remote);
 }
 
 static void describe(const struct bdev *bdev, json_t *specific)
@@ -176,6 +202,7 @@ static void destroy_wait(struct bdev *bdev)
 			   bdev->name, mark);
 	mutex_unlock(&remote->routes_lock);
 	condition_broadcast(&remote->changed);
+	unflushed_destroy(bdev->unflushed);
 	free(disk->doubts);
 	free(disk->published_doubts);
 	free(disk->routes);
@@ -190,6 +217,7 @@ static const struct bdev_ops disk_ops = {
 	.open_wait = open_wait,
 	.close_wait = close_wait,
 	.deactivate_wait = deactivate_wait,
+	.deserted = deserted,
 	.describe = describe,
 	.destroy_wait = destroy_wait,
 };
@@ -248,6 +276,7 @@ static int add_wait(const struct path *first, const struct nvme_namespace *ns, s
 		list_for_each(path, &remote->paths, link)
 			match(path, disk);
 		inherit_doubts(disk, first);
+		keep_record(disk);
 		remote_publish_wait(remote);
 		rc = bdev_register_wait(bdev, err);
 	}

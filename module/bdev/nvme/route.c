@@ -6,16 +6,13 @@
  */
 #include "remote.h"
 
-/* Until it completes, a request's `status` counts its detours and has this flag. */
-#define IS_DOUBTED 0x4000
-
 /* Enough to try every path, and an end for a request that makes a target drop each connection. */
 #define MAX_DETOURS (2 * MAX_PATHS)
 
 static __attribute__((noinline)) bool could_be_overtaken(const struct route *route,
 							 const struct bdev_io *io)
 {
-	if (io->op == BDEV_READ || io->op == BDEV_FLUSH)
+	if (io->op == BDEV_READ || is_sent_as_flush(io))
 		return false;
 	for (unsigned i = 0; i < route->doubt_count; i++) {
 		const struct doubt *doubt = &route->doubts[i];
@@ -46,10 +43,18 @@ static __attribute__((noinline)) struct path_queue *choose(struct route *route)
 	return best;
 }
 
+void route_fail(struct bdev_io *io, uint16_t status, struct log_limit *limit)
+{
+	request_end_flush(io);
+	request_fail(io, status, limit);
+}
+
 void route_request(struct bdev_io *io)
 {
 	struct route *route = remote_channel_of(io)->route;
 
+	if (unlikely(!route->queue_count))
+		request_end_flush(io);
 	if (unlikely(!route->queue_count && route->ends_flushes && io->op == BDEV_FLUSH))
 		bdev_hop_complete(io, -ENOTRECOVERABLE);
 	else if (unlikely(!route->queue_count && route->failure))
@@ -76,7 +81,8 @@ void route_submit(struct bdev_channel *channel, struct bdev_io *io)
 
 void route_detour(struct bdev_io *io, uint16_t status, struct log_limit *limit)
 {
-	if ((++io->status & ~IS_DOUBTED) > MAX_DETOURS)
+	request_end_flush(io);
+	if ((++io->status & DETOURS) > MAX_DETOURS)
 		request_fail(io, status, limit);
 	else
 		route_request(io);

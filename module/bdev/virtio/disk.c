@@ -15,7 +15,6 @@ static void channel_start(struct bdev_channel *base)
 	unsigned index = reactor_index() % disk->initiator->queue_count;
 
 	channel->queue = disk->initiator->queues[index];
-	channel->unflushed = disk->unflushed ? &disk->unflushed[index] : NULL;
 }
 
 static void deactivate_wait(struct bdev *bdev)
@@ -52,9 +51,7 @@ static const struct bdev_ops disk_ops = {
 
 static void free_disk(struct initiator_disk *disk)
 {
-	if (disk->unflushed)
-		lazy_unmap(disk->unflushed,
-			   disk->initiator->queue_count * sizeof(struct unflushed));
+	unflushed_destroy(disk->bdev.unflushed);
 	free(disk);
 }
 
@@ -82,6 +79,8 @@ static void register_wait(struct initiator_disk *disk)
 	bdev_set_origin(&disk->bdev, place, strlen(place));
 	while (has_predecessor(disk))
 		condition_wait(&initiator->changed, WAIT_FOREVER);
+	if (bdev_supports(&disk->bdev, BDEV_FLUSH) && !disk->bdev.read_only)
+		unflushed_create(&disk->bdev, disk->bdev.identity.origin, initiator->queue_count);
 	if (bdev_register_wait(&disk->bdev, &err)) {
 		if (initiator->attached)
 			log_error("virtio controller %s: %s", initiator->options.name, err.message);
@@ -136,12 +135,9 @@ static int add_disk(struct initiator *initiator, unsigned target, const struct d
 {
 	struct initiator_disk *disk = zalloc_aligned(sizeof(*disk));
 	const char *name = initiator->options.name;
-	bool has_cache = facts->native_ops & BIT(BDEV_FLUSH) && !facts->read_only;
 
 	disk->initiator = initiator;
-	if (has_cache)
-		disk->unflushed = lazy_map(initiator->queue_count * sizeof(struct unflushed));
-	if ((has_cache && !disk->unflushed) || fiber_spawn(run_wait, disk)) {
+	if (fiber_spawn(run_wait, disk)) {
 		free_disk(disk);
 		return error_set(err, -ENOMEM, "out of memory");
 	}

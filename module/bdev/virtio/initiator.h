@@ -30,11 +30,9 @@ struct initiator_disk {
 	unsigned target;
 	bool gone; /* from the device; the reactors read it */
 	struct log_limit log_limit;
-	struct unflushed *unflushed; /* one for each queue, or NULL where it has no cache */
 
 	/* Any reactor's, and atomic. */
-	_Alignas(CACHE_LINE) uint64_t flushed_ticks; /* what had completed by then is durable */
-	bool is_parting;       /* its last writer has stopped, and it is being flushed */
+	_Alignas(CACHE_LINE) bool is_parting; /* its last writer has stopped; it is being flushed */
 	bool owes_flush_error; /* a flush of our own has failed, and the users are yet to hear */
 
 	/* The control thread's. */

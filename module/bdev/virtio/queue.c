@@ -66,9 +66,7 @@ static bool changes_data(const struct bdev_io *io)
 /* NULL unless the request changes a disk that has a cache. */
 static struct unflushed *record_of(const struct bdev_io *io)
 {
-	return changes_data(io)
-		       ? container_of(io->hop.channel, struct initiator_channel, base)->unflushed
-		       : NULL;
+	return changes_data(io) ? io->hop.channel->bdev->unflushed : NULL;
 }
 
 /* To the device. */
@@ -144,6 +142,8 @@ static void issue(struct initiator_queue *queue, struct bdev_io *io)
 		exchange.data_bytes = io->length;
 	else if (io->op == BDEV_FLUSH)
 		slot->flush_ticks = env_ticks();
+	if (record_of(io))
+		unflushed_add_unknown(record_of(io), reactor_index(), io);
 	queue->dialect->encode(disk, io, &exchange);
 	offer(queue, tag, &exchange, io->op == BDEV_READ);
 }
@@ -155,7 +155,6 @@ static void flush_in_slot(struct initiator_queue *queue, unsigned tag)
 
 	slot->is_flushing = true;
 	slot->flush_ticks = env_ticks();
-	record_of(slot->io)->own_flushes++;
 	queue->dialect->encode(disk_of(slot->io), &own_flush, &exchange);
 	offer(queue, tag, &exchange, false);
 }
@@ -230,7 +229,7 @@ static struct bdev_io *vacate(struct initiator_queue *queue, struct slot *slot)
 	list_remove(&slot->link);
 	list_insert_after(&queue->free, &slot->link);
 	if (unlikely(slot->is_flushing))
-		record_of(slot->io)->own_flushes--;
+		unflushed_made_room(record_of(slot->io), reactor_index());
 	slot->is_flushing = false;
 	return slot->io;
 }
@@ -249,8 +248,9 @@ static int flush_returned(const struct initiator_queue *queue, const struct slot
 	if (status) {
 		store_once(disk->owes_flush_error, true);
 		eventfd_write(queue->news_fd, 1);
+	} else if (!load_acquire(disk->owes_flush_error)) {
+		unflushed_cover(disk->bdev.unflushed, slot->flush_ticks);
 	}
-	unflushed_cover(disk, slot->flush_ticks);
 	if (slot->is_flushing)
 		return 0;
 	if (status)
@@ -273,12 +273,12 @@ static void request_returned(struct initiator_queue *queue, unsigned tag)
 
 	if (unlikely(slot->is_flushing || io->op == BDEV_FLUSH)) {
 		status = flush_returned(queue, slot, status);
-	} else if (record && !status && !unflushed_add(record, disk, io, exchange.data)) {
+	} else if (record && !status && !unflushed_add(record, reactor_index(), io, &(struct iovec){exchange.data, io->length})) {
 		flush_in_slot(queue, tag);
 		return;
 	}
 	if (record && unlikely(status))
-		unflushed_add_unknown(record, disk, io);
+		unflushed_add_unknown(record, reactor_index(), io);
 	vacate(queue, slot);
 	if (likely(!status) && io->op == BDEV_READ)
 		iov_scatter(io->iov, io->iov_count, 0, exchange.data, io->length);
@@ -481,7 +481,7 @@ static bool take_back(struct initiator_queue *queue)
 
 		had_changes |= changes_data(io);
 		if (record_of(io))
-			unflushed_add_unknown(record_of(io), disk_of(io), io);
+			unflushed_add_unknown(record_of(io), reactor_index(), io);
 		if (++io->hop.counts[REPLAYS] < MAX_REPLAYS)
 			bdev_io_list_append(&all, io);
 		else

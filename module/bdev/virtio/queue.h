@@ -46,7 +46,6 @@ struct initiator_command {
 struct initiator_channel {
 	struct bdev_channel base;
 	struct initiator_queue *queue;
-	struct unflushed *unflushed; /* the disk's, for that queue; NULL where it has no cache */
 };
 
 /* On the channel's reactor. */
