@@ -284,7 +284,8 @@ const char *unflushed_read_back_from_wait(const struct unflushed_file *file,
 {
 	uint32_t block_size = file->block_size;
 	size_t map_bytes = div_round_up(bdev->size / block_size, NBBY) + 1;
-	size_t read_bytes = MAX(MIN(bdev->limits.max_transfer ?: READ_BYTES, READ_BYTES), block_size);
+	size_t read_bytes =
+		MAX(MIN(bdev->limits.max_transfer ?: READ_BYTES, READ_BYTES), block_size);
 	size_t bytes = read_bytes + 2 * map_bytes;
 	uint8_t *memory = lazy_map(bytes);
 

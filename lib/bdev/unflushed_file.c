@@ -23,7 +23,8 @@ static off_t mapped_bytes(unsigned queue_count)
 
 static struct unflushed_file *map(int fd, unsigned queue_count)
 {
-	void *file = mmap(NULL, mapped_bytes(queue_count), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	void *file =
+		mmap(NULL, mapped_bytes(queue_count), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 
 	return file == MAP_FAILED ? NULL : file;
 }
@@ -114,7 +115,8 @@ static const char *find_fault_wait(const struct unflushed_file *file, struct bde
 				    ? "did not flush them"
 				    : unflushed_read_back_from_wait(
 					      file, bdev,
-					      (struct unflushed_reader){read_through_wait, desc});
+					      (struct unflushed_reader){
+						      .read_wait = read_through_wait, .arg = desc});
 
 	if (!fault)
 		log_notice("bdev %s: an earlier daemon left %" PRIu64

@@ -214,10 +214,8 @@ int nvme_host_ping_wait(struct nvme_host *host)
 int nvme_host_read_wait(struct nvme_host *host, const struct nvme_namespace *ns, uint64_t offset,
 			void *data, uint32_t length)
 {
-	struct host_command read = {"Read",
-				    .command = {.opcode = NVME_IO_READ, .nsid = ns->id},
-				    .data = {data, length},
-				    .queue = host->queues[0]};
+	struct host_command read = {"Read", .command = {.opcode = NVME_IO_READ, .nsid = ns->id},
+				    .data = {data, length}, .queue = host->queues[0]};
 
 	read.command.slba = offset >> ns->block_shift;
 	read.command.cdw12 = (length >> ns->block_shift) - 1;

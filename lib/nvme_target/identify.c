@@ -131,7 +131,8 @@ static void list_descriptors(const struct nvmet_namespace_ids *ids, uint8_t *pla
 	add_descriptor(place, NVME_ID_UUID, ids->uuid, sizeof(ids->uuid));
 }
 
-static void list_namespaces(const struct nvmet_controller *controller, uint32_t after, uint32_t *list)
+static void list_namespaces(const struct nvmet_controller *controller, uint32_t after,
+			    uint32_t *list)
 {
 	_Static_assert(NVMET_MAX_NAMESPACES * sizeof(*list) <= NVME_IDENTIFY_SIZE, "all fit");
 	const struct nvmet_namespace *namespace;
@@ -153,8 +154,7 @@ int nvmet_identify_wait(struct nvmet_admin *admin)
 		nvmet_note_identify_wait(admin->controller, nsid, nsid);
 	if (kind == NVME_IDENTIFY_ACTIVE_NAMESPACES)
 		nvmet_note_identify_wait(admin->controller, nsid + 1, NVME_ALL_NAMESPACES);
-	if (!nvmet_shows(admin->controller, namespace))
-		namespace = NULL;
+	namespace = nvmet_shows(admin->controller, namespace) ? namespace : NULL;
 	memset(&page, 0, sizeof(page));
 	switch (kind) {
 	case NVME_IDENTIFY_CONTROLLER:

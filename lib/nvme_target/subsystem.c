@@ -134,7 +134,7 @@ void nvmet_describe_missing(const struct nvmet_subsystem *subsystem, json_t *dis
 }
 
 void nvmet_update_queues_wait(struct nvmet_controller *controller, uint32_t gone_nsid,
-			       struct list *leftovers)
+			      struct list *leftovers)
 {
 	const struct nvmet_controller_ops *ops = controller->options.ops;
 

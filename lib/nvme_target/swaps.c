@@ -2,9 +2,10 @@
  * Keeping the commands for a namespace that has gone from another that is given its ID.
  *
  * A command names only the ID, and a host goes on sending for a while after it has identified the
- * newcomer. So each controller hides that, as inactive, until its host has found the ID inactive and
- * has then come back to the log of changes. A host handles one change at a time, so by then it has
- * let go of the old one. A host that takes no events is only refused until it identifies the ID.
+ * newcomer. So each controller hides that, as inactive, until its host has found the ID inactive
+ * and has then come back to the log of changes. A host handles one change at a time, so by then it
+ * has let go of the old one. A host that takes no events is only refused until it identifies the
+ * ID.
  */
 #include "internal.h"
 

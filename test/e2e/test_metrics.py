@@ -13,10 +13,9 @@ from guest.rig.cache import cached, output_of, unpack_packages
 from harness.blk import attach_blk
 from harness.daemon import ROOT, RpcError
 from harness.disk import DiskError
-from harness.lvol import create_store, create_volume, store_info
-from harness.nvme_host import serve_nvme
 from harness.fabric import FOR_EVER, NAME, REMOTE, attach
-from harness.nvme_host import NQN
+from harness.lvol import create_store, create_volume, store_info
+from harness.nvme_host import NQN, serve_nvme
 from harness.nvme_tcp_host import listen, serve_tcp
 from harness.serving import BDEV, create_bdev, iostat, serve_blk
 from harness.survival import delay

@@ -363,7 +363,9 @@ def test_a_flush_is_sent_again_only_if_it_was_not_carried_out(wires, host, statu
 def serve_on(host, stack):
     if stack == "volume":
         host.rpc("bdev_lvol_create_lvstore", bdev_name=REMOTE, lvs_name="s", cluster_sz=64 * KIB)
-        return serve_blk(host, host.rpc("bdev_lvol_create", lvs_name="s", lvol_name="v", size_in_mib=1))
+        return serve_blk(
+            host, host.rpc("bdev_lvol_create", lvs_name="s", lvol_name="v", size_in_mib=1)
+        )
     if stack == "mirror":
         raid.create_array(host, [raid.open_leg(host, "near"), REMOTE], superblock=True)
         raid.await_health(host, "ok")
@@ -420,6 +422,8 @@ def test_nothing_for_a_namespace_reaches_the_one_that_replaces_it(target, wires,
         with pytest.raises(DiskError):
             disk.result(stranded)
         uuid = target.rpc("bdev_get_bdevs", name="other")[0]["uuid"]
-        wait_until(lambda: [b["uuid"] for b in host.rpc("bdev_get_bdevs")] == [uuid], "the new bdev")
+        wait_until(
+            lambda: [b["uuid"] for b in host.rpc("bdev_get_bdevs")] == [uuid], "the new bdev"
+        )
     assert iostat(target, "other")["num_write_ops"] == 0
     assert wires[0].closed == 0

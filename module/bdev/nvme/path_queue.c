@@ -162,7 +162,8 @@ static void changed(const struct path_queue *queue, struct bdev_io *io)
 	const struct remote_channel *channel = remote_channel_of(io);
 
 	request_count_write(io, channel->writes);
-	if (likely(!channel->unflushed || unflushed_add(channel->unflushed, queue->index, io, io->iov))) {
+	if (likely(!channel->unflushed ||
+		   unflushed_add(channel->unflushed, queue->index, io, io->iov))) {
 		bdev_hop_complete(io, 0);
 		return;
 	}

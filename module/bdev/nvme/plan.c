@@ -170,7 +170,8 @@ static bool read_wait(void *arg, uint64_t offset, void *data, uint32_t length)
 static void read_back_wait(struct remote_disk *disk, struct nvme_host *host)
 {
 	const struct bdev *bdev = &disk->disk.bdev;
-	struct unflushed_reader reader = {read_wait, &(struct reading){host, &disk->disk.ns}};
+	struct unflushed_reader reader = {.read_wait = read_wait,
+					  .arg = &(struct reading){host, &disk->disk.ns}};
 	uint64_t count = unflushed_count(bdev->unflushed);
 	const char *fault = count ? unflushed_read_back_wait(bdev->unflushed, reader) : NULL;
 
@@ -230,7 +231,8 @@ static void make_plan(struct plan *plan, struct remote_disk *disk, uint64_t *rev
 	tell_of_failed_flushes(disk);
 	disk->is_unsure |= !is_connected(disk) && disk_unflushed_writes(&disk->disk);
 	if (disk->is_unsure && (disk->is_parting || plan->path_count))
-		lose_cache(disk, 0, "its last path has been lost, and the target may have restarted");
+		lose_cache(disk, 0,
+			   "its last path has been lost, and the target may have restarted");
 	/* Such a flush has nothing left to save, and would hold up a stop. */
 	plan->ends_flushes = disk->is_parting && !is_connected(disk);
 	disk->has_ended_flushes |= plan->ends_flushes;

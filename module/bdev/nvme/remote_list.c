@@ -29,8 +29,8 @@ static json_t *describe_path(const struct path *path)
 			 "cntlid", path->info.identify.cntlid, "host", "nqn",
 			 remote->settings.hostnqn, "addr", path->settings.source.traddr, "svcid",
 			 "", "numa_id", ENV_ANY_NODE, "num_io_queues", remote->info.queue_count,
-			 "counters", "commands", rpc_json_u64(commands), "retries", rpc_json_u64(retries), "resets",
-			 rpc_json_u64(path->resets), "error",
+			 "counters", "commands", rpc_json_u64(commands), "retries",
+			 rpc_json_u64(retries), "resets", rpc_json_u64(path->resets), "error",
 			 path->error.code ? rpc_json_text(path->error.message) : NULL);
 }
 

@@ -273,7 +273,9 @@ static void request_returned(struct initiator_queue *queue, unsigned tag)
 
 	if (unlikely(slot->is_flushing || io->op == BDEV_FLUSH)) {
 		status = flush_returned(queue, slot, status);
-	} else if (record && !status && !unflushed_add(record, reactor_index(), io, &(struct iovec){exchange.data, io->length})) {
+	} else if (record && !status &&
+		   !unflushed_add(record, reactor_index(), io,
+				  &(struct iovec){exchange.data, io->length})) {
 		flush_in_slot(queue, tag);
 		return;
 	}

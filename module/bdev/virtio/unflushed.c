@@ -37,7 +37,8 @@ static bool read_wait(void *arg, uint64_t offset, void *data, uint32_t length)
 static void check_disk_wait(struct initiator_disk *disk, struct error *err)
 {
 	struct unflushed *record = disk->bdev.unflushed;
-	struct unflushed_reader reader = {read_wait, &(struct check){disk, err}};
+	struct unflushed_reader reader = {.read_wait = read_wait,
+					  .arg = &(struct check){disk, err}};
 	uint64_t count = unflushed_count(record);
 	const char *fault = count ? unflushed_read_back_wait(record, reader) : NULL;
 
