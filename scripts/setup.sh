@@ -135,7 +135,7 @@ driver_for() {
 driver_obstacle() {
 	local advice="Turn on VT-d or AMD-Vi in the firmware, and boot with intel_iommu=on on an Intel"
 	if has_iommu "$1"; then
-		[[ $2 == vfio-pci ]] || grep -qsx identity "$devices/$1/iommu_group/type" ||
+		[[ $2 == vfio-pci ]] || says "$devices/$1/iommu_group/type" identity ||
 			echo "its IOMMU would block it under $2; leave DRIVER_OVERRIDE out"
 	elif [[ $kind != NVMe ]]; then
 		echo "it is behind no IOMMU. $advice machine."

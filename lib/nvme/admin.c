@@ -40,9 +40,11 @@ int command_run(struct nvme_queue *queue, const char *what, const struct nvme_co
 	queue_command(queue, command, &command_tag);
 	nvme_queue_ring(queue);
 	while (!reap(queue, result)) {
+		bool was_paused = controller->paused_since_us;
+
 		if ((status = registers_check(controller, err)))
 			return status;
-		if (controller->paused_since_us)
+		if (was_paused || controller->paused_since_us)
 			patience =
 				(struct patience){now_us() + timeout_us, patience.pause_us, false};
 		if (patience_lasts(&patience))

@@ -87,18 +87,18 @@ our_use() {
 }
 
 allows_no_iommu() {
-	grep -qsx Y /sys/module/vfio/parameters/enable_unsafe_noiommu_mode
+	says /sys/module/vfio/parameters/enable_unsafe_noiommu_mode Y
 }
 
 # VFIO's no-IOMMU mode makes up a group.
 has_iommu() {
-	[[ -e $devices/$1/iommu_group ]] && ! grep -qsx vfio-noiommu "$devices/$1/iommu_group/name"
+	[[ -e $devices/$1/iommu_group ]] && ! says "$devices/$1/iommu_group/name" vfio-noiommu
 }
 
 # Its DMA and interrupts then come in the name of the VMD device, which the kernel drives.
 is_behind_vmd() {
 	local folder
-	folder=$(realpath "$devices/$1")
+	folder=$(cd -P "$devices/$1" && echo "$PWD")
 	while folder=${folder%/*} && [[ -n $folder ]]; do
 		[[ ! -L $folder/driver || $(readlink "$folder/driver") != */vmd ]] || return 0
 	done
@@ -107,9 +107,12 @@ is_behind_vmd() {
 
 # Whether the kernel's driver has the drive running, or gets it to within 30 s.
 is_live_soon() {
+	local state
 	for _ in {1..300}; do
 		[[ $(link_name "$1" driver) == nvme ]] || return 1
-		! grep -qsx live /dev/null "$devices/$1"/nvme/*/state || return 0
+		for state in "$devices/$1"/nvme/*/state; do
+			! says "$state" live || return 0
+		done
 		sleep 0.1
 	done
 	return 1
@@ -117,7 +120,9 @@ is_live_soon() {
 
 # Known only while the kernel drives it.
 serial_of() {
-	cat /dev/null "$devices/$1"/nvme/*/serial | tr -cd '[:graph:]'
+	local file serial=
+	for file in "$devices/$1"/nvme/*/serial; do read -r serial < "$file"; done
+	echo "${serial//[^[:graph:]]/}"
 }
 
 any_use() {

@@ -54,8 +54,12 @@ is_ours() {
 }
 
 # link_name ADDRESS LINK: where a link such as `driver` leads, or "none".
-link_name() {
-	local target=none
-	[[ ! -L $devices/$1/$2 ]] || target=$(readlink "$devices/$1/$2")
-	echo "${target##*/}"
+link_name() (
+	if cd -P "$devices/$1/$2" 2> /dev/null; then echo "${PWD##*/}"; else echo none; fi
+)
+
+# says FILE TEXT: whether a file of sysfs exists, and holds that.
+says() {
+	local line
+	{ read -r line < "$1"; } 2> /dev/null && [[ $line == "$2" ]]
 }

@@ -120,6 +120,21 @@ TEST(a_format_that_takes_all_namespaces_needs_all_to_be_unused)
 	finish(desc);
 }
 
+TEST(a_format_does_not_reach_a_bdev_by_way_of_the_drives_other_port)
+{
+	struct nvme_model *other = model_create("b");
+
+	model = model_create("a");
+	model->identify.cmic = other->identify.cmic = NVME_CMIC_MULTI_CONTROLLER;
+	other->namespaces[1].nsze = 0;
+	model_add_namespace(other, 2, 9);
+	CHECK_EQ(attach(model) ?: attach(other), 0);
+	CHECK_EQ(format(NVME_ALL_NAMESPACES, 1), -EBUSY);
+	CHECK_CONTAINS(err.message, "detach NVMe controller b first");
+	CHECK_EQ(format(1, 1), 0);
+	rpc_subsystems_stop_wait();
+}
+
 TEST(only_what_is_known_to_be_harmless_reaches_a_drive_in_use)
 {
 	static const uint8_t admin[] = {0x02, 0x06, 0x09, 0x0a, 0x10, 0x11, 0x14, 0x18, 0x82};

@@ -175,6 +175,28 @@ TEST(no_command_is_late_while_the_drive_says_that_it_has_paused)
 	finish(desc);
 }
 
+static void end_pause_wait(void *model)
+{
+	fiber_sleep_wait(300000);
+	model_set((struct nvme_model *)model, is_paused, false);
+}
+
+TEST(an_admin_command_outlasts_a_pause_and_a_pause_without_end_brings_a_reset)
+{
+	struct nvme_model *model = model_create("a"), *stuck = model_create("b");
+
+	CHECK_EQ(call("bdev_nvme_set_options", json_pack("{si}", "timeout_admin_us", 100000), NULL),
+		 0);
+	model->identify.mtfa = 600;
+	CHECK_EQ(attach(model) ?: attach(stuck), 0);
+	model_set(stuck, is_paused, true);
+	model_set(model, is_paused, true);
+	CHECK_EQ(fiber_spawn(end_pause_wait, model), 0);
+	CHECK_EQ(call_on("bdev_nvme_get_controller_health_info", "a"), 0);
+	WAIT_UNTIL(!model_get(stuck, is_paused) && is_in_state("b", "enabled"));
+	rpc_subsystems_stop_wait();
+}
+
 static void check_host_memory(struct nvme_model *model, uint64_t bytes, unsigned pieces)
 {
 	desc = attach_and_open(model);
@@ -238,14 +260,12 @@ TEST(an_error_on_the_bus_brings_a_reset_and_not_a_removal)
 {
 	struct nvme_model *model = model_create("a");
 
-	shorten_timeout("abort"); /* so that it is looked at often */
 	desc = attach_and_open(model);
-	model_report_bus_error(model);
+	model_report_bus_error(model, false);
 	WAIT_UNTIL(model_get(model, enables) == 2 && is_in_state("a", "enabled"));
 	CHECK_EQ(model_get(model, outer_resets), 0);
 
-	model_report_bus_error(model);
-	model_set(model, link_is_down, true);
+	model_report_bus_error(model, true);
 	WAIT_UNTIL(model_get(model, outer_resets));
 	check_writes(model, desc, 0);
 	finish(desc);

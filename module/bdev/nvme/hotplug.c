@@ -120,8 +120,9 @@ static void attach_wait(struct sighting *sighting)
 		ref_release(&drive->ref);
 		log_notice("the new NVMe drive at %s is attached as %s", address, name);
 		status = config_save_wait(&err);
-	} else if (status == -EACCES) { /* its owner may yet be changed */
-		sighting->is_done = false;
+		sighting->is_done = true;
+	} else {
+		sighting->is_done = status != -EACCES; /* its owner may yet be changed */
 	}
 	/* -EPERM is --pci-allowed's and --pci-blocked's. */
 	if (status && status != -EPERM && !sighting->has_complained)
@@ -138,11 +139,12 @@ static void consider_wait(const struct pci_bound *bound)
 	if (drive || sighting->is_done ||
 	    env_ticks() - sighting->first_ticks < env_ticks_from_us(SETTLING_US))
 		return;
-	sighting->is_done = true;
-	if (is_awaited(bound->address))
+	if (is_awaited(bound->address)) {
 		app_retry_state_wait(&err);
-	else
+		sighting->is_done = true;
+	} else {
 		attach_wait(sighting);
+	}
 }
 
 static int list_drives(void *list)
@@ -174,6 +176,40 @@ static void watch_wait(void *arg)
 	}
 	hotplug.is_running = false;
 }
+
+/* A successor leaves the same drives alone. Each key is an address, and its value a binding. */
+
+static int save_sightings(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const struct sighting *each;
+
+	(void)part;
+	(void)err;
+	list_for_each(each, &hotplug.sightings, link)
+		if (each->is_done)
+			json_object_set_new(state, each->bound.address,
+					    json_integer((json_int_t)each->bound.binding));
+	return 0;
+}
+
+static int adopt_sightings_wait(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const char *address;
+	json_t *binding;
+
+	(void)part;
+	json_object_foreach(state, address, binding) {
+		struct pci_bound bound = {.binding = json_integer_value(binding)};
+
+		if (pci_parse_address(address, bound.address, err))
+			return err->code;
+		sight(&bound)->is_done = true;
+	}
+	return 0;
+}
+
+TAKE_OVER_PART(hotplug, .kind = "NVMe hotplug", .rank = TAKE_OVER_DAEMON,
+	       .objects = {.save = save_sightings, .adopt_wait = adopt_sightings_wait});
 
 static void save(const struct config_object *object, json_t *calls)
 {

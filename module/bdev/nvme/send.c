@@ -97,6 +97,28 @@ static int check_unused(struct drive *drive, uint32_t nsid, struct error *err)
 	return 0;
 }
 
+/* A drive with two ports is two controllers, and a command through one reaches both. */
+static int check_siblings(const struct drive *drive, uint32_t nsid, struct error *err)
+{
+	const struct nvme_info *info = drive->info;
+	struct drive *other;
+
+	if (!(info->identify.cmic & NVME_CMIC_MULTI_CONTROLLER))
+		return 0;
+	list_for_each(other, &drives, link) {
+		const struct disk *disk = other == drive ? NULL : find_disk(other, nsid);
+
+		if (disk && !strcmp(other->info->serial, info->serial) &&
+		    !strcmp(other->info->model, info->model))
+			return error_set(
+				err, -EBUSY,
+				"it may change the data of bdev %s, on another port of the "
+				"same drive; detach NVMe controller %s first",
+				disk->bdev.name, other->settings.name);
+	}
+	return 0;
+}
+
 static int guard_data_wait(struct drive *drive, uint32_t nsid, struct error *err)
 {
 	struct bdev_open_options options = {.user = "bdev_nvme_send_cmd"};
@@ -129,7 +151,7 @@ static int guard_data_wait(struct drive *drive, uint32_t nsid, struct error *err
 /* No wait comes between the last look for users and a bdev's removal. */
 static int withdraw_disks_wait(struct drive *drive, uint32_t nsid, struct error *err)
 {
-	int status = check_unused(drive, nsid, err) ?: guard_data_wait(drive, nsid, err);
+	int status = check_siblings(drive, nsid, err) ?: check_unused(drive, nsid, err) ?: guard_data_wait(drive, nsid, err);
 	struct disk *disk;
 
 	while (!status && (disk = find_disk(drive, nsid)) &&
@@ -222,7 +244,7 @@ static int send_to_drive_wait(const struct send_args *args, struct nvme_raw *raw
 	struct drive *drive = drive_get(args->name, err);
 
 	if (!drive)
-		return -ENODEV;
+		return RPC_INVALID_PARAMS; /* as SPDK's */
 	ref_hold(&drive->ref);
 	mutex_lock_wait(&drive->disks_lock);
 

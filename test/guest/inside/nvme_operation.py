@@ -30,6 +30,7 @@ def hotplug_and_format():
         daemon.rpc("bdev_nvme_detach_controller", name="Mine")
 
         daemon.rpc("bdev_nvme_set_hotplug", enable=True)
+        daemon.take_over()  # which must not bring FIRST back
         yield "plug"
         wait_until(lambda: daemon.rpc("bdev_nvme_get_controllers"), "the new drive")
         (found,) = daemon.rpc("bdev_nvme_get_controllers")

@@ -22,9 +22,12 @@ static uint64_t now_us(void)
 	return now.tv_sec * UINT64_C(1000000) + now.tv_nsec / 1000;
 }
 
-void model_report_bus_error(struct nvme_model *model)
+void model_report_bus_error(struct nvme_model *model, bool takes_link_down)
 {
+	pthread_mutex_lock(&model->lock);
+	model->link_is_down = takes_link_down;
 	CHECK_EQ(eventfd_write(model->link.error_fd, 1), 0);
+	pthread_mutex_unlock(&model->lock);
 }
 
 void model_add_namespace(struct nvme_model *model, uint32_t id, unsigned block_shift)

@@ -98,7 +98,7 @@ struct nvme_model {
 /* An ordinary controller with namespace 1, in blocks of 512 bytes. It lasts for the test. */
 struct nvme_model *model_create(const char *address);
 void model_add_namespace(struct nvme_model *model, uint32_t id, unsigned block_shift);
-void model_report_bus_error(struct nvme_model *model);
+void model_report_bus_error(struct nvme_model *model, bool takes_link_down);
 
 #define model_set(model, field, value)                \
 	do {                                          \
