@@ -118,7 +118,8 @@ void take_over_yield_wait(enum take_over_step step);
 
 /* In the predecessor. */
 
-uint64_t take_over_time_left_us(void);
+uint64_t take_over_time_left_us(void); /* of the present step */
+uint64_t take_over_pause_us(void);     /* all that TAKE_OVER_REQUESTS will have */
 
 /*
  * Something that is saved at that step has changed. If it has been saved already, the attempt ends

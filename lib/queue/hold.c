@@ -1,33 +1,22 @@
 /*
- * Every queue's part in a take-over. All guests wait from the first queue's pause to the last one's
- * start, so each reactor drains and starts all of its queues in one visit.
+ * Holding every queue for a take-over. All guests wait from the first queue's pause to the last
+ * one's start, so each reactor drains and starts all of its queues in one visit.
  */
-#include "internal.h"
+#include "hold.h"
 
 #include <penstock/env.h>
-#include <penstock/take_over.h>
 
 #define RECHECK_US 50
+#define REHEARSAL_GRACE_US 100000 /* before a rate limit gives way */
 
 static bool are_held;
-
-struct batch {
-	struct queue **queues; /* up to a NULL */
-	size_t count;
-	void (*run)(void *queue);
-};
-
-#define for_each_queue(queue, group)                                                    \
-	for (struct queue_group * (group) = NULL; ((group) = queue_group_next(group));) \
-		list_for_each(queue, &(group)->queues, link)
 
 bool queues_are_held(void)
 {
 	return are_held || take_over_is_arriving();
 }
 
-/* Each has a reference taken. */
-static struct batch list_queues(bool only_held)
+struct batch queues_list(bool only_held)
 {
 	struct batch batch = {0};
 	struct queue *queue;
@@ -47,7 +36,7 @@ static struct batch list_queues(bool only_held)
 
 static struct batch lock_all_wait(bool only_held)
 {
-	struct batch batch = list_queues(only_held);
+	struct batch batch = queues_list(only_held);
 
 	for (size_t i = 0; i < batch.count; i++)
 		mutex_lock_wait(&batch.queues[i]->ref.lock);
@@ -109,7 +98,7 @@ static const struct queue *find_locked(void)
 }
 
 /* A pause or a move that has begun may be waiting for a disk, so it is not queued behind. */
-static int let_operations_end_wait(struct take_over_part *part, struct error *err)
+int queues_settle_wait(struct take_over_part *part, struct error *err)
 {
 	(void)part;
 	for (const struct queue *queue; (queue = find_locked());) {
@@ -118,6 +107,62 @@ static int let_operations_end_wait(struct take_over_part *part, struct error *er
 		fiber_sleep_wait(RECHECK_US);
 	}
 	return 0;
+}
+
+static void stay(void *arg)
+{
+	struct queue *queue = arg;
+
+	queue->leaving = false;
+	queue_wake(queue);
+}
+
+static void stay_if_drained(void *queue)
+{
+	if (!queue_depth(queue))
+		stay(queue);
+}
+
+static void drop_those_that_stay(struct batch *batch)
+{
+	size_t kept = 0;
+
+	for (size_t i = 0; i < batch->count; i++) {
+		struct queue *queue = batch->queues[i];
+
+		if (queue->leaving) {
+			batch->queues[kept++] = queue;
+		} else {
+			throttle_drain_end(&queue->source);
+			ref_unlock(&queue->ref);
+		}
+	}
+	batch->queues[batch->count = kept] = NULL;
+}
+
+int queues_rehearse_wait(struct take_over_part *part, struct error *err)
+{
+	if (queues_settle_wait(part, err))
+		return err->code;
+
+	uint64_t end_ticks = env_ticks() + env_ticks_from_us(take_over_pause_us());
+	struct batch batch = lock_all_wait(false);
+	int rc = 0;
+
+	for (size_t i = 0; i < batch.count; i++)
+		throttle_drain_begin(&batch.queues[i]->source, REHEARSAL_GRACE_US);
+	visit_wait(&batch, queue_begin_leaving);
+	for (;;) {
+		visit_wait(&batch, rc ? stay : stay_if_drained);
+		drop_those_that_stay(&batch);
+		if (!batch.count)
+			break;
+		if (env_ticks() > end_ticks || !take_over_time_left_us())
+			rc = still_busy(batch.queues[0], err);
+		fiber_sleep_wait(RECHECK_US);
+	}
+	free(batch.queues);
+	return rc;
 }
 
 static void drain_wait(struct batch *batch)
@@ -135,9 +180,9 @@ static void drain_wait(struct batch *batch)
 	visit_wait(batch, queue_leave_if_drained);
 }
 
-static int hold_wait(struct take_over_part *part, struct error *err)
+int queues_hold_wait(struct take_over_part *part, struct error *err)
 {
-	if (let_operations_end_wait(part, err))
+	if (queues_settle_wait(part, err))
 		return err->code;
 	are_held = true;
 
@@ -163,7 +208,7 @@ static int hold_wait(struct take_over_part *part, struct error *err)
 /* Starting. */
 
 /* Only those that are held, since another may be locked for as long as its disk hangs. */
-static void release_wait(struct take_over_part *part)
+void queues_release_wait(struct take_over_part *part)
 {
 	(void)part;
 	are_held = false;
@@ -187,161 +232,3 @@ static void release_wait(struct take_over_part *part)
 		mutex_unlock(&batch.queues[i]->lock);
 	unlock_all(&batch);
 }
-
-/* Places and counters, by the group's name and the queue's index. */
-
-static json_t *core_of(const struct reactor *reactor)
-{
-	return reactor ? json_integer(reactor_core(reactor)) : json_null();
-}
-
-/* NULL where this daemon has other cores. */
-static struct reactor *reactor_on(const json_t *core, const struct queue_group *group)
-{
-	for (unsigned i = 0; i < reactor_count() && json_is_integer(core); i++)
-		if (reactor_core(reactor_at(i)) == json_integer_value(core) &&
-		    CPU_ISSET(reactor_core(reactor_at(i)), &group->cores))
-			return reactor_at(i);
-	return NULL;
-}
-
-static char *key_of(const struct queue *queue)
-{
-	return string_printf("%u %s", queue->index, queue->group->name);
-}
-
-static void save_each(json_t *state, json_t *(*describe)(const struct queue *queue))
-{
-	const struct queue *queue;
-
-	for_each_queue(queue, group)
-	{
-		AUTO_FREE char *key = key_of(queue);
-
-		if (queue->reactor)
-			json_object_set_new(state, key, describe(queue));
-	}
-}
-
-static json_t *state_of(const struct queue *queue, const json_t *state)
-{
-	AUTO_FREE char *key = key_of(queue);
-
-	return json_object_get(state, key);
-}
-
-static json_t *describe_place(const struct queue *queue)
-{
-	return json_pack("{so so}", "core", core_of(queue->reactor), "home", core_of(queue->home));
-}
-
-static int save_places(struct take_over_part *part, json_t *state, struct error *err)
-{
-	(void)part, (void)err;
-	save_each(state, describe_place);
-	return 0;
-}
-
-static int adopt_places_wait(struct take_over_part *part, json_t *state, struct error *err)
-{
-	struct queue *queue;
-
-	(void)part, (void)err;
-	for_each_queue(queue, group)
-	{
-		const json_t *place = state_of(queue, state);
-
-		queue->reactor = reactor_on(json_object_get(place, "core"), group);
-		queue->home =
-			queue->reactor ? reactor_on(json_object_get(place, "home"), group) : NULL;
-	}
-	return 0;
-}
-
-/* What guests have borrowed from their rate limits, for this drain too. */
-
-static const struct take_over_field debt_fields[] = {
-	TAKE_OVER_FIELD("began_ticks", struct throttle_debt, began_ticks),
-	TAKE_OVER_FIELD("paid_ticks", struct throttle_debt, paid_ticks),
-	TAKE_OVER_FIELD("bars", struct throttle_debt, bars),
-	{0},
-};
-
-static int save_debts(struct take_over_part *part, json_t *state, struct error *err)
-{
-	(void)part, (void)err;
-	for (const struct queue_group *group = NULL; (group = queue_group_next(group));)
-		if (throttle_debt_is_owed(&group->debt))
-			json_object_set_new(
-				state, group->name,
-				take_over_save_fields(debt_fields, &group->debt, json_object()));
-	return 0;
-}
-
-static int adopt_debts(struct take_over_part *part, json_t *state, struct error *err)
-{
-	(void)part, (void)err;
-	for (struct queue_group *group = NULL; state && (group = queue_group_next(group));) {
-		take_over_adopt_fields(debt_fields, &group->debt, json_object_get(state, group->name));
-		throttle_debt_renew(&group->debt);
-	}
-	return 0;
-}
-
-static json_t *describe_counters(const struct queue *queue)
-{
-	return json_pack("{sI sI sI sI}", "requests", (json_int_t)queue->stats.requests, "kicks",
-			 (json_int_t)queue->stats.kicks, "interrupts",
-			 (json_int_t)queue->stats.interrupts, "moves", (json_int_t)queue->moves);
-}
-
-static int save_counters(struct take_over_part *part, json_t *state, struct error *err)
-{
-	(void)part, (void)err;
-	save_each(state, describe_counters);
-	return 0;
-}
-
-struct addition {
-	struct queue *queue;
-	json_int_t requests, kicks, interrupts, moves;
-};
-
-static void add_counters(void *arg)
-{
-	const struct addition *more = arg;
-
-	queue_count(more->queue, requests, more->requests);
-	queue_count(more->queue, kicks, more->kicks);
-	queue_count(more->queue, interrupts, more->interrupts);
-}
-
-static int adopt_counters_wait(struct take_over_part *part, json_t *state, struct error *err)
-{
-	struct batch batch = list_queues(false);
-
-	(void)part, (void)err;
-	for (size_t i = 0; i < batch.count; i++) {
-		struct addition more = {.queue = batch.queues[i]};
-
-		if (!more.queue->ref.going &&
-		    !json_unpack(state_of(more.queue, state), "{sI sI sI sI}", "requests",
-				 &more.requests, "kicks", &more.kicks, "interrupts",
-				 &more.interrupts, "moves", &more.moves)) {
-			queue_call_wait(more.queue, add_counters, &more);
-			more.queue->sampled_requests += more.requests;
-			more.queue->moves += more.moves;
-		}
-		ref_release(&more.queue->ref);
-	}
-	free(batch.queues);
-	return 0;
-}
-
-TAKE_OVER_PART(queues, .kind = "queues", .rank = TAKE_OVER_QUEUES,
-	       .connections = {.hold_wait = let_operations_end_wait,
-			       .save = save_places,
-			       .adopt_wait = adopt_places_wait},
-	       .requests = {.hold_wait = hold_wait, .save = save_debts, .adopt_wait = adopt_debts},
-	       .counters = {.save = save_counters, .adopt_wait = adopt_counters_wait},
-	       .resume_wait = release_wait, .serve_wait = release_wait)

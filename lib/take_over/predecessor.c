@@ -28,8 +28,8 @@ static struct {
 	struct condition changed;
 
 	struct take_over_limits limits;
-	uint64_t deadline_ticks;
-	bool parts_are_busy; /* and not the successor */
+	uint64_t began_ticks, deadline_ticks; /* of the step */
+	bool parts_are_busy;		      /* and not the successor */
 	struct roster roster;
 	enum take_over_step step;
 	unsigned saved_steps;
@@ -76,6 +76,11 @@ uint64_t take_over_time_left_us(void)
 	return is_undecided() && now_ticks < offer.deadline_ticks
 		       ? env_ticks_to_ns(offer.deadline_ticks - now_ticks) / 1000
 		       : 0;
+}
+
+uint64_t take_over_pause_us(void)
+{
+	return offer.limits.pause_us;
 }
 
 static void allow(uint64_t us)
@@ -248,6 +253,7 @@ static int add_token(json_t *message, struct error *err)
 	offer.token_fd = eventfd(1, EFD_NONBLOCK | EFD_CLOEXEC);
 	if (offer.token_fd < 0)
 		return error_set(err, -errno, "cannot make an eventfd: %m");
+	json_object_set_new(message, "began_ticks", json_integer((json_int_t)offer.began_ticks));
 	json_object_set_new(message, "token", take_over_give_fd(offer.token_fd));
 	return wire_check(err);
 }
@@ -268,6 +274,7 @@ static int step_wait(enum take_over_step step, uint64_t limit_us, struct error *
 	if (!is_undecided())
 		return -ECANCELED;
 	offer.step = step;
+	offer.began_ticks = env_ticks();
 	allow(limit_us);
 	parts_hold_from(step);
 	offer.parts_are_busy = true;

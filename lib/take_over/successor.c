@@ -1,6 +1,7 @@
 /* The new daemon's side of a take-over. */
 #include "internal.h"
 
+#include <penstock/env.h>
 #include <penstock/log.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -209,6 +210,15 @@ static int commit(struct error *err)
 	return wire_check(err) ?: error_set(err, -EAGAIN, PEER " has gone on without waiting");
 }
 
+static void report_pause(void)
+{
+	const json_t *message = arrival.steps[TAKE_OVER_REQUESTS]->json;
+	uint64_t began_ticks = json_integer_value(json_object_get(message, "began_ticks"));
+
+	log_notice("took over, after a pause of %.1f ms",
+		   (double)env_ticks_to_ns(env_ticks() - began_ticks) / 1e6);
+}
+
 static json_t *say(const char *word)
 {
 	return json_pack("{ss}", "say", word);
@@ -233,6 +243,7 @@ int take_over_complete_wait(struct error *err)
 		return err->code;
 	store_once(arrival.is_arriving, false);
 	serve_all_wait();
+	report_pause();
 
 	arrival.patience_us = COUNTERS_PATIENCE_US;
 	if (begin_step_wait(TAKE_OVER_COUNTERS, say("serving"), &failure) ||

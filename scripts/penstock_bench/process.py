@@ -45,7 +45,7 @@ def server(
     command: Sequence[object], cores: tuple[int, ...], folder: Path, is_ready: Callable[[], bool]
 ) -> Iterator[subprocess.Popen[bytes]]:
     log = folder / "log"
-    with log.open("wb") as stream:
+    with log.open("ab") as stream:
         process = subprocess.Popen(
             confined(command, cores), stdin=subprocess.DEVNULL, stdout=stream, stderr=stream
         )

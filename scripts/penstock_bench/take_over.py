@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import subprocess
 import tempfile
 import time
@@ -68,6 +69,11 @@ class _Host:
     def take_over(self) -> None:
         old = self._process
         self._process = self._start("--take-over", is_ready=lambda: old.poll() is not None)
+
+    def last_pause_ms(self) -> float:
+        """From the first queue's stop to the last one's start."""
+        log = (self.folder / "log").read_text(errors="replace")
+        return float(re.findall(r"after a pause of ([\d.]+) ms", log)[-1])
 
     def restart_ms(self) -> float:
         """Until it listens again. A front end adds the time until it next tries."""
@@ -144,6 +150,7 @@ def _measure(host: _Host) -> list[str]:
     for _ in range(host.bench.setting.rounds):
         times["alone"].append(host.longest_wait_ms(lambda: None))
         times["take-over"].append(host.longest_wait_ms(host.take_over))
+        times["pause"].append(host.last_pause_ms())
         times["restart"].append(host.restart_ms())
     return [spread(values) for values in times.values()]
 
@@ -160,7 +167,13 @@ def take_over(field: Field, section: Section) -> None:
             host = _Host(bench, stack, place)
             set_up(host)
             rows.append([label, *_measure(host)])
-    head = ["The longest wait, in ms", "With neither", "Across a take-over", "A restart"]
+    head = [
+        "The longest wait, in ms",
+        "With neither",
+        "Across a take-over",
+        "Its pause",
+        "A restart",
+    ]
     section.blocks.append(table(head, rows))
     rounds = bench.setting.rounds
     section.blocks.append(f"The median and range of {rounds} round{'s' * (rounds > 1)}.")

@@ -47,7 +47,7 @@ def test_every_study_fills_its_place_in_the_manual(tmp_path):
     assert re.search(r"\| A group on .* IOPS \| [-+][\d.]+% \| [-+][\d.]+% \|", sections["limits"])
     assert re.search(r"\| 3 \| [\d.]+% \| \d+ KiB \|", sections["idle"])
     assert re.search(r"QEMU's mirror \| \d.*across the switch \| \d", sections["moves"], re.S)
-    assert re.search(r"on tmpfs( \| [\d.k]+ \S+){3} \|", sections["take-over"])
+    assert re.search(r"on tmpfs( \| [\d.k]+ \S+){4} \|", sections["take-over"])
     for sample in samples:
         if sample["study"] == "neighbours":
             assert f"| {microseconds(sample['p50_us'])} /" in sections["neighbours"]

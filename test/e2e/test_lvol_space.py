@@ -268,8 +268,13 @@ def crash(daemon, front_end):
     restart(daemon, front_end)
 
 
+def take_over(daemon, front_end):
+    daemon.take_over()
+
+
 @pytest.mark.parametrize(
-    "drain", [change_memory, pause_the_machine, save_and_restore, move_the_queue, restart, crash]
+    "drain",
+    [change_memory, pause_the_machine, save_and_restore, move_the_queue, restart, crash, take_over],
 )
 @pytest.mark.slow
 def test_a_blk_write_waits_on_through(full, drain, packed):
@@ -286,6 +291,14 @@ def test_a_stop_loses_no_write_of_a_front_end_without_records(full):
     options = {"declined": ProtocolFeature.INFLIGHT_SHMFD}
     with attach_blk(serve_blk(full, "lvs/v"), **options) as disk, waiting(full, disk):
         restart(full, disk.front_end)
+        grow(full)
+
+
+def test_nor_does_a_take_over(full, packed):
+    options = {"declined": ProtocolFeature.INFLIGHT_SHMFD, "packed": packed}
+    with attach_blk(serve_blk(full, "lvs/v"), **options) as disk, waiting(full, disk) as writes:
+        full.take_over()
+        assert are_waiting(disk, writes)
         grow(full)
 
 

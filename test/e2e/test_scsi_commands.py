@@ -291,6 +291,7 @@ def test_a_reservation_keeps_other_controllers_out(daemon, disk):
     with attach_scsi(serve_scsi(daemon, BDEV, controller="b")) as other:
         assert disk.command(RESERVE).good
         assert other.command(RELEASE).good
+        daemon.take_over()
         assert other.command(RESERVE).status == RESERVATION_CONFLICT
         assert other.command(block_cdb(0x2A, 0, 1), data=BLOCK).status == RESERVATION_CONFLICT
         assert disk.read(0, 512) == bytes(512)

@@ -16,16 +16,19 @@ from harness.blk import attach_blk
 from harness.daemon import receive_json, send_call
 from harness.disk import DiskError
 from harness.load import Load
+from harness.orders import CloudHypervisor, Firecracker, Libblkio, Qemu, Qemu11
 from harness.serving import BDEV, create_bdev, image_path, iostat, serve_blk
 from harness.survival import (
     STATE_FILE,
     TWO_REACTORS,
     attach,
     controller_info,
+    crash,
     saved_calls,
     serve,
 )
 from harness.take_over import take_over_through_relay
+from harness.vhost_user import ProtocolFeature
 from harness.wait import TIMEOUT_S, wait_until
 
 
@@ -50,6 +53,60 @@ def test_a_load_goes_on(start_daemon, protocol, packed):
     assert (configuration(daemon), saved_calls(daemon)) == before
     assert "warning" not in daemon.log
     assert "error" not in daemon.log
+
+
+@pytest.mark.parametrize("order", [Qemu, CloudHypervisor, Firecracker, Libblkio])
+def test_each_front_ends_order_of_messages_passes(daemon, order):
+    with attach_blk(serve_file(daemon), order, first_index=0xFFC0) as disk, Load(disk) as load:
+        load.wait_for_progress()
+        daemon.take_over()
+        load.wait_for_progress()
+
+
+def test_a_packed_ring_needs_no_records(daemon):
+    options = {"declined": ProtocolFeature.INFLIGHT_SHMFD, "packed": True}
+    with attach_blk(serve_file(daemon), **options) as disk, Load(disk) as load:
+        for _ in range(2):
+            load.wait_for_progress()
+            daemon.take_over()
+        load.wait_for_progress()
+
+
+def test_the_records_still_serve_for_a_crash(start_daemon, packed):
+    daemon = start_daemon(*STATE_FILE)
+    with attach_blk(serve_file(daemon), Qemu11, packed=packed) as disk, Load(disk) as load:
+        load.wait_for_progress()
+        daemon.take_over()
+        crash(daemon)
+        disk.front_end.reconnect()
+        load.wait_for_progress()
+
+
+def test_a_guest_that_is_stopped_or_rebooting_goes_on(daemon, packed):
+    with attach_blk(serve_file(daemon), Qemu11, packed=packed) as disk:
+        disk.write(0, b"a" * 512)
+        disk.front_end.enable_queue(disk.queues[0], False)
+        request = disk.submit_read(0, 512)
+        daemon.take_over()
+        disk.front_end.enable_queue(disk.queues[0], True)
+        request.wait()
+        assert disk.result(request) == b"a" * 512
+        for halt in (disk.front_end.stop, disk.front_end.reboot):
+            halt()
+            daemon.take_over()
+            disk.front_end.start()
+            assert disk.read(0, 512) == b"a" * 512
+
+
+def test_a_failed_flush_is_not_forgotten(daemon):
+    path = serve_file(daemon)
+    os.setxattr(image_path(daemon), "user.penstock.flush_failed", b"1")
+    with attach_blk(path) as disk:
+        assert disk.status(disk.submit_flush())
+        os.removexattr(image_path(daemon), "user.penstock.flush_failed")
+        daemon.take_over()
+        assert disk.status(disk.submit_flush())
+        daemon.rpc("bdev_clear_flush_failure", name=BDEV)
 
 
 def test_replies_are_as_before(daemon):

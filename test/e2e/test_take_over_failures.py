@@ -169,11 +169,36 @@ def test_a_hung_disk_is_named_and_holds_up_no_other_guest(daemon, load):
         daemon.rpc("bdev_error_inject_error", name="EE_hung", io_type="read", error_type="pending")
         request = disk.submit_read(0, 512)
         wait_until(lambda: requests_in_flight(daemon, "stuck"), "the read to be fetched")
-        fail_until(daemon, lambda *_: None, "queue 0 of stuck is waiting for a slow disk")
+        words = []
+        fail_until(
+            daemon,
+            lambda message, _: words.append(message.word),
+            "queue 0 of stuck is waiting for a slow disk",
+        )
+        assert not set(words) & set(STEPS), "it ended before the first step"
         load.wait_for_progress()
         disk.write(512, bytes(512))
-        daemon.rpc("bdev_error_inject_error", name="EE_hung", io_type="clear", error_type="failure")
+        daemon.rpc("bdev_error_resume_pending", name="EE_hung")
         request.wait()
+
+
+@pytest.mark.slow
+def test_a_disk_that_hangs_at_the_last_moment_ends_the_pause(daemon, load):
+    daemon.rpc("bdev_error_create", base_name=create_bdev(daemon, "uring", "hung"))
+    hung = {"name": "EE_hung"}
+    with attach_blk(serve_blk(daemon, hung["name"], "stuck")) as disk:
+        requests = []
+
+        def meddle(message, _):
+            if message.word == "connections" and not requests:
+                requests.append(disk.submit_read(0, 512))
+                disk.write(512, bytes(512))  # so the read has been fetched
+
+        daemon.rpc("bdev_error_inject_error", io_type="read", error_type="pending", **hung)
+        fail_until(daemon, meddle, "queue 0 of stuck is waiting for a slow disk")
+        load.wait_for_progress()
+        daemon.rpc("bdev_error_resume_pending", **hung)
+        requests[0].wait()
 
 
 @pytest.mark.slow
@@ -186,7 +211,7 @@ def test_a_successor_tries_again_until_a_slow_disk_has_answered(daemon):
         wait_until(lambda: requests_in_flight(daemon), "the read to be fetched")
         successor = daemon.spawn_successor("--take-over-pause", "2000")
         wait_until(lambda: "will try again" in daemon.log, "the first attempt to fail")
-        daemon.rpc("bdev_error_inject_error", io_type="clear", error_type="failure", **hung)
+        daemon.rpc("bdev_error_resume_pending", **hung)
         request.wait()
         daemon.follow(successor)
         disk.flush()

@@ -35,6 +35,8 @@ def test_every_page_that_changes_is_logged(daemon, protocol, kind, packed):
         queue.use_polling()
         front_end.enable_queue(queue, False)
         log = front_end.start_logging()
+        if kind == "uring":
+            daemon.take_over()
         only_read = SEAM + 512 * KIB
         requests = [
             disk.submit_read(0, 512),

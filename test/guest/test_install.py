@@ -141,9 +141,34 @@ with attach_blk('/run/penstock/vm') as disk:
         disk.write(1024, word * 64)"
         grep -q 'reload 2reload 2' {STATE}/disk.img
         read -r main restarts < <(inside systemctl show penstock -P MainPID -P NRestarts | xargs)
-        [ "$main" != "${{before% *}}" ] && [ "$restarts" = "${{before#* }}" ]
+        [ "$main" != "${{before% *}}" ]
+        [ "$restarts" = "${{before#* }}" ]
         inside readlink /proc/$main/exe | grep -x /usr/bin/penstock
         inside systemctl is-active penstock
+    """)
+
+    # Another user is refused even where the socket is open to all, and root gives up its rights.
+    guest.run("chmod 666 /var/tmp/spdk.sock")
+    as_nobody = "setpriv --reuid=nobody --regid=nogroup --clear-groups"
+    assert (
+        "or root, may take over"
+        in guest.run(f"{as_nobody} penstock --take-over", check=False).output
+    )
+    call = '{"id":1,"method":"framework_hand_over","params":{"version":1}}'
+    guest.run(f"""
+        {as_nobody} /usr/bin/python3 -c "
+import socket, sys
+client = socket.socket(socket.AF_UNIX)
+client.connect('/var/tmp/spdk.sock')
+client.send(sys.argv[1].encode())
+print(client.recv(999))" '{call}' | grep 'or root, may take over'
+        chmod 600 /var/tmp/spdk.sock
+        inside() {{ nsenter --all --root -t $(pidof systemd) "$@"; }}
+        inside penstock -S /run/penstock --state-file {STATE}/state.json --protect \\
+            --take-over --take-over-pause 30000 --detach < /dev/null &> /run/by-root
+        main=$(inside systemctl show penstock -P MainPID)
+        [ "$(inside stat -c %U /proc/$main)" = penstock ]
+        inside grep -q take-over /proc/$main/cmdline
     """)
 
     # Images and backups may lie where the service cannot go: here a device, and a disk that fills.
