@@ -274,6 +274,9 @@ static inline unsigned bdev_take_over_rank(unsigned height)
 	return TAKE_OVER_DEVICE + 2 * height;
 }
 
+/* At this moment, on any reactor. */
+bool bdev_has_requests(const struct bdev *bdev);
+
 /* Whether `top` is that bdev, or forwards to it, by way of any others. */
 bool bdev_stands_on(const struct bdev *top, const struct bdev *bdev);
 

@@ -8,6 +8,7 @@
  */
 #pragma once
 
+#include <jansson.h>
 #include <penstock/control.h>
 
 /* Rings */
@@ -78,6 +79,9 @@ struct virtio_transport {
 	void (*interrupt)(struct virtio_link *link);
 	/* Returns as virtio_link_close_wait() does. */
 	int (*close_wait)(struct virtio_link *link);
+	/* For a take-over; NULL where a link cannot pass. `adopt` takes the place of `open_wait`. */
+	void (*save)(const struct virtio_link *link, json_t *state);
+	void (*adopt)(struct virtio_link *link, const json_t *state);
 };
 
 extern const struct virtio_transport virtio_user, virtio_pci;
@@ -98,6 +102,7 @@ struct virtio_link {
 	unsigned chain_max; /* the descriptors of a ring that each tag owns */
 	bool keeps_records; /* vhost-user: gives the back end an in-flight area, as QEMU does */
 
+	bool is_inherited; /* the device has been told everything, and its rings are in use */
 	uint64_t offered, features;
 	unsigned max_rings, max_ring_size;
 	int numa_node;
@@ -132,6 +137,15 @@ static inline uint64_t virtio_link_address_of(const struct virtio_link *link, co
 {
 	return link->memory_address + ((const char *)shared - link->memory);
 }
+
+/*
+ * A take-over, with no thread in the rings. Saving gives NULL where the link cannot pass. The
+ * successor adopts it in place of opening it, shares and lays out its memory as the predecessor did,
+ * and adopts the rings. None of that writes or sends anything. It starts the link after the commit.
+ */
+json_t *virtio_link_save(const struct virtio_link *link);
+void virtio_link_adopt(struct virtio_link *link, const json_t *state);
+int virtio_link_adopt_rings(struct virtio_link *link, const json_t *state, struct error *err);
 
 /* Gives the link up, for this reason unless it has one already. Returns the reason's code. */
 int virtio_link_lose(struct virtio_link *link, int code, const char *reason);

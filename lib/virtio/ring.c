@@ -270,7 +270,8 @@ struct virtio_ring *virtio_link_add_ring(struct virtio_link *link, unsigned size
 	ring->driver = memory + descriptor_bytes(size);
 	ring->device = memory + descriptor_bytes(size) + driver_bytes(size);
 	ring->kick_fd = ring->call_fd = -1;
-	virtio_ring_want_calls(ring, false);
+	if (!link->is_inherited)
+		virtio_ring_want_calls(ring, false);
 	list_append(&link->rings, &ring->link);
 	return ring;
 }

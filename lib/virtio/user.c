@@ -7,8 +7,10 @@
 #include <fcntl.h>
 #include <linux/virtio_ids.h>
 #include <penstock/peer_event.h>
+#include <penstock/take_over.h>
 #include <penstock/vhost_wire.h>
 #include <penstock/virtio.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -27,6 +29,7 @@ struct user_link {
 	int fd, backend_fd, memory_fd;
 	int hangup_fd; /* a copy of `fd`, which a wait for a reply must be free to watch */
 	uint64_t protocol_features;
+	bool is_closing;
 	struct watch hangup;
 	struct crew listener; /* on `backend_fd` */
 };
@@ -149,6 +152,16 @@ static void hung_up(struct watch *watch, uint32_t events)
 			 "the back end closed the connection");
 }
 
+/* One that comes during a take-over is left for the successor. */
+static int receive_news_wait(const struct user_link *user, struct vhost_header *header)
+{
+	fd_wait(user->backend_fd, POLLIN, WAIT_FOREVER);
+	if (!user->is_closing)
+		take_over_yield_wait(TAKE_OVER_REQUESTS);
+	return socket_receive_wait(user->backend_fd, header, sizeof(*header), NULL, NULL, 0,
+				   WAIT_FOREVER);
+}
+
 /* Ends with the channel, which a back end need not keep open. */
 static void listen_wait(void *arg)
 {
@@ -160,8 +173,7 @@ static void listen_wait(void *arg)
 	struct vhost_header *header = &message.header;
 	int rc;
 
-	while (!(rc = socket_receive_wait(user->backend_fd, header, sizeof(*header), NULL, NULL, 0,
-					  WAIT_FOREVER)) &&
+	while (!(rc = receive_news_wait(user, header)) &&
 	       header->request == VHOST_BACKEND_CONFIG_CHANGE && !header->size) {
 		if (header->flags & VHOST_NEED_REPLY) {
 			header->flags = VHOST_VERSION | VHOST_IS_REPLY;
@@ -273,15 +285,22 @@ static int user_read_config_wait(struct virtio_link *link, void *config, size_t 
 
 /* Starting. */
 
+static bool make_memory(struct user_link *user)
+{
+	int fd = user->memory_fd = memfd_create("penstock-virtio", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+
+	return fd >= 0 && !ftruncate(fd, (off_t)user->link.memory_size) &&
+	       !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW);
+}
+
 static int user_share_wait(struct virtio_link *link, struct error *err)
 {
 	struct user_link *user = user_of(link);
-	int fd = user->memory_fd = memfd_create("penstock-virtio", MFD_CLOEXEC | MFD_ALLOW_SEALING);
 	void *memory = MAP_FAILED;
 
-	if (fd >= 0 && !ftruncate(fd, (off_t)link->memory_size) &&
-	    !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW))
-		memory = mmap(NULL, link->memory_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	if (link->is_inherited || make_memory(user))
+		memory = mmap(NULL, link->memory_size, PROT_READ | PROT_WRITE, MAP_SHARED,
+			      user->memory_fd, 0);
 	if (memory == MAP_FAILED)
 		return error_set(err, -errno, "cannot create %zu MiB of shared memory: %m",
 				 link->memory_size >> 20);
@@ -294,10 +313,10 @@ static int user_share_wait(struct virtio_link *link, struct error *err)
 		.payload.memory = {.count = 1,
 				   .regions = {{MEMORY_ADDRESS, link->memory_size, MEMORY_ADDRESS,
 						0}}},
-		.fd = &fd,
+		.fd = &user->memory_fd,
 	};
 
-	return tell_wait(user, &request, err);
+	return link->is_inherited ? 0 : tell_wait(user, &request, err);
 }
 
 /* The back end makes the area, and is given it back. All rings have the size of the last. */
@@ -351,9 +370,9 @@ static int hand_over_wait(struct user_link *user, struct virtio_ring *ring, stru
 	return set_number_wait(user, VHOST_SET_VRING_KICK, ring->index, &ring->kick_fd, err);
 }
 
-static int user_start_wait(struct virtio_link *link, struct error *err)
+static int start_rings_wait(struct user_link *user, struct error *err)
 {
-	struct user_link *user = user_of(link);
+	struct virtio_link *link = &user->link;
 	struct virtio_ring *ring;
 	uint64_t unused;
 
@@ -367,9 +386,17 @@ static int user_start_wait(struct virtio_link *link, struct error *err)
 		    set_state_wait(user, VHOST_SET_VRING_ENABLE, ring, 1, err))
 			return err->code;
 	/* Where nothing is acknowledged, this answer shows that all of it has been dealt with. */
-	if (get_number_wait(user, VHOST_GET_FEATURES, &unused, err))
-		return err->code;
+	return get_number_wait(user, VHOST_GET_FEATURES, &unused, err);
+}
 
+static int user_start_wait(struct virtio_link *link, struct error *err)
+{
+	struct user_link *user = user_of(link);
+
+	if (!link->is_inherited && start_rings_wait(user, err))
+		return err->code;
+	if (link->is_inherited && user->backend_fd >= 0)
+		crew_add_wait(&user->listener, listen_wait, user);
 	user->hangup.ready = hung_up;
 	user->hangup_fd = fcntl(user->fd, F_DUPFD_CLOEXEC, 0);
 
@@ -398,6 +425,7 @@ static int user_close_wait(struct virtio_link *link)
 {
 	struct user_link *user = user_of(link);
 
+	user->is_closing = true;
 	watch_stop(&user->hangup);
 	close_fd(&user->hangup_fd);
 	user_interrupt(link);
@@ -424,6 +452,30 @@ bool virtio_fence_wait(int fence_fd)
 	return blocking_call_wait(seal, &fence_fd) != -EBUSY;
 }
 
+/* A take-over. */
+
+static void user_save(const struct virtio_link *link, json_t *state)
+{
+	const struct user_link *user = container_of(link, struct user_link, link);
+
+	json_object_update_new(state, json_pack("{so so so sI}", "fd", take_over_give_fd(user->fd),
+						"backend", take_over_give_fd(user->backend_fd),
+						"memory", take_over_give_fd(user->memory_fd),
+						"protocol_features",
+						(json_int_t)user->protocol_features));
+}
+
+static void user_adopt(struct virtio_link *link, const json_t *state)
+{
+	struct user_link *user = user_of(link);
+
+	user->fd = take_over_fd(json_object_get(state, "fd"));
+	user->backend_fd = take_over_fd(json_object_get(state, "backend"));
+	user->memory_fd = take_over_fd(json_object_get(state, "memory"));
+	user->hangup_fd = -1;
+	user->protocol_features = json_integer_value(json_object_get(state, "protocol_features"));
+}
+
 const struct virtio_transport virtio_user = {
 	.name = "user",
 	.link_size = sizeof(struct user_link),
@@ -434,4 +486,6 @@ const struct virtio_transport virtio_user = {
 	.start_wait = user_start_wait,
 	.interrupt = user_interrupt,
 	.close_wait = user_close_wait,
+	.save = user_save,
+	.adopt = user_adopt,
 };

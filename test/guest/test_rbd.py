@@ -22,6 +22,7 @@ from harness.memory import GIB, Region
 from harness.rings import DESC_INDIRECT, Buffer
 from harness.serving import serve_blk, serve_new
 from harness.survival import requests_in_flight
+from harness.take_over import put_through_take_overs
 from harness.wait import TIMEOUT_S, wait_until
 
 DATA = bytes(range(256)) * 16
@@ -247,6 +248,47 @@ def test_after_a_blocklisting_only_the_image_that_was_taken_fails(ceph, start_da
             disk.write(MIB, DATA)
     assert ceph.export("taken")[: len(DATA)] == DATA
     create(daemon, ceph.create_image("later", 8), cluster_name="Cluster")
+
+
+def test_the_lock_follows_take_overs_past_a_writer_that_waits(ceph, start_daemon):
+    daemon, rival = start_daemon(), start_daemon()
+    register(daemon, ceph)
+    for name in ("passed", "beside", "spare"):
+        create(daemon, ceph.create_image(name, 64), cluster_name="Cluster", name=name)
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name="beside", lvs_name="s")
+    daemon.rpc("bdev_lvol_create", lvs_name="s", lvol_name="v", size_in_mib=4, thin_provision=True)
+    with ExitStack() as stack:
+        disk = stack.enter_context(attach_blk(serve_blk(daemon, "passed", "a")))
+        volume = stack.enter_context(attach_blk(serve_blk(daemon, "s/v", "b")))
+        disk.write(0, DATA)
+        [first] = ceph.lock_holders("passed")
+        socket_path = serve_blk(rival, create(rival, "passed", config=options(ceph)))
+        write = stack.enter_context(attach_blk(socket_path)).submit_write(2 * MIB, DATA)
+        with Load(disk, size=MIB) as load, Load(volume, size=MIB) as other:
+            put_through_take_overs(daemon, load, other)
+            rival.take_over()
+        assert not write.done
+        rival.kill()
+        [last] = ceph.lock_holders("passed")
+    assert ceph.export("passed")[: 3 * MIB] == load.model + bytes(2 * MIB)
+    fenced_off = ceph.run("ceph", "osd", "blocklist", "ls").decode()
+    assert first["address"] in fenced_off
+    assert last["address"] not in fenced_off
+    assert ceph.lock_holders("spare") == []
+    assert "error" not in daemon.log
+
+
+def test_a_successor_does_not_write_where_its_predecessor_had_lost_the_lock(ceph, daemon):
+    image = ceph.create_image("lost", 8)
+    with attach_blk(serve_blk(daemon, create(daemon, image, config=options(ceph)))) as disk:
+        disk.write(0, DATA)
+        [holder] = ceph.lock_holders(image)
+        ceph.rbd("lock", "rm", image, holder["id"], holder["locker"])
+        for _ in range(2):
+            daemon.take_over()
+            with pytest.raises(DiskError):
+                disk.write(0, bytes(len(DATA)))
+    assert ceph.export(image)[: len(DATA)] == DATA
 
 
 def test_unreachable_clusters_do_not_hold_up_a_stop(daemon):

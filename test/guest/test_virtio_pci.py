@@ -77,6 +77,12 @@ def test_data_reaches_the_image(guest, inside, images, kind, packed):
 
 
 @pytest.mark.parametrize("kind", ADDRESSES)
+def test_a_successor_takes_the_device_anew(inside, images, kind):
+    (digest,) = inside.run("take_over", ADDRESSES[kind], kind)
+    assert hashlib.sha256((images / kind).read_bytes()[:CHECKED_BYTES]).hexdigest() == digest
+
+
+@pytest.mark.parametrize("kind", ADDRESSES)
 def test_a_resize_is_noticed(guest, inside, images, kind):
     for _ in inside.steps("resize", ADDRESSES[kind], kind, 8 * MIB):
         guest.qmp("block_resize", device=kind, size=8 * MIB)

@@ -40,5 +40,11 @@ int handle_failed(const struct handle *handle, const char *action, int rc, struc
 int handle_lock(struct handle *handle, struct error *err);
 int handle_unlock(struct handle *handle, struct error *err);
 
-/* Takes it from our own `old` handle. -ESTALE where anybody else can have written in between. */
-int handle_take_back_lock(struct handle *handle, const struct handle *old, struct error *err);
+/* Takes it from an earlier self. -ESTALE where anybody else can have written in between. */
+int handle_take_back_lock(struct handle *handle, const char *old_owner, struct error *err);
+
+/*
+ * For as long as the descriptor is open, this host's daemons leave that owner's lock to us, even
+ * once the owner has ended. It does not block, and gives -1 on failure.
+ */
+int handle_announce_heir(const struct handle *handle, const char *owner);

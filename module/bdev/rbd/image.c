@@ -75,6 +75,7 @@ static void follow_change_wait(struct message *message)
 	struct error err;
 
 	image_take_notice(image, &image->changed);
+	take_over_yield_wait(TAKE_OVER_OBJECTS);
 	if (list_is_linked(&image->bdev.link) && !image->bdev.ref.going &&
 	    resize_wait(image, stat_job, 0, &err))
 		log_error("%s", err.message);
@@ -83,7 +84,9 @@ static void follow_change_wait(struct message *message)
 
 static void unfence_wait(struct image *image)
 {
-	if (image->is_fenced && !image->handle->connection->is_blocklisted) {
+	if (image->handle->connection->is_blocklisted)
+		return;
+	if (image_stop_awaiting_lock(image) || image->is_fenced) {
 		image->is_fenced = false;
 		image_resume_wait(image);
 	}
@@ -96,9 +99,21 @@ static int try_lock_wait(struct image *image, struct error *err)
 	int rc = image_call_wait(image, lock_job, NULL, err);
 
 	image->is_active = !rc && !image->bdev.read_only;
+	if (image->is_active)
+		take_over_changed(TAKE_OVER_CONNECTIONS, "the lock of an RBD image");
 	unfence_wait(image);
 	mutex_unlock(&image->ref.lock);
 	return rc;
+}
+
+/* The lock follows after the commit. */
+static int activate_in_successor(struct image *image, struct error *err)
+{
+	if (!image->was_active && !image->bdev.read_only)
+		return error_set(err, -EBUSY, "bdev %s: the running daemon lacks its lock",
+				 image->bdev.name);
+	image->is_active = image->was_active;
+	return 0;
 }
 
 /* The holder may be about to let go, as a migration's source is. */
@@ -107,6 +122,8 @@ static int activate_wait(struct bdev *bdev, struct error *err)
 	uint64_t deadline_ticks = env_ticks() + LOCK_PATIENCE_S * env_ticks_per_second();
 	int rc;
 
+	if (take_over_is_arriving())
+		return activate_in_successor(image_of(bdev), err);
 	while ((rc = try_lock_wait(image_of(bdev), err)) == -EBUSY &&
 	       env_ticks() < deadline_ticks && !bdev_is_stopping())
 		fiber_sleep_wait(LOCK_RETRY_US);
@@ -118,7 +135,14 @@ static void deactivate_wait(struct bdev *bdev)
 	struct image *image = image_of(bdev);
 	struct error err;
 
+	if (take_over_is_arriving()) {
+		image->is_active = false;
+		return;
+	}
 	mutex_lock_wait(&image->ref.lock);
+	/* The predecessor's lock would otherwise stay in the next writer's way. */
+	if (image->awaits_lock)
+		image_recover_wait(image, &err);
 	image->is_active = false;
 	if (image_call_wait(image, unlock_job, NULL, &err))
 		log_warning("bdev %s: %s; its next writer may wait for it", bdev->name,
@@ -155,6 +179,7 @@ static void destroy_wait(struct bdev *bdev)
 {
 	struct image *image = image_of(bdev);
 
+	take_over_remove(&image->part);
 	image_close_wait(image);
 	cluster_put_wait(image->cluster);
 	free(image->queues);
@@ -171,6 +196,7 @@ static const struct bdev_ops image_ops = {
 	.describe = describe,
 	.save_config = save_config,
 	.destroy_wait = destroy_wait,
+	.hands_over = true,
 };
 
 struct create_args {
@@ -246,6 +272,10 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 		 */
 		bdev_set_origin(&image->bdev, info->block_name_prefix,
 				strnlen(info->block_name_prefix, sizeof(info->block_name_prefix)));
+		rc = image_inherit(image, err);
+	}
+	if (!rc) {
+		take_over_add(&image->part, &image_take_over_ops, name);
 		rc = bdev_register_wait(&image->bdev, err);
 	}
 	if (rc) {

@@ -6,6 +6,8 @@
 
 #include <penstock/bdev_module.h>
 #include <penstock/log.h>
+#include <penstock/rpc.h>
+#include <penstock/take_over.h>
 
 /* An image's requests on one reactor. */
 struct image_queue {
@@ -39,6 +41,12 @@ struct image {
 	bool is_resting; /* between attempts to recover */
 	bool is_active;
 	bool is_fenced; /* it has lost the image while active, and its requests fail */
+
+	/* For a take-over. */
+	struct take_over_part part;
+	bool was_active;  /* in the predecessor */
+	bool awaits_lock; /* its handle names the predecessor's, and its queues are halted */
+	int heir_fd;	  /* meanwhile; see handle_announce_heir() */
 };
 
 static inline struct image *image_of(const struct bdev *bdev)
@@ -70,8 +78,21 @@ typedef int handle_job(struct handle *handle, void *arg, struct error *err);
 int image_open_wait(struct image *image, struct error *err);
 void image_close_wait(struct image *image);
 
+/* With the image locked. Fails where it is worth trying again, and leaves the queues halted then. */
+int image_recover_wait(struct image *image, struct error *err);
+
+/* Returns whether it was awaiting one, so that its queues are to be resumed. */
+bool image_stop_awaiting_lock(struct image *image);
+
 /* With the image locked: runs `job` on a helper thread, and once more if we were blocklisted. */
 int image_call_wait(struct image *image, handle_job *job, void *arg, struct error *err);
 
 /* For the fiber that a notice starts, which then holds the image. */
 void image_take_notice(struct image *image, struct notice *notice);
+
+/* take_over.c */
+
+extern const struct take_over_ops image_take_over_ops;
+
+/* Before it is registered. Does nothing but in a successor. */
+int image_inherit(struct image *image, struct error *err);

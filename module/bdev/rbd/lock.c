@@ -11,6 +11,8 @@
 #include <penstock/claimant.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 #define NOTE_KEY "penstock_lock_holder"
 #define NOTE_SIZE 1024
@@ -76,6 +78,28 @@ static bool read_note(const struct handle *handle, const char *owner, struct cla
 	return !uuid_parse(boot_id, holder->boot_id);
 }
 
+/* The name of an abstract socket, since that ends with its process. */
+int handle_announce_heir(const struct handle *handle, const char *owner)
+{
+	struct sockaddr_un name = {.sun_family = AF_UNIX};
+	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+
+	snprintf(name.sun_path + 1, sizeof(name.sun_path) - 1, "penstock-heir-%.24s-%.66s",
+		 handle->info.block_name_prefix, owner);
+	if (fd >= 0 && bind(fd, (struct sockaddr *)&name, sizeof(name)))
+		close_fd(&fd);
+	return fd;
+}
+
+static bool has_heir(const struct handle *handle, const char *owner)
+{
+	int fd = handle_announce_heir(handle, owner);
+	bool is_taken = fd < 0;
+
+	close_fd(&fd);
+	return is_taken;
+}
+
 static bool has_died_here(const struct handle *handle, const char *owner)
 {
 	struct claimant holder, self;
@@ -133,6 +157,8 @@ int handle_lock(struct handle *handle, struct error *err)
 		return 0;
 	if (read_owner(handle, owner, err))
 		return err->code;
+	if (*owner && has_heir(handle, owner))
+		return name_holder(handle, err);
 	/* This breaks that owner's lock alone. If it fails, acquiring finds out why. */
 	if (*owner && has_died_here(handle, owner))
 		ceph.rbd_lock_break(handle->image, RBD_LOCK_MODE_EXCLUSIVE, owner);
@@ -158,16 +184,16 @@ static int superseded(const struct handle *handle, struct error *err)
 			 handle->pool_name, handle->rbd_name);
 }
 
-int handle_take_back_lock(struct handle *handle, const struct handle *old, struct error *err)
+int handle_take_back_lock(struct handle *handle, const char *old_owner, struct error *err)
 {
 	char owner[LOCK_OWNER_SIZE];
 	struct claimant holder;
 
-	if (!*old->lock_owner)
+	if (!*old_owner)
 		return superseded(handle, err);
 	if (read_owner(handle, owner, err))
 		return err->code;
-	if (strcmp(owner, old->lock_owner) != 0)
+	if (strcmp(owner, old_owner) != 0)
 		return superseded(handle, err);
 
 	int rc = ceph.rbd_lock_break(handle->image, RBD_LOCK_MODE_EXCLUSIVE, owner);

@@ -66,9 +66,9 @@ static int close_job(struct handle *handle, void *arg, struct error *err)
 	return 0;
 }
 
-static int take_back_job(struct handle *handle, void *old, struct error *err)
+static int take_back_job(struct handle *handle, void *old_owner, struct error *err)
 {
-	return handle_take_back_lock(handle, old, err);
+	return handle_take_back_lock(handle, old_owner, err);
 }
 
 static void close_wait(struct handle *handle)
@@ -115,7 +115,7 @@ static int replace_handle_wait(struct image *image, struct error *err)
 		rc = error_set(err, -ENOENT, "another image has taken the name %s/%s",
 			       image->pool_name, image->rbd_name);
 	if (!rc && image->is_active && !image->is_fenced)
-		rc = call_wait(new, take_back_job, old, err);
+		rc = call_wait(new, take_back_job, old->lock_owner, err);
 	if (!rc || rc == -ESTALE) {
 		use_handle(image, new);
 		close_wait(old);
@@ -126,24 +126,56 @@ static int replace_handle_wait(struct image *image, struct error *err)
 	return rc;
 }
 
-/* Fails where it is worth trying again, and leaves the queues halted then. */
-static int recover_wait(struct image *image, struct error *err)
+/* After a failure the handle still names the predecessor's, for the next attempt. */
+static int inherit_lock_wait(struct image *image, struct error *err)
 {
-	if (!image->handle->connection->is_blocklisted)
+	struct handle *handle = image->handle;
+	char owner[LOCK_OWNER_SIZE];
+
+	memcpy(owner, handle->lock_owner, sizeof(owner));
+
+	int rc = call_wait(handle, take_back_job, owner, err);
+
+	if (rc)
+		memcpy(handle->lock_owner, owner, sizeof(owner));
+	if (rc == -ESTALE)
+		*handle->lock_owner = '\0';
+	notice_post(&image->changed);
+	return rc;
+}
+
+bool image_stop_awaiting_lock(struct image *image)
+{
+	if (!image->awaits_lock)
+		return false;
+	image->awaits_lock = false;
+	close_fd(&image->heir_fd);
+	return true;
+}
+
+int image_recover_wait(struct image *image, struct error *err)
+{
+	bool is_blocklisted = image->handle->connection->is_blocklisted;
+
+	if (!is_blocklisted && !image->awaits_lock)
 		return 0;
+	take_over_changed(TAKE_OVER_REQUESTS, "a connection to Ceph");
 	image_halt_wait(image);
 
-	int rc = replace_handle_wait(image, err);
+	int rc = is_blocklisted ? replace_handle_wait(image, err) : inherit_lock_wait(image, err);
 
 	if (rc && rc != -ESTALE && rc != -ENOENT)
 		return rc;
 	if (rc)
-		log_error("bdev %s: Ceph has blocklisted us, and %s. Requests fail until its guest "
-			  "or its store is started again",
-			  image->bdev.name, err->message);
-	else
+		log_error("bdev %s: %s, and %s. Requests fail until its guest or its store is "
+			  "started again",
+			  image->bdev.name,
+			  is_blocklisted ? "Ceph has blocklisted us" : "its lock has not passed to us",
+			  err->message);
+	else if (is_blocklisted)
 		log_warning("bdev %s: Ceph has blocklisted us; it goes on with a new connection",
 			    image->bdev.name);
+	image_stop_awaiting_lock(image);
 	image->is_fenced |= rc != 0;
 	image_resume_wait(image);
 	return 0;
@@ -155,7 +187,7 @@ int image_call_wait(struct image *image, handle_job *job, void *arg, struct erro
 
 	if (rc != -EBLOCKLISTED)
 		return rc;
-	if (!recover_wait(image, err))
+	if (!image_recover_wait(image, err))
 		return call_wait(image->handle, job, arg, err);
 	notice_post(&image->blocklisted);
 	return err->code;
@@ -176,16 +208,19 @@ static void follow_blocklisting_wait(struct message *message)
 	int rc = 0;
 
 	image_take_notice(image, &image->blocklisted);
+	if (take_over_is_arriving())
+		take_over_yield_wait(TAKE_OVER_REQUESTS);
 	if (!image->ref.going) {
 		mutex_lock_wait(&image->ref.lock);
-		if (image_is_halted_wait(image))
+		if (!image->awaits_lock && image_is_halted_wait(image))
 			note_blocklisting(image->handle->connection);
-		rc = recover_wait(image, &err);
+		rc = image_recover_wait(image, &err);
 		mutex_unlock(&image->ref.lock);
 	}
 	if (rc && !image->is_resting) {
 		log_limited(&image->log_limit, LOG_LEVEL_ERROR,
-			    "bdev %s: requests wait for a new connection: %s", image->bdev.name,
+			    "bdev %s: requests wait for %s: %s", image->bdev.name,
+			    image->awaits_lock ? "its lock" : "a new connection",
 			    err.message);
 		image->is_resting = true;
 		fiber_sleep_wait(RETRY_US);
@@ -215,6 +250,7 @@ void image_close_wait(struct image *image)
 {
 	ref_retire(&image->ref);
 	ref_drain_wait(&image->ref);
+	image_stop_awaiting_lock(image);
 	list_remove(&image->link);
 	if (image->handle)
 		close_wait(image->handle);

@@ -16,6 +16,12 @@
 #define DEFAULT_RING_SIZE 512
 #define COMMAND_TIMEOUT_US (60 * UINT64_C(1000000))
 
+void initiator_yield_wait(struct initiator *initiator)
+{
+	while (initiator->is_held && !initiator->ref.going)
+		condition_wait(&initiator->changed, WAIT_FOREVER);
+}
+
 void initiator_news_wait(struct initiator *initiator, uint64_t deadline_ticks)
 {
 	uint64_t now = env_ticks(), timeout_us = WAIT_FOREVER;
@@ -26,6 +32,7 @@ void initiator_news_wait(struct initiator *initiator, uint64_t deadline_ticks)
 		timeout_us =
 			deadline_ticks > now ? env_ticks_to_ns(deadline_ticks - now) / 1000 : 0;
 	fd_wait(initiator->news_fd, POLLIN, timeout_us);
+	initiator_yield_wait(initiator);
 	eventfd_read(initiator->news_fd, &count);
 	list_for_each(disk, &initiator->disks, link)
 		unflushed_tell_failure(disk);
@@ -61,6 +68,15 @@ int initiator_command_wait(struct initiator *initiator, struct initiator_command
 	return err->code;
 }
 
+/* A successor may have fewer reactors than there are queues. */
+void initiator_create_queues(struct initiator *initiator)
+{
+	initiator->queues = zalloc(initiator->queue_count * sizeof(struct initiator_queue *));
+	for (unsigned i = 0; i < initiator->queue_count; i++)
+		initiator->queues[i] = initiator_queue_create(
+			reactor_at(i % reactor_count()), &initiator->driver->dialect, initiator->news_fd);
+}
+
 /* Their number is settled by the first link, since channels point at them. */
 static int provide_queues(struct initiator *initiator, unsigned available, struct error *err)
 {
@@ -76,10 +92,8 @@ static int provide_queues(struct initiator *initiator, unsigned available, struc
 	initiator->features = initiator->link->features & initiator->driver->features;
 	initiator->queue_count =
 		MIN(MIN(available, reactor_count()), initiator->options.vq_count ?: UINT32_MAX);
-	initiator->queues = zalloc(initiator->queue_count * sizeof(struct initiator_queue *));
-	for (unsigned i = 0; i < initiator->queue_count; i++)
-		initiator->queues[i] = initiator_queue_create(
-			reactor_at(i), &initiator->driver->dialect, initiator->news_fd);
+	initiator->numa_node = initiator->link->numa_node;
+	initiator_create_queues(initiator);
 	return 0;
 }
 
@@ -107,7 +121,7 @@ static int negotiate_wait(struct initiator *initiator, struct error *err)
 		       ?: provide_queues(initiator, queues, err);
 }
 
-static int start_wait(struct initiator *initiator, struct error *err)
+static int lay_out_wait(struct initiator *initiator, struct error *err)
 {
 	const struct initiator_driver *driver = initiator->driver;
 	struct virtio_link *link = initiator->link;
@@ -119,9 +133,49 @@ static int start_wait(struct initiator *initiator, struct error *err)
 		driver->add_rings(initiator);
 	for (unsigned i = 0; i < initiator->queue_count; i++)
 		initiator_queue_bind_wait(initiator->queues[i], link, initiator->ring_size);
-	if (virtio_link_start_wait(link, err))
+	return 0;
+}
+
+static int start_wait(struct initiator *initiator, struct error *err)
+{
+	if (virtio_link_start_wait(initiator->link, err))
 		return err->code;
-	return driver->listen ? driver->listen(initiator, err) : 0;
+	return initiator->driver->listen ? initiator->driver->listen(initiator, err) : 0;
+}
+
+static int check_writes_wait(struct initiator *initiator, struct error *err)
+{
+	initiator_yield_wait(initiator);
+	initiator->is_checking = true;
+
+	int rc = unflushed_check_wait(initiator, err);
+
+	initiator->is_checking = false;
+	return rc;
+}
+
+static void open_queues_wait(struct initiator *initiator)
+{
+	initiator->connected = true;
+	for (unsigned i = 0; i < initiator->queue_count; i++)
+		initiator_queue_open_wait(initiator->queues[i]);
+}
+
+int initiator_adopt_link_wait(struct initiator *initiator, const json_t *state, struct error *err)
+{
+	initiator->link = virtio_link_create(&virtio_user, initiator->options.traddr,
+					     initiator->driver->device_id, initiator->news_fd);
+	virtio_link_adopt(initiator->link, state);
+	return lay_out_wait(initiator, err) ?: virtio_link_adopt_rings(initiator->link, state, err);
+}
+
+int initiator_continue_link_wait(struct initiator *initiator, struct error *err)
+{
+	if (start_wait(initiator, err))
+		return err->code;
+	open_queues_wait(initiator);
+	eventfd_write(initiator->news_fd, 1);
+	return 0;
 }
 
 int initiator_connect_wait(struct initiator *initiator, struct error *err)
@@ -138,14 +192,12 @@ int initiator_connect_wait(struct initiator *initiator, struct error *err)
 	initiator->link = virtio_link_create(
 		strcmp(options->trtype, virtio_pci.name) ? &virtio_user : &virtio_pci,
 		options->traddr, initiator->driver->device_id, initiator->news_fd);
-	if (negotiate_wait(initiator, err) || start_wait(initiator, err) ||
-	    initiator_recognize_wait(initiator, err) || unflushed_check_wait(initiator, err)) {
+	if (negotiate_wait(initiator, err) || lay_out_wait(initiator, err) || start_wait(initiator, err) ||
+	    initiator_recognize_wait(initiator, err) || check_writes_wait(initiator, err)) {
 		initiator_disconnect_wait(initiator);
 		return err->code;
 	}
-	initiator->connected = true;
-	for (unsigned i = 0; i < initiator->queue_count; i++)
-		initiator_queue_open_wait(initiator->queues[i]);
+	open_queues_wait(initiator);
 	return 0;
 }
 

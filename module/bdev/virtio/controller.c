@@ -7,6 +7,7 @@
 #include <sys/eventfd.h>
 
 #define SECOND_US UINT64_C(1000000)
+#define FIRST_RETRY_US 2000	/* for a device that a predecessor is letting go of */
 #define RETRY_US 100000		/* while requests wait */
 #define SLOW_RETRY_US SECOND_US /* once they fail */
 
@@ -36,7 +37,7 @@ json_t *initiator_describe(const struct initiator *initiator)
 			 initiator->connected);
 }
 
-static void release(struct initiator *initiator)
+void initiator_release(struct initiator *initiator)
 {
 	if (!ref_release(&initiator->ref))
 		return;
@@ -60,6 +61,7 @@ static uint64_t timeout_us(const struct initiator *initiator)
 void initiator_begin_detaching(struct initiator *initiator)
 {
 	config_remove(&initiator->config);
+	take_over_remove(&initiator->part);
 	ref_retire(&initiator->ref);
 	if (initiator->link && !initiator->connected)
 		virtio_link_lose(initiator->link, -ECANCELED, "it is being detached");
@@ -75,26 +77,25 @@ static void serve_wait(struct initiator *initiator)
 		initiator->driver->tend_wait(initiator);
 		if (initiator->ref.going || !initiator_check_link(initiator))
 			return;
+		initiator->is_idle = true;
 		initiator_news_wait(initiator, WAIT_FOREVER);
+		initiator->is_idle = false;
 	}
 }
 
-static void reconnect_wait(struct initiator *initiator)
+/* It tries first after `pause_us`, and then ever less often. */
+static void keep_connecting_wait(struct initiator *initiator, uint64_t pause_us)
 {
 	const char *name = initiator->options.name;
 	bool overdue = false;
 	int reported = 0;
 	struct error err;
 
-	log_limited(&initiator->log_limit, LOG_LEVEL_WARNING,
-		    "virtio controller %s: lost %s: %s; requests wait up to %u s for it", name,
-		    initiator->options.traddr, initiator->link->loss.message,
-		    initiator->options.reconnect_timeout_sec);
-	initiator->deadline_ticks = ticks_after(timeout_us(initiator));
 	initiator_disconnect_wait(initiator);
 	for (;;) {
-		uint64_t next_ticks = ticks_after(overdue ? SLOW_RETRY_US : RETRY_US);
+		uint64_t next_ticks = ticks_after(overdue ? SLOW_RETRY_US : pause_us);
 
+		pause_us = MIN(2 * pause_us, RETRY_US);
 		while (!initiator->ref.going && env_ticks() < next_ticks)
 			initiator_news_wait(initiator, next_ticks);
 		if (initiator->ref.going)
@@ -112,6 +113,26 @@ static void reconnect_wait(struct initiator *initiator)
 	log_limited(&initiator->log_limit, LOG_LEVEL_NOTICE, "virtio controller %s: reconnected",
 		    name);
 	initiator_scan_wait(initiator, &err);
+}
+
+static void reconnect_wait(struct initiator *initiator)
+{
+	log_limited(&initiator->log_limit, LOG_LEVEL_WARNING,
+		    "virtio controller %s: lost %s: %s; requests wait up to %u s for it", initiator->options.name,
+		    initiator->options.traddr, initiator->link->loss.message,
+		    initiator->options.reconnect_timeout_sec);
+	initiator->deadline_ticks = ticks_after(timeout_us(initiator));
+	keep_connecting_wait(initiator, RETRY_US);
+}
+
+static void succeed_wait(struct initiator *initiator)
+{
+	struct error err;
+
+	initiator_yield_wait(initiator);
+	if (!initiator->ref.going &&
+	    (!initiator->link || initiator_continue_link_wait(initiator, &err)))
+		keep_connecting_wait(initiator, FIRST_RETRY_US);
 }
 
 /* A device that works may finish what the disks' users have sent. One that hangs may not. */
@@ -138,6 +159,8 @@ static void run_wait(void *arg)
 {
 	struct initiator *initiator = arg;
 
+	if (initiator->is_inherited)
+		succeed_wait(initiator);
 	while (!initiator->ref.going) {
 		serve_wait(initiator);
 		if (initiator->link->unplugged) {
@@ -150,7 +173,7 @@ static void run_wait(void *arg)
 			reconnect_wait(initiator);
 	}
 	dismantle_wait(initiator);
-	release(initiator);
+	initiator_release(initiator);
 }
 
 /* For other fibers. */
@@ -161,7 +184,7 @@ void initiator_detach_wait(struct initiator *initiator)
 	initiator_begin_detaching(initiator);
 	while (!initiator->ended)
 		condition_wait(&initiator->changed, WAIT_FOREVER);
-	release(initiator);
+	initiator_release(initiator);
 }
 
 void initiators_shutdown_wait(void)
@@ -207,7 +230,9 @@ static struct initiator *create(const struct initiator_options *options, int new
 /* On failure the controller has ended. */
 static int launch_wait(struct initiator *initiator, struct error *err)
 {
-	int rc = initiator_connect_wait(initiator, err) ?: initiator_scan_wait(initiator, err);
+	int rc = take_over_is_arriving()
+			 ? initiator_inherit(initiator, err)
+			 : initiator_connect_wait(initiator, err) ?: initiator_scan_wait(initiator, err);
 
 	if (!rc && fiber_spawn(run_wait, initiator))
 		rc = error_set(err, -ENOMEM, "out of memory");
@@ -246,6 +271,7 @@ static int collect_names_wait(struct initiator *initiator, json_t **result, stru
 	if (!initiator->registration_error.code) {
 		initiator->attached = true;
 		config_add(&initiator->config, &initiator_kind, initiator->options.name);
+		take_over_add(&initiator->part, &initiator_take_over_ops, initiator->options.name);
 		*result = names;
 		return 0;
 	}
@@ -269,6 +295,6 @@ int initiator_attach_wait(const struct initiator_options *options, json_t **name
 	struct initiator *initiator = create(options, news_fd);
 	int rc = launch_wait(initiator, err) ?: collect_names_wait(initiator, names, err);
 
-	release(initiator);
+	initiator_release(initiator);
 	return rc;
 }

@@ -19,7 +19,8 @@ static void channel_start(struct bdev_channel *base)
 
 static void deactivate_wait(struct bdev *bdev)
 {
-	unflushed_flush_wait(initiator_disk_of(bdev));
+	if (!take_over_is_arriving())
+		unflushed_flush_wait(initiator_disk_of(bdev));
 }
 
 static void describe(const struct bdev *bdev, json_t *specific)
@@ -45,6 +46,7 @@ static const struct bdev_ops disk_ops = {
 	.deactivate_wait = deactivate_wait,
 	.describe = describe,
 	.destroy_wait = destroy_wait,
+	.hands_over = true,
 };
 
 /* The disk's fiber. */
@@ -114,7 +116,7 @@ static void run_wait(void *arg)
 		if (!disk->bdev.ref.going &&
 		    (disk->gone || initiator->ref.going || initiator->stopping))
 			bdev_unregister_wait(&disk->bdev);
-		else if (!disk->bdev.ref.going && disk->facts.size != size)
+		else if (!disk->bdev.ref.going && disk->facts.size != size && !initiator->is_held)
 			resize_wait(disk, size = disk->facts.size);
 		else
 			condition_wait(&initiator->changed, WAIT_FOREVER);
@@ -130,7 +132,7 @@ static void run_wait(void *arg)
 
 /* For the controller's fiber. A disk may be freed during any of its waits. */
 
-static int add_disk(struct initiator *initiator, unsigned target, const struct disk_facts *facts,
+int initiator_add_disk(struct initiator *initiator, unsigned target, const struct disk_facts *facts,
 		    struct error *err)
 {
 	struct initiator_disk *disk = zalloc_aligned(sizeof(*disk));
@@ -155,7 +157,7 @@ static int add_disk(struct initiator *initiator, unsigned target, const struct d
 		.native_ops = facts->native_ops,
 		.native_fua = facts->native_fua,
 		.read_only = facts->read_only,
-		.numa_node = initiator->link->numa_node,
+		.numa_node = initiator->numa_node,
 		.limits = {.max_transfer = facts->max_transfer,
 			   .max_unmap = facts->max_unmap,
 			   .max_write_zeroes = facts->max_write_zeroes},
@@ -242,7 +244,7 @@ int initiator_refresh_wait(struct initiator *initiator, unsigned target, struct 
 	}
 	if (disk)
 		initiator_disk_lose(disk);
-	return rc ? 0 : add_disk(initiator, target, &facts, err);
+	return rc ? 0 : initiator_add_disk(initiator, target, &facts, err);
 }
 
 int initiator_scan_wait(struct initiator *initiator, struct error *err)

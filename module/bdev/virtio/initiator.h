@@ -10,6 +10,7 @@
 #include "queue.h"
 
 #include <penstock/log.h>
+#include <penstock/take_over.h>
 
 #define INITIATOR_SERIAL_BYTES 256
 #define INITIATOR_MAX_TARGETS 256
@@ -53,6 +54,7 @@ struct initiator {
 	const struct initiator_driver *driver;
 	struct list entry;
 	struct config_object config;
+	struct take_over_part part;
 	struct ref ref;
 	bool attached, ended;
 	bool stopping;			 /* the daemon is: its disks go, and then it does */
@@ -64,6 +66,7 @@ struct initiator {
 	struct initiator_queue **queues;
 	unsigned queue_count, ring_size;
 	uint64_t features; /* the driver's that the first link had */
+	int numa_node;
 
 	struct virtio_link *link; /* NULL between attempts to connect */
 	bool connected;		  /* requests flow */
@@ -71,6 +74,12 @@ struct initiator {
 	uint64_t deadline_ticks; /* while not connected: when requests begin to fail */
 	int fence_fd;		 /* of a lost link that had writes in flight */
 	struct log_limit log_limit;
+
+	/* What a take-over needs to know of the controller's fiber, and to tell it. */
+	bool is_idle;	   /* it waits for news of a link that works */
+	bool is_checking;  /* it is reading unflushed writes back */
+	bool is_held;	   /* it acts on no news, since the other daemon may have the device */
+	bool is_inherited; /* it begins with the link that has passed, or with none */
 
 	/* The driver's, for one link. */
 	unsigned target_count;
@@ -117,6 +126,7 @@ struct initiator *initiator_next(const struct initiator *previous);
 /* Gives the names of the new bdevs. */
 int initiator_attach_wait(const struct initiator_options *options, json_t **names,
 			  struct error *err);
+void initiator_release(struct initiator *initiator); /* a hold of its `ref` */
 void initiator_begin_detaching(struct initiator *initiator);
 void initiator_detach_wait(struct initiator *initiator);
 void initiators_shutdown_wait(void);
@@ -126,6 +136,14 @@ json_t *initiator_describe(const struct initiator *initiator);
 
 int initiator_connect_wait(struct initiator *initiator, struct error *err);
 void initiator_disconnect_wait(struct initiator *initiator);
+void initiator_create_queues(struct initiator *initiator);
+
+/* A predecessor's link: before the commit, and after it. */
+int initiator_adopt_link_wait(struct initiator *initiator, const json_t *state, struct error *err);
+int initiator_continue_link_wait(struct initiator *initiator, struct error *err);
+
+/* Returns when it is not held. */
+void initiator_yield_wait(struct initiator *initiator);
 
 /* Whether the link still works. */
 bool initiator_check_link(struct initiator *initiator);
@@ -141,6 +159,9 @@ int initiator_command_wait(struct initiator *initiator, struct initiator_command
 
 struct initiator_disk *initiator_find_disk(const struct initiator *initiator, unsigned target);
 
+int initiator_add_disk(struct initiator *initiator, unsigned target, const struct disk_facts *facts,
+		       struct error *err);
+
 /* Brings one target, or all, into line with the device. */
 int initiator_refresh_wait(struct initiator *initiator, unsigned target, struct error *err);
 int initiator_scan_wait(struct initiator *initiator, struct error *err);
@@ -150,6 +171,12 @@ int initiator_recognize_wait(struct initiator *initiator, struct error *err);
 
 void initiator_disk_set_size(struct initiator_disk *disk, uint64_t size);
 void initiator_disk_lose(struct initiator_disk *disk);
+
+/* take_over.c */
+extern const struct take_over_ops initiator_take_over_ops;
+
+/* In place of the first connection: makes the queues and the disks that the predecessor has. */
+int initiator_inherit(struct initiator *initiator, struct error *err);
 
 /* rpc.c */
 extern const struct config_kind initiator_kind;

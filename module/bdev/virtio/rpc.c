@@ -152,7 +152,7 @@ const struct config_kind initiator_kind = {
 	.name = "virtio controller",
 	.subsystem = "bdev",
 	.stage = CONFIG_OBJECTS,
-	.save = save,
+	.save = save, .hands_over = true,
 	.deleted = deleted,
 };
 

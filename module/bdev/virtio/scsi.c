@@ -305,7 +305,8 @@ static int listen_for_events(struct initiator *initiator, struct error *err)
 		virtio_ring_want_calls(ring, true);
 	}
 	for (unsigned tag = 0; tag < ring->size / VIRTIO_CHAIN_MAX; tag++)
-		offer_event_buffer(initiator, tag);
+		if (!ring->chain_lengths[tag]) /* or else a predecessor has offered it */
+			offer_event_buffer(initiator, tag);
 	return rc ? error_set(err, rc, "cannot watch for events: %s", strerror(-rc)) : 0;
 }
 

@@ -73,6 +73,19 @@ def verify_data(address, kind, packed):
     yield bdev["driver_specific"]["virtio"], digest
 
 
+def take_over(address, kind):
+    """Yields the digest of what the disk must begin with."""
+    with attached(address, kind, reconnect_timeout_sec=0) as disk:
+        before = bdevs()
+        with Load(disk, size=CHECKED_BYTES, depth=4) as load:
+            load.wait_for_progress(20)
+            daemon().take_over()
+            load.wait_for_progress(20)
+        disk.flush()
+        assert bdevs() == before
+    yield hashlib.sha256(load.model).hexdigest()
+
+
 def resize(address, kind, size):
     with attached(address, kind) as disk:
         yield "grow it"
