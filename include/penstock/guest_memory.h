@@ -89,6 +89,9 @@ static inline bool peer_buffers_are_lost(const struct iovec *iov, unsigned count
 	return unlikely(load_once(peer_mappings_lost)) && peer_buffers_find_loss(iov, count);
 }
 
+/* Before reading that range straight onto a disk: -EIO where it would give such zeros. */
+int peer_buffers_check(const struct iovec *iov, unsigned count, size_t skip, size_t length);
+
 /* iov_gather() for what is going to a disk. Returns 0, or -EIO rather than copy such zeros. */
 int peer_buffers_gather(const struct iovec *iov, unsigned count, size_t skip, void *to,
 			size_t length);

@@ -207,6 +207,17 @@ void bdev_forward(struct bdev_channel *lower, struct bdev_io *io)
 	forward(lower, io);
 }
 
+char *bdev_reach(struct bdev_channel *lower, enum bdev_op op, uint64_t offset, uint64_t length)
+{
+	const struct bdev_ops *ops = lower->bdev->ops;
+
+	if (!ops->memory || !(lower->direct_ops >> op & 1) || lower->histogram ||
+	    !range_fits(offset, length, lower->size))
+		return NULL;
+	count(lower, &(struct bdev_io){.op = op, .length = length}, 0, 0);
+	return ops->memory(lower) + offset;
+}
+
 static ALWAYS_INLINE void submit(struct bdev_channel *channel, struct bdev_io *io)
 {
 	io->depth = 0;

@@ -81,11 +81,16 @@ static void touch(const struct iovec *iov, unsigned count, size_t skip, size_t l
 	}
 }
 
+int peer_buffers_check(const struct iovec *iov, unsigned count, size_t skip, size_t length)
+{
+	touch(iov, count, skip, length);
+	return peer_buffers_are_lost(iov, count) ? -EIO : 0;
+}
+
 int peer_buffers_gather(const struct iovec *iov, unsigned count, size_t skip, void *to,
 			size_t length)
 {
-	touch(iov, count, skip, length);
-	if (peer_buffers_are_lost(iov, count))
+	if (peer_buffers_check(iov, count, skip, length))
 		return -EIO;
 	iov_gather(iov, count, skip, to, length);
 	return peer_buffers_are_lost(iov, count) ? -EIO : 0;

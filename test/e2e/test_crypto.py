@@ -331,3 +331,16 @@ def test_a_hundred_disks_under_load_take_bounded_memory(daemon):
         grown = own_memory_bytes(daemon) - before
     print(f"{grown // count // KIB} KiB a disk")
     assert grown < count * (depth * size + 256 * KIB)
+
+
+@pytest.mark.parametrize("block_bytes", [512, 4096])
+def test_long_requests_on_a_ram_disk(daemon, block_bytes):
+    """The cipher works on its memory. It must still count, and hold the same as any base."""
+    bdev = encrypt(daemon, create_bdev(daemon, size=MIB, block_bytes=block_bytes))
+    with guest_on(daemon, bdev) as disk:
+        load = Load(disk, max_request_bytes=160 * KIB, depth=4)
+        load.run(60)
+    assert iostat(daemon)["bytes_written"] == iostat(daemon, bdev)["bytes_written"]
+    daemon.rpc("bdev_crypto_delete", name=bdev)
+    with guest_on(daemon, BDEV) as base:
+        assert decrypted(base.read(0, MIB), block_bytes=block_bytes) == load.model

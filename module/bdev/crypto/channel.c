@@ -2,11 +2,17 @@
  * An encrypted bdev on a reactor. The base only ever sees a piece's own buffer, and the cipher is
  * what copies between that and the guest's. So a guest's buffer is read once and never holds
  * ciphertext, and the legs of a mirror below all get the same bytes.
+ *
+ * A RAM disk would copy that buffer on the same core, so there the cipher works on the disk itself.
  */
 #include "crypto.h"
 
 #include <penstock/bdev_piece.h>
 #include <penstock/guest_memory.h>
+
+/* Shorter requests gain more from a RAM disk's batches than they lose to its copy. */
+#define LEAST_REACHED_BYTES (16 * KiB)
+#define PREFETCH_BYTES (4 * KiB)
 
 struct crypto_channel {
 	struct bdev_channel base;
@@ -20,37 +26,52 @@ static struct crypto_channel *channel_of(struct bdev_channel *base)
 	return container_of(base, struct crypto_channel, base);
 }
 
-/* A block that lies in several segments is put together in our buffer. `iov` has its first byte. */
-static void run_on_split_block(const struct cipher *cipher, enum direction direction,
-			       uint64_t offset, char *ours, const struct iovec *iov, unsigned count,
-			       size_t skip)
-{
-	if (direction == ENCRYPT)
-		iov_gather(iov, count, skip, ours, cipher->block_size);
-	cipher_run(cipher, direction, offset, ours, ours, cipher->block_size);
-	if (direction == DECRYPT)
-		iov_scatter(iov, count, skip, ours, cipher->block_size);
-}
-
-/* Encrypts from the parent's buffers into the piece's, or decrypts the other way. */
-static void run_cipher(const struct bdev_piece *piece, enum direction direction)
+/* A block that lies in several segments is put together in the piece's buffer. */
+static void run_on_split_block(const struct bdev_piece *piece, enum direction direction,
+			       char *ciphertext, size_t done)
 {
 	const struct cipher *cipher = &channel_of(piece->channel)->cipher;
-	const struct iovec *iov = piece->parent->iov, *end = iov + piece->parent->iov_count;
+	const struct bdev_io *parent = piece->parent;
+	char *plain = (char *)piece->buffer + done;
+	size_t skip = piece->skip + done, size = cipher->block_size;
+
+	if (direction == ENCRYPT) {
+		iov_gather(parent->iov, parent->iov_count, skip, plain, size);
+		cipher_run(cipher, ENCRYPT, piece->offset + done, ciphertext, plain, size);
+	} else {
+		cipher_run(cipher, DECRYPT, piece->offset + done, plain, ciphertext, size);
+		iov_scatter(parent->iov, parent->iov_count, skip, plain, size);
+	}
+}
+
+/*
+ * Encrypts from the parent's buffers into `ciphertext`, or decrypts the other way. That is the
+ * piece's buffer, or else a RAM disk, whose next stretch is fetched while one is worked on.
+ */
+static void run_cipher(const struct bdev_piece *piece, enum direction direction, char *ciphertext)
+{
+	const struct cipher *cipher = &channel_of(piece->channel)->cipher;
+	const struct iovec *iov = piece->parent->iov;
+	bool is_cold = ciphertext != piece->buffer;
+	size_t stretch = is_cold ? MAX(PREFETCH_BYTES, cipher->block_size) : piece->length;
 	size_t skip = piece->skip, length;
 
 	for (size_t done = 0; done < piece->length; done += length, skip += length) {
 		for (; skip >= iov->iov_len; iov++)
 			skip -= iov->iov_len;
 
-		char *ours = (char *)piece->buffer + done, *theirs = (char *)iov->iov_base + skip;
+		char *ours = ciphertext + done, *theirs = (char *)iov->iov_base + skip;
 		uint64_t offset = piece->offset + done;
 
-		length = MIN(iov->iov_len - skip, piece->length - done) &
+		length = MIN(iov->iov_len - skip, MIN(piece->length - done, stretch)) &
 			 -(size_t)cipher->block_size;
+		if (is_cold && direction == DECRYPT && length &&
+		    piece->skip + done + stretch + length <= piece->parent->length)
+			for (size_t at = 0; at < length; at += CACHE_LINE)
+				__builtin_prefetch(ours + stretch + at, 0, 2);
 		if (unlikely(!length)) {
 			length = cipher->block_size;
-			run_on_split_block(cipher, direction, offset, ours, iov, end - iov, skip);
+			run_on_split_block(piece, direction, ours, done);
 		} else if (direction == ENCRYPT) {
 			cipher_run(cipher, ENCRYPT, offset, ours, theirs, length);
 		} else {
@@ -64,8 +85,31 @@ static void decrypt_what_was_read(struct bdev_piece *piece)
 	int status = bdev_children_status(piece);
 
 	if (!status)
-		run_cipher(piece, DECRYPT);
+		run_cipher(piece, DECRYPT, piece->buffer);
 	bdev_piece_end(piece, status);
+}
+
+/* Returns whether it has ended the piece. */
+static bool run_on_memory(struct bdev_piece *piece)
+{
+	const struct crypto_channel *channel = channel_of(piece->channel);
+	const struct bdev_io *parent = piece->parent;
+	struct bdev_channel *lower = bdev_channel(channel->lower);
+	bool writes = parent->op == BDEV_WRITE;
+
+	if (parent->length < LEAST_REACHED_BYTES || parent->flags || !lower->bdev->ops->memory ||
+	    (writes && peer_buffers_check(parent->iov, parent->iov_count, piece->skip, piece->length)))
+		return false;
+
+	char *memory =
+		bdev_reach(lower, parent->op, channel->data_offset + piece->offset, piece->length);
+
+	if (!memory)
+		return false;
+	run_cipher(piece, writes ? ENCRYPT : DECRYPT, memory);
+	bdev_piece_end(piece,
+		       writes && peer_buffers_are_lost(parent->iov, parent->iov_count) ? -EIO : 0);
+	return true;
 }
 
 static void start_piece(struct bdev_piece *piece)
@@ -74,8 +118,10 @@ static void start_piece(struct bdev_piece *piece)
 	const struct bdev_io *parent = piece->parent;
 	bool reads = parent->op == BDEV_READ;
 
+	if (run_on_memory(piece))
+		return;
 	if (!reads) {
-		run_cipher(piece, ENCRYPT);
+		run_cipher(piece, ENCRYPT, piece->buffer);
 		if (peer_buffers_are_lost(parent->iov, parent->iov_count)) {
 			bdev_piece_end(piece, -EIO);
 			return;

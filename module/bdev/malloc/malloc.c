@@ -109,6 +109,11 @@ static void malloc_submit(struct bdev_channel *base, struct bdev_io *io)
 	}
 }
 
+static char *memory(struct bdev_channel *base)
+{
+	return container_of(base, struct malloc_channel, base)->data;
+}
+
 static void channel_start(struct bdev_channel *base)
 {
 	struct malloc_channel *channel = container_of(base, struct malloc_channel, base);
@@ -167,6 +172,7 @@ static void destroy_wait(struct bdev *bdev)
 static const struct bdev_ops malloc_ops = {
 	.channel_size = sizeof(struct malloc_channel),
 	.submit = malloc_submit,
+	.memory = memory,
 	.channel_start = channel_start,
 	.cache_id = cache_id,
 	.save_config = save_config,
