@@ -268,7 +268,7 @@ def test_the_lock_follows_take_overs_past_a_writer_that_waits(ceph, start_daemon
             put_through_take_overs(daemon, load, other)
             rival.take_over()
         assert not write.done
-        rival.kill()
+        rival.stop()
         [last] = ceph.lock_holders("passed")
     assert ceph.export("passed")[: 3 * MIB] == load.model + bytes(2 * MIB)
     fenced_off = ceph.run("ceph", "osd", "blocklist", "ls").decode()

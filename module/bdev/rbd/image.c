@@ -125,7 +125,8 @@ static int activate_wait(struct bdev *bdev, struct error *err)
 	if (take_over_is_arriving())
 		return activate_in_successor(image_of(bdev), err);
 	while ((rc = try_lock_wait(image_of(bdev), err)) == -EBUSY &&
-	       env_ticks() < deadline_ticks && !bdev_is_stopping())
+	       env_ticks() < deadline_ticks && !bdev_is_stopping() &&
+	       !take_over_holds(TAKE_OVER_OBJECTS))
 		fiber_sleep_wait(LOCK_RETRY_US);
 	return rc ? error_prefix(err, "bdev %s", bdev->name) : 0;
 }

@@ -35,7 +35,7 @@ static int read_owner(const struct handle *handle, char owner[LOCK_OWNER_SIZE], 
 	return 0;
 }
 
-static int write_note(const struct handle *handle, struct error *err)
+int handle_sign_lock(const struct handle *handle, struct error *err)
 {
 	struct claimant self;
 	char boot_id[UUID_STR_LEN];
@@ -162,7 +162,7 @@ int handle_lock(struct handle *handle, struct error *err)
 	/* This breaks that owner's lock alone. If it fails, acquiring finds out why. */
 	if (*owner && has_died_here(handle, owner))
 		ceph.rbd_lock_break(handle->image, RBD_LOCK_MODE_EXCLUSIVE, owner);
-	return keep_unless_failed(handle, acquire(handle, err) ?: write_note(handle, err));
+	return keep_unless_failed(handle, acquire(handle, err) ?: handle_sign_lock(handle, err));
 }
 
 int handle_unlock(struct handle *handle, struct error *err)
@@ -204,5 +204,5 @@ int handle_take_back_lock(struct handle *handle, const char *old_owner, struct e
 	/* The lock was free for a moment, and a daemon that had it then has changed the note. */
 	if (rc == -EBUSY || (!rc && !read_note(handle, owner, &holder)))
 		rc = superseded(handle, err);
-	return keep_unless_failed(handle, rc ?: write_note(handle, err));
+	return keep_unless_failed(handle, rc);
 }

@@ -71,6 +71,12 @@ static int take_back_job(struct handle *handle, void *old_owner, struct error *e
 	return handle_take_back_lock(handle, old_owner, err);
 }
 
+static int sign_job(struct handle *handle, void *arg, struct error *err)
+{
+	(void)arg;
+	return handle_sign_lock(handle, err);
+}
+
 static void close_wait(struct handle *handle)
 {
 	call_wait(handle, close_job, NULL, NULL);
@@ -178,6 +184,9 @@ int image_recover_wait(struct image *image, struct error *err)
 	image_stop_awaiting_lock(image);
 	image->is_fenced |= rc != 0;
 	image_resume_wait(image);
+	/* Without the note the lock still holds, but it cannot be taken back another time. */
+	if (!rc && *image->handle->lock_owner && call_wait(image->handle, sign_job, NULL, err))
+		log_warning("bdev %s: %s", image->bdev.name, err->message);
 	return 0;
 }
 
