@@ -1,5 +1,6 @@
 """What is on the base of an encrypted bdev, and what the rest of the daemon makes of one."""
 
+import hashlib
 import random
 from contextlib import suppress
 
@@ -54,6 +55,30 @@ VECTORS = {
         "c4f36ffda9fcea70b9c6e693e148c151",
     ),
 }
+
+
+# What SPDK v26.05's software path, with ISA-L, stored for a block of the bytes 0 to 255 over and
+# over: the bytes of KEY that it had, the block's size and number, and the ciphertext's SHA-256.
+SPDK_BLOCKS = [
+    (64, 512, 258, "5bda6ba570bbd04b8118bd181c3b68bfd199ef5c0e1de32ca3c7efae0c91eb86"),
+    (64, 512, 4_294_969_343, "ee1f39b20053ca88e956b8d137d0ade2254949a50523fa2409786f242b2128d8"),
+    (32, 512, 258, "442b6595c4a2eba20d9e84197ff3ddafbe7df2e51f6a26b1ed9062a7eaa524cf"),
+    (32, 512, 4_294_969_343, "8f089709c0b8a89d2ae9833cc8a4271337cf5af4b6bd6fc90024c9189d592d8c"),
+    (64, 4096, 258, "0bdaa153b725371121bca83a58eb2b45f3f82dca001a886d1961c032d3d07fe8"),
+    (32, 4096, 258, "99ca99a2808a85d47034b064e29f270533b9ca4078c12412cd0591f732112f2e"),
+]
+
+
+@pytest.mark.parametrize(("key_bytes", "block_bytes", "number", "digest"), SPDK_BLOCKS)
+def test_a_block_is_stored_as_spdk_stored_it(daemon, key_bytes, block_bytes, number, digest):
+    start, plain = number * block_bytes, bytes(range(256)) * (block_bytes // 256)
+    base = create_bdev(daemon, "uring", size=start + block_bytes, block_bytes=block_bytes)
+    with guest_on(daemon, encrypt(daemon, base, key=KEY[:key_bytes])) as disk:
+        disk.write(start, plain)
+        assert disk.read(start, block_bytes) == plain
+    with image_path(daemon).open("rb") as image:
+        image.seek(start)
+        assert hashlib.sha256(image.read()).hexdigest() == digest
 
 
 @pytest.mark.parametrize(("number", "form"), [(4, "spdk"), (4, "luks"), (10, "luks")])
