@@ -79,7 +79,8 @@ static bool adopt_ring(const struct nvme_rings *rings, const json_t *state, bool
 	take_over_adopt_fields(ring_fields, ring, state);
 	if (!ring->id || ring->id >= NVMET_MAX_QUEUES || ring->size > NVMET_MAX_QUEUE_SIZE)
 		return false;
-	rings_locate(rings, ring, is_cq); /* its memory may be away */
+	if (rings_locate(rings, ring, is_cq)) /* its memory may be away */
+		map_ahead(ring->entries, ring->size << (is_cq ? NVME_CQE_SHIFT : NVME_SQE_SHIFT));
 	return true;
 }
 

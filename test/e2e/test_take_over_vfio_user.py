@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from harness.host import unread_bytes
 from harness.memory import PAGE_BYTES
 from harness.nvme_host import (
     ASYNC_EVENT,
@@ -29,7 +30,7 @@ from harness.nvme_host import (
     controllers,
     serve_nvme,
 )
-from harness.serving import create_bdev, iostat
+from harness.serving import BDEV, create_bdev, iostat
 from harness.take_over import STEPS, fail_at, take_over_through_relay
 from harness.vfio_user import (
     ACCESS,
@@ -187,12 +188,12 @@ def test_requests_flow_until_the_last_step_and_other_messages_wait_for_the_succe
     assert host.start().read(0, 512) == b"c" * 512
 
 
-def test_half_a_message_is_waited_for(daemon, host):
+def test_a_client_that_stops_amid_a_message_stays_with_the_old_daemon(daemon, host):
     payload = ACCESS.pack(CC, BAR0, 4)
     whole = HEADER.pack(0, Command.REGION_READ, HEADER.size + len(payload), 0, 0) + payload
     host.client.socket.sendall(whole[:5])
+    wait_until(lambda: not unread_bytes(host.client.socket), "the daemon to read it")
     assert take_over_through_relay(daemon, lambda *_: True, pause_ms=100)
-    assert "its client is amid a message" in daemon.log
     host.client.socket.sendall(whole[5:])
     assert host.client.reply()[ACCESS.size] & 1
 
@@ -212,6 +213,45 @@ def test_what_is_stopped_stays_so(daemon, host):
         host.client.map(region)
         assert not host.io.cq.wait().status
         new.start().io.check(FLUSH, nsid=1)
+
+
+def test_a_completion_that_waits_for_its_ring_passes(daemon):
+    daemon.rpc("bdev_error_create", base_name=create_bdev(daemon, "uring"))
+    name = f"EE_{BDEV}"
+    with Host(serve_nvme(daemon, name)) as host:
+        host.start()
+        daemon.rpc("bdev_error_inject_error", name=name, io_type="flush", error_type="pending")
+        cid = host.io.submit(FLUSH, nsid=1)
+        wait_until(lambda: controllers(daemon)[0]["queues"][0]["depth"])
+        region = host.memory.region_of(host.io.cq.address)
+        host.client.unmap(region.address, region.size)
+        daemon.rpc("bdev_error_resume_pending", name=name)
+
+        daemon.take_over()
+        assert not host.io.cq.poll()
+        host.client.map(region)
+        completion = host.io.cq.wait()
+        assert (completion.cid, completion.status) == (cid, 0)
+        for _ in range(70):
+            host.io.check(FLUSH, nsid=1)
+
+
+def test_a_reset_that_a_disk_holds_up_is_not_cut_short(daemon):
+    daemon.rpc("bdev_error_create", base_name=create_bdev(daemon, "uring"))
+    name = f"EE_{BDEV}"
+    with Host(serve_nvme(daemon, name)) as host:
+        host.start()
+        daemon.rpc("bdev_error_inject_error", name=name, io_type="flush", error_type="pending")
+        host.io.submit(FLUSH, nsid=1)
+        wait_until(lambda: controllers(daemon)[0]["queues"][0]["depth"])
+        host.client.write(BAR0, CC, 0)
+        assert host.status == READY
+        assert take_over_through_relay(daemon, lambda *_: True, pause_ms=100)
+        assert host.status == READY
+        daemon.rpc("bdev_error_resume_pending", name=name)
+        daemon.take_over()
+        host.disable()
+        host.start().io.check(FLUSH, nsid=1)
 
 
 def test_intx_keeps_its_level_and_an_unmasking_amid_the_take_over(daemon):

@@ -6,7 +6,6 @@ import pytest
 
 from harness.memory import GIB, MIB, PAGE_BYTES, Region
 from harness.nvme_host import (
-    FLUSH,
     READ,
     READY,
     SET_FEATURES,
@@ -24,9 +23,15 @@ NOT_READY = 0x82
 OLD, WRITTEN, REUSED = (letter * 512 for letter in (b"o", b"w", b"r"))
 
 
-@pytest.fixture(params=["malloc", "uring"])
+@pytest.fixture
 def host(daemon, request):
-    daemon.rpc("bdev_error_create", base_name=create_bdev(daemon, request.param))
+    kind = getattr(request, "param", "uring")
+    if kind == "raid1":
+        legs = [create_bdev(daemon, "uring", name) for name in "ab"]
+        daemon.rpc("bdev_raid_create", name=BDEV, raid_level=kind, base_bdevs=legs)
+    else:
+        create_bdev(daemon, kind)
+    daemon.rpc("bdev_error_create", base_name=BDEV)
     with Host(serve_nvme(daemon, NAME)) as host:
         host.start().write(0, 2 * OLD)
         yield host
@@ -69,6 +74,7 @@ def test_other_memory_comes_and_goes_beside_held_requests(daemon, host):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("host", ["malloc", "raid1"], indirect=True)
 def test_memory_that_held_requests_use_is_given_back_and_left_alone(daemon, host):
     pages = hold_read_and_write(daemon, host)
     for region in host.memory.regions:
@@ -85,7 +91,7 @@ def test_memory_that_held_requests_use_is_given_back_and_left_alone(daemon, host
         host.client.map(region)
     assert [host.io.cq.wait().status for _ in pages] == [NOT_READY, NOT_READY]
     assert host.read(0, 1024) == 2 * OLD
-    host.io.check(FLUSH, nsid=1)
+    assert "bdev b: cannot read" not in daemon.log, "a mirror has blamed its first leg"
 
 
 @pytest.mark.slow

@@ -45,6 +45,11 @@ def test_the_driver_keeps_its_data_over_two_connections_to_a_socket(inside):
     assert not list(steps)
 
 
+def test_a_busy_device_passes_to_a_successor(inside):
+    disks = [{"nbd_device": "/dev/nbd0", "bdev_name": "EE_Disk0"}]
+    assert inside.run("taken_over") == [0, [disks, "penstock-nbd\n"]]
+
+
 @pytest.mark.parametrize("ending", ["nbd_stop_disk", "sigterm"])
 def test_a_stop_takes_what_the_kernel_has_cached(inside, ending):
     assert inside.run("cached_writes", ending) == [ending]

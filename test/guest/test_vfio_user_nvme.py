@@ -2,21 +2,28 @@
 
 import json
 import os
+import re
 import time
 
 import pytest
 
-from guest.checks import MIB, fio_verify
+from guest.checks import MIB, fio_verify, verifying, wait_for_io
 from guest.rig import boot_firmware, newer_qemu, write_boot_disk
 from harness.host import cpu_seconds
 from harness.nvme_host import NQN, add_namespace, controllers, serve_nvme
-from harness.serving import create_bdev, image_path, iostat
+from harness.scsi import serve_scsi
+from harness.serving import BDEV, create_bdev, image_path, iostat, serve_blk
+from harness.take_over import STEPS, fail_at
 from harness.wait import wait_until
 
 NEIGHBOUR_NQN = "nqn.2024-01.org.example:neighbour"
 MAPPED_NQN = "nqn.2024-01.org.example:mapped"
 SIZE = 32 * MIB
 MODULES = ["nvme"]
+VIRTIO_MODULES = ["virtio_blk", "virtio_scsi", "sd_mod"]
+
+# What a kernel says of a host that is slow to run it.
+SCHEDULING = re.compile(r"hrtimer: interrupt took|clocksource|sched: .* throttling|sched: DL")
 
 # Slowly, since it shares the machine with the guest under test.
 VERIFY_FOREVER = """
@@ -49,14 +56,22 @@ def find_controller(guest, nqn=NQN):
 
 @pytest.fixture(scope="module")
 def guest(shared_daemon, shared_boot):
-    socket = serve_nvme(shared_daemon, create_bdev(shared_daemon, "uring", size=SIZE))
-    return shared_boot(*newer_qemu().vfio_user(socket), modules=MODULES, qemu=newer_qemu())
+    """It also has a blk and a SCSI disk, neither of which reconnects."""
+    qemu, daemon = newer_qemu(), shared_daemon
+    blk, scsi = (create_bdev(daemon, "uring", name) for name in ("blk", "scsi"))
+    return shared_boot(
+        *qemu.vfio_user(serve_nvme(daemon, create_bdev(daemon, "uring", size=SIZE))),
+        *qemu.vhost_user("blk", serve_blk(daemon, blk, "blk")),
+        *qemu.vhost_user("scsi", serve_scsi(daemon, scsi, controller="scsi")),
+        modules=MODULES + VIRTIO_MODULES,
+        qemu=qemu,
+    )
 
 
 @pytest.fixture(scope="module")
 def neighbour(shared_daemon, shared_boot):
     """A second guest, which verifies until the file's last test."""
-    bdev = create_bdev(shared_daemon, name="neighbour")
+    bdev = create_bdev(shared_daemon, "uring", "neighbour")
     socket = serve_nvme(shared_daemon, bdev, nqn=NEIGHBOUR_NQN)
     guest = shared_boot(*newer_qemu().vfio_user(socket), modules=MODULES, qemu=newer_qemu(), cpus=1)
     return guest.start(VERIFY_FOREVER.format(device=find_disk(guest, NEIGHBOUR_NQN)))
@@ -166,6 +181,45 @@ def test_namespace_comes_grows_and_goes(shared_daemon, guest, undisturbed):
     fio_verify(guest, disk, image_path(shared_daemon, bdev), block_bytes=4096)
     shared_daemon.rpc("nvmf_subsystem_remove_ns", nqn=NQN, nsid=nsid)
     guest.wait_until(f"[ ! -b {disk} ]")
+
+
+def test_qemu_maps_the_memory_anew_while_a_disk_holds_a_read(shared_daemon, guest, undisturbed):
+    """Making the BIOS's shadow writable joins it to the RAM above, which QEMU unmaps for that."""
+    base = create_bdev(shared_daemon, "uring", "held", size=MIB)
+    with image_path(shared_daemon, base).open("r+b") as image:
+        image.write(b"late but right\n")
+    shared_daemon.rpc("bdev_error_create", base_name=base)
+    nsid = add_namespace(shared_daemon, "EE_held")
+    disk = find_disk(guest, nsid=nsid)
+    guest.run(f"head -c 1 {disk}")  # so that the search for partitions is over
+    shared_daemon.rpc(
+        "bdev_error_inject_error", name="EE_held", io_type="read", error_type="pending"
+    )
+    reader = guest.start(f"dd if={disk} bs=4k count=1 iflag=direct status=none | head -n 1")
+    wait_until(lambda: any(queue["depth"] for queue in controllers(shared_daemon)[0]["queues"]))
+    guest.run("printf 0 | dd of=/sys/bus/pci/devices/0000:00:00.0/config bs=1 seek=$((0x90))")
+    assert "the host has taken back memory from 1 request" in shared_daemon.log
+    guest.run(f"nvme id-ctrl {find_controller(guest)}")
+    assert reader.running
+    shared_daemon.rpc("bdev_error_resume_pending", name="EE_held")
+    assert reader.wait().output.strip() == "late but right"
+    shared_daemon.rpc("bdev_error_delete", name="EE_held")
+    shared_daemon.rpc("nvmf_subsystem_remove_ns", nqn=NQN, nsid=nsid)
+    guest.wait_until(f"[ ! -b {disk} ]")
+
+
+def test_three_kinds_of_disk_verify_through_50_take_overs(shared_daemon, guest, undisturbed):
+    bdevs = [BDEV, "blk", "scsi"]
+    with verifying(guest, [find_disk(guest), "/dev/vda", "/dev/sda"]):
+        wait_for_io(shared_daemon, bdevs)
+        known = len(guest.output("dmesg").splitlines())
+        for turn in range(50):
+            if turn < len(STEPS):
+                fail_at(shared_daemon, STEPS[turn])
+            shared_daemon.take_over()
+            wait_for_io(shared_daemon, bdevs)
+    news = guest.output("dmesg").splitlines()[known:]
+    assert not [line for line in news if not SCHEDULING.search(line)]
 
 
 def test_reboot(shared_daemon, guest, undisturbed):

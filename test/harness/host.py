@@ -1,9 +1,11 @@
 """For tests of a whole host: its cores, the daemon's use of it, and a restart as it was."""
 
+import fcntl
 import json
 import os
 import socket
 import struct
+import termios
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -79,3 +81,8 @@ def lingering_socket() -> Iterator[socket.socket]:
                     sender.send(bytes(65536), socket.MSG_DONTWAIT)
             sender.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 3600))
             yield sender
+
+
+def unread_bytes(sender: socket.socket) -> int:
+    """The memory that a UNIX socket's peer has yet to read from it."""
+    return int(struct.unpack("i", fcntl.ioctl(sender, termios.TIOCOUTQ, bytes(4)))[0])

@@ -5,6 +5,7 @@
 #include "raid1.h"
 
 #include <inttypes.h>
+#include <penstock/guest_memory.h>
 #include <string.h>
 
 #define MAX_READ_ERRORS 100 /* that a leg may have, and be repaired */
@@ -147,6 +148,11 @@ static COLD void read_again(struct bdev_piece *piece, int status)
 	struct reading *reading = reading_of(piece);
 	struct raid1 *raid1 = raid1_for(piece);
 
+	/* A buffer that has been taken away is no leg's fault. */
+	if (peer_buffers_are_lost(piece->iov, piece->iov_count)) {
+		fail(piece);
+		return;
+	}
 	reading->tried |= BIT(reading->slot);
 	if (status) {
 		reading->failed |= BIT(reading->slot);

@@ -103,6 +103,8 @@ void nbd_connection_serve_wait(struct nbd_connection *connection)
 
 	queue_resume_wait(&connection->socket.queue);
 	completion_wait(&connection->socket.ended);
+	take_over_yield_wait(TAKE_OVER_CONNECTIONS);
+	export->closing_count++;
 	queue_pause_wait(&connection->socket.queue);
 	if (connection->fault)
 		log_limited(&export->log_limit, LOG_LEVEL_WARNING, "%s: dropped a client: %s",
@@ -113,6 +115,8 @@ void nbd_connection_serve_wait(struct nbd_connection *connection)
 	socket_queue_destroy_wait(&connection->socket);
 	if (export->disk && list_is_empty(&export->connections))
 		bdev_export_deactivate_wait(export->disk);
+	export->closing_count--;
+	condition_broadcast(&export->closed);
 	ref_unlock(&export->ref);
 	ref_release(&export->ref);
 	lazy_unmap(connection->area, NBD_BUFFER_AREA_BYTES);

@@ -80,6 +80,11 @@ static inline uint64_t nbd_blocks_end(const struct nbd_request *request)
 	return (request->offset + request->length + block_size - 1) & -block_size;
 }
 
+static inline uint8_t *nbd_data_of(const struct nbd_request *request)
+{
+	return (uint8_t *)request->buffer.iov_base + (request->offset - nbd_blocks_start(request));
+}
+
 static inline unsigned nbd_io_flags(const struct nbd_request *request)
 {
 	bool may_unmap =
@@ -99,6 +104,9 @@ static inline struct nbd_chunk nbd_chunk_for(const struct nbd_request *request, 
 
 /* transmission.c */
 extern const struct socket_queue_ops nbd_socket_ops;
+
+/* The request of the header that has arrived, with its buffer; or NULL where it must wait. */
+struct nbd_request *nbd_request_begin(struct nbd_connection *connection);
 
 /*
  * slow.c, in a fiber. The first leaves its reply in the buffer, and that reply's length in

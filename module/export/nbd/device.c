@@ -7,9 +7,12 @@
 
 #include <penstock/guard.h>
 #include <penstock/rpc.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
+
+#define KIND "NBD device"
 
 #define READY_POLL_US 1000
 #define STOP_SYNC_US 2000000 /* for the device's dirty pages, when the daemon stops */
@@ -60,17 +63,37 @@ static void serve_wait(struct message *start)
 	close_fd(&session->fd);
 }
 
+static int start_session(struct nbd_export *export, struct nbd_connection *connection, int fd)
+{
+	struct session *session = zalloc(sizeof(*session));
+
+	(void)export;
+	*session = (struct session){{.deliver_wait = serve_wait}, connection, fd};
+	control_post(&session->start);
+	return 0;
+}
+
 static void run_wait(struct message *run)
 {
 	struct device *device = container_of(run, struct device, run);
 
-	device->run_status = blocking_call_wait(kernel_device_run, &device->kernel);
+	fd_wait(device->kernel.keeper_fd, POLLIN, WAIT_FOREVER);
+	take_over_yield_wait(TAKE_OVER_CONNECTIONS);
+	device->run_status = blocking_call_wait(kernel_device_reap_keeper, &device->kernel);
+	close_fd(&device->kernel.keeper_fd);
 	device->is_running = false;
 	condition_broadcast(&device->changed);
 	if (!device->was_ready || !ref_retire(&device->export.ref))
 		return;
 	log_notice("%s has been detached", device->export.name);
 	destroy_wait(&device->export);
+}
+
+static void watch_keeper(struct device *device)
+{
+	device->is_running = true;
+	device->run.deliver_wait = run_wait;
+	control_post(&device->run);
 }
 
 static void sync_wait(struct message *sync)
@@ -103,14 +126,10 @@ static int start_wait(struct device *device, int fd, struct nbd_terms *terms, st
 		close(fd);
 		return err->code;
 	}
-
-	struct session *session = zalloc(sizeof(*session));
-
-	*session = (struct session){{.deliver_wait = serve_wait}, connection, fd};
-	control_post(&session->start);
-	device->is_running = true;
-	device->run.deliver_wait = run_wait;
-	control_post(&device->run);
+	start_session(&device->export, connection, fd);
+	device->run_status = blocking_call_wait(kernel_device_start_keeper, &device->kernel);
+	if (!device->run_status)
+		watch_keeper(device);
 	while (device->is_running && !(device->was_ready = kernel_device_is_ready(&device->kernel)))
 		condition_wait(&device->changed, READY_POLL_US);
 	if (device->was_ready)
@@ -119,12 +138,32 @@ static int start_wait(struct device *device, int fd, struct nbd_terms *terms, st
 			 device->export.name, strerror(-device->run_status ?: EIO));
 }
 
+/* The kernel is told nothing. Its connection follows, as any export's does. */
+static int inherit(struct device *device, struct error *err)
+{
+	const json_t *saved = take_over_inherited(KIND, device->export.name);
+
+	if (!json_object_get(saved, "device"))
+		return error_set(err, -EBUSY, "the running daemon has not attached %s",
+				 device->export.name);
+	device->kernel = (struct kernel_device){
+		.path = device->export.name,
+		.fd = take_over_fd(json_object_get(saved, "device")),
+		.keeper_fd = take_over_fd(json_object_get(saved, "keeper")),
+	};
+	device->was_ready = true;
+	watch_keeper(device);
+	return 0;
+}
+
 static int plug_wait(struct bdev_export *disk, struct error *err)
 {
 	struct device *device = device_of(nbd_export_of(disk));
 	struct nbd_terms terms = {0};
 	int ends[2];
 
+	if (take_over_is_arriving())
+		return inherit(device, err);
 	if (nbd_export_offer(&device->export, &terms, err))
 		return err->code;
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
@@ -133,6 +172,7 @@ static int plug_wait(struct bdev_export *disk, struct error *err)
 	device->kernel = (struct kernel_device){.path = device->export.name,
 						.fd = -1,
 						.socket = ends[1],
+						.keeper_fd = -1,
 						.size = terms.size,
 						.block_size = terms.block_size,
 						.flags = nbd_transmission_flags(&terms),
@@ -175,6 +215,36 @@ static const struct bdev_export_ops disk_ops = {
 	.resized_wait = nbd_export_resized_wait,
 };
 
+/* A take-over. */
+
+static int save_device(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const struct device *device = container_of(part, struct device, export.part);
+
+	if (device->export.ref.lock.held)
+		return error_set(err, -EAGAIN, "it is being attached or detached");
+	if (device->is_running)
+		json_object_update_new(
+			state, json_pack("{so so}", "device", take_over_give_fd(device->kernel.fd),
+					 "keeper", take_over_give_fd(device->kernel.keeper_fd)));
+	return 0;
+}
+
+static int adopt_connection_wait(struct take_over_part *part, json_t *state, struct error *err)
+{
+	return nbd_export_adopt_connections_wait(part, state, start_session, err);
+}
+
+static const struct take_over_ops device_take_over = {
+	.kind = KIND,
+	.rank = TAKE_OVER_FRONT_END,
+	.objects.save = save_device,
+	.connections = {.hold_wait = nbd_export_hold_wait,
+			.save = nbd_export_save_connections,
+			.adopt_wait = adopt_connection_wait},
+	.requests = {.save = nbd_export_save_progress, .adopt_wait = nbd_export_adopt_progress},
+};
+
 /* Methods. */
 
 static json_t *describe(const struct nbd_export *export)
@@ -192,10 +262,11 @@ static void save(const struct config_object *object, json_t *calls)
 }
 
 static const struct config_kind device_kind = {
-	.name = "NBD device",
+	.name = KIND,
 	.subsystem = "nbd",
 	.stage = CONFIG_OBJECTS,
 	.save = save,
+	.hands_over = true,
 };
 
 struct device_args {
@@ -224,7 +295,7 @@ static int create_wait(const char *path, const struct device_args *args, struct 
 {
 	struct nbd_export *export = zalloc(sizeof(struct device));
 
-	nbd_export_init_wait(export, path, &devices);
+	nbd_export_init_wait(export, path, &devices, &device_take_over);
 
 	int rc = nbd_export_open_wait(export,
 				      (struct bdev_export_options){.ops = &disk_ops,
@@ -283,7 +354,7 @@ static int not_attached(const char *path, struct error *err)
 
 static bool is_attached(const struct nbd_export *export)
 {
-	return export && export->config.entry && export->disk->desc;
+	return export && export->config.entry && export->disk->desc && device_of(export)->was_ready;
 }
 
 static int stop_disk_wait(const void *data, json_t **result, struct error *err)

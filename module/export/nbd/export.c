@@ -12,7 +12,8 @@ const char *nbd_export_state(const struct queue_group *group)
 	return disk && disk->desc ? "serving" : "disk_missing";
 }
 
-void nbd_export_init_wait(struct nbd_export *export, const char *name, struct list *list)
+void nbd_export_init_wait(struct nbd_export *export, const char *name, struct list *list,
+			  const struct take_over_ops *take_over)
 {
 	export->name = string_copy(name);
 	export->label = string_printf("nbd:%s", name);
@@ -21,6 +22,7 @@ void nbd_export_init_wait(struct nbd_export *export, const char *name, struct li
 	export->group.state = nbd_export_state;
 	list_init(&export->connections);
 	list_append(list, &export->link);
+	take_over_add(&export->part, take_over, name);
 	ref_lock_wait(&export->ref);
 }
 
@@ -51,6 +53,7 @@ void nbd_export_resized_wait(struct bdev_export *disk)
 void nbd_export_destroy_wait(struct nbd_export *export)
 {
 	config_remove(&export->config);
+	take_over_remove(&export->part);
 	ref_lock_wait(&export->ref);
 
 	struct bdev_export *disk = export->disk;

@@ -9,11 +9,14 @@
 
 #include <endian.h>
 #include <penstock/env.h>
+#include <poll.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 
 #define TIMEOUT_S 10 /* for all of it */
 #define MAX_OPTION_BYTES (64 * KiB)
+#define MAX_INPUT_BYTES (sizeof(struct nbd_option) + MAX_OPTION_BYTES)
 #define EXPORT_NAME_PADDING 124
 
 static const char *const context_names[NBD_CONTEXT_COUNT] = {
@@ -27,11 +30,13 @@ struct text {
 	size_t length;
 };
 
-struct handshake {
+struct nbd_handshake {
 	int fd;
-	const struct nbd_catalog *catalog;
+	struct nbd_catalog *catalog;
+	struct list link;
 	uint64_t deadline_ticks;
-	bool no_zeroes;
+	bool has_greeted, has_flags, no_zeroes;
+	bool is_at_rest; /* it waits for its client */
 	struct nbd_terms terms;
 	char *contexts_export; /* the one for which the contexts were chosen */
 
@@ -43,11 +48,15 @@ struct handshake {
 
 	struct nbd_connection *connection; /* the outcome */
 	bool is_over;
+
+	/* The client's flags, or an option, as far as they have come. */
+	size_t input_length;
+	char input[];
 };
 
 /* Reading an option. Past its end everything is empty, and `is_malformed` is set. */
 
-static struct text take(struct handshake *handshake, size_t length)
+static struct text take(struct nbd_handshake *handshake, size_t length)
 {
 	struct text *unread = &handshake->unread, taken = {unread->bytes, length};
 
@@ -59,7 +68,7 @@ static struct text take(struct handshake *handshake, size_t length)
 	return taken;
 }
 
-static uint32_t take_number(struct handshake *handshake, size_t size)
+static uint32_t take_number(struct nbd_handshake *handshake, size_t size)
 {
 	struct text text = take(handshake, size);
 	uint32_t number = 0;
@@ -69,7 +78,7 @@ static uint32_t take_number(struct handshake *handshake, size_t size)
 	return number;
 }
 
-static struct text take_string(struct handshake *handshake)
+static struct text take_string(struct nbd_handshake *handshake)
 {
 	return take(handshake, take_number(handshake, sizeof(uint32_t)));
 }
@@ -86,12 +95,12 @@ static bool equals(const char *string, struct text text)
 
 /* Replies. */
 
-static void put(struct handshake *handshake, const void *bytes, size_t length)
+static void put(struct nbd_handshake *handshake, const void *bytes, size_t length)
 {
 	fwrite(bytes, 1, length, handshake->replies);
 }
 
-static void reply(struct handshake *handshake, uint32_t type, const void *fixed,
+static void reply(struct nbd_handshake *handshake, uint32_t type, const void *fixed,
 		  size_t fixed_length, const char *string)
 {
 	struct nbd_option_reply header = {htobe64(NBD_OPTION_REPLY_MAGIC),
@@ -103,19 +112,19 @@ static void reply(struct handshake *handshake, uint32_t type, const void *fixed,
 	put(handshake, string, strlen(string));
 }
 
-static void conclude(struct handshake *handshake, uint32_t type, const char *message)
+static void conclude(struct nbd_handshake *handshake, uint32_t type, const char *message)
 {
 	reply(handshake, type, "", 0, message);
 }
 
-static void reply_named(struct handshake *handshake, uint32_t type, uint32_t number,
+static void reply_named(struct nbd_handshake *handshake, uint32_t type, uint32_t number,
 			const char *name)
 {
 	reply(handshake, type, &(uint32_t){htobe32(number)}, sizeof(number), name);
 }
 
 /* Refuses the option unless all of it has been read, and no more. */
-static bool check_form(struct handshake *handshake)
+static bool check_form(struct nbd_handshake *handshake)
 {
 	bool is_good = !handshake->is_malformed && !handshake->unread.length;
 
@@ -127,7 +136,7 @@ static bool check_form(struct handshake *handshake)
 
 /* Exports. */
 
-static struct nbd_export *find(const struct handshake *handshake, struct text name,
+static struct nbd_export *find(const struct nbd_handshake *handshake, struct text name,
 			       struct error *err)
 {
 	const struct nbd_catalog *catalog = handshake->catalog;
@@ -141,7 +150,8 @@ static struct nbd_export *find(const struct handshake *handshake, struct text na
 	return export;
 }
 
-static int connect_wait(struct handshake *handshake, struct nbd_export *export, struct error *err)
+static int connect_wait(struct nbd_handshake *handshake, struct nbd_export *export,
+			struct error *err)
 {
 	if (!handshake->contexts_export || strcmp(handshake->contexts_export, export->name))
 		handshake->terms.contexts = 0;
@@ -162,7 +172,7 @@ static struct nbd_export_info export_info(const struct nbd_terms *terms)
 /* Options. */
 
 /* The protocol has no way to refuse this one but to hang up. */
-static int export_name_wait(struct handshake *handshake, struct error *err)
+static int export_name_wait(struct nbd_handshake *handshake, struct error *err)
 {
 	static const uint8_t padding[EXPORT_NAME_PADDING];
 	struct nbd_export *export = find(handshake, handshake->unread, err);
@@ -177,7 +187,7 @@ static int export_name_wait(struct handshake *handshake, struct error *err)
 	return 0;
 }
 
-static void list(struct handshake *handshake)
+static void list(struct nbd_handshake *handshake)
 {
 	const struct nbd_catalog *catalog = handshake->catalog;
 
@@ -188,7 +198,7 @@ static void list(struct handshake *handshake)
 	conclude(handshake, NBD_REP_ACK, "");
 }
 
-static void describe(struct handshake *handshake)
+static void describe(struct nbd_handshake *handshake)
 {
 	const struct nbd_terms *terms = &handshake->terms;
 	struct PACKED {
@@ -207,7 +217,7 @@ static void describe(struct handshake *handshake)
 }
 
 /* Every client gets the same information, whatever it has asked for. */
-static void info_or_go_wait(struct handshake *handshake)
+static void info_or_go_wait(struct nbd_handshake *handshake)
 {
 	struct text name = take_string(handshake);
 	struct error err;
@@ -226,7 +236,7 @@ static void info_or_go_wait(struct handshake *handshake)
 		describe(handshake);
 }
 
-static void structured_reply(struct handshake *handshake)
+static void structured_reply(struct nbd_handshake *handshake)
 {
 	if (!check_form(handshake))
 		return;
@@ -235,7 +245,7 @@ static void structured_reply(struct handshake *handshake)
 }
 
 /* In a listing, a query that ends in a colon stands for all that it begins, and none for all. */
-static unsigned take_queries(struct handshake *handshake, bool lists)
+static unsigned take_queries(struct nbd_handshake *handshake, bool lists)
 {
 	uint32_t count = take_number(handshake, sizeof(count));
 	unsigned contexts = lists && !count ? BIT(NBD_CONTEXT_COUNT) - 1 : 0;
@@ -251,7 +261,7 @@ static unsigned take_queries(struct handshake *handshake, bool lists)
 	return contexts;
 }
 
-static void meta_contexts(struct handshake *handshake)
+static void meta_contexts(struct nbd_handshake *handshake)
 {
 	bool sets = handshake->option == NBD_OPT_SET_META_CONTEXT;
 	struct text name = take_string(handshake);
@@ -285,7 +295,7 @@ static void meta_contexts(struct handshake *handshake)
 	}
 }
 
-static int answer_wait(struct handshake *handshake, struct error *err)
+static int answer_wait(struct nbd_handshake *handshake, struct error *err)
 {
 	switch (handshake->option) {
 	case NBD_OPT_EXPORT_NAME:
@@ -316,7 +326,7 @@ static int answer_wait(struct handshake *handshake, struct error *err)
 
 /* The conversation. */
 
-static uint64_t time_left_us(const struct handshake *handshake)
+static uint64_t time_left_us(const struct nbd_handshake *handshake)
 {
 	uint64_t now_ticks = env_ticks();
 
@@ -330,17 +340,46 @@ static int explain(int rc, struct error *err)
 	return rc ? error_set(err, rc, "its handshake failed: %s", strerror(-rc)) : 0;
 }
 
-static int receive_wait(struct handshake *handshake, void *to, size_t length, struct error *err)
+static size_t readable_bytes(int fd)
 {
-	uint64_t timeout_us = time_left_us(handshake);
+	int count = 0;
 
-	return explain(timeout_us ? socket_receive_wait(handshake->fd, to, length, NULL, NULL, 0,
-							timeout_us)
-				  : -ETIMEDOUT,
-		       err);
+	return ioctl(fd, FIONREAD, &count) ? 0 : count;
 }
 
-static int send_wait(struct handshake *handshake, const void *from, size_t length,
+/* This is where a take-over finds it, with all that it knows in its structure. */
+static int await_client_wait(struct nbd_handshake *handshake)
+{
+	int events = POLLIN;
+
+	handshake->is_at_rest = true;
+	condition_broadcast(&handshake->catalog->came_to_rest);
+	if (!readable_bytes(handshake->fd))
+		events = fd_wait(handshake->fd, POLLIN, time_left_us(handshake));
+	take_over_yield_wait(TAKE_OVER_CONNECTIONS);
+	handshake->is_at_rest = false;
+	return events && time_left_us(handshake) ? MIN(events, 0) : -ETIMEDOUT;
+}
+
+/* Returns when `input` has at least that many bytes. */
+static int receive_wait(struct nbd_handshake *handshake, size_t length, struct error *err)
+{
+	int rc = 0;
+
+	while (handshake->input_length < length && !(rc = await_client_wait(handshake))) {
+		size_t count = MAX(readable_bytes(handshake->fd), 1); /* 1 finds a hang-up */
+
+		count = MIN(count, length - handshake->input_length);
+		if ((rc = socket_receive_wait(handshake->fd,
+					      handshake->input + handshake->input_length, count,
+					      NULL, NULL, 0, time_left_us(handshake))))
+			break;
+		handshake->input_length += count;
+	}
+	return explain(rc, err);
+}
+
+static int send_wait(struct nbd_handshake *handshake, const void *from, size_t length,
 		     struct error *err)
 {
 	return explain(
@@ -348,39 +387,46 @@ static int send_wait(struct handshake *handshake, const void *from, size_t lengt
 		err);
 }
 
-static int greet_wait(struct handshake *handshake, struct error *err)
+static int greet_wait(struct nbd_handshake *handshake, struct error *err)
 {
-	uint32_t ours = NBD_FLAG_FIXED_NEWSTYLE | NBD_FLAG_NO_ZEROES, theirs = 0;
+	uint32_t ours = NBD_FLAG_FIXED_NEWSTYLE | NBD_FLAG_NO_ZEROES, theirs;
 	struct nbd_greeting greeting = {htobe64(NBD_GREETING_MAGIC), htobe64(NBD_OPTION_MAGIC),
 					htobe16(ours)};
 
-	if (send_wait(handshake, &greeting, sizeof(greeting), err) ||
-	    receive_wait(handshake, &theirs, sizeof(theirs), err))
+	if (!handshake->has_greeted && send_wait(handshake, &greeting, sizeof(greeting), err))
 		return err->code;
+	handshake->has_greeted = true;
+	if (receive_wait(handshake, sizeof(theirs), err))
+		return err->code;
+	memcpy(&theirs, handshake->input, sizeof(theirs));
+	handshake->input_length = 0;
 	if (be32toh(theirs) & ~ours)
 		return error_set(err, -EPROTO, "it has set a flag that was not offered");
 	handshake->no_zeroes = be32toh(theirs) & NBD_FLAG_NO_ZEROES;
+	handshake->has_flags = true;
 	return 0;
 }
 
-static int serve_option_wait(struct handshake *handshake, struct error *err)
+static int serve_option_wait(struct nbd_handshake *handshake, struct error *err)
 {
-	struct nbd_option header = {0};
+	struct nbd_option header;
 
-	if (receive_wait(handshake, &header, sizeof(header), err))
+	if (receive_wait(handshake, sizeof(header), err))
 		return err->code;
+	memcpy(&header, handshake->input, sizeof(header));
 
 	size_t length = be32toh(header.length), replies_length = 0;
 
 	if (be64toh(header.magic) != NBD_OPTION_MAGIC || length > MAX_OPTION_BYTES)
 		return error_set(err, -EPROTO, "it sent something that is no option, or too long");
 
-	AUTO_FREE char *data = zalloc(length + 1), *replies = NULL;
+	AUTO_FREE char *replies = NULL;
 
-	if (receive_wait(handshake, data, length, err))
+	if (receive_wait(handshake, sizeof(header) + length, err))
 		return err->code;
+	handshake->input_length = 0;
 	handshake->option = be32toh(header.type);
-	handshake->unread = (struct text){data, length};
+	handshake->unread = (struct text){handshake->input + sizeof(header), length};
 	handshake->is_malformed = false;
 	handshake->replies = open_memstream(&replies, &replies_length);
 	if (!handshake->replies)
@@ -393,19 +439,84 @@ static int serve_option_wait(struct handshake *handshake, struct error *err)
 	return rc ?: send_wait(handshake, replies, replies_length, err);
 }
 
-int nbd_handshake_wait(int fd, const struct nbd_catalog *catalog,
-		       struct nbd_connection **connection, struct error *err)
+int nbd_handshake_wait(struct nbd_handshake *handshake, struct nbd_connection **connection,
+		       struct error *err)
 {
-	struct handshake handshake = {
-		.fd = fd,
-		.catalog = catalog,
-		.deadline_ticks = env_ticks() + TIMEOUT_S * env_ticks_per_second(),
-	};
-	int rc = greet_wait(&handshake, err);
+	int rc = handshake->has_flags ? 0 : greet_wait(handshake, err);
 
-	while (!rc && !handshake.is_over)
-		rc = serve_option_wait(&handshake, err);
-	free(handshake.contexts_export);
-	*connection = handshake.connection;
+	while (!rc && !handshake->is_over)
+		rc = serve_option_wait(handshake, err);
+	*connection = handshake->connection;
+	list_remove(&handshake->link);
+	condition_broadcast(&handshake->catalog->came_to_rest);
+	free(handshake->contexts_export);
+	free(handshake);
 	return rc;
+}
+
+/* A take-over, which is not the client's fault, so that its time begins again. */
+
+static const struct take_over_field fields[] = {
+	TAKE_OVER_FIELD("has_flags", struct nbd_handshake, has_flags),
+	TAKE_OVER_FIELD("no_zeroes", struct nbd_handshake, no_zeroes),
+	TAKE_OVER_FIELD("structured", struct nbd_handshake, terms.structured),
+	TAKE_OVER_FIELD("contexts", struct nbd_handshake, terms.contexts),
+	{0},
+};
+
+struct nbd_handshake *nbd_handshake_create(int fd, struct nbd_catalog *catalog, const json_t *saved)
+{
+	struct nbd_handshake *handshake = zalloc(sizeof(*handshake) + MAX_INPUT_BYTES);
+	const char *export = json_string_value(json_object_get(saved, "contexts_export"));
+	size_t size;
+
+	handshake->fd = fd;
+	handshake->catalog = catalog;
+	handshake->deadline_ticks = env_ticks() + TIMEOUT_S * env_ticks_per_second();
+	list_append(&catalog->handshakes, &handshake->link);
+	if (!saved)
+		return handshake;
+	handshake->has_greeted = true;
+	handshake->contexts_export = export ? string_copy(export) : NULL;
+	take_over_adopt_fields(fields, handshake, saved);
+	take_over_bytes(json_object_get(saved, "input"), &size);
+	handshake->input_length = MIN(size, MAX_INPUT_BYTES);
+	take_over_copy_bytes(json_object_get(saved, "input"), handshake->input,
+			     handshake->input_length);
+	return handshake;
+}
+
+static bool are_at_rest(const struct nbd_catalog *catalog)
+{
+	const struct nbd_handshake *handshake;
+
+	list_for_each(handshake, &catalog->handshakes, link)
+		if (!handshake->is_at_rest)
+			return false;
+	return true;
+}
+
+int nbd_handshakes_hold_wait(struct nbd_catalog *catalog, struct error *err)
+{
+	while (!are_at_rest(catalog))
+		if (condition_wait(&catalog->came_to_rest, take_over_time_left_us()))
+			return error_set(err, -EAGAIN,
+					 "an option of a handshake is being answered");
+	return 0;
+}
+
+json_t *nbd_handshakes_save(const struct nbd_catalog *catalog)
+{
+	const struct nbd_handshake *handshake;
+	json_t *all = json_array();
+
+	list_for_each(handshake, &catalog->handshakes, link) {
+		json_t *state = json_pack(
+			"{so so ss*}", "socket", take_over_give_fd(handshake->fd), "input",
+			take_over_give_bytes(handshake->input, handshake->input_length),
+			"contexts_export", handshake->contexts_export);
+
+		json_array_append_new(all, take_over_save_fields(fields, handshake, state));
+	}
+	return all;
 }

@@ -1,7 +1,4 @@
-/*
- * The kernel's NBD devices, through their ioctls. The kernel lets go of a device that was set up so
- * when our process ends in any way, whereas one that was set up by netlink would stay taken.
- */
+/* The kernel's NBD devices, through their ioctls. keeper.c says why not by netlink. */
 #include "kernel.h"
 
 #include <fcntl.h>
@@ -112,11 +109,6 @@ static int call_alone(const struct kernel_device *device,
 		       ?: -pthread_join(thread, NULL) ?: call.status;
 }
 
-static int do_it(const struct kernel_device *device)
-{
-	return ioctl(device->fd, NBD_DO_IT, 0);
-}
-
 static int write_back(const struct kernel_device *device)
 {
 	return fsync(device->fd);
@@ -133,11 +125,6 @@ static int open_exclusively(const struct kernel_device *device)
 	int fd = open(device->path, O_RDONLY | O_EXCL | O_CLOEXEC);
 
 	return fd < 0 ? fd : close(fd);
-}
-
-int kernel_device_run(void *device)
-{
-	return call_alone(device, do_it);
 }
 
 int kernel_device_sync(void *device)

@@ -7,6 +7,7 @@
 #include <penstock/bdev_export.h>
 #include <penstock/log.h>
 #include <penstock/socket_queue.h>
+#include <penstock/take_over.h>
 
 #define NBD_MAX_PAYLOAD (32 * MiB)
 
@@ -21,6 +22,9 @@ struct nbd_export {
 	struct queue_group group;
 	struct config_object config;
 	struct list connections; /* changes under the lock */
+	unsigned closing_count;	 /* connections that have ended, and may still use the disk */
+	struct condition closed;
+	struct take_over_part part;
 	struct log_limit log_limit;
 	struct ref ref;
 	struct list link;
@@ -39,7 +43,8 @@ struct nbd_connection;
 /* export.c */
 
 /* Returns with it locked, and at the end of `list`. */
-void nbd_export_init_wait(struct nbd_export *export, const char *name, struct list *list);
+void nbd_export_init_wait(struct nbd_export *export, const char *name, struct list *list,
+			  const struct take_over_ops *take_over);
 
 /* Fills in the options that are the same for every export. */
 int nbd_export_open_wait(struct nbd_export *export, struct bdev_export_options options,
@@ -84,6 +89,19 @@ void nbd_connections_stop_wait(struct nbd_export *export);
 
 unsigned nbd_connection_count(const struct nbd_export *export);
 
+/* take_over.c: the actions of an export's part. */
+int nbd_export_hold_wait(struct take_over_part *part, struct error *err);
+int nbd_export_save_connections(struct take_over_part *part, json_t *state, struct error *err);
+int nbd_export_save_progress(struct take_over_part *part, json_t *state, struct error *err);
+int nbd_export_adopt_progress(struct take_over_part *part, json_t *state, struct error *err);
+
+/* Takes over `fd`, and has nbd_connection_serve_wait() called in a fiber. */
+typedef int nbd_connection_starter(struct nbd_export *export, struct nbd_connection *connection,
+				   int fd);
+
+int nbd_export_adopt_connections_wait(struct take_over_part *part, const json_t *state,
+				      nbd_connection_starter *start, struct error *err);
+
 /* handshake.c */
 
 /* The exports that one socket offers. */
@@ -91,11 +109,23 @@ struct nbd_catalog {
 	/* NULL gives the first. */
 	struct nbd_export *(*next)(const struct nbd_catalog *catalog,
 				   const struct nbd_export *previous);
+	struct list handshakes;
+	struct condition came_to_rest; /* one of those waits for its client, or has ended */
 };
 
-/* *connection is NULL unless one was opened, which can be so even where this then failed. */
-int nbd_handshake_wait(int fd, const struct nbd_catalog *catalog,
-		       struct nbd_connection **connection, struct error *err);
+struct nbd_handshake;
+
+/* `saved` is NULL, or one of those that a predecessor had from nbd_handshakes_save(). */
+struct nbd_handshake *nbd_handshake_create(int fd, struct nbd_catalog *catalog,
+					   const json_t *saved);
+
+/* Frees it. *connection is NULL unless one was opened, which can be so even after a failure. */
+int nbd_handshake_wait(struct nbd_handshake *handshake, struct nbd_connection **connection,
+		       struct error *err);
+
+/* For TAKE_OVER_CONNECTIONS. The second gives a new array of objects, each with a `socket`. */
+int nbd_handshakes_hold_wait(struct nbd_catalog *catalog, struct error *err);
+json_t *nbd_handshakes_save(const struct nbd_catalog *catalog);
 
 /* server.c and device.c */
 void nbd_servers_shutdown_wait(void);

@@ -16,6 +16,7 @@ struct server {
 	struct listener *listener;
 	unsigned export_count;
 	struct lobby handshakes;
+	struct take_over_part part;
 	struct log_limit log_limit;
 };
 
@@ -47,9 +48,8 @@ static struct nbd_export *next_export(const struct nbd_catalog *catalog,
 	return NULL;
 }
 
-static void serve_wait(int fd, void *arg)
+static void serve_handshake_wait(struct server *server, int fd, struct nbd_handshake *handshake)
 {
-	struct server *server = arg;
 	struct newcomer newcomer = {0};
 	struct nbd_connection *connection;
 	struct error err;
@@ -59,7 +59,7 @@ static void serve_wait(int fd, void *arg)
 			    "NBD socket %s: dropped a client: it was the slowest of %d handshakes",
 			    server->path, MAX_HANDSHAKES);
 
-	int rc = nbd_handshake_wait(fd, &server->catalog, &connection, &err);
+	int rc = nbd_handshake_wait(handshake, &connection, &err);
 
 	lobby_leave(&server->handshakes, &newcomer);
 	if (rc && rc != -ECONNRESET)
@@ -70,6 +70,72 @@ static void serve_wait(int fd, void *arg)
 	if (connection)
 		nbd_connection_serve_wait(connection);
 }
+
+static void serve_wait(int fd, void *arg)
+{
+	struct server *server = arg;
+
+	serve_handshake_wait(server, fd, nbd_handshake_create(fd, &server->catalog, NULL));
+}
+
+/* Handshakes at a take-over. */
+
+struct inherited_handshake {
+	struct server *server;
+	struct nbd_handshake *handshake;
+};
+
+static struct server *server_of(struct take_over_part *part)
+{
+	return container_of(part, struct server, part);
+}
+
+static int hold_handshakes_wait(struct take_over_part *part, struct error *err)
+{
+	return nbd_handshakes_hold_wait(&server_of(part)->catalog, err);
+}
+
+static int save_handshakes(struct take_over_part *part, json_t *state, struct error *err)
+{
+	(void)err;
+	json_object_set_new(state, "handshakes", nbd_handshakes_save(&server_of(part)->catalog));
+	return 0;
+}
+
+static void go_on_shaking_wait(int fd, void *arg)
+{
+	AUTO_FREE struct inherited_handshake *inherited = arg;
+
+	serve_handshake_wait(inherited->server, fd, inherited->handshake);
+}
+
+static int adopt_handshakes(struct take_over_part *part, json_t *state, struct error *err)
+{
+	struct server *server = server_of(part);
+	const json_t *saved;
+	size_t i;
+
+	json_array_foreach(json_object_get(state, "handshakes"), i, saved) {
+		struct inherited_handshake *inherited = zalloc(sizeof(*inherited));
+		int fd = take_over_fd(json_object_get(saved, "socket"));
+
+		inherited->server = server;
+		inherited->handshake = nbd_handshake_create(fd, &server->catalog, saved);
+		if (listener_serve(server->listener, fd, go_on_shaking_wait, inherited))
+			return error_set(err, -ENOMEM, "no memory is left for a handshake");
+	}
+	return 0;
+}
+
+static const struct take_over_ops server_take_over = {
+	.kind = "NBD socket",
+	.rank = TAKE_OVER_FRONT_END,
+	.connections = {.hold_wait = hold_handshakes_wait,
+			.save = save_handshakes,
+			.adopt_wait = adopt_handshakes},
+};
+
+/* A socket's life. */
 
 static void free_server(struct server *server)
 {
@@ -92,14 +158,17 @@ static struct server *join_server(const char *path, struct error *err)
 	server = zalloc(sizeof(*server));
 	*server = (struct server){
 		.catalog.next = next_export, .path = string_copy(path), .export_count = 1};
+	list_init(&server->catalog.handshakes);
 
 	struct listener_options options = {
 		.path = path, .mode = 0600, .serve_wait = serve_wait, .arg = server};
 
-	if (!listener_open(&options, &server->listener, err))
-		return server;
-	free_server(server);
-	return NULL;
+	if (listener_open(&options, &server->listener, err)) {
+		free_server(server);
+		return NULL;
+	}
+	take_over_add(&server->part, &server_take_over, path);
+	return server;
 }
 
 static void close_server_wait(void *arg)
@@ -116,6 +185,7 @@ static void leave_server_wait(struct server *server)
 {
 	if (--server->export_count)
 		return;
+	take_over_remove(&server->part);
 	if (fiber_spawn(close_server_wait, server))
 		close_server_wait(server);
 	else
@@ -158,6 +228,32 @@ static const struct config_kind export_kind = {
 	.subsystem = "nbd",
 	.stage = CONFIG_OBJECTS,
 	.save = save,
+	.hands_over = true,
+};
+
+static void go_on_serving_wait(int fd, void *connection)
+{
+	(void)fd;
+	nbd_connection_serve_wait(connection);
+}
+
+static int start_inherited(struct nbd_export *export, struct nbd_connection *connection, int fd)
+{
+	return listener_serve(named(export)->server->listener, fd, go_on_serving_wait, connection);
+}
+
+static int adopt_connections_wait(struct take_over_part *part, json_t *state, struct error *err)
+{
+	return nbd_export_adopt_connections_wait(part, state, start_inherited, err);
+}
+
+static const struct take_over_ops export_take_over = {
+	.kind = "NBD export",
+	.rank = TAKE_OVER_FRONT_END,
+	.connections = {.hold_wait = nbd_export_hold_wait,
+			.save = nbd_export_save_connections,
+			.adopt_wait = adopt_connections_wait},
+	.requests = {.save = nbd_export_save_progress, .adopt_wait = nbd_export_adopt_progress},
 };
 
 static void destroy_wait(void *arg)
@@ -257,7 +353,7 @@ static int create_wait(const void *data, json_t **result, struct error *err)
 		return err->code;
 	export = zalloc(sizeof(struct named_export));
 	named(export)->server = server;
-	nbd_export_init_wait(export, args->name, &exports);
+	nbd_export_init_wait(export, args->name, &exports, &export_take_over);
 
 	/* A client does not expect another writer, and its flush could take a loss's news from one.
 	 */

@@ -29,11 +29,6 @@ static struct nbd_connection *connection_of(struct socket_queue *socket)
 	return container_of(socket, struct nbd_connection, socket);
 }
 
-static uint8_t *data_of(const struct nbd_request *request)
-{
-	return (uint8_t *)request->buffer.iov_base + (request->offset - nbd_blocks_start(request));
-}
-
 /* Buffers. */
 
 static size_t buffer_length(const struct nbd_request *request)
@@ -164,7 +159,7 @@ static void send_data(struct nbd_request *request)
 	struct nbd_data_chunk *header = &request->header.data;
 
 	if (!request->connection->terms.structured) {
-		send_simple(request, 0, data_of(request), request->length);
+		send_simple(request, 0, nbd_data_of(request), request->length);
 	} else if (!request->length) {
 		header->chunk = nbd_chunk_for(request, NBD_REPLY_TYPE_NONE, 0, true);
 		send_reply(request, sizeof(header->chunk), NULL, 0);
@@ -172,7 +167,7 @@ static void send_data(struct nbd_request *request)
 		header->chunk = nbd_chunk_for(request, NBD_REPLY_TYPE_OFFSET_DATA,
 					      sizeof(header->offset) + request->length, true);
 		header->offset = htobe64(request->offset);
-		send_reply(request, sizeof(*header), data_of(request), request->length);
+		send_reply(request, sizeof(*header), nbd_data_of(request), request->length);
 	}
 }
 
@@ -243,8 +238,8 @@ static void change_blocks(struct bdev_io *io, int status)
 	}
 	if (request->type == NBD_CMD_WRITE) {
 		io->op = BDEV_WRITE;
-		request->whole_blocks =
-			(struct iovec){data_of(request) + (start - request->offset), end - start};
+		request->whole_blocks = (struct iovec){
+			nbd_data_of(request) + (start - request->offset), end - start};
 	} else {
 		io->op = request->type == NBD_CMD_TRIM ? BDEV_UNMAP : BDEV_WRITE_ZEROES;
 		end = MIN(end, round_down(start, STEP_BYTES) + STEP_BYTES);
@@ -375,14 +370,12 @@ static bool check_header(struct nbd_connection *connection)
 	return false;
 }
 
-/* A header for which there is no room yet stays where it is. */
-static struct nbd_request *receive_header(struct nbd_connection *connection)
+struct nbd_request *nbd_request_begin(struct nbd_connection *connection)
 {
 	const struct nbd_request_header *header = &connection->header;
 	struct nbd_request *request;
 
-	if (!receive_into(connection, &connection->header, sizeof(*header)) ||
-	    !check_header(connection) || !(request = pool_get(&connection->free_requests)))
+	if (!check_header(connection) || !(request = pool_get(&connection->free_requests)))
 		return NULL;
 	*request = (struct nbd_request){.connection = connection,
 					.type = be16toh(header->type),
@@ -398,6 +391,14 @@ static struct nbd_request *receive_header(struct nbd_connection *connection)
 	return request;
 }
 
+/* A header for which there is no room yet stays where it is. */
+static struct nbd_request *receive_header(struct nbd_connection *connection)
+{
+	return receive_into(connection, &connection->header, sizeof(connection->header))
+		       ? nbd_request_begin(connection)
+		       : NULL;
+}
+
 static unsigned receive(struct socket_queue *socket)
 {
 	struct nbd_connection *connection = connection_of(socket);
@@ -411,7 +412,7 @@ static unsigned receive(struct socket_queue *socket)
 
 		connection->arriving = request;
 		if (!request || (request->type == NBD_CMD_WRITE &&
-				 !receive_into(connection, data_of(request), request->length)))
+				 !receive_into(connection, nbd_data_of(request), request->length)))
 			break;
 		connection->arriving = NULL;
 		connection->arrived_bytes = 0;

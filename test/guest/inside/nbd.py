@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import json
 import subprocess
 import tempfile
 from pathlib import Path
@@ -10,12 +11,18 @@ from guest.inside.file import sh
 from harness.daemon import Daemon, RpcError
 from harness.memory import MIB
 from harness.nbd import SOCKET, export
-from harness.serving import BDEV, create_bdev, image_path
+from harness.serving import BDEV, create_bdev, image_path, iostat
 from harness.survival import STATE_FILE
+from harness.take_over import fail_at
 from harness.wait import wait_until
 
 DISK = f"EE_{BDEV}"
 FLOOD = "dd if=/dev/zero of=/dev/nbd0 bs=4M count=1 oflag=direct"
+VERIFY = (
+    "fio --name=v --thread --filename=/dev/nbd0 --rw=randwrite --bs=4k --size=1m --direct=1"
+    " --ioengine=libaio --iodepth=8 --rate_iops=200 --verify=crc32c --verify_backlog=16"
+    " --verify_fatal=1 --verify_state_save=0 --time_based --runtime=1h --output-format=json"
+)
 
 
 @functools.cache
@@ -94,6 +101,34 @@ def cached_writes(ending):
     if ending != "nbd_stop_disk":
         daemon().start()
         daemon().rpc("nbd_stop_disk", nbd_device="/dev/nbd0")
+
+
+def wait_for_reads():
+    reads = iostat(daemon())["num_read_ops"]
+    wait_until(lambda: iostat(daemon())["num_read_ops"] > reads + 64, "fio's reads")
+
+
+def taken_over():
+    """Yields fio's error, and then the device with the name of the process that keeps it."""
+    start_disk()
+    verify = f"exec {VERIFY} --output=/run/fio.json"
+    with subprocess.Popen(["sh", "-c", verify]) as fio:
+        try:
+            wait_for_reads()
+            fail_at(daemon(), "requests")
+            daemon().take_over()
+            wait_for_reads()
+        finally:
+            fio.terminate()
+    output = Path("/run/fio.json").read_text()
+    yield json.loads(output[output.index("{") :])["jobs"][0]["error"]
+    yield [outcome("nbd_get_disks"), Path(f"/proc/{keeper()}/comm").read_text()]
+    daemon().rpc("nbd_stop_disk", nbd_device="/dev/nbd0")
+    wait_until(lambda: not is_attached(), "the device to be free")
+
+
+def keeper():
+    return int(Path("/sys/block/nbd0/pid").read_text())
 
 
 def hold_writes():
