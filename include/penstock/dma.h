@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include <jansson.h>
 #include <penstock/util.h>
 #include <sys/uio.h>
 
@@ -30,6 +31,7 @@ struct dma_buffer {
 	uint64_t iova;
 	size_t size;
 	struct dma_chunk *chunk; /* NULL where it is not from dma_alloc() */
+	int fd;			 /* for whoever has made such a one */
 };
 
 enum dma_layout {
@@ -46,6 +48,10 @@ int dma_alloc(struct pci_device *device, size_t size, enum dma_layout layout,
 void dma_free(struct dma_buffer *buffer);
 
 uint64_t dma_address(const struct dma_buffer *buffer, size_t offset);
+
+/* Like pci_save() and pci_adopt(), and after the latter. The contents and addresses stay. */
+json_t *dma_save(const struct dma_buffer *buffer);
+int dma_adopt(const json_t *state, struct dma_buffer *buffer, struct error *err);
 
 /*
  * Requests' buffers, for devices behind an IOMMU. A stretch of a guest's memory is pinned when a

@@ -175,3 +175,23 @@ struct nvme_queue_stats {
 };
 
 struct nvme_queue_stats nvme_queue_stats(const struct nvme_queue *queue);
+
+/*
+ * A take-over, on the control thread. The controller is sent nothing. From nvme_save() on, no other
+ * call takes it; its I/O queues go on until their positions are saved, and are empty by then. After
+ * an error a successor must leave it alone, and not even close it.
+ */
+
+int nvme_save(const struct nvme_controller *controller, json_t *state, struct error *err);
+json_t *nvme_save_buffer(const struct nvme_controller *controller, const struct dma_buffer *buffer);
+void nvme_save_positions(const struct nvme_controller *controller, json_t *state);
+
+int nvme_adopt(const struct nvme_options *options, const json_t *state,
+	       struct nvme_controller **controller, struct error *err);
+int nvme_adopt_buffer(struct nvme_controller *controller, const json_t *state,
+		      struct dma_buffer *buffer, struct error *err);
+int nvme_adopt_positions(struct nvme_controller *controller, const json_t *state,
+			 struct error *err);
+
+/* In the order of their creation, from 0; or NULL. */
+struct nvme_queue *nvme_queue_at(const struct nvme_controller *controller, unsigned index);

@@ -61,6 +61,13 @@ struct nvme_transport {
 	/* Resets it from outside, and ends its isolation. Mappings stay. */
 	int (*reset)(struct nvme_link *link);
 
+	/* For a take-over, on the control thread; see nvme_save(). All or none of them may be NULL.
+	 */
+	json_t *(*save)(const struct nvme_link *link);
+	int (*adopt)(const json_t *state, struct nvme_link **link, struct error *err);
+	json_t *(*save_buffer)(const struct dma_buffer *buffer);
+	int (*adopt_buffer)(const json_t *state, struct dma_buffer *buffer, struct error *err);
+
 	struct list link;
 };
 

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include <jansson.h>
 #include <penstock/util.h>
 
 #define PCI_ADDRESS_SIZE 20
@@ -38,6 +39,10 @@ int pci_allow_dma(struct pci_device *device);
 
 /* Stops the device and unmaps its BARs. First free its buffers. */
 void pci_close(struct pci_device *device);
+
+/* On the control thread, at the first step of a take-over. The device notices neither. */
+json_t *pci_save(const struct pci_device *device);
+int pci_adopt(const json_t *state, struct pci_device **device, struct error *err);
 
 struct pci_info {
 	char address[PCI_ADDRESS_SIZE];

@@ -10,8 +10,7 @@
 #include <string.h>
 
 /* Their addresses are the tags. */
-char command_tag;
-static char event_tag;
+char command_tag, event_tag;
 
 /* Returns whether the command, as opposed to the request for an event, has completed. */
 static bool reap(struct nvme_queue *queue, struct nvme_result *result)

@@ -195,6 +195,22 @@ static void destroy(struct nvme_controller *controller)
 	free(controller);
 }
 
+struct nvme_controller *controller_create(const struct nvme_options *options,
+					  const struct nvme_transport *transport,
+					  struct nvme_link *link)
+{
+	struct nvme_controller *controller = zalloc(sizeof(*controller));
+
+	link->transport = transport;
+	controller->info.link = controller->link = link;
+	controller->admin_timeout_us = options->admin_timeout_us ?: DEFAULT_ADMIN_TIMEOUT_US;
+	controller->queues_wanted = MIN(MAX(options->queue_count, 1), UINT16_MAX);
+	controller->wants_interrupts = options->interrupts;
+	controller->quirks = quirks_of(link);
+	list_init(&controller->queues);
+	return controller;
+}
+
 int nvme_open(const struct nvme_options *options, struct nvme_controller **opened,
 	      struct error *err)
 {
@@ -205,15 +221,7 @@ int nvme_open(const struct nvme_options *options, struct nvme_controller **opene
 	if (status)
 		return status;
 
-	struct nvme_controller *controller = zalloc(sizeof(*controller));
-
-	link->transport = transport;
-	controller->info.link = controller->link = link;
-	controller->admin_timeout_us = options->admin_timeout_us ?: DEFAULT_ADMIN_TIMEOUT_US;
-	controller->queues_wanted = MIN(MAX(options->queue_count, 1), UINT16_MAX);
-	controller->wants_interrupts = options->interrupts;
-	controller->quirks = quirks_of(link);
-	list_init(&controller->queues);
+	struct nvme_controller *controller = controller_create(options, transport, link);
 
 	sleep_ms(controller->quirks.after_reset_ms); /* opening it has reset it */
 	status = registers_read_capabilities(controller, err);

@@ -104,8 +104,15 @@ struct nvme_controller {
 	uint32_t event;
 };
 
+/* controller.c */
+
+struct nvme_controller *controller_create(const struct nvme_options *options,
+					  const struct nvme_transport *transport,
+					  struct nvme_link *link);
+
 /* queue.c */
 
+struct memory memory_of(const struct nvme_controller *controller, struct dma_buffer whole);
 int memory_alloc(struct nvme_controller *controller, size_t size, struct memory *memory,
 		 struct error *err);
 void memory_free(struct nvme_controller *controller, struct memory *memory);
@@ -113,6 +120,12 @@ void memory_free(struct nvme_controller *controller, struct memory *memory);
 int queue_alloc(struct nvme_controller *controller, uint16_t id, unsigned depth,
 		struct nvme_queue **queue, struct error *err);
 void queue_free(struct nvme_queue *queue);
+
+/* A queue in that memory, or NULL where it does not fit. Neither this nor the next two write. */
+struct nvme_queue *queue_lay_out(struct nvme_controller *controller, uint16_t id, unsigned sq_size,
+				 unsigned cq_size, struct memory memory);
+void queue_find_doorbells(struct nvme_queue *queue);
+void queue_find_shadows(struct nvme_queue *queue);
 
 /* Empties the rings, for a controller that does not know them yet. Outstanding tags stay. */
 void queue_rewind(struct nvme_queue *queue);
@@ -156,6 +169,7 @@ int registers_shut_down(struct nvme_controller *controller, bool abruptly, struc
 
 /* Marks a command of command_run()'s, which nobody wants back after a reset. */
 extern char command_tag;
+extern char event_tag;
 
 /* On the admin queue, or on an empty one. After an error the controller needs a reset. */
 int command_run(struct nvme_queue *queue, const char *what, const struct nvme_command *command,

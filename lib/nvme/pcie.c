@@ -32,20 +32,14 @@ static int map_registers(struct pci_device *device, void **bar, size_t *size, st
 	return status;
 }
 
-static int pcie_open(const char *address, struct nvme_link **link, struct error *err)
+static int make_link(struct pci_device *device, struct nvme_link **link, struct error *err)
 {
-	struct pci_device *device;
 	void *bar = NULL;
 	size_t size = 0;
-	int status = pci_open(address, &device, err);
+	int status = map_registers(device, &bar, &size, err);
 
 	if (status)
 		return status;
-	status = map_registers(device, &bar, &size, err);
-	if (status) {
-		pci_close(device);
-		return status;
-	}
 
 	const struct pci_info *info = pci_info(device);
 	struct pcie_link *pcie = zalloc(sizeof(*pcie));
@@ -65,6 +59,28 @@ static int pcie_open(const char *address, struct nvme_link **link, struct error 
 	};
 	*link = &pcie->link;
 	return 0;
+}
+
+static int pcie_open(const char *address, struct nvme_link **link, struct error *err)
+{
+	struct pci_device *device;
+	int status = pci_open(address, &device, err);
+
+	if (!status && (status = make_link(device, link, err)))
+		pci_close(device);
+	return status;
+}
+
+static json_t *pcie_save(const struct nvme_link *link)
+{
+	return pci_save(container_of(link, struct pcie_link, link)->device);
+}
+
+static int pcie_adopt(const json_t *state, struct nvme_link **link, struct error *err)
+{
+	struct pci_device *device;
+
+	return pci_adopt(state, &device, err) ?: make_link(device, link, err);
 }
 
 static void pcie_close(struct nvme_link *link)
@@ -125,4 +141,5 @@ NVME_TRANSPORT(pcie, .name = "PCIe", .is_on_pci = true, .open = pcie_open, .clos
 	       .read32 = pcie_read32, .write32 = pcie_write32, .alloc = pcie_alloc,
 	       .free = pcie_free, .allow_dma = pcie_allow_dma,
 	       .connect_interrupts = pcie_connect_interrupts, .vector_control = pcie_vector_control,
-	       .isolate = pcie_isolate, .reset = pcie_reset);
+	       .isolate = pcie_isolate, .reset = pcie_reset, .save = pcie_save, .adopt = pcie_adopt,
+	       .save_buffer = dma_save, .adopt_buffer = dma_adopt);

@@ -12,6 +12,13 @@
 
 #define MAX_DEPTH 16383
 
+struct memory memory_of(const struct nvme_controller *controller, struct dma_buffer whole)
+{
+	size_t lead = -whole.iova & (controller->info.page_size - 1);
+
+	return (struct memory){(char *)whole.data + lead, whole.iova + lead, whole};
+}
+
 int memory_alloc(struct nvme_controller *controller, size_t size, struct memory *memory,
 		 struct error *err)
 {
@@ -19,10 +26,9 @@ int memory_alloc(struct nvme_controller *controller, size_t size, struct memory 
 	struct dma_buffer whole = {0};
 	int status = nvme_alloc(controller, size + page_size - NVME_MIN_PAGE_SIZE, DMA_CONTIGUOUS,
 				&whole, err);
-	size_t lead = -whole.iova & (page_size - 1);
 
 	if (!status)
-		*memory = (struct memory){(char *)whole.data + lead, whole.iova + lead, whole};
+		*memory = memory_of(controller, whole);
 	return status;
 }
 
@@ -37,34 +43,42 @@ uint64_t queue_iova(const struct nvme_queue *queue, const void *ring)
 	return queue->memory.iova + ((const char *)ring - queue->memory.data);
 }
 
-int queue_alloc(struct nvme_controller *controller, uint16_t id, unsigned depth,
-		struct nvme_queue **made, struct error *err)
+/* Offsets in a queue's memory. A successor finds its queues by this too, so it must not change. */
+struct layout {
+	size_t completions, zero_page, lists, end;
+};
+
+static struct layout layout_of(const struct nvme_controller *controller, uint16_t id,
+			       unsigned sq_size, unsigned cq_size)
 {
-	/* MQES is for I/O queues alone. */
-	unsigned most = id ? NVME_GET(NVME_CAP_MQES, controller->cap) + 1 : 4096;
-	unsigned sq_size = MIN(MIN(depth, MAX_DEPTH) + 1, most), cq_size = MIN(2 * sq_size, most);
 	uint32_t page_size = controller->info.page_size;
-	size_t sq_bytes = round_up(sq_size * sizeof(struct nvme_command), page_size);
-	size_t cq_bytes = round_up(cq_size * sizeof(struct nvme_completion), page_size);
-	struct memory memory = {0};
+	struct layout at = {.completions =
+				    round_up(sq_size * sizeof(struct nvme_command), page_size)};
 
-	depth = sq_size - 1;
+	at.zero_page =
+		at.completions + round_up(cq_size * sizeof(struct nvme_completion), page_size);
+	at.lists = at.zero_page + (id ? page_size : 0);
+	at.end = at.lists + (id ? (size_t)(sq_size - 1) * LIST_SIZE : 0);
+	return at;
+}
 
-	size_t lists_offset = sq_bytes + cq_bytes + (id ? page_size : 0);
-	int status =
-		memory_alloc(controller, lists_offset + (id ? depth * LIST_SIZE : 0), &memory, err);
+struct nvme_queue *queue_lay_out(struct nvme_controller *controller, uint16_t id, unsigned sq_size,
+				 unsigned cq_size, struct memory memory)
+{
+	struct layout at = layout_of(controller, id, sq_size, cq_size);
+	unsigned depth = sq_size - 1;
 
-	if (status)
-		return status;
+	if (!range_fits(memory.iova - memory.whole.iova, at.end, memory.whole.size))
+		return NULL;
 
-	struct nvme_queue *queue = *made = zalloc_aligned(sizeof(*queue));
+	struct nvme_queue *queue = zalloc_aligned(sizeof(*queue));
 
 	*queue = (struct nvme_queue){
 		.commands = (struct nvme_command *)memory.data,
-		.completions = (struct nvme_completion *)(memory.data + sq_bytes),
-		.lists = memory.data + lists_offset,
-		.lists_iova = memory.iova + lists_offset,
-		.zero_page_iova = memory.iova + sq_bytes + cq_bytes,
+		.completions = (struct nvme_completion *)(memory.data + at.completions),
+		.lists = memory.data + at.lists,
+		.lists_iova = memory.iova + at.lists,
+		.zero_page_iova = memory.iova + at.zero_page,
 		.sq_size = sq_size,
 		.cq_size = cq_size,
 		.depth = depth,
@@ -72,7 +86,7 @@ int queue_alloc(struct nvme_controller *controller, uint16_t id, unsigned depth,
 		.slots = zalloc_aligned(depth * sizeof(queue->slots[0])),
 		/* With a slot to spare, so that no ID is 0xffff, which means none. */
 		.slot_mask = UINT32_MAX >> __builtin_clz(depth),
-		.page_size = page_size,
+		.page_size = controller->info.page_size,
 		.interrupt_fd = -1,
 		.id = id,
 		.sgl_support = NVME_GET(NVME_SGLS_SUPPORT, controller->info.identify.sgls),
@@ -81,7 +95,22 @@ int queue_alloc(struct nvme_controller *controller, uint16_t id, unsigned depth,
 	};
 	while (depth)
 		queue->free_cids[queue->free_count++] = --depth;
-	return 0;
+	return queue;
+}
+
+int queue_alloc(struct nvme_controller *controller, uint16_t id, unsigned depth,
+		struct nvme_queue **made, struct error *err)
+{
+	/* MQES is for I/O queues alone. */
+	unsigned most = id ? NVME_GET(NVME_CAP_MQES, controller->cap) + 1 : 4096;
+	unsigned sq_size = MIN(MIN(depth, MAX_DEPTH) + 1, most), cq_size = MIN(2 * sq_size, most);
+	struct memory memory = {0};
+	int status = memory_alloc(controller, layout_of(controller, id, sq_size, cq_size).end,
+				  &memory, err);
+
+	if (!status)
+		*made = queue_lay_out(controller, id, sq_size, cq_size, memory);
+	return status;
 }
 
 void queue_free(struct nvme_queue *queue)
@@ -100,31 +129,42 @@ static struct doorbell doorbell_at(const struct nvme_link *link, size_t offset)
 	};
 }
 
-void queue_rewind(struct nvme_queue *queue)
+void queue_find_doorbells(struct nvme_queue *queue)
 {
 	const struct nvme_link *link = queue->controller->link;
 	size_t stride = doorbell_stride(queue->controller);
 
-	memset(queue->completions, 0, queue->cq_size * sizeof(queue->completions[0]));
-	queue->sq_tail = queue->cq_head = 0;
-	queue->phase = 1;
 	queue->sq_doorbell = doorbell_at(link, nvme_sq_doorbell_offset(queue->id, stride));
 	queue->cq_doorbell = doorbell_at(link, nvme_cq_doorbell_offset(queue->id, stride));
 }
 
-static void use_shadow(const struct nvme_controller *controller, struct doorbell *doorbell)
+void queue_rewind(struct nvme_queue *queue)
+{
+	memset(queue->completions, 0, queue->cq_size * sizeof(queue->completions[0]));
+	queue->sq_tail = queue->cq_head = 0;
+	queue->phase = 1;
+	queue_find_doorbells(queue);
+}
+
+static void find_shadow(const struct nvme_controller *controller, struct doorbell *doorbell)
 {
 	char *shadow = controller->shadows.data + doorbell->offset;
 
 	doorbell->shadow = (uint32_t *)shadow;
 	doorbell->event = (uint32_t *)(shadow + controller->info.page_size);
-	store_once(*doorbell->shadow, doorbell->value);
+}
+
+void queue_find_shadows(struct nvme_queue *queue)
+{
+	find_shadow(queue->controller, &queue->sq_doorbell);
+	find_shadow(queue->controller, &queue->cq_doorbell);
 }
 
 void queue_use_shadows(struct nvme_queue *queue)
 {
-	use_shadow(queue->controller, &queue->sq_doorbell);
-	use_shadow(queue->controller, &queue->cq_doorbell);
+	queue_find_shadows(queue);
+	store_once(*queue->sq_doorbell.shadow, queue->sq_doorbell.value);
+	store_once(*queue->cq_doorbell.shadow, queue->cq_doorbell.value);
 }
 
 static void ring_by_transport(const struct nvme_queue *queue, struct doorbell *doorbell)

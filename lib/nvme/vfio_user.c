@@ -2,9 +2,9 @@
  * The transport for a controller that another process serves over vfio-user. Its address is the
  * folder of its socket.
  *
- * The server reaches only the memory that `map` puts in files for it, so all data is copied, and it
- * never sees a guest's memory. A server that breaks the protocol or stops answering is hung up on,
- * which to the driver is a controller that has been pulled out.
+ * The server reaches only the memory that `alloc` puts in files for it, so all data is copied, and
+ * it never sees a guest's memory. A server that breaks the protocol or stops answering is hung up
+ * on, which to the driver is a controller that has been pulled out.
  */
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -12,6 +12,7 @@
 #include <penstock/env.h>
 #include <penstock/nvme_spec.h>
 #include <penstock/nvme_transport.h>
+#include <penstock/take_over.h>
 #include <penstock/vfio_user_wire.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -34,6 +35,8 @@ struct vfio_user_link {
 	int fd;
 	uint16_t next_id;
 	uint64_t next_iova;
+	int doorbells_fd; /* or -1 */
+	uint64_t doorbells_offset;
 };
 
 struct call {
@@ -263,23 +266,33 @@ static bool offers_doorbells(const struct vfio_user_sparse_region *region, int s
 			  file.st_size);
 }
 
-/* Where the server does not offer a page that is safe, doorbells go by messages. */
+static void *map_shared(int fd, uint64_t offset, size_t size)
+{
+	void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)offset);
+
+	return data == MAP_FAILED ? NULL : data;
+}
+
 static void map_doorbells(struct vfio_user_link *link)
+{
+	link->link.doorbells =
+		map_shared(link->doorbells_fd, link->doorbells_offset, NVME_MIN_PAGE_SIZE);
+	link->link.doorbells_size = link->link.doorbells ? NVME_MIN_PAGE_SIZE : 0;
+}
+
+/* Where the server does not offer a page that is safe, doorbells go by messages. */
+static void ask_for_doorbells(struct vfio_user_link *link)
 {
 	struct call call = {
 		.region.info = {.argsz = MAX_PAYLOAD, .index = VFIO_PCI_BAR0_REGION_INDEX}};
-	int fd = -1;
-	int size = run(link, VFIO_USER_GET_REGION_INFO, &call, sizeof(call.region.info), -1, &fd);
-	void *page = MAP_FAILED;
+	int size = run(link, VFIO_USER_GET_REGION_INFO, &call, sizeof(call.region.info), -1,
+		       &link->doorbells_fd);
 
-	if (offers_doorbells(&call.region, size, fd))
-		page = mmap(NULL, NVME_MIN_PAGE_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fd,
-			    (off_t)call.region.info.offset + NVME_REG_DOORBELLS);
-	close_fd(&fd);
-	if (page != MAP_FAILED) {
-		link->link.doorbells = page;
-		link->link.doorbells_size = NVME_MIN_PAGE_SIZE;
-	}
+	link->doorbells_offset = call.region.info.offset + NVME_REG_DOORBELLS;
+	if (offers_doorbells(&call.region, size, link->doorbells_fd))
+		map_doorbells(link);
+	if (!link->link.doorbells)
+		close_fd(&link->doorbells_fd);
 }
 
 static void vfio_user_close(struct nvme_link *link)
@@ -287,12 +300,13 @@ static void vfio_user_close(struct nvme_link *link)
 	if (link->doorbells)
 		munmap(link->doorbells, link->doorbells_size);
 	close_fd(&link->removal_fd);
+	close_fd(&link_of(link)->doorbells_fd);
 	close_fd(&link_of(link)->fd);
 	free((char *)link->address);
 	free(link_of(link));
 }
 
-static int vfio_user_open(const char *address, struct nvme_link **opened, struct error *err)
+static struct vfio_user_link *create_link(const char *address)
 {
 	struct vfio_user_link *link = zalloc(sizeof(*link));
 
@@ -302,9 +316,15 @@ static int vfio_user_open(const char *address, struct nvme_link **opened, struct
 			 .removal_fd = -1,
 			 .error_fd = -1},
 		.fd = -1,
+		.doorbells_fd = -1,
 		.next_iova = FIRST_IOVA,
 	};
+	return link;
+}
 
+static int vfio_user_open(const char *address, struct nvme_link **opened, struct error *err)
+{
+	struct vfio_user_link *link = create_link(address);
 	int status = connect_to(link, err) ?: greet(link, err);
 
 	if (status) {
@@ -312,7 +332,7 @@ static int vfio_user_open(const char *address, struct nvme_link **opened, struct
 		return status;
 	}
 	enable_function(link);
-	map_doorbells(link);
+	ask_for_doorbells(link);
 	*opened = &link->link;
 	return 0;
 }
@@ -325,23 +345,22 @@ static int vfio_user_alloc(struct nvme_link *nvme, size_t size, enum dma_layout 
 	struct call call = {
 		.map = {sizeof(call.map), VFIO_USER_DMA_READ_WRITE, 0, link->next_iova, size}};
 	int fd = memfd_create("nvme", MFD_CLOEXEC | MFD_ALLOW_SEALING), status;
-	void *data = MAP_FAILED;
+	void *data = NULL;
 
 	(void)layout;
 	if (fd >= 0 && !ftruncate(fd, (off_t)size) &&
 	    !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
-		data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-	status = data == MAP_FAILED
-			 ? -errno
-			 : run(link, VFIO_USER_DMA_MAP, &call, sizeof(call.map), fd, NULL);
-	close_fd(&fd);
+		data = map_shared(fd, 0, size);
+	status = !data ? -errno : run(link, VFIO_USER_DMA_MAP, &call, sizeof(call.map), fd, NULL);
 	if (status < 0) {
-		if (data != MAP_FAILED)
+		close_fd(&fd);
+		if (data)
 			munmap(data, size);
 		return error_set(err, status, "cannot share %zu KiB with the server: %s",
 				 size / 1024, strerror(-status));
 	}
-	*buffer = (struct dma_buffer){.data = data, .iova = link->next_iova, .size = size};
+	*buffer =
+		(struct dma_buffer){.data = data, .iova = link->next_iova, .size = size, .fd = fd};
 	link->next_iova += round_up(size, IOVA_ALIGNMENT);
 	return 0;
 }
@@ -352,6 +371,7 @@ static void vfio_user_free(struct nvme_link *link, struct dma_buffer *buffer)
 
 	run(link_of(link), VFIO_USER_DMA_UNMAP, &call, sizeof(call.unmap), -1, NULL);
 	munmap(buffer->data, buffer->size);
+	close(buffer->fd);
 }
 
 /* Returns how many vectors it has. */
@@ -410,8 +430,66 @@ static void vfio_user_isolate(struct nvme_link *link)
 	vfio_user_reset(link);
 }
 
+/* A take-over. The connection passes, so the server notices nothing. */
+
+static const struct take_over_field link_fields[] = {
+	TAKE_OVER_FIELD("next_id", struct vfio_user_link, next_id),
+	TAKE_OVER_FIELD("next_iova", struct vfio_user_link, next_iova),
+	TAKE_OVER_FIELD("doorbells_offset", struct vfio_user_link, doorbells_offset),
+	{0},
+};
+
+static const struct take_over_field buffer_fields[] = {
+	TAKE_OVER_FIELD("iova", struct dma_buffer, iova),
+	TAKE_OVER_FIELD("size", struct dma_buffer, size),
+	{0},
+};
+
+static json_t *vfio_user_save(const struct nvme_link *nvme)
+{
+	const struct vfio_user_link *link = container_of(nvme, struct vfio_user_link, link);
+
+	return take_over_save_fields(link_fields, link,
+				     json_pack("{ss so so so}", "address", nvme->address, "socket",
+					       take_over_give_fd(link->fd), "removal",
+					       take_over_give_fd(nvme->removal_fd), "doorbells",
+					       take_over_give_fd(link->doorbells_fd)));
+}
+
+static int vfio_user_adopt(const json_t *state, struct nvme_link **adopted, struct error *err)
+{
+	struct vfio_user_link *link =
+		create_link(json_string_value(json_object_get(state, "address")) ?: "");
+
+	*adopted = &link->link;
+	take_over_adopt_fields(link_fields, link, state);
+	link->fd = take_over_fd(json_object_get(state, "socket"));
+	link->link.removal_fd = take_over_fd(json_object_get(state, "removal"));
+	link->doorbells_fd = take_over_fd(json_object_get(state, "doorbells"));
+	if (link->doorbells_fd >= 0)
+		map_doorbells(link);
+	if (link->fd < 0 || (link->doorbells_fd >= 0 && !link->link.doorbells))
+		return error_set(err, -EINVAL, "its connection or its doorbells have not come");
+	return 0;
+}
+
+static json_t *vfio_user_save_buffer(const struct dma_buffer *buffer)
+{
+	return take_over_save_fields(buffer_fields, buffer,
+				     json_pack("{so}", "fd", take_over_give_fd(buffer->fd)));
+}
+
+static int vfio_user_adopt_buffer(const json_t *state, struct dma_buffer *buffer, struct error *err)
+{
+	take_over_adopt_fields(buffer_fields, buffer, state);
+	buffer->fd = take_over_fd(json_object_get(state, "fd"));
+	buffer->data = map_shared(buffer->fd, 0, buffer->size);
+	return buffer->data ? 0 : error_set(err, -errno, "cannot map its queues and buffers: %m");
+}
+
 NVME_TRANSPORT(vfio_user, .name = "VFIOUSER", .open = vfio_user_open, .close = vfio_user_close,
 	       .read32 = vfio_user_read32, .write32 = vfio_user_write32, .ring = vfio_user_ring,
 	       .alloc = vfio_user_alloc, .free = vfio_user_free,
 	       .connect_interrupts = vfio_user_connect_interrupts, .isolate = vfio_user_isolate,
-	       .reset = vfio_user_reset);
+	       .reset = vfio_user_reset, .save = vfio_user_save, .adopt = vfio_user_adopt,
+	       .save_buffer = vfio_user_save_buffer, .adopt_buffer = vfio_user_adopt_buffer);

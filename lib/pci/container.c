@@ -18,18 +18,13 @@
 #define FIRST_IOVA (4 * GiB)
 #define MAX_WINDOWS 64
 
-struct vfio_group {
-	struct list link; /* unless it has no IOMMU */
-	unsigned number, users;
-	int fd;
-};
-
 struct extent {
 	struct list link;
-	uint64_t iova, size;
+	struct iova_extent range;
+	bool is_inherited; /* and of no use */
 };
 
-/* Not held while memory is pinned or unpinned, which can take many seconds. */
+/* Not held while memory is pinned, nor for more than a step while it is unpinned. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int container_fd = -1;
 static struct list groups = LIST_INIT(groups);
@@ -118,16 +113,32 @@ static int join_container(int fd, unsigned number, struct error *err)
 	return 0;
 }
 
-static int get_group(unsigned number, struct vfio_group **found, struct error *err)
+static struct vfio_group *find_group(unsigned number)
 {
 	struct vfio_group *group;
 
 	list_for_each(group, &groups, link)
-		if (group->number == number) {
-			group->users++;
-			*found = group;
-			return 0;
-		}
+		if (group->number == number)
+			return group;
+	return NULL;
+}
+
+static struct vfio_group *create_group(unsigned number, int fd, bool has_iommu)
+{
+	struct vfio_group *group = zalloc(sizeof(*group));
+
+	*group = (struct vfio_group){.number = number, .users = 1, .fd = fd};
+	if (has_iommu)
+		list_append(&groups, &group->link);
+	return group;
+}
+
+static int get_group(unsigned number, struct vfio_group **found, struct error *err)
+{
+	if ((*found = find_group(number))) {
+		(*found)->users++;
+		return 0;
+	}
 
 	AUTO_FREE char *path = string_printf("/dev/vfio/%u", number);
 	int fd = open_node(path, err);
@@ -139,9 +150,7 @@ static int get_group(unsigned number, struct vfio_group **found, struct error *e
 			close_fd(&container_fd);
 		return status;
 	}
-	*found = zalloc(sizeof(**found));
-	**found = (struct vfio_group){.number = number, .users = 1, .fd = fd};
-	list_append(&groups, &(*found)->link);
+	*found = create_group(number, fd, true);
 	return 0;
 }
 
@@ -160,8 +169,7 @@ static int get_group_without_iommu(unsigned number, struct vfio_group **found, s
 		close_fd(&fd);
 		return status;
 	}
-	*found = zalloc(sizeof(**found));
-	**found = (struct vfio_group){.number = number, .users = 1, .fd = fd};
+	*found = create_group(number, fd, false);
 	return 0;
 }
 
@@ -179,6 +187,8 @@ int vfio_group_get(unsigned number, bool has_iommu, struct vfio_group **group, s
 
 void vfio_group_put(struct vfio_group *group)
 {
+	struct extent *extent;
+
 	pthread_mutex_lock(&lock);
 	if (!--group->users) {
 		list_remove(&group->link);
@@ -186,15 +196,46 @@ void vfio_group_put(struct vfio_group *group)
 		free(group);
 	}
 	if (list_is_empty(&groups)) {
-		assert(list_is_empty(&extents));
+		list_for_each_safe(extent, &extents, link) {
+			assert(extent->is_inherited);
+			list_remove(&extent->link);
+			free(extent);
+		}
 		close_fd(&container_fd);
 	}
 	pthread_mutex_unlock(&lock);
 }
 
-int vfio_group_fd(const struct vfio_group *group)
+struct vfio_group *vfio_group_adopt(unsigned number, int fd, int container)
 {
-	return group->fd;
+	pthread_mutex_lock(&lock);
+
+	struct vfio_group *group = find_group(number);
+
+	if (group) {
+		close(fd);
+		group->users++;
+	} else {
+		group = create_group(number, fd, container >= 0);
+	}
+	if (container_fd < 0 && container >= 0) {
+		container_fd = container;
+		read_windows();
+	} else {
+		close_fd(&container);
+	}
+	pthread_mutex_unlock(&lock);
+	return group;
+}
+
+int vfio_container_fd(void)
+{
+	pthread_mutex_lock(&lock);
+
+	int fd = container_fd;
+
+	pthread_mutex_unlock(&lock);
+	return fd;
 }
 
 /* The first IOVA from `iova` on that lets the IOMMU use the large pages that the memory may have.
@@ -209,34 +250,35 @@ static uint64_t align_like(uint64_t iova, uintptr_t address, uint64_t size)
 /* First fit, with an unmapped page after each extent to catch a device that overruns. */
 static bool place_in(const struct vfio_iova_range *window, struct extent *extent, uintptr_t address)
 {
-	uint64_t size = extent->size, guard = getpagesize();
+	uint64_t size = extent->range.size, guard = getpagesize();
 	uint64_t iova = align_like(MAX(window->start, FIRST_IOVA), address, size);
 	struct extent *next;
 
 	list_for_each(next, &extents, link) {
-		if (iova + size + guard <= next->iova)
+		if (iova + size + guard <= next->range.iova)
 			break;
-		iova = MAX(iova, align_like(next->iova + next->size + guard, address, size));
+		iova = MAX(iova,
+			   align_like(next->range.iova + next->range.size + guard, address, size));
 	}
 	if (iova > window->end || size - 1 > window->end - iova)
 		return false;
-	extent->iova = iova;
+	extent->range.iova = iova;
 	list_insert_after(next->link.prev, &extent->link);
 	return true;
 }
 
-int iova_reserve(const void *address, size_t size, uint64_t *iova, struct error *err)
+int iova_reserve(const void *address, size_t size, size_t step, uint64_t *iova, struct error *err)
 {
 	struct extent *extent = zalloc(sizeof(*extent));
 	bool placed = false;
 
-	extent->size = size;
+	extent->range = (struct iova_extent){.size = size, .step = step};
 	pthread_mutex_lock(&lock);
 	for (unsigned i = 0; i < window_count && !placed; i++)
 		placed = place_in(&windows[i], extent, (uintptr_t)address);
 	pthread_mutex_unlock(&lock);
 	if (placed) {
-		*iova = extent->iova;
+		*iova = extent->range.iova;
 		return 0;
 	}
 	free(extent);
@@ -244,18 +286,87 @@ int iova_reserve(const void *address, size_t size, uint64_t *iova, struct error 
 			 size / 1024);
 }
 
-void iova_release(uint64_t iova)
+/* Takes the first step off the range. */
+static void unpin_step(struct iova_extent *range)
+{
+	uint64_t size = MIN(range->step, range->size);
+	struct vfio_iommu_type1_dma_unmap unmap = {
+		.argsz = sizeof(unmap), .iova = range->iova, .size = size};
+
+	ioctl(container_fd, VFIO_IOMMU_UNMAP_DMA, &unmap);
+	range->iova += size;
+	range->size -= size;
+}
+
+/* The first that begins at `iova` or later, or else the head of the list. */
+static struct extent *extent_from(uint64_t iova)
 {
 	struct extent *extent;
 
-	pthread_mutex_lock(&lock);
 	list_for_each(extent, &extents, link)
-		if (extent->iova == iova)
+		if (extent->range.iova >= iova)
 			break;
-	assert(&extent->link != &extents);
+	return extent;
+}
+
+void iova_release(uint64_t iova)
+{
+	pthread_mutex_lock(&lock);
+
+	struct extent *extent = extent_from(iova);
+
+	assert(&extent->link != &extents && extent->range.iova == iova);
+	pthread_mutex_unlock(&lock);
+	for (struct iova_extent rest = extent->range; rest.size;)
+		unpin_step(&rest);
+	pthread_mutex_lock(&lock);
 	list_remove(&extent->link);
 	pthread_mutex_unlock(&lock);
 	free(extent);
+}
+
+void iova_for_each(void (*visit)(const struct iova_extent *extent, void *arg), void *arg)
+{
+	const struct extent *extent;
+
+	pthread_mutex_lock(&lock);
+	list_for_each(extent, &extents, link)
+		visit(&extent->range, arg);
+	pthread_mutex_unlock(&lock);
+}
+
+void iova_adopt(struct iova_extent range, bool kept)
+{
+	pthread_mutex_lock(&lock);
+
+	struct extent *next = extent_from(range.iova);
+
+	if (container_fd >= 0 && (&next->link == &extents || next->range.iova != range.iova)) {
+		struct extent *extent = zalloc(sizeof(*extent));
+
+		*extent = (struct extent){.range = range, .is_inherited = !kept};
+		list_insert_after(next->link.prev, &extent->link);
+	}
+	pthread_mutex_unlock(&lock);
+}
+
+bool iova_release_inherited_step(void)
+{
+	struct extent *extent;
+	bool found = false;
+
+	pthread_mutex_lock(&lock);
+	list_for_each(extent, &extents, link)
+		if ((found = extent->is_inherited))
+			break;
+	if (found)
+		unpin_step(&extent->range);
+	if (found && !extent->range.size) {
+		list_remove(&extent->link);
+		free(extent);
+	}
+	pthread_mutex_unlock(&lock);
+	return found;
 }
 
 static int explain_pinning(int code, size_t size, struct error *err)
@@ -287,12 +398,4 @@ int iommu_map(void *address, size_t size, uint64_t iova, struct error *err)
 
 	return ioctl(container_fd, VFIO_IOMMU_MAP_DMA, &map) ? explain_pinning(errno, size, err)
 							     : 0;
-}
-
-void iommu_unmap(uint64_t iova, size_t size)
-{
-	struct vfio_iommu_type1_dma_unmap unmap = {
-		.argsz = sizeof(unmap), .iova = iova, .size = size};
-
-	ioctl(container_fd, VFIO_IOMMU_UNMAP_DMA, &unmap);
 }

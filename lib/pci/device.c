@@ -4,6 +4,7 @@
 #include <ctype.h>
 #include <limits.h>
 #include <linux/vfio.h>
+#include <penstock/take_over.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -146,7 +147,7 @@ static int look_up(struct pci_info *info, int *vfio_group, struct error *err)
 	return 0;
 }
 
-static int enlist(struct pci_device *device, struct error *err)
+int device_enlist(struct pci_device *device, struct error *err)
 {
 	const struct pci_device *other;
 	bool taken = false;
@@ -227,8 +228,7 @@ static int vfio_open(struct pci_device *device, unsigned group, struct error *er
 	if (status)
 		return status;
 
-	device->fd =
-		ioctl(vfio_group_fd(device->group), VFIO_GROUP_GET_DEVICE_FD, device->info.address);
+	device->fd = ioctl(device->group->fd, VFIO_GROUP_GET_DEVICE_FD, device->info.address);
 	status = device->fd < 0 ? -errno
 				: region_info(device, VFIO_PCI_CONFIG_REGION_INDEX, &config);
 	if (!status) {
@@ -252,8 +252,11 @@ static int enable(struct pci_device *device)
 
 static int take(struct pci_device *device, struct error *err)
 {
+	if (take_over_is_arriving())
+		return error_set(err, -EBUSY, "it cannot be opened before the take-over is over");
+
 	int group = -1;
-	int status = look_up(&device->info, &group, err) ?: enlist(device, err);
+	int status = look_up(&device->info, &group, err) ?: device_enlist(device, err);
 
 	if (!status)
 		status = group < 0 ? uio_open(device, err) : vfio_open(device, group, err);

@@ -23,23 +23,50 @@ struct pci_device {
 	} bars[PCI_STD_NUM_BARS];
 };
 
+/* device.c */
+
+int device_enlist(struct pci_device *device, struct error *err);
+
 /* container.c: the VFIO container, which all devices behind an IOMMU share. */
 
 /* An IOMMU group: the devices that the hardware cannot tell apart. */
-struct vfio_group;
+struct vfio_group {
+	struct list link; /* unless it has no IOMMU */
+	unsigned number, users;
+	int fd;
+};
 
 /* Opens the group and puts it in a container, unless another of its devices has. */
 int vfio_group_get(unsigned number, bool has_iommu, struct vfio_group **group, struct error *err);
 void vfio_group_put(struct vfio_group *group);
-int vfio_group_fd(const struct vfio_group *group);
+
+/* Takes over the descriptors. That of the container is -1 for a group with no IOMMU. */
+struct vfio_group *vfio_group_adopt(unsigned number, int fd, int container);
+int vfio_container_fd(void);
+
+/* Reserved IOVAs. Each mapping in them is one step from `iova` on, or the rest. */
+struct iova_extent {
+	uint64_t iova, size, step;
+};
 
 /* The IOVA is aligned as `address` is, up to 1 GiB for as large a size. */
-int iova_reserve(const void *address, size_t size, uint64_t *iova, struct error *err);
-void iova_release(uint64_t iova);
+int iova_reserve(const void *address, size_t size, size_t step, uint64_t *iova, struct error *err);
+void iova_release(uint64_t iova); /* unpins what is there */
+
+void iova_for_each(void (*visit)(const struct iova_extent *extent, void *arg), void *arg);
+
+/* A predecessor's. Those that are not `kept` go a step at a time; false says that none is left. */
+void iova_adopt(struct iova_extent extent, bool kept);
+bool iova_release_inherited_step(void);
 
 /* Pins whole pages, at IOVAs that are reserved. The kernel carries out one such call at a time. */
 int iommu_map(void *address, size_t size, uint64_t iova, struct error *err);
-void iommu_unmap(uint64_t iova, size_t size);
+
+/* translate.c, for the control thread during a take-over. */
+
+int pinning_hold_wait(uint64_t timeout_us); /* outlasts the step that is being pinned */
+bool pinning_is_letting_go(void);
+void pinning_release_inheritance(void);
 
 /* memory.c */
 
@@ -55,6 +82,7 @@ struct dma_chunk {
 	uint64_t iova;		   /* 0 where its addresses are physical */
 	int holder_fd;		   /* for those; see physical_pages_hold() */
 	unsigned users;
+	uintptr_t origin; /* where a predecessor had it, or 0 */
 };
 
 /* The lock is over the list, these functions and DPDK's heaps. */

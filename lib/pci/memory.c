@@ -27,10 +27,8 @@ static void destroy(struct dma_chunk *chunk)
 	if (list_is_linked(&chunk->link))
 		env_heap_remove(heap_of(chunk), &chunk->pages);
 	list_remove(&chunk->link);
-	if (chunk->iova) {
-		iommu_unmap(chunk->iova, chunk->pages.size);
+	if (chunk->iova)
 		iova_release(chunk->iova);
-	}
 	close_fd(&chunk->holder_fd);
 	env_unmap(chunk->pages.data, chunk->pages.size);
 	close_fd(&chunk->fd);
@@ -73,7 +71,7 @@ static int create_pinned(struct dma_chunk *chunk, size_t size, int node, struct 
 	if (!pages->data)
 		return error_set(err, -ENOMEM, "no memory for %zu KiB of queues and buffers",
 				 size / 1024);
-	return iova_reserve(pages->data, pages->size, &chunk->iova, err)
+	return iova_reserve(pages->data, size, size, &chunk->iova, err)
 		       ?: iommu_map(pages->data, pages->size, chunk->iova, err);
 }
 
@@ -137,7 +135,10 @@ static int allocate(const struct pci_info *device, size_t size, size_t alignment
 		data = env_heap_alloc(heap, size, alignment);
 		assert(chunk_at(data) == fresh);
 	}
-	*buffer = (struct dma_buffer){data, env_heap_address(data), size, chunk_at(data)};
+	*buffer = (struct dma_buffer){.data = data,
+				      .iova = env_heap_address(data),
+				      .size = size,
+				      .chunk = chunk_at(data)};
 	buffer->chunk->users++;
 	return 0;
 }

@@ -15,13 +15,14 @@
 #include <penstock/control.h>
 #include <penstock/guest_memory.h>
 #include <penstock/log.h>
+#include <penstock/take_over.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 /* Memory that is nobody's to pin is asked for again and again, but no more often than this. */
 #define ASK_INTERVAL_US 2000
 
-enum step_state { STEP_UNPINNED, STEP_PINNED, STEP_REFUSED, STEP_SPOILT /* pinned, but unfit */ };
+enum step_state { STEP_UNPINNED, STEP_PINNED, STEP_REFUSED };
 
 /* The IOVAs of some memory. Each of a guest's controllers maps that anew, and they share this. */
 struct pin {
@@ -62,7 +63,7 @@ struct question {
 
 static struct list areas = LIST_INIT(areas);
 static struct mutex lock; /* over known areas and the table; held for one step at most */
-static unsigned users, pin_count;
+static unsigned users, pin_count, letting_go;
 static struct condition pin_gone;
 static struct table *table;
 static struct question questions[REACTOR_MAX];
@@ -181,7 +182,7 @@ static struct pin *get_pin(const struct area *area)
 			other->pin->users++;
 			return other->pin;
 		}
-	if (iova_reserve(area->start, area->size, &iova, &err)) {
+	if (iova_reserve(area->start, area->size, step, &iova, &err)) {
 		warn_of_copying(&err);
 		return NULL;
 	}
@@ -193,16 +194,56 @@ static struct pin *get_pin(const struct area *area)
 	return pin;
 }
 
-static int unpin(void *arg)
+static int unpin(void *pin)
 {
-	const struct pin *pin = arg;
-	uint64_t step = BIT(pin->step_shift);
-
-	for (uint64_t at = 0; at < pin->size; at += step)
-		if (pin->steps[at / step] == STEP_PINNED || pin->steps[at / step] == STEP_SPOILT)
-			iommu_unmap(pin->iova + at, MIN(step, pin->size - at));
-	iova_release(pin->iova);
+	iova_release(((const struct pin *)pin)->iova);
 	return 0;
+}
+
+/* A successor may use the same addresses, once it has been told of them. */
+static int let_go_wait(int (*run)(void *arg), void *arg)
+{
+	take_over_yield_wait(TAKE_OVER_REQUESTS);
+	letting_go++;
+
+	int result = blocking_call_wait(run, arg);
+
+	letting_go--;
+	return result;
+}
+
+bool pinning_is_letting_go(void)
+{
+	return letting_go;
+}
+
+static int unpin_inherited(void *arg)
+{
+	(void)arg;
+	return iova_release_inherited_step();
+}
+
+static void release_inheritance_wait(void *arg)
+{
+	/* It rests during a further take-over, which it would keep putting off. */
+	do
+		take_over_yield_wait(TAKE_OVER_OBJECTS);
+	while (let_go_wait(unpin_inherited, arg));
+}
+
+void pinning_release_inheritance(void)
+{
+	if (vfio_container_fd() >= 0 && fiber_spawn(release_inheritance_wait, NULL))
+		log_warning("no memory is left to unpin what the earlier daemon had pinned");
+}
+
+int pinning_hold_wait(uint64_t timeout_us)
+{
+	int status = mutex_lock_within_wait(&lock, timeout_us);
+
+	if (!status)
+		mutex_unlock(&lock);
+	return status;
 }
 
 struct step {
@@ -232,14 +273,11 @@ static void pin_step_wait(const struct area *area, const char *address)
 
 	int status = blocking_call_wait(pin_step, &step);
 
-	if (!status && is_lost(area->mapping)) {
-		store_once(pin->steps[index], STEP_SPOILT);
-		return;
-	}
 	if (status && !pin->has_warned)
 		warn_of_copying(&step.err);
 	pin->has_warned |= status;
-	store_release(pin->steps[index], status ? STEP_REFUSED : STEP_PINNED);
+	store_release(pin->steps[index],
+		      status || is_lost(area->mapping) ? STEP_REFUSED : STEP_PINNED);
 }
 
 /* Unlocks, since unpinning a large guest takes long. */
@@ -259,7 +297,7 @@ static void forget_and_unlock_wait(struct area *area, bool for_good)
 	mutex_unlock(&lock);
 	if (!is_last)
 		return;
-	blocking_call_wait(unpin, pin);
+	let_go_wait(unpin, pin);
 	free(pin);
 	pin_count--;
 	condition_broadcast(&pin_gone);
@@ -337,7 +375,7 @@ static void answer_wait(struct message *message)
 	struct question *question = container_of(message, struct question, message);
 
 	mutex_lock_wait(&lock);
-	if (!users || !look_into_wait(question->address))
+	if (!users || take_over_holds(TAKE_OVER_OBJECTS) || !look_into_wait(question->address))
 		question->next_ticks = env_ticks() + env_ticks_from_us(ASK_INTERVAL_US);
 	mutex_unlock(&lock);
 	store_release(question->open, false);

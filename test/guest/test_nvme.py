@@ -159,6 +159,12 @@ def test_a_drives_memory_is_on_its_node(inside):
     inside.run("memory_by_node")
 
 
+def test_drives_pass_to_a_successor_without_a_reset(guest, inside):
+    guest.qmp("trace-event-set-state", name="pci_nvme_mmio_start_success", enable=True)
+    starts = [guest.vm.log.count("mmio_start_success") for _ in inside.steps("take_overs")]
+    assert starts == [2, 2]
+
+
 def test_resets_under_load_lose_nothing(guest, inside):
     for step in inside.steps("resets"):
         # So that commands are sure to be in the drive.

@@ -8,7 +8,7 @@ from guest.inside import Inside
 from guest.inside.nvme import CHECKED_BYTES, PART_BYTES
 from guest.inside.nvme_no_iommu import DRIVES
 from guest.rig.kernel import Kernel
-from guest.test_nvme import throttle
+from guest.test_nvme import SETUP, throttle
 
 
 @pytest.fixture(scope="module")
@@ -26,17 +26,13 @@ def guest(shared_boot, images):
         arguments += ["-device", f"nvme,serial={way},drive={way},addr={address[-4:]}"]
     vfio = Kernel().vfio_with_no_iommu_mode()
     guest = shared_boot(*arguments, modules=["uio_pci_generic"], numa_nodes=2)
-    guest.run(f"""
-        echo 96 > /proc/sys/vm/nr_hugepages
-        mkdir /dev/hugepages; mount -t hugetlbfs h /dev/hugepages
-        insmod {vfio} enable_unsafe_noiommu_mode=1; modprobe vfio-pci
-        echo uio_pci_generic > /sys/bus/pci/devices/{DRIVES["uio"][0]}/driver_override
-        echo vfio-pci > /sys/bus/pci/devices/{DRIVES["vfio"][0]}/driver_override
-    """)
-    for address, node in DRIVES.values():
-        guest.run(f"echo {address} > /sys/bus/pci/drivers_probe")
+    guest.run(f"insmod {vfio} enable_unsafe_noiommu_mode=1")
+    for way, (address, node) in DRIVES.items():
+        # The second gets vfio-pci unasked.
+        driver = "uio_pci_generic" if way == "uio" else ""
+        said = guest.output(f"PCI_ALLOWED={address} DRIVER_OVERRIDE={driver} {SETUP} 2>&1")
+        assert "no IOMMU" in said and f"-> {driver or 'vfio-pci'}" in said
         guest.run(f"echo {node} > /sys/bus/pci/devices/{address}/numa_node")
-    guest.run(": < /dev/uio0")
     return guest
 
 
@@ -53,7 +49,7 @@ def test_a_daemon_with_no_huge_pages_is_told_so(inside):
 
 
 @pytest.mark.parametrize("way", DRIVES)
-def test_data_is_verified_through_a_reset_and_a_kill(guest, inside, images, way):
+def test_data_is_verified_through_a_take_over_a_reset_and_a_kill(guest, inside, images, way):
     for step in inside.steps("life", way):
         throttle(guest, way, bps=100 if step == "stall" else 0)
     data = (images / way).read_bytes()[:CHECKED_BYTES]

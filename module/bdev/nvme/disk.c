@@ -65,6 +65,7 @@ static void destroy_wait(struct bdev *bdev)
 /* It has no reset: one guest's wish must not stall the others that share the drive. */
 static const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct disk_channel),
+	.hands_over = true,
 	.submit = pair_submit,
 	.open_wait = open_wait,
 	.close_wait = close_wait,
@@ -73,7 +74,7 @@ static const struct bdev_ops disk_ops = {
 	.destroy_wait = destroy_wait,
 };
 
-static int add_wait(struct drive *drive, const struct nvme_namespace *ns, struct error *err)
+int disks_add_wait(struct drive *drive, const struct nvme_namespace *ns, struct error *err)
 {
 	struct drive_disk *own = zalloc_aligned(sizeof(*own));
 	struct disk *disk = &own->disk;
@@ -125,7 +126,7 @@ static int update_wait(struct drive *drive, const struct nvme_namespace *ns, str
 
 	if (!disk || !namespace_continues(&disk->ns, ns)) {
 		drop_between_wait(drive, ns->id, ns->id);
-		return add_wait(drive, ns, err);
+		return disks_add_wait(drive, ns, err);
 	}
 	if (ns->block_count == disk->ns.block_count)
 		return 0;

@@ -74,24 +74,35 @@ int drive_read_health(struct nvme_controller *controller, void *log, struct erro
 	return nvme_read_health(controller, log, err);
 }
 
-static int open_controller(struct nvme_controller *none, void *arg, struct error *err)
+struct nvme_options drive_driver_options(const struct drive *drive)
 {
-	struct drive *drive = arg;
 	const struct drive_settings *settings = &drive->settings;
-	struct nvme_options options = {
+
+	return (struct nvme_options){
 		.trtype = settings->trtype,
 		.traddr = settings->traddr,
 		.queue_count = MIN(settings->num_io_queues ?: UINT32_MAX, reactor_count()),
 		.admin_timeout_us = drive->options.timeout_admin_us,
 		.interrupts = true,
 	};
-	int status = nvme_open(&options, &drive->controller, err);
+}
 
-	(void)none;
+void drive_set_controller(struct drive *drive, struct nvme_controller *controller)
+{
+	drive->controller = controller;
+	drive->info = nvme_info(controller);
+	drive->direct = drive->info->link->shares_dma_space && !drive->settings.bounce_only;
+}
+
+static int open_controller(struct nvme_controller *controller, void *arg, struct error *err)
+{
+	struct drive *drive = arg;
+	struct nvme_options options = drive_driver_options(drive);
+	int status = nvme_open(&options, &controller, err);
+
 	if (status)
 		return status;
-	drive->info = nvme_info(drive->controller);
-	drive->direct = drive->info->link->shares_dma_space && !settings->bounce_only;
+	drive_set_controller(drive, controller);
 	while (drive->pair_count < drive->info->queue_count) {
 		struct nvme_queue *queue;
 
@@ -136,6 +147,7 @@ static void destroy_wait(void *arg)
 	drive_call_wait(drive, close_controller, drive, NULL);
 	activity_end(&closing);
 
+	take_over_remove(&drive->take_over);
 	list_remove(&drive->link);
 	for (unsigned i = 0; i < drive->pair_count; i++)
 		free(drive->pairs[i]);
@@ -181,16 +193,34 @@ static struct drive *create(const struct drive_settings *settings,
 	drive->pairs = zalloc(reactor_count() * sizeof(struct queue_pair *));
 	list_init(&drive->disks);
 	list_append(&drives, &drive->link);
+	take_over_add(&drive->take_over, &drive_take_over_ops, settings->name);
 	return drive;
+}
+
+static int open_wait(struct drive *drive, struct error *err)
+{
+	int status =
+		drive_call_wait(drive, open_controller, drive, err) ?: keeper_start(drive, err);
+
+	if (!status)
+		status = disks_scan_wait(drive, true, err);
+	if (!status && (drive->ref.going || bdev_is_stopping()))
+		status = error_set(err, -ENODEV, "it has been removed");
+	return status;
 }
 
 int drive_attach_wait(const struct drive_settings *settings, struct drive **attached,
 		      struct error *err)
 {
 	const struct nvme_transport *transport = nvme_transport_find(settings->trtype, err);
+	bool inherits = take_over_is_arriving();
+	static struct error refusal;
 
 	if (!transport)
 		return err->code;
+	/* A call that has failed is made again, and would find what is left of its drive. */
+	if (inherits && refusal.code)
+		return error_set(err, refusal.code, "%s", refusal.message);
 	if (find(settings->name))
 		return error_set(err, -EALREADY,
 				 "an NVMe controller is named %s already, and only NVMe/TCP has "
@@ -201,17 +231,15 @@ int drive_attach_wait(const struct drive_settings *settings, struct drive **atta
 
 	ref_hold(&drive->ref);
 
-	int status =
-		drive_call_wait(drive, open_controller, drive, err) ?: keeper_start(drive, err);
-
-	if (!status)
-		status = disks_scan_wait(drive, true, err);
-	if (!status && (drive->ref.going || bdev_is_stopping()))
-		status = error_set(err, -ENODEV, "it has been removed");
-	if (status) {
+	if (inherits ? drive_inherit_wait(drive, err) : open_wait(drive, err)) {
 		ref_release(&drive->ref);
-		drive_detach_wait(drive);
-		return error_prefix(err, "cannot attach %s", settings->name);
+		error_prefix(err, "cannot attach %s", settings->name);
+		/* A successor now ends as if killed, and must not shut down a drive that serves. */
+		if (inherits)
+			refusal = *err;
+		else
+			drive_detach_wait(drive);
+		return err->code;
 	}
 	if (drive->pair_count < reactor_count())
 		log_notice("NVMe controller %s has queues for %u of %u reactors; the others pass "
@@ -261,6 +289,7 @@ const struct config_kind drive_kind = {
 	.name = "NVMe controller",
 	.subsystem = "bdev",
 	.stage = CONFIG_OBJECTS,
+	.hands_over = true,
 	.save = save,
 	.deleted = deleted,
 };

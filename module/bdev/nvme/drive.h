@@ -9,6 +9,7 @@
 
 #include <penstock/interrupt.h>
 #include <penstock/nvme.h>
+#include <penstock/take_over.h>
 
 struct pair_stats {
 	struct nvme_queue_stats queue;
@@ -71,6 +72,8 @@ struct drive {
 	struct ref ref;
 	/* Over adding and removing disks, which does wait for requests. */
 	struct mutex disks_lock;
+	struct take_over_part take_over;
+	bool is_held, queues_are_held; /* for a successor; the first means both locks */
 
 	/* The keeper's. */
 	struct watch removal;
@@ -114,11 +117,15 @@ bool pairs_hold_wait(struct drive *drive);
 /* After a reset or a halt: sends every request again or, with a `failure`, fails all from now on.
  */
 void pairs_resume_wait(struct drive *drive, int failure);
+/* After a stop with no reset. */
+void pairs_go_on_wait(struct drive *drive);
 /* nvme_queue_age(). It does not wake a reactor that has nothing outstanding. */
 unsigned pair_age_wait(struct queue_pair *pair, uint16_t *oldest_cid);
 struct pair_stats pairs_stats_wait(struct drive *drive);
 
 /* disk.c */
+
+int disks_add_wait(struct drive *drive, const struct nvme_namespace *ns, struct error *err);
 
 /* Brings the disks into line with the namespaces. After the `first` time, it logs what it skips. */
 int disks_scan_wait(struct drive *drive, bool first, struct error *err);
@@ -136,6 +143,7 @@ int disk_choose_uuid(struct disk *disk, struct error *err);
 /* keeper.c */
 
 int keeper_start(struct drive *drive, struct error *err);
+void keeper_rescan_soon(struct drive *drive);
 void keeper_dismiss(struct drive *drive);
 int keeper_reset_wait(struct drive *drive, struct error *err);
 /* Resets it because of a fault, or fails it if that has not helped lately. */
@@ -146,6 +154,13 @@ void keeper_recover_locked_wait(struct drive *drive, const char *why);
 /* For one that the operator detaches. */
 void hotplug_leave_alone(const struct drive *drive);
 
+/* take_over.c */
+
+extern const struct take_over_ops drive_take_over_ops;
+
+/* In a successor, in place of opening the controller and listing its namespaces. */
+int drive_inherit_wait(struct drive *drive, struct error *err);
+
 /* drive.c */
 
 extern struct list drives;
@@ -153,6 +168,9 @@ extern const struct config_kind drive_kind;
 
 /* Whether a drive has this name, if only while it is being attached or detached. */
 bool drive_has_name(const char *name);
+
+struct nvme_options drive_driver_options(const struct drive *drive);
+void drive_set_controller(struct drive *drive, struct nvme_controller *controller);
 
 /* Returns it held. */
 int drive_attach_wait(const struct drive_settings *settings, struct drive **drive,

@@ -37,7 +37,7 @@ static void rescan_wait(void *arg)
 	ref_release(&drive->ref);
 }
 
-static void rescan_soon(struct drive *drive)
+void keeper_rescan_soon(struct drive *drive)
 {
 	if (!fiber_spawn(rescan_wait, drive))
 		ref_hold(&drive->ref);
@@ -126,7 +126,7 @@ static int reset_wait(struct drive *drive, struct error *err)
 	} else {
 		pairs_resume_wait(drive, 0);
 		drive->state = DRIVE_ENABLED;
-		rescan_soon(drive);
+		keeper_rescan_soon(drive);
 	}
 	return status;
 }
@@ -203,7 +203,7 @@ static void inspect_wait(struct drive *drive)
 	int news = drive_call_locked_wait(drive, check, NULL, &err), status = MIN(news, 0);
 
 	if (news == NVME_NEWS_NAMESPACES)
-		rescan_soon(drive);
+		keeper_rescan_soon(drive);
 	else if (news == NVME_NEWS_HEALTH)
 		report_health_wait(drive);
 	else if (news == NVME_NEWS_ERROR)

@@ -81,6 +81,7 @@ static const struct config_kind options_kind = {
 	.name = "NVMe options",
 	.subsystem = "bdev",
 	.stage = CONFIG_PROVISIONS,
+	.hands_over = true,
 	.save = save,
 };
 

@@ -348,6 +348,21 @@ void pairs_resume_wait(struct drive *drive, int failure)
 	on_each_pair_wait(drive, resume, &(struct order){.failure = failure});
 }
 
+static void go_on(void *arg)
+{
+	struct queue_pair *pair = ((struct order *)arg)->pair;
+
+	pair->stopped = pair->failure;
+	if (nvme_queue_outstanding(pair->queue))
+		defer(&pair->ring);
+	issue_waiting(pair);
+}
+
+void pairs_go_on_wait(struct drive *drive)
+{
+	on_each_pair_wait(drive, go_on, &(struct order){0});
+}
+
 static void age(void *arg)
 {
 	struct order *order = arg;

@@ -65,8 +65,10 @@ RPC_METHOD(
 		"Its PCI address, IP address or host name, or the folder of its vfio-user socket"),
 	RPC_OPTIONAL(num_io_queues, "The most queue pairs to use; one for each reactor by default",
 		     RPC_RANGE(1, 65536)),
-	RPC_OPTIONAL(bounce_only, "Copy all data, and pin no guest's memory, as a balloon needs",
-		     RPC_DEFAULT(false)),
+	RPC_OPTIONAL(
+		bounce_only,
+		"Pin no guest, and copy all data, as a guest on huge pages needs if it has a balloon",
+		RPC_DEFAULT(false)),
 	RPC_OPTIONAL(subnqn, "TCP: the subsystem's name, which is required"),
 	RPC_OPTIONAL(hostnqn, "TCP: the name by which the target knows this host"), PATH_PARAMS,
 	RPC_OPTIONAL(multipath, "TCP: `disable` refuses a name that exists. The others are alike",

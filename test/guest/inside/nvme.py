@@ -1,5 +1,6 @@
 """The scenarios of test_nvme.py, which describes the drives."""
 
+import gc
 import hashlib
 import json
 import mmap
@@ -20,6 +21,7 @@ from harness.load import Load
 from harness.memory import GIB, KIB, MIB, GuestMemory, Region
 from harness.scsi import ScsiDisk, attach_scsi, serve_scsi
 from harness.serving import serve_blk
+from harness.take_over import fail_at
 from harness.wait import wait_until
 
 MAIN, MOUNTED, SMALL = "0000:00:05.0", "0000:00:06.0", "0000:01:00.0"
@@ -265,6 +267,50 @@ def memory_by_node():
         assert set(dma_pages(daemon)) == {(0, 2048), (1, 2048)}
         daemon.rpc("bdev_nvme_detach_controller", name="Nvme1")
         assert set(dma_pages(daemon)) == {(0, 2048)}
+
+
+def free_huge_pages():
+    return int(Path("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages").read_text())
+
+
+def take_overs():
+    """Yields before and after the time in which no controller may be reset."""
+    gc.collect()  # earlier guests' pages
+    free = free_huge_pages()
+    with running(kind=OnHugePages) as daemon:
+        attach(daemon, "Nvme0", MAIN)
+        attach(daemon, "Nvme1", SMALL)
+        guest_memory = memory(huge_pages=True)
+        with (
+            blk(daemon, "Nvme0n1", pin_memory=False, memory=guest_memory) as pinned,
+            blk(daemon, "Nvme1n1", pin_memory=False) as copied,
+        ):
+            wait_for_pinning(daemon, "Nvme0", pinned)
+            before = daemon.rpc("bdev_get_bdevs"), dma_pages(daemon)
+            yield "begin"
+            with load(pinned, depth=4) as one, load(copied, depth=4) as other:
+                for step in (
+                    daemon.take_over,
+                    lambda: fail_at(daemon, "requests"),
+                    daemon.take_over,
+                ):
+                    step()
+                    one.wait_for_progress(10)
+                    other.wait_for_progress(10)
+            yield "end"
+            assert (daemon.rpc("bdev_get_bdevs"), dma_pages(daemon)) == before
+            wait_for_pinning(daemon, "Nvme0", pinned)
+            interrupts = count_interrupts(MAIN)
+            wait_until(lambda: pinned.read(0, KIB) and count_interrupts(MAIN) > interrupts, "one")
+            daemon.rpc("bdev_nvme_reset_controller", name="Nvme0")
+            assert pinned.read(0, 8 * KIB) == one.model[: 8 * KIB]
+
+        # Nothing stays pinned that any of the daemons has pinned, though a drive is still attached.
+        for region in guest_memory.regions:
+            region.view.obj.madvise(mmap.MADV_REMOVE)
+        own = sum(dma_pages(daemon).values())
+        wait_until(lambda: free_huge_pages() >= free - own, "the guest's pages to be freed")
+        daemon.stop()
 
 
 def resets():

@@ -11,6 +11,7 @@ from guest.inside.nvme import (
     blk,
     counters,
     dma_pages,
+    free_huge_pages,
     load,
     memory,
     refusal,
@@ -22,10 +23,6 @@ from harness.wait import wait_until
 # Each with its NUMA node.
 DRIVES = {"uio": ("0000:00:05.0", 1), "vfio": ("0000:00:06.0", 0)}
 MIGRATE_PAGES = 256
-
-
-def free_huge_pages():
-    return int(Path("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages").read_text())
 
 
 def files():
@@ -54,17 +51,18 @@ def life(way):
         assert set(pages) == {(node, 2048)}
         guest_memory = memory(huge_pages=True)
         with blk(daemon, "Nvme0n1", memory=guest_memory) as disk:
-            with load(disk) as verified:
-                verified.wait_for_progress(30)
+            with load(disk, depth=4) as verified:
+                verified.wait_for_progress(15)
                 with running(kind=OnHugePages) as second:
                     assert "in use by another process" in refusal(attach, second, "Nvme0", address)
+                daemon.take_over()
                 move_to_other_node(daemon, node)
                 assert dma_pages(daemon) == pages
-                verified.wait_for_progress(30)
+                verified.wait_for_progress(15)
                 seen = counters(daemon, "Nvme0")
                 assert seen["bounced"] == seen["prp_transfers"] and not seen["sgl_transfers"]
                 daemon.rpc("bdev_nvme_reset_controller", name="Nvme0")
-                verified.wait_for_progress(30)
+                verified.wait_for_progress(15)
             assert bool(count_interrupts(address)) == (way == "vfio")
 
             yield "stall"
