@@ -32,7 +32,7 @@ SETTINGS = {
     "check": Setting(
         1, 0.02, depths=(1, 192), sizes=(512, 8192), crowds=(2,), scattered_sizes=(16 << 10,),
         offered_rates=(4000,), disks_in_one_guest=3, office_guests=2, silent_guests=3,
-        busy_guests=2,
+        busy_guests=2, full_store_gib=64,
     ),
     "short": Setting(
         1, 0.2, depths=(1, 16, 192), sizes=(512, 8192), crowds=(24, 106),

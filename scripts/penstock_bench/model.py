@@ -32,6 +32,7 @@ class Setting:
     office_guests: int = 32
     silent_guests: int = 1000
     busy_guests: int = 100
+    full_store_gib: int = 8192
 
     @property
     def warmup_seconds(self) -> float:

@@ -22,6 +22,7 @@ from .targets import answers
 
 DISK_MIB = 8
 DEPTH = 4
+STORE_GUESTS = 8
 READ_PERCENT = 70
 WINDOW_S = 1.0  # it is doubled until a take-over fits into it
 WARMUP_S = 0.2
@@ -88,7 +89,7 @@ class _Host:
     def _load(self, seconds: float, *flags: object) -> list[object]:
         return [
             self.bench.perf, "--silence-noticelog", "-m", f"[{self.bench.cores[-1]}]", "-S", 0,
-            "-t", seconds, "--interrupts", "--output-json", "-", "--span", DISK_MIB * MIB, *flags,
+            "-t", seconds, "--interrupts", "--output-json", "-", *flags,
             *(f"--vhost-blk={socket}" for socket in self.sockets),
         ]  # fmt: skip
 
@@ -142,11 +143,26 @@ def _files_and_volumes(host: _Host) -> None:
     for number in range(count - count // 2):
         volume = {"lvs_name": "pool", "lvol_name": f"v{number}", "thin_provision": True}
         host.serve(str(host.call("bdev_lvol_create", size_in_mib=DISK_MIB, **volume)))
+    host.fill()
+
+
+def _full_store(host: _Host) -> None:
+    """Only its maps take space. Half of the volumes have a snapshot, and so make first writes."""
+    image, gib = host.folder / "store.img", host.bench.setting.full_store_gib
+    maker = host.bench.build / "test/lvfill"
+    if not maker.exists():
+        raise BenchError(f"{maker} is missing; make it first")
+    output_of([maker, image, gib, STORE_GUESTS], host.bench.cores)
+    host.call("bdev_uring_create", name="base", filename=str(image), block_size=4096)
+    host.call("bdev_wait_for_examine")
+    for number in range(STORE_GUESTS):
+        if number % 2:
+            host.call("bdev_lvol_snapshot", lvol_name=f"lvs/v{number}", snapshot_name=f"s{number}")
+        host.serve(f"lvs/v{number}")
 
 
 def _measure(host: _Host) -> list[str]:
     times = defaultdict(list)
-    host.fill()
     for _ in range(host.bench.setting.rounds):
         times["alone"].append(host.longest_wait_ms(lambda: None))
         times["take-over"].append(host.longest_wait_ms(host.take_over))
@@ -161,6 +177,11 @@ def take_over(field: Field, section: Section) -> None:
     cases = [
         (f"{guests}, on a drive", bench.scratch, _files_and_volumes),
         (f"{guests}, on tmpfs", Path("/dev/shm"), _files_and_volumes),
+        (
+            f"{STORE_GUESTS} guests on a full store of {bench.setting.full_store_gib:,} GiB",
+            bench.scratch,
+            _full_store,
+        ),
     ]
     for label, place, set_up in cases:
         with ExitStack() as stack:
