@@ -167,8 +167,8 @@ def test_a_guests_whole_life(page, daemon, libvirt):
         page.run("A slow guest")
         replace_drives(page, daemon)
 
-        assert page.run("Upgrade", 0).endswith("systemctl restart penstock\n")
-        daemon.restart()
+        assert page.run("Upgrade", 0).endswith("systemctl reload penstock\n")
+        daemon.take_over()
         assert (read(guest, 100), read(guest, 200)) == ("tuesday", "waited")
         report = page.run("Upgrade", 1)
         assert report.startswith("[]\n")
