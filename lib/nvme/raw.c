@@ -1,6 +1,7 @@
 /*
  * A command that somebody else has written. The controller decides from the command how much data
- * to move, whatever its sender meant, so every PRP that it could follow leads to memory of ours.
+ * to move, whatever its sender meant, so PRPs beyond the data lead to a spare page. Only for data
+ * of two pages is there no list to put them in, and then the length must be right.
  */
 #include "internal.h"
 

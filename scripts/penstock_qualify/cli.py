@@ -111,7 +111,8 @@ class Qualification:
             rows.append([name, f"{theirs:,.0f}", f"{mine:,.0f}", ratio])
         self.sections.append(
             "## Speed\n\nRequests a second from penstock-perf on one core, as medians. "
-            f"Alternating rounds: {self.options.rounds}, of {self.options.seconds:g} s for each load.\n\n"
+            f"Alternating rounds: {self.options.rounds}, "
+            f"of {self.options.seconds:g} s for each load.\n\n"
             + table(["Load", "Kernel, by io_uring", "Penstock", "Ratio"], *rows)
         )
 
