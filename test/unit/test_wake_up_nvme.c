@@ -170,7 +170,7 @@ static void exchange_wait(unsigned batches)
 	sq_bell = (struct bell){.trap.deliver_wait = trapped_wait, .number = 2, .size = SQ_ENTRIES};
 	cq_bell = (struct bell){.trap.deliver_wait = trapped_wait, .number = 3, .size = CQ_ENTRIES};
 	CHECK_EQ(queue_group_init(&group, host.name, NULL, NULL), 0);
-	controller = nvme_rings_create_wait(subsystem, &host, NULL);
+	controller = nvme_rings_create_wait(subsystem, &host, NULL, NULL);
 	create_queues_wait();
 
 	guest_run_wait(&(struct guest_options){&guest, &controller->cqs[1]->queue, interrupt_fd,
