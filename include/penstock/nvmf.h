@@ -9,6 +9,7 @@
 
 #include <penstock/nvme_controller.h>
 
+struct nvmf_pair;
 struct nvmf_port;
 struct nvmf_subsystem;
 struct nvmf_transport;
@@ -54,6 +55,13 @@ struct nvmf_transport {
 	json_t *(*address)(const struct nvmf_listener *listener); /* a new object */
 	/* Calls nvmf_listener_save(). */
 	void (*save)(const struct nvmf_listener *listener, json_t *calls);
+
+	/*
+	 * For a fabric: makes a pair of what its `save` gave in a predecessor, or returns NULL. Once
+	 * the daemon serves, it calls nvmf_pair_serve_wait().
+	 */
+	struct nvmf_pair *(*adopt_pair)(const struct nvmf_port *port, const json_t *state,
+					struct error *err);
 
 	/* A fabric leaves the rest NULL, since this library keeps its controllers. */
 

@@ -77,6 +77,14 @@ struct nvmf_pair_ops {
 	/* On the control thread. The first returns once the pair has ended, by whichever side. */
 	void (*await_end_wait)(struct nvmf_pair *pair);
 	void (*destroy_queue_wait)(struct nvmf_pair *pair);
+
+	/*
+	 * For a take-over, on a port that is not secure. The first two return new objects: the
+	 * connection, and then how far it has come, once its queue is drained.
+	 */
+	json_t *(*save)(const struct nvmf_pair *pair);
+	json_t *(*save_position)(const struct nvmf_pair *pair);
+	int (*adopt_position)(struct nvmf_pair *pair, const json_t *state, struct error *err);
 };
 
 /* Embedded in the transport's connection, which sets `ops` and only reads the rest. */

@@ -1,15 +1,18 @@
 /* The keyring and its methods. */
 #include <penstock/keyring.h>
 #include <penstock/rpc.h>
+#include <penstock/take_over.h>
 #include <string.h>
 
 #define MAX_KEY_LENGTH (4 * KiB)
+#define KIND "key"
 
 struct key {
 	char *name, *path;
 	struct secret *secret; /* NULL once it has been removed */
 	unsigned users;
 	struct config_object config;
+	struct take_over_part take_over;
 	struct list link;
 };
 
@@ -86,6 +89,7 @@ void keyring_release(const char *name)
 static void remove_key(struct key *key)
 {
 	config_remove(&key->config);
+	take_over_remove(&key->take_over);
 	secret_free(key->secret);
 	key->secret = NULL;
 	free_if_unused(key);
@@ -100,7 +104,40 @@ static void save(const struct config_object *object, json_t *calls)
 }
 
 const struct config_kind keyring_kind = {
-	.name = "key", .subsystem = "keyring", .stage = CONFIG_OBJECTS, .save = save};
+	.name = KIND,
+	.subsystem = "keyring",
+	.stage = CONFIG_OBJECTS,
+	.save = save,
+	.hands_over = true,
+};
+
+/* Its file is read only once, and may have changed or gone since. */
+static int hand_over(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const struct secret *secret = container_of(part, struct key, take_over)->secret;
+
+	(void)err;
+	json_object_set_new(state, "bytes", take_over_give_bytes(secret->bytes, secret->length));
+	return 0;
+}
+
+static const struct take_over_ops take_over_ops = {
+	.kind = KIND, .rank = TAKE_OVER_DEVICE, .objects.save = hand_over};
+
+static int read_key_wait(const char *name, const char *path, struct secret **secret,
+			 struct error *err)
+{
+	const json_t *state = take_over_inherited(KIND, name);
+	size_t length;
+
+	if (!state)
+		return secret_read_file_wait(path, MAX_KEY_LENGTH, secret, err);
+
+	const void *bytes = take_over_bytes(json_object_get(state, "bytes"), &length);
+
+	*secret = secret_new(bytes, length);
+	return *secret ? 0 : error_set(err, -ENOMEM, "there is no memory for it");
+}
 
 static void shutdown_wait(void)
 {
@@ -128,7 +165,7 @@ static int add_key_wait(const void *data, json_t **result, struct error *err)
 		return error_set(err, -EINVAL,
 				 "key %s: put the key in a file, and give that file's path",
 				 args->name);
-	if (secret_read_file_wait(args->path, MAX_KEY_LENGTH, &secret, err))
+	if (read_key_wait(args->name, args->path, &secret, err))
 		return error_prefix(err, "key %s", args->name);
 	if (keyring_find(args->name, NULL)) {
 		secret_free(secret);
@@ -143,6 +180,7 @@ static int add_key_wait(const void *data, json_t **result, struct error *err)
 	key->path = path_absolute(args->path);
 	key->secret = secret;
 	config_add(&key->config, &keyring_kind, key->name);
+	take_over_add(&key->take_over, &take_over_ops, key->name);
 	return 0;
 }
 

@@ -35,18 +35,23 @@ static void review_keep_alive(struct timer *timer)
 	nvmf_association_end(association);
 }
 
+void nvmf_association_watch(struct nvmf_association *association)
+{
+	store_once(association->keep_alive_ticks,
+		   env_ticks_from_us(association->keep_alive_ms * UINT64_C(1000)));
+	if (association->keep_alive_ms && !association->is_ending)
+		timer_start(&association->keep_alive, env_ticks());
+	else
+		timer_stop(&association->keep_alive);
+}
+
 static void set_keep_alive(struct nvmf_association *association, uint32_t ms)
 {
 	if (!ms && association->subsystem == nvmf_discovery)
 		ms = DISCOVERY_KEEP_ALIVE_MS;
 	association->keep_alive_ms = MIN(round_up(ms, KEEP_ALIVE_STEP_MS), UINT32_MAX);
-	store_once(association->keep_alive_ticks,
-		   env_ticks_from_us(association->keep_alive_ms * UINT64_C(1000)));
+	nvmf_association_watch(association);
 	nvmf_association_extend(association);
-	if (ms && !association->is_ending)
-		timer_start(&association->keep_alive, load_once(association->deadline_ticks));
-	else
-		timer_stop(&association->keep_alive);
 }
 
 /* Admin commands. */
@@ -207,6 +212,8 @@ static int enable(struct nvmet_controller *controller, struct error *err)
 		for (uint32_t i = 0; i < controller->subsystem->options.max_namespaces; i++)
 			bdev_writer_was_away(&controller->writers[i], visitor->absent_since_ticks);
 	association_of(controller)->has_run = true;
+	association_of(controller)->unheard_ticks =
+		MIN(association_of(controller)->unheard_ticks, visitor->absent_since_ticks ?: UINT64_MAX);
 	visitor->absent_since_ticks = 0;
 	return 0;
 }
@@ -258,40 +265,68 @@ static const struct nvmet_controller_ops controller_ops = {
 
 /* Its life. */
 
+/* Returns what its controller is to be made with. */
+static struct nvmet_controller_options prepare(struct nvmf_association *association,
+					       struct nvmf_subsystem *subsystem,
+					       const struct nvmf_connect *connect)
+{
+	struct nvmf_listener *listener = nvmf_listener_on(subsystem, connect->port);
+
+	association->deadline_ticks = UINT64_MAX;
+	association->subsystem = subsystem;
+	association->port = connect->port;
+	association->group = subsystem == nvmf_discovery ? NULL : &listener->group;
+	association->local = connect->local;
+	association->name = string_printf("subsystem %s, host %s at %s", connect->data.subnqn,
+					  connect->data.hostnqn, connect->peer.traddr);
+	association->keep_alive.expired = review_keep_alive;
+	association->unheard_ticks = env_ticks();
+	list_init(&association->io_pairs);
+	return (struct nvmet_controller_options){
+		.ops = &controller_ops,
+		.name = association->name,
+		.limits = connect->port->limits,
+		.ana_states = subsystem == nvmf_discovery ? NULL : listener->ana_states,
+	};
+}
+
+static void enlist(struct nvmf_association *association, const struct nvme_connect_data *host)
+{
+	association->visitor = nvmf_visitor_join(association->subsystem, host->hostnqn, host->hostid);
+	association->group = association->group ?: nvmf_discovery_admit();
+	list_append(&association->subsystem->associations, &association->link);
+}
+
 struct nvmf_association *nvmf_association_create(struct nvmf_subsystem *subsystem,
 						 const struct nvmf_connect *connect,
 						 struct error *err)
 {
 	struct nvmf_association *association = zalloc_aligned(sizeof(*association));
-	struct nvmf_listener *listener = nvmf_listener_on(subsystem, connect->port);
-	char *name = string_printf("subsystem %s, host %s at %s", connect->data.subnqn,
-				   connect->data.hostnqn, connect->peer.traddr);
-	const struct nvmet_controller_options options = {
-		.ops = &controller_ops,
-		.name = name,
-		.limits = connect->port->limits,
-		.ana_states = subsystem == nvmf_discovery ? NULL : listener->ana_states,
-	};
+	struct nvmet_controller_options options = prepare(association, subsystem, connect);
 
 	if (nvmet_controller_init(&association->controller, subsystem->target, &options, err)) {
-		free(name);
+		free(association->name);
 		free(association);
 		return NULL;
 	}
-	association->visitor =
-		nvmf_visitor_join(subsystem, connect->data.hostnqn, connect->data.hostid);
-	association->deadline_ticks = UINT64_MAX;
-	association->subsystem = subsystem;
-	association->port = connect->port;
-	association->group =
-		subsystem == nvmf_discovery ? nvmf_discovery_admit() : &listener->group;
-	association->local = connect->local;
-	association->name = name;
-	association->keep_alive.expired = review_keep_alive;
-	list_init(&association->io_pairs);
-	list_append(&subsystem->associations, &association->link);
+	enlist(association, &connect->data);
 	set_keep_alive(association, connect->command.cdw12);
 	return association;
+}
+
+/* After a failure the process ends, with the controller as it is. */
+struct nvmf_association *nvmf_association_adopt_wait(struct nvmf_subsystem *subsystem,
+						     const struct nvmf_connect *connect,
+						     const json_t *controller, struct error *err)
+{
+	struct nvmf_association *association = zalloc_aligned(sizeof(*association));
+	struct nvmet_controller_options options = prepare(association, subsystem, connect);
+
+	enlist(association, &connect->data);
+	return nvmet_controller_adopt_wait(&association->controller, subsystem->target, &options,
+					   controller, err)
+		       ? NULL
+		       : association;
 }
 
 void nvmf_association_end(struct nvmf_association *association)

@@ -116,17 +116,41 @@ static unsigned free_index(const struct queue_group *group)
 	return (bool *)memchr(taken, false, count + 1) - taken;
 }
 
-static int open_pair(struct attempt *attempt, struct nvmf_association *association)
+static void join_io(struct nvmf_pair *pair, struct nvmf_association *association)
 {
-	struct nvmf_pair *pair = attempt->pair;
+	struct nvmet_controller *controller = &association->controller;
+	const struct nvmet_namespace *first = nvmet_namespace_after(controller->subsystem, 0);
 
-	if (pair->ops->open(pair, association->group, free_index(association->group)))
-		return refuse(attempt, NVME_CONNECT_CONTROLLER_BUSY,
-			      "there is no memory for another connection");
+	association->group->drive_node = first ? bdev_of(first->desc)->numa_node : ENV_ANY_NODE;
+	nvmet_queue_init(&pair->commands, controller, pair->queue, nvmf_io_completed);
+	nvmet_queue_update(&pair->commands);
+	list_append(&association->io_pairs, &pair->link);
+	nvmet_count_io_pair(1);
+}
+
+int nvmf_pair_open(struct nvmf_pair *pair, struct nvmf_association *association, unsigned index)
+{
+	if (pair->ops->open(pair, association->group, index))
+		return -ENOMEM;
 	pair->association = association;
-	pair->peer = attempt->connect->peer;
 	pair->head = 1;
 	list_init(&pair->running);
+	if (pair->id) {
+		join_io(pair, association);
+		return 0;
+	}
+	/* What the I/O queues owe to a rate limit must not hold up a keep-alive. */
+	pair->queue->source.debt = &pair->no_debt;
+	association->admin = pair;
+	return 0;
+}
+
+static int open_pair(struct attempt *attempt, struct nvmf_association *association)
+{
+	if (nvmf_pair_open(attempt->pair, association, free_index(association->group)))
+		return refuse(attempt, NVME_CONNECT_CONTROLLER_BUSY,
+			      "there is no memory for another connection");
+	attempt->pair->peer = attempt->connect->peer;
 	attempt->answer->result = association->controller.id;
 	return 0;
 }
@@ -136,7 +160,6 @@ static int connect_admin(struct attempt *attempt, struct nvmf_association **unwa
 {
 	const struct nvmf_connect *connect = attempt->connect;
 	struct nvmf_subsystem *subsystem = attempt->subsystem;
-	struct nvmf_pair *pair = attempt->pair;
 
 	if (connect->data.cntlid != NVME_CONTROLLER_ID_DYNAMIC)
 		return refuse_field(attempt, IN_DATA(cntlid),
@@ -158,9 +181,6 @@ static int connect_admin(struct attempt *attempt, struct nvmf_association **unwa
 		*unwanted = association;
 		return attempt->err->code;
 	}
-	/* What the I/O queues owe to a rate limit must not hold up a keep-alive. */
-	pair->queue->source.debt = &pair->no_debt;
-	association->admin = pair;
 	nvmf_doubt_twins(association);
 	return 0;
 }
@@ -197,7 +217,6 @@ static int connect_io(struct attempt *attempt)
 	struct nvmf_association *association = find_association(attempt);
 	struct nvmf_pair *pair = attempt->pair;
 	struct nvmet_controller *controller = &association->controller;
-	const struct nvmet_namespace *first = nvmet_namespace_after(controller->subsystem, 0);
 
 	if (controller->state != NVMET_RUNNING || controller->reset_wanted ||
 	    controller->cc & NVME_CC_SHN)
@@ -208,11 +227,6 @@ static int connect_io(struct attempt *attempt)
 			      pair->id);
 	if (open_pair(attempt, association))
 		return attempt->err->code;
-	association->group->drive_node = first ? bdev_of(first->desc)->numa_node : ENV_ANY_NODE;
-	nvmet_queue_init(&pair->commands, controller, pair->queue, nvmf_io_completed);
-	nvmet_queue_update(&pair->commands);
-	list_append(&association->io_pairs, &pair->link);
-	nvmet_count_io_pair(1);
 	nvmf_association_extend(association);
 	return 0;
 }

@@ -6,7 +6,7 @@
 
 #define MOST_CONTROLLERS 256
 
-static uint64_t generation;
+uint64_t nvmf_discovery_generation;
 static struct queue_group group; /* while there are controllers */
 static unsigned controller_count;
 
@@ -14,7 +14,7 @@ void nvmf_discovery_changed(void)
 {
 	struct nvmf_association *association;
 
-	generation++;
+	nvmf_discovery_generation++;
 	if (!nvmf_discovery) /* in a stop */
 		return;
 	list_for_each(association, &nvmf_discovery->associations, link)
@@ -125,7 +125,7 @@ int nvmf_discovery_log(struct nvmet_admin *admin)
 
 	if (!log)
 		return NVME_INTERNAL_ERROR;
-	log->genctr = generation;
+	log->genctr = nvmf_discovery_generation;
 	log->numrec = list_entries(asker, log->entries);
 
 	int status = nvmet_reply_with_log(admin, log, size);

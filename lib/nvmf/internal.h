@@ -64,6 +64,7 @@ struct nvmf_association {
 	uint32_t keep_alive_ms;
 	struct timer keep_alive;
 	bool has_run, is_ending;
+	uint64_t unheard_ticks; /* its host has been told of any cache that was lost before then */
 	struct list link;
 };
 
@@ -114,10 +115,14 @@ void nvmf_host_free(struct nvmf_host *host);
 /* listings.c */
 bool nvmf_listener_has_hosts(const struct nvmf_listener *listener);
 
-/* association.c. The target is locked for the first. */
+/* association.c. The target is locked for the first two. */
 struct nvmf_association *nvmf_association_create(struct nvmf_subsystem *subsystem,
 						 const struct nvmf_connect *connect,
 						 struct error *err);
+struct nvmf_association *nvmf_association_adopt_wait(struct nvmf_subsystem *subsystem,
+						     const struct nvmf_connect *connect,
+						     const json_t *controller, struct error *err);
+void nvmf_association_watch(struct nvmf_association *association); /* for its keep-alives */
 void nvmf_association_destroy_wait(struct nvmf_association *association);
 void nvmf_association_end(struct nvmf_association *association);
 void nvmf_association_extend(struct nvmf_association *association); /* from any thread */
@@ -127,6 +132,9 @@ int nvmf_association_run_wait(const struct nvmf_request *request, uint64_t *resu
 /* Ends those on that port and of that host, either of which may be NULL, and waits for them. */
 void nvmf_associations_drop_wait(struct nvmf_subsystem *subsystem, const struct nvmf_port *port,
 				 const char *hostnqn);
+
+/* connect.c. Makes its queue, and has it join. The target is locked. Fails for lack of memory. */
+int nvmf_pair_open(struct nvmf_pair *pair, struct nvmf_association *association, unsigned index);
 
 /* visitors.c */
 struct nvmf_visitor *nvmf_visitor_join(struct nvmf_subsystem *subsystem, const char *nqn,
@@ -142,6 +150,7 @@ void nvmf_pair_notify_wait(struct nvmf_pair *pair, struct nvme_completion comple
 void nvmf_pair_update_wait(struct nvmf_pair *pair, uint32_t gone_nsid, struct list *leftovers);
 
 /* discovery.c */
+extern uint64_t nvmf_discovery_generation;
 nvmet_admin_handler nvmf_discovery_log;
 void nvmf_discovery_changed(void);
 struct queue_group *nvmf_discovery_admit(void);

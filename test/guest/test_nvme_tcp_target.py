@@ -78,11 +78,15 @@ def test_data_is_kept_with_both_digests_and_namespaces_come_and_go(target):
         target.rpc("bdev_null_create", name="more", num_blocks=64, block_size=512)
         target.rpc("nvmf_subsystem_add_ns", nqn=NQN, namespace={"bdev_name": "more"})
         guest.wait_until("[ -b /dev/nvme0n2 ]")
+        target.rpc("bdev_null_create", name="other", num_blocks=128, block_size=512)
+        target.inside.run("swap_namespace", 2, "other")
+        guest.wait_until("grep -qx 128 /sys/block/nvme0n[23]/size")
+        assert "identifiers changed" not in guest.output("dmesg")
         target.rpc("nvmf_subsystem_remove_ns", nqn=NQN, nsid=2)
-        guest.wait_until("[ ! -e /dev/nvme0n2 ]")
+        guest.wait_until("[ ! -e /dev/nvme0n2 -a ! -e /dev/nvme0n3 ]")
 
 
-def test_the_driver_follows_ana_and_outlives_a_kill(target):
+def test_the_driver_follows_ana_and_outlives_a_take_over_and_a_kill(target):
     with target.connected(target.v4, target.v6), verifying(target.guest, [DEVICE]):
         target.wait_for_writes()
         for address, state in ((target.v6, "optimized"), (target.v4, "inaccessible")):
@@ -90,6 +94,10 @@ def test_the_driver_follows_ana_and_outlives_a_kill(target):
             target.rpc("nvmf_subsystem_listener_set_ana_state", **change)
         target.guest.wait_until("grep -q inaccessible /sys/block/nvme0c0n1/ana_state")
         target.wait_for_writes()
+        target.guest.run("dmesg -C")
+        target.inside.run("take_over")
+        target.wait_for_writes()
+        assert "nvme" not in target.guest.output("dmesg")
         target.inside.run("kill_and_start")
         target.wait_for_writes()
         assert "Successfully reconnected" in target.guest.output("dmesg")

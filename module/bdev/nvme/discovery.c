@@ -16,6 +16,7 @@
 #define REVIEW_US 5000000 /* for paths that were given up, and a controller that has no events */
 #define LEAST_GAP_US 100000
 #define TRIAL_POLL_US 5000
+#define KIND "NVMe discovery service"
 
 struct entry {
 	char subnqn[NVME_NQN_SIZE];
@@ -29,6 +30,7 @@ struct discovery {
 	json_t *numbers; /* by subnqn, so that a controller has the same name at every start */
 	struct list link;
 	struct config_object config;
+	struct take_over_part take_over;
 	struct ref ref;
 	struct condition changed;
 
@@ -283,6 +285,7 @@ static void discover_wait(void *arg)
 					.hostnqn = discovery->hostnqn};
 	struct drive_options timeouts = drive_options_in_force();
 
+	take_over_yield_wait(TAKE_OVER_OBJECTS);
 	while (!discovery->ref.going) {
 		struct nvme_host *host =
 			host_create(&(struct nvme_host_options){.address = discovery->address},
@@ -318,11 +321,61 @@ static void save(const struct config_object *object, json_t *calls)
 }
 
 static const struct config_kind discovery_kind = {
-	.name = "NVMe discovery service",
+	.name = KIND,
 	.subsystem = "bdev",
 	.stage = CONFIG_OBJECTS,
 	.save = save,
+	.hands_over = true,
 };
+
+/* A successor begins with the last log, since the discovery controller may be away. */
+
+static int save_log(struct take_over_part *part, json_t *state, struct error *err)
+{
+	const struct discovery *discovery = container_of(part, struct discovery, take_over);
+	json_t *entries = json_array();
+
+	(void)err;
+	for (unsigned i = 0; i < discovery->entry_count; i++) {
+		const struct entry *entry = &discovery->entries[i];
+
+		json_array_append_new(entries,
+				      json_pack("[sss]", entry->subnqn, entry->path.address.traddr,
+						entry->path.address.trsvcid));
+	}
+	json_object_set_new(state, "entries", entries);
+	return 0;
+}
+
+static const struct take_over_ops take_over_ops = {
+	.kind = KIND, .rank = TAKE_OVER_DEVICE, .objects.save = save_log};
+
+static int inherit_log_wait(struct discovery *discovery, json_t *entries, struct error *err)
+{
+	struct remote *remote;
+	json_t *saved;
+	size_t i;
+
+	discovery->entries = zalloc((json_array_size(entries) + 1) * sizeof(*discovery->entries));
+	json_array_foreach(entries, i, saved) {
+		struct entry *entry = &discovery->entries[discovery->entry_count++];
+		const char *subnqn = "", *traddr = "", *trsvcid = "";
+
+		json_unpack(saved, "[sss]", &subnqn, &traddr, &trsvcid);
+		snprintf(entry->subnqn, sizeof(entry->subnqn), "%s", subnqn);
+		entry->path.reconnection = discovery->reconnection;
+		if (nvme_ip_address_parse(NULL, traddr, trsvcid, &entry->path.address, err))
+			return err->code;
+	}
+	add_paths(discovery);
+	list_for_each(remote, &remotes, link) {
+		ref_hold(&remote->ref);
+		if (is_its(discovery, remote))
+			remote_catch_up_wait(remote);
+		ref_release(&remote->ref);
+	}
+	return 0;
+}
 
 static struct discovery *find(const char *name, const struct nvme_ip_address *address)
 {
@@ -351,6 +404,7 @@ static void stop_wait(struct discovery *discovery)
 		if (!bdev_is_stopping())
 			drive_kind.deleted(name);
 	}
+	take_over_remove(&discovery->take_over);
 	list_remove(&discovery->link);
 	json_decref(discovery->numbers);
 	free(discovery->entries);
@@ -455,6 +509,12 @@ static int start_wait(const void *data, json_t **result, struct error *err)
 	ref_hold(&discovery->ref);
 	list_append(&discoveries, &discovery->link);
 	config_add(&discovery->config, &discovery_kind, args->name);
+	take_over_add(&discovery->take_over, &take_over_ops, args->name);
+
+	json_t *entries = json_object_get(take_over_inherited(KIND, args->name), "entries");
+
+	if (entries)
+		return inherit_log_wait(discovery, entries, err);
 	if (!args->wait_for_attach && !args->attach_timeout_ms)
 		return 0;
 	return await_attachment_wait(discovery, args->attach_timeout_ms, err);

@@ -83,11 +83,11 @@ static int look_at_namespaces_wait(struct path *path, struct error *err)
 	return 0;
 }
 
-static struct path *other_connected_path(const struct path *path, uint64_t except_slots)
+static struct path *other_connected_path(const struct remote *remote, uint64_t except_slots)
 {
 	struct path *other;
 
-	list_for_each(other, &path->remote->paths, link)
+	list_for_each(other, &remote->paths, link)
 		if (other->state != PATH_DOWN && !(except_slots & BIT(other->slot)))
 			return other;
 	return NULL;
@@ -102,7 +102,7 @@ static int outlast_dead_paths_wait(struct path *path)
 	uint64_t alive = 0;
 	struct path *other;
 
-	while (!path->host->failure.code && (other = other_connected_path(path, alive))) {
+	while (!path->host->failure.code && (other = other_connected_path(path->remote, alive))) {
 		struct nvme_host *host = other->host;
 		uint64_t slot = BIT(other->slot);
 
@@ -116,6 +116,22 @@ static int outlast_dead_paths_wait(struct path *path)
 		ref_release(&host->ref);
 	}
 	return path->host->failure.code;
+}
+
+bool remote_ping_wait(struct remote *remote)
+{
+	uint64_t asked = 0;
+	int rc = 0;
+
+	for (struct path *path; !rc && (path = other_connected_path(remote, asked));) {
+		struct nvme_host *host = path->host;
+
+		asked |= BIT(path->slot);
+		ref_hold(&host->ref);
+		rc = nvme_host_ping_wait(host);
+		ref_release(&host->ref);
+	}
+	return !rc;
 }
 
 static struct nvme_host *create_host(struct path *path)
@@ -468,6 +484,18 @@ struct path *path_find(const struct remote *remote, const struct path_settings *
 		    nvme_ip_address_equal(&path->settings.source, &settings->source))
 			return path;
 	return NULL;
+}
+
+struct path_counters path_counters(const struct path *path)
+{
+	struct path_counters sum = path->inherited;
+
+	sum.resets += path->resets;
+	for (unsigned i = 0; i < path->remote->info.queue_count; i++) {
+		sum.commands += load_once(path->queues[i].issued);
+		sum.retries += load_once(path->queues[i].retried);
+	}
+	return sum;
 }
 
 struct path *path_add(struct remote *remote, const struct path_settings *settings,

@@ -80,7 +80,7 @@ static uint64_t patience_ticks(const struct path *path, struct remote_disk *disk
 	return reconnection->reconnect_delay_sec || !path->failed_attempts ? UINT64_MAX : 0;
 }
 
-static bool is_connected(const struct remote_disk *disk)
+bool disk_is_connected(const struct remote_disk *disk)
 {
 	const struct path *path;
 
@@ -98,7 +98,7 @@ static int failure_of(struct remote_disk *disk, uint64_t *review_ticks)
 
 	if (!disk->served_by || disk->remote->ref.going)
 		return -ENODEV;
-	if (!is_connected(disk) && bdev_is_deserted(&disk->disk.bdev))
+	if (!disk_is_connected(disk) && bdev_is_deserted(&disk->disk.bdev))
 		return -ENOTCONN;
 	list_for_each(path, &disk->remote->paths, link)
 		if (path_serves(path, disk))
@@ -224,17 +224,18 @@ static void make_plan(struct plan *plan, struct remote_disk *disk, uint64_t *rev
 {
 	plan->disk = disk;
 	plan->path_count = disk_choose_paths(disk, plan->paths);
-	if (plan->path_count || !is_connected(disk))
+	if (plan->path_count || !disk_is_connected(disk))
 		disk->inaccessible_ticks = 0;
 	if (!plan->path_count)
 		plan->failure = failure_of(disk, review_ticks);
 	tell_of_failed_flushes(disk);
-	disk->is_unsure |= !is_connected(disk) && disk_unflushed_writes(&disk->disk);
+	disk->has_been_cut_off |= !disk_is_connected(disk) && take_over_is_arriving();
+	disk->is_unsure |= !disk_is_connected(disk) && disk_unflushed_writes(&disk->disk);
 	if (disk->is_unsure && (disk->is_parting || plan->path_count))
 		lose_cache(disk, 0,
 			   "its last path has been lost, and the target may have restarted");
 	/* Such a flush has nothing left to save, and would hold up a stop. */
-	plan->ends_flushes = disk->is_parting && !is_connected(disk);
+	plan->ends_flushes = disk->is_parting && !disk_is_connected(disk);
 	disk->has_ended_flushes |= plan->ends_flushes;
 	plan_doubts(plan, review_ticks);
 }

@@ -125,7 +125,12 @@ static void save(const struct config_object *object, json_t *calls)
 
 /* It shares drive_kind's name space, and so its methods. */
 static const struct config_kind remote_kind = {
-	.name = "NVMe controller", .subsystem = "bdev", .stage = CONFIG_OBJECTS, .save = save};
+	.name = "NVMe controller",
+	.subsystem = "bdev",
+	.stage = CONFIG_OBJECTS,
+	.save = save,
+	.hands_over = true,
+};
 
 /* Life. */
 
@@ -149,6 +154,7 @@ struct remote *remote_create(const struct remote_settings *settings, struct erro
 	remote->queues_wanted = MIN(settings->num_io_queues ?: UINT32_MAX, reactor_count());
 	list_init(&remote->paths);
 	list_init(&remote->disks);
+	remote_add_part(remote);
 	list_append(&remotes, &remote->link);
 	ref_hold(&remote->ref);
 	return remote;
@@ -195,6 +201,7 @@ static void destroy_wait(void *arg)
 	ref_drain_wait(&remote->ref);
 	activity_end(&closing);
 
+	take_over_remove(&remote->take_over);
 	list_remove(&remote->link);
 	free((char *)remote->settings.name);
 	free((char *)remote->settings.subnqn);

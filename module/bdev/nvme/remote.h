@@ -13,6 +13,7 @@
 #include <penstock/bdev_unflushed.h>
 #include <penstock/nvme_host.h>
 #include <penstock/spin.h>
+#include <penstock/take_over.h>
 
 #define MAX_PATHS 16
 
@@ -84,6 +85,7 @@ struct remote_disk {
 	unsigned doubt_count;
 	bool is_open, is_marked;
 	bool is_unsure;		/* it has unflushed writes from before an outage; see plan.c */
+	bool has_been_cut_off;	/* in a successor, before it serves */
 	bool is_parting;	/* its last writer has finished, and it is being flushed */
 	bool has_ended_flushes; /* for that reason, in its routes */
 };
@@ -114,6 +116,10 @@ enum path_state {
 			 */
 };
 
+struct path_counters {
+	uint64_t commands, retries, resets;
+};
+
 /* The control thread's. Its keeper is the fiber that connects it and watches over it. */
 struct path {
 	struct remote *remote;
@@ -135,6 +141,7 @@ struct path {
 	unsigned failed_attempts; /* since it was last up */
 	struct error error;	  /* of the last attempt */
 	uint64_t resets;
+	struct path_counters inherited;
 	struct log_limit log_limit;
 
 	/* As it last saw them. */
@@ -162,6 +169,7 @@ struct remote {
 	bool is_attached;
 	struct error refusal; /* why a namespace last got no bdev */
 	struct config_object config;
+	struct take_over_part take_over;
 	struct ref ref;		  /* its lock is over the operator's changes to the list of paths */
 	struct condition changed; /* it, a path, or a path's association */
 	struct timer review;
@@ -253,6 +261,7 @@ void remote_publish_wait(struct remote *remote);
 void remote_publish_locked_wait(struct remote *remote);
 void remote_publish_soon(struct remote *remote); /* it has a disk */
 
+bool disk_is_connected(const struct remote_disk *disk);
 bool path_serves(const struct path *path, const struct remote_disk *disk);
 enum nvme_ana_state path_ana_state(const struct path *path, const struct remote_disk *disk);
 
@@ -298,6 +307,19 @@ void path_remove_wait(struct path *path);
 
 /* The caller holds both. */
 int path_reset_wait(struct path *path, struct error *err);
+
+/* Whether every path that is connected has answered since the call. The caller holds the remote. */
+bool remote_ping_wait(struct remote *remote);
+
+struct path_counters path_counters(const struct path *path);
+
+/* remote_take_over.c */
+
+void remote_add_part(struct remote *remote); /* and takes the settings that a predecessor had */
+bool remote_is_inherited(const struct remote *remote);
+
+/* In a successor: tries every path that works in the predecessor, and adds the disks. */
+void remote_catch_up_wait(struct remote *remote);
 
 /* remote.c */
 

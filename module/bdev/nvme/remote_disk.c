@@ -64,7 +64,7 @@ static char *mark_name(const struct remote_disk *disk)
 
 void disk_settle_mark(struct remote_disk *disk)
 {
-	if (disk->is_marked == (disk->is_open || disk->doubt_count))
+	if (disk->is_marked == (disk->is_open || disk->doubt_count) || take_over_is_arriving())
 		return;
 
 	AUTO_FREE char *name = mark_name(disk);
@@ -80,7 +80,7 @@ static void inherit_doubts(struct remote_disk *disk, const struct path *path)
 {
 	AUTO_FREE char *name = mark_name(disk);
 
-	if (!host_mark_is_set(name, 0))
+	if (remote_is_inherited(disk->remote) || !host_mark_is_set(name, 0))
 		return;
 	log_notice("bdev %s: its target may still have writes from before, so new ones wait for "
 		   "%" PRIu64 " ms",
@@ -213,6 +213,7 @@ static void destroy_wait(struct bdev *bdev)
 
 static const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct remote_channel),
+	.hands_over = true,
 	.submit = route_submit,
 	.open_wait = open_wait,
 	.close_wait = close_wait,

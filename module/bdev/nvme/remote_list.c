@@ -18,19 +18,15 @@ static const char *state_name(const struct path *path)
 static json_t *describe_path(const struct path *path)
 {
 	const struct remote *remote = path->remote;
-	uint64_t commands = 0, retries = 0;
+	struct path_counters counters = path_counters(path);
 
-	for (unsigned i = 0; i < remote->info.queue_count; i++) {
-		commands += load_once(path->queues[i].issued);
-		retries += load_once(path->queues[i].retried);
-	}
 	return json_pack("{ss so si s{ss ss ss} si si s{so so so} so*}", "state", state_name(path),
 			 "trid", json_trid(&path->settings.address, remote->settings.subnqn),
 			 "cntlid", path->info.identify.cntlid, "host", "nqn",
 			 remote->settings.hostnqn, "addr", path->settings.source.traddr, "svcid",
 			 "", "numa_id", ENV_ANY_NODE, "num_io_queues", remote->info.queue_count,
-			 "counters", "commands", rpc_json_u64(commands), "retries",
-			 rpc_json_u64(retries), "resets", rpc_json_u64(path->resets), "error",
+			 "counters", "commands", rpc_json_u64(counters.commands), "retries",
+			 rpc_json_u64(counters.retries), "resets", rpc_json_u64(counters.resets), "error",
 			 path->error.code ? rpc_json_text(path->error.message) : NULL);
 }
 

@@ -232,6 +232,8 @@ static int create_wait(const struct remote_settings *settings, const struct path
 
 	int rc = add_paths_wait(remote, paths, count, err);
 
+	if (!rc)
+		remote_catch_up_wait(remote);
 	if (!rc && bdev_is_stopping())
 		rc = error_set(err, -ECANCELED, "the daemon is stopping");
 	if (!rc && list_is_empty(&remote->disks) && remote->refusal.code)

@@ -16,11 +16,6 @@
 /* After a buffer's data: its digest, and a response. */
 #define TRAILER_BYTES 4096
 
-static struct tcp_connection *connection_of(const struct nvmf_pair *pair)
-{
-	return container_of(pair, struct tcp_connection, pair);
-}
-
 static struct tcp_request *request_of(const struct nvmf_request *request)
 {
 	return container_of(request, struct tcp_request, fabric);
@@ -47,8 +42,7 @@ static COLD void fail(struct tcp_connection *connection, struct tcp_fault fault,
 
 /* Requests. */
 
-/* NULL where the host has more commands out than its queue holds. */
-static struct tcp_request *take_request(struct tcp_connection *connection)
+inline struct tcp_request *tcp_take_request(struct tcp_connection *connection)
 {
 	struct tcp_request *request = pool_get(&connection->free_requests);
 
@@ -67,7 +61,7 @@ static struct tcp_request *take_request(struct tcp_connection *connection)
 
 static void forget(struct nvmf_request *request)
 {
-	struct tcp_connection *connection = connection_of(request->pair);
+	struct tcp_connection *connection = tcp_connection_of(request->pair);
 
 	connection->busy_count--;
 	pool_put(&connection->free_requests, request_of(request));
@@ -141,7 +135,7 @@ static void settle_read(struct tcp_request *request, size_t length)
 static void answer(struct nvmf_request *fabric, const struct nvme_completion *completion,
 		   size_t length)
 {
-	struct tcp_connection *connection = connection_of(fabric->pair);
+	struct tcp_connection *connection = tcp_connection_of(fabric->pair);
 	struct tcp_request *request = request_of(fabric);
 	unsigned digests = connection->digests;
 
@@ -176,8 +170,8 @@ static const struct tcp_fault overrun = {.why = "it has more commands out than i
 
 static void notify(struct nvmf_pair *pair, const struct nvme_completion *completion)
 {
-	struct tcp_connection *connection = connection_of(pair);
-	struct tcp_request *request = take_request(connection);
+	struct tcp_connection *connection = tcp_connection_of(pair);
+	struct tcp_request *request = tcp_take_request(connection);
 
 	if (request) {
 		request->fabric.data.iov_len = 0;
@@ -206,7 +200,7 @@ static void enter_stage(struct tcp_connection *connection, enum tcp_stage stage)
 
 static struct tcp_fault take_capsule(struct tcp_connection *connection)
 {
-	struct tcp_request *request = take_request(connection);
+	struct tcp_request *request = tcp_take_request(connection);
 
 	if (!request)
 		return overrun;
@@ -387,7 +381,7 @@ static size_t mapping_bytes(const struct tcp_connection *connection)
 
 static int open_queue(struct nvmf_pair *pair, struct queue_group *group, unsigned index)
 {
-	struct tcp_connection *connection = connection_of(pair);
+	struct tcp_connection *connection = tcp_connection_of(pair);
 
 	connection->request_count = pair->size + (pair->id ? 0 : NVMET_EVENT_REQUESTS);
 	connection->buffer_bytes = transfer_limit(connection) + TRAILER_BYTES;
@@ -406,17 +400,17 @@ static int open_queue(struct nvmf_pair *pair, struct queue_group *group, unsigne
 
 static void end(struct nvmf_pair *pair)
 {
-	socket_queue_end(&connection_of(pair)->socket);
+	socket_queue_end(&tcp_connection_of(pair)->socket);
 }
 
 static void await_end_wait(struct nvmf_pair *pair)
 {
-	completion_wait(&connection_of(pair)->socket.ended);
+	completion_wait(&tcp_connection_of(pair)->socket.ended);
 }
 
 static void destroy_queue_wait(struct nvmf_pair *pair)
 {
-	socket_queue_destroy_wait(&connection_of(pair)->socket);
+	socket_queue_destroy_wait(&tcp_connection_of(pair)->socket);
 }
 
 const struct nvmf_pair_ops tcp_pair_ops = {
@@ -427,6 +421,9 @@ const struct nvmf_pair_ops tcp_pair_ops = {
 	.end = end,
 	.await_end_wait = await_end_wait,
 	.destroy_queue_wait = destroy_queue_wait,
+	.save = tcp_save,
+	.save_position = tcp_save_position,
+	.adopt_position = tcp_adopt_position,
 };
 
 void tcp_connection_free(struct tcp_connection *connection)

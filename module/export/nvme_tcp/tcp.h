@@ -80,6 +80,11 @@ struct tcp_connection {
 	uint8_t farewell_bytes[NVME_TCP_MAX_TERMINATE_SIZE];
 };
 
+static inline struct tcp_connection *tcp_connection_of(const struct nvmf_pair *pair)
+{
+	return container_of(pair, struct tcp_connection, pair);
+}
+
 /* pdu.c */
 
 /* Checks the common header, and works out the lengths. `most_data` is for a capsule. */
@@ -107,3 +112,12 @@ int tcp_handshake_wait(struct tcp_connection *connection, struct error *err);
 /* connection.c */
 extern const struct nvmf_pair_ops tcp_pair_ops;
 void tcp_connection_free(struct tcp_connection *connection);
+
+/* NULL where the host has more commands out than its queue holds. */
+struct tcp_request *tcp_take_request(struct tcp_connection *connection);
+
+/* take_over.c; see nvmf_pair_ops. */
+json_t *tcp_save(const struct nvmf_pair *pair);
+void tcp_adopt(struct tcp_connection *connection, const json_t *state);
+json_t *tcp_save_position(const struct nvmf_pair *pair);
+int tcp_adopt_position(struct nvmf_pair *pair, const json_t *state, struct error *err);

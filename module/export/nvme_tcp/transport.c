@@ -2,9 +2,12 @@
 #include "tcp.h"
 
 #include <netinet/tcp.h>
+#include <penstock/take_over.h>
 #include <sys/socket.h>
 
 #define MAX_HANDSHAKES 256 /* at once, on one port */
+#define HANDSHAKE_GRACE_US 200000
+#define HANDSHAKE_RECHECK_US 500
 #define LEAST_TRANSFER NVME_TCP_ADMIN_CAPSULE_DATA
 
 struct tcp_listener {
@@ -15,6 +18,7 @@ struct tcp_listener {
 
 static struct nvmf_transport transport;
 static struct list ports = LIST_INIT(ports);
+static unsigned handshake_count; /* with those that have been dropped, until they end */
 
 static struct {
 	struct nvmet_limits limits;
@@ -24,37 +28,109 @@ static struct {
 
 /* Ports. */
 
+static struct tcp_connection *new_connection(struct tcp_port *port)
+{
+	struct tcp_connection *connection = zalloc_aligned(sizeof(*connection));
+
+	connection->port = port;
+	connection->pair.ops = &tcp_pair_ops;
+	return connection;
+}
+
+static void hang_up(struct tcp_connection *connection)
+{
+	struct tcp_port *port = connection->port;
+
+	if (connection->fault.why)
+		log_limited(&port->log_limit, LOG_LEVEL_WARNING,
+			    "NVMe port %s: dropped a connection from %s: %s", port->name,
+			    connection->pair.peer.traddr, connection->fault.why);
+	shutdown(connection->fd, SHUT_RDWR);
+	tcp_connection_free(connection);
+}
+
 /* The host learns of the end only when none of its commands can still reach a disk. */
 static void serve_wait(int fd, void *arg)
 {
 	struct tcp_port *port = arg;
-	struct tcp_connection *connection = zalloc_aligned(sizeof(*connection));
+	struct tcp_connection *connection = new_connection(port);
 	struct newcomer newcomer = {0};
 	struct error err;
 
-	connection->port = port;
 	connection->fd = fd;
-	connection->pair.ops = &tcp_pair_ops;
 	if (lobby_enter(&port->handshakes, &newcomer, fd, MAX_HANDSHAKES))
 		log_limited(&port->log_limit, LOG_LEVEL_WARNING,
 			    "NVMe port %s: dropped a host: it was the slowest of %d to connect",
 			    port->name, MAX_HANDSHAKES);
+	handshake_count++;
 
 	int rc = tcp_handshake_wait(connection, &err);
 
+	handshake_count--;
 	lobby_leave(&port->handshakes, &newcomer);
 	if (!rc)
 		nvmf_pair_serve_wait(&connection->pair);
 	if (rc && rc != -ECONNRESET)
 		log_limited(&port->log_limit, LOG_LEVEL_WARNING, "NVMe port %s: %s", port->name,
 			    err.message);
-	if (connection->fault.why)
-		log_limited(&port->log_limit, LOG_LEVEL_WARNING,
-			    "NVMe port %s: dropped a connection from %s: %s", port->name,
-			    connection->pair.peer.traddr, connection->fault.why);
-	shutdown(fd, SHUT_RDWR);
-	tcp_connection_free(connection);
+	hang_up(connection);
 }
+
+static void serve_adopted_wait(int fd, void *arg)
+{
+	struct tcp_connection *connection = arg;
+
+	(void)fd;
+	take_over_yield_wait(TAKE_OVER_CONNECTIONS);
+	nvmf_pair_serve_wait(&connection->pair);
+	hang_up(connection);
+}
+
+static struct nvmf_pair *adopt_pair(const struct nvmf_port *fabric, const json_t *state,
+				    struct error *err)
+{
+	struct tcp_port *port = container_of(fabric, struct tcp_port, fabric);
+	struct tcp_connection *connection = new_connection(port);
+
+	tcp_adopt(connection, state);
+	if (!listener_serve(port->socket, connection->fd, serve_adopted_wait, connection))
+		return &connection->pair;
+	free(connection);
+	error_set(err, -ENOMEM, "there is no memory for another connection");
+	return NULL;
+}
+
+static void drop_newcomers(void)
+{
+	const struct newcomer *newcomer;
+	struct tcp_port *port;
+
+	list_for_each(port, &ports, link)
+		if (port->handshakes.count)
+			list_for_each(newcomer, &port->handshakes.newcomers, link)
+				shutdown(newcomer->fd, SHUT_RDWR);
+}
+
+/* A handshake does not pass. Anybody can begin one, so it gets only a moment to end. */
+static int hold_wait(struct take_over_part *part, struct error *err)
+{
+	uint64_t grace_us = MIN(take_over_time_left_us() / 2, HANDSHAKE_GRACE_US);
+	uint64_t until_ticks = env_ticks() + env_ticks_from_us(grace_us);
+
+	(void)part;
+	while (handshake_count) {
+		if (!take_over_time_left_us())
+			return error_set(err, -EAGAIN, "a host's Connect is waiting for a slow disk");
+		if (env_ticks() > until_ticks)
+			drop_newcomers();
+		fiber_sleep_wait(HANDSHAKE_RECHECK_US);
+	}
+	return 0;
+}
+
+/* Above lib/nvmf's part, so that a controller which a handshake makes is held with the others. */
+TAKE_OVER_PART(nvme_tcp, .kind = "NVMe/TCP handshakes", .rank = TAKE_OVER_QUEUES,
+	       .connections.hold_wait = hold_wait)
 
 static int turn_on(int fd, int level, int option)
 {
@@ -90,12 +166,19 @@ static int listen_at(struct nvme_ip_address *address, struct error *err)
 	return rc;
 }
 
+static char *name_of(const struct nvme_ip_address *address)
+{
+	return string_printf(address->any.sa_family == AF_INET6 ? "[%s]:%s" : "%s:%s",
+			     address->traddr, address->trsvcid);
+}
+
 static struct tcp_port *open_port(struct nvme_ip_address address, bool is_secure, struct error *err)
 {
 	static uint16_t last_id;
-	int fd = listen_at(&address, err);
+	AUTO_FREE char *asked_name = name_of(&address);
+	int fd = listener_inherited_fd(asked_name);
 
-	if (fd < 0)
+	if (fd < 0 && (fd = listen_at(&address, err)) < 0)
 		return NULL;
 
 	struct tcp_port *port = zalloc(sizeof(*port));
@@ -108,8 +191,7 @@ static struct tcp_port *open_port(struct nvme_ip_address address, bool is_secure
 					  .limits = settings.limits,
 					  .capsule_data_bytes = settings.capsule_data_bytes};
 	port->merges_success = settings.merges_success;
-	port->name = string_printf(address.any.sa_family == AF_INET6 ? "[%s]:%s" : "%s:%s",
-				   address.traddr, address.trsvcid);
+	port->name = name_of(&address);
 
 	struct listener_options options = {
 		.path = port->name, .serve_wait = serve_wait, .arg = port};
@@ -265,6 +347,7 @@ static struct nvmf_transport transport = {
 	.is_at = is_at,
 	.address = address_of,
 	.save = save,
+	.adopt_pair = adopt_pair,
 };
 
 static CONSTRUCTOR void register_transport(void)

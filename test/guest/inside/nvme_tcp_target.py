@@ -32,6 +32,15 @@ def call(method, params):
     yield daemon().rpc(method, **params)
 
 
+def swap_namespace(nsid, bdev):
+    daemon().rpc("nvmf_subsystem_remove_ns", nqn=NQN, nsid=nsid)
+    daemon().rpc("nvmf_subsystem_add_ns", nqn=NQN, namespace={"nsid": nsid, "bdev_name": bdev})
+
+
 def kill_and_start():
     daemon().kill()
     daemon().start()
+
+
+def take_over():
+    daemon().take_over()
