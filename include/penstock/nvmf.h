@@ -57,8 +57,8 @@ struct nvmf_transport {
 	void (*save)(const struct nvmf_listener *listener, json_t *calls);
 
 	/*
-	 * For a fabric: makes a pair of what its `save` gave in a predecessor, or returns NULL. Once
-	 * the daemon serves, it calls nvmf_pair_serve_wait().
+	 * For a fabric: makes a pair of what its `save` gave in a predecessor, or returns NULL.
+	 * Once the daemon serves, it calls nvmf_pair_serve_wait().
 	 */
 	struct nvmf_pair *(*adopt_pair)(const struct nvmf_port *port, const json_t *state,
 					struct error *err);

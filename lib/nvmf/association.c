@@ -212,8 +212,8 @@ static int enable(struct nvmet_controller *controller, struct error *err)
 		for (uint32_t i = 0; i < controller->subsystem->options.max_namespaces; i++)
 			bdev_writer_was_away(&controller->writers[i], visitor->absent_since_ticks);
 	association_of(controller)->has_run = true;
-	association_of(controller)->unheard_ticks =
-		MIN(association_of(controller)->unheard_ticks, visitor->absent_since_ticks ?: UINT64_MAX);
+	association_of(controller)->unheard_ticks = MIN(association_of(controller)->unheard_ticks,
+							visitor->absent_since_ticks ?: UINT64_MAX);
 	visitor->absent_since_ticks = 0;
 	return 0;
 }
@@ -292,7 +292,8 @@ static struct nvmet_controller_options prepare(struct nvmf_association *associat
 
 static void enlist(struct nvmf_association *association, const struct nvme_connect_data *host)
 {
-	association->visitor = nvmf_visitor_join(association->subsystem, host->hostnqn, host->hostid);
+	association->visitor =
+		nvmf_visitor_join(association->subsystem, host->hostnqn, host->hostid);
 	association->group = association->group ?: nvmf_discovery_admit();
 	list_append(&association->subsystem->associations, &association->link);
 }

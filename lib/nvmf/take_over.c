@@ -71,9 +71,7 @@ static const struct nvmf_association *find_busy(bool (*is_busy)(const struct nvm
 	const struct nvmf_association *association;
 	const struct nvmf_subsystem *subsystem;
 
-	for_each_association(association, subsystem)
-		if (is_busy(association))
-			return association;
+	for_each_association(association, subsystem) if (is_busy(association)) return association;
 	return NULL;
 }
 
@@ -149,19 +147,17 @@ static json_t *save_association(const struct nvmf_association *association)
 		if (pair->id && pair->ref.going)
 			continue;
 
-		json_t *one = json_pack("{si so so}", "index", pair->queue->index, "peer",
-					save_address(&pair->peer), "connection",
-					pair->ops->save(pair));
+		json_t *one =
+			json_pack("{si so so}", "index", pair->queue->index, "peer",
+				  save_address(&pair->peer), "connection", pair->ops->save(pair));
 
 		json_array_append_new(pairs, take_over_save_fields(pair_fields, pair, one));
 	}
-	json_object_update_new(state,
-			       json_pack("{ss so so so so}", "trtype",
-					 association->port->transport->trtype, "port",
-					 save_address(&association->port->address), "local",
-					 save_address(&association->local), "controller",
-					 nvmet_controller_save(&association->controller), "pairs",
-					 pairs));
+	json_object_update_new(
+		state, json_pack("{ss so so so so}", "trtype", association->port->transport->trtype,
+				 "port", save_address(&association->port->address), "local",
+				 save_address(&association->local), "controller",
+				 nvmet_controller_save(&association->controller), "pairs", pairs));
 	return state;
 }
 
@@ -220,7 +216,7 @@ static int adopt_association_wait(struct nvmf_subsystem *subsystem, json_t *stat
 		subsystem, &connect, json_object_get(state, "controller"), err);
 	int rc = association ? 0 : err->code;
 
-	for (size_t i = 0; i < json_array_size(pairs) && !rc; i++)
+	for (size_t i = 0; association && i < json_array_size(pairs) && !rc; i++)
 		rc = adopt_pair(association, json_array_get(pairs, i), err);
 	ref_unlock(&subsystem->target->ref);
 	return rc;
@@ -253,8 +249,8 @@ static json_t *save_subsystem(const struct nvmf_subsystem *subsystem)
 		uint64_t ticks = absent_since_ticks(subsystem, visitor);
 
 		if (ticks != UINT64_MAX)
-			json_array_append_new(absent, json_pack("[oI]", save_name(visitor),
-								(json_int_t)ticks));
+			json_array_append_new(
+				absent, json_pack("[oI]", save_name(visitor), (json_int_t)ticks));
 	}
 	return json_pack("{so so sI}", "controllers", associations, "absent", absent,
 			 "forgotten_ticks", (json_int_t)subsystem->forgotten_since_ticks);
@@ -339,9 +335,9 @@ static int save_positions(struct take_over_part *part, json_t *state, struct err
 	const struct nvmf_subsystem *subsystem;
 
 	(void)part, (void)err;
-	for_each_association(association, subsystem)
-		if (association->admin && !association->port->is_secure)
-			save_positions_of(association, state);
+	for_each_association(association,
+			     subsystem) if (association->admin && !association->port->is_secure)
+		save_positions_of(association, state);
 	return 0;
 }
 
@@ -367,7 +363,8 @@ static int adopt_positions_wait(struct take_over_part *part, json_t *all, struct
 	struct nvmf_subsystem *subsystem;
 
 	(void)part;
-	for_each_association(association, subsystem) {
+	for_each_association(association, subsystem)
+	{
 		for (struct nvmf_pair *pair = NULL; (pair = next_pair(association, pair));) {
 			AUTO_FREE char *key = key_of(pair);
 			const json_t *state = json_object_get(all, key);
@@ -382,5 +379,9 @@ static int adopt_positions_wait(struct take_over_part *part, json_t *all, struct
 }
 
 TAKE_OVER_PART(nvmf_hosts, .kind = "NVMe-oF hosts", .rank = TAKE_OVER_FRONT_END,
-	       .connections = {hold_controllers_wait, save_connections, adopt_connections_wait},
-	       .requests = {hold_commands_wait, save_positions, adopt_positions_wait})
+	       .connections = {.hold_wait = hold_controllers_wait,
+			       .save = save_connections,
+			       .adopt_wait = adopt_connections_wait},
+	       .requests = {.hold_wait = hold_commands_wait,
+			    .save = save_positions,
+			    .adopt_wait = adopt_positions_wait})

@@ -83,7 +83,6 @@ static const struct config_kind options_kind = {
 	.stage = CONFIG_PROVISIONS,
 	.hands_over = true,
 	.save = save,
-	.hands_over = true,
 };
 
 struct options_args {

@@ -26,8 +26,8 @@ static json_t *describe_path(const struct path *path)
 			 remote->settings.hostnqn, "addr", path->settings.source.traddr, "svcid",
 			 "", "numa_id", ENV_ANY_NODE, "num_io_queues", remote->info.queue_count,
 			 "counters", "commands", rpc_json_u64(counters.commands), "retries",
-			 rpc_json_u64(counters.retries), "resets", rpc_json_u64(counters.resets), "error",
-			 path->error.code ? rpc_json_text(path->error.message) : NULL);
+			 rpc_json_u64(counters.retries), "resets", rpc_json_u64(counters.resets),
+			 "error", path->error.code ? rpc_json_text(path->error.message) : NULL);
 }
 
 void remotes_describe(const char *name, json_t *controllers)

@@ -2,9 +2,9 @@
  * Remotes at a take-over. The successor makes associations of its own while the predecessor serves.
  * That one's requests have all been answered before the commit, so it leaves no new doubts.
  *
- * Its unflushed writes pass as a count and a record. They are still in the target's cache if the two
- * daemons' associations have overlapped: the old have answered since the new were made, and neither
- * daemon has lost its last one meanwhile.
+ * Its unflushed writes pass as a count and a record. They are still in the target's cache if the
+ * two daemons' associations have overlapped: the old have answered since the new were made, and
+ * neither daemon has lost its last one meanwhile.
  */
 #include "remote.h"
 
@@ -73,10 +73,11 @@ static int save_object(struct take_over_part *part, json_t *state, struct error 
 		return error_set(err, -EAGAIN, "it is being detached");
 	list_for_each(disk, &remote->disks, disk.link)
 		if (!disk_is_connected(disk))
-			return error_set(err, -EAGAIN,
-					 "bdev %s has no path, so a successor cannot attach it; wait "
-					 "for its target, or detach it",
-					 disk->disk.bdev.name);
+			return error_set(
+				err, -EAGAIN,
+				"bdev %s has no path, so a successor cannot attach it; wait "
+				"for its target, or detach it",
+				disk->disk.bdev.name);
 	take_over_save_fields(remote_fields, remote, state);
 	json_object_set_new(state, "queues", json_integer(remote->info.queue_count));
 	json_object_set_new(state, "paths", save_paths(remote, save_is_up));

@@ -59,12 +59,11 @@ static json_t *save_request(const struct tcp_connection *connection,
 	if (fills)
 		length += connection->stage == TCP_AT_DATA ? connection->stage_bytes
 							   : connection->arrival.data_length;
-	return take_over_save_fields(request_fields, request,
-				     json_pack("{si sb so*}", "tag",
-					       (int)(request - connection->requests), "is_filling",
-					       fills, "data",
-					       length ? take_over_give_bytes(request->buffer, length)
-						      : NULL));
+	return take_over_save_fields(
+		request_fields, request,
+		json_pack("{si sb so*}", "tag", (int)(request - connection->requests), "is_filling",
+			  fills, "data",
+			  length ? take_over_give_bytes(request->buffer, length) : NULL));
 }
 
 json_t *tcp_save_position(const struct nvmf_pair *pair)

@@ -120,7 +120,8 @@ static int hold_wait(struct take_over_part *part, struct error *err)
 	(void)part;
 	while (handshake_count) {
 		if (!take_over_time_left_us())
-			return error_set(err, -EAGAIN, "a host's Connect is waiting for a slow disk");
+			return error_set(err, -EAGAIN,
+					 "a host's Connect is waiting for a slow disk");
 		if (env_ticks() > until_ticks)
 			drop_newcomers();
 		fiber_sleep_wait(HANDSHAKE_RECHECK_US);
