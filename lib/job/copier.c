@@ -240,6 +240,18 @@ int copier_open(const struct copier_options *options, struct copier **opened, st
 	return 0;
 }
 
+/* A take-over does not wait for a bdev's rate limit. */
+static void await_change_wait(struct copier *copier)
+{
+	bool drains = copier->options.job && job_must_rest(copier->options.job);
+
+	if (drains)
+		throttle_drain_begin(&copier->source, 0);
+	condition_wait(copier->changed, WAIT_FOREVER);
+	if (drains)
+		throttle_drain_end(&copier->source);
+}
+
 /* Returns the first failure, with no more than so many chunks under way unless there is one. */
 static int thin_out_wait(struct copier *copier, unsigned most)
 {
@@ -248,7 +260,7 @@ static int thin_out_wait(struct copier *copier, unsigned most)
 			job_check(copier->options.job, &copier->failure);
 		if (copier->failure.code || copier->busy_count <= most)
 			return copier->failure.code;
-		condition_wait(copier->changed, WAIT_FOREVER);
+		await_change_wait(copier);
 	}
 }
 

@@ -167,6 +167,20 @@ def test_a_copy_that_a_successor_cancels_fails_its_call(daemon):
     daemon.rpc("bdev_uring_delete", name=other)
 
 
+def test_a_take_over_does_not_wait_for_the_limit_of_a_jobs_disk(daemon):
+    """The chunks that are under way have 128 requests, at one a second."""
+    data = (b"s" * 64 * KIB + bytes(64 * KIB)) * 128
+    source = create_file(daemon, "source", len(data), fill=data)
+    other = create_file(daemon, "other", len(data))
+    daemon.rpc("bdev_set_qos_limit", name=other, rw_ios_per_sec=1)
+    with running(daemon, "bdev_copy", src_name=source, dst_name=other) as job:
+        wait_until(lambda: iostat(daemon, other)["num_write_ops"], "the copy to begin")
+        daemon.take_over()
+        daemon.rpc("bdev_set_qos_limit", name=other, rw_ios_per_sec=0)
+        assert job.call.result() is True
+    assert contents(daemon, other) == data
+
+
 def test_a_kind_of_job_that_the_successor_lacks_is_refused_by_name(daemon):
     job = make_ready(daemon, create_file(daemon, "source"), create_file(daemon, "other"))
 
