@@ -96,6 +96,13 @@ int peer_buffers_check(const struct iovec *iov, unsigned count, size_t skip, siz
 int peer_buffers_gather(const struct iovec *iov, unsigned count, size_t skip, void *to,
 			size_t length);
 
+/*
+ * For the one other kind of mapping that can be taken away; from any thread. The function is called
+ * in the handler of a SIGBUS that is no peer's, and says whether it has put something at `address`.
+ */
+typedef bool bus_error_cover(const void *address);
+void bus_errors_pass_to(bus_error_cover *other);
+
 /* For those who let a device reach peers' memory, and must take that back. */
 struct peer_mapping_observer {
 	/* No request uses it any more, and peer_mapping_at() no longer finds it. */

@@ -10,6 +10,7 @@
 
 #include <penstock/control.h>
 #include <penstock/iov.h>
+#include <pthread.h>
 #include <sys/mman.h>
 
 /* Each splits a mapping, and a process can have only so many. After these, all of it is covered. */
@@ -27,6 +28,7 @@ static bool locked;
 static struct list mappings = LIST_INIT(mappings);
 
 static struct sigaction earlier_action;
+static bus_error_cover *other_cover;
 static bool news_posted;
 
 static void lock(void)
@@ -156,6 +158,7 @@ static void bus_error(int number, siginfo_t *info, void *context)
 {
 	static struct message news = {.deliver = tell_owners};
 	bool is_fault = info->si_code > 0, covered = false;
+	bus_error_cover *other = load_once(other_cover);
 	int saved_errno = errno;
 
 	(void)context;
@@ -167,26 +170,40 @@ static void bus_error(int number, siginfo_t *info, void *context)
 		covered = mapping && cover(mapping, info->si_addr);
 		unlock();
 	}
-	if (!covered) {
-		/* Not a peer's doing. A fault comes again by itself. */
+	if (covered) {
+		if (!__atomic_exchange_n(&news_posted, true, __ATOMIC_ACQ_REL))
+			control_post(&news);
+	} else if (!is_fault || !other || !other(info->si_addr)) {
+		/* Nobody's doing. A fault comes again by itself. */
 		sigaction(number, &earlier_action, NULL);
 		if (!is_fault)
 			raise(number);
-	} else if (!__atomic_exchange_n(&news_posted, true, __ATOMIC_ACQ_REL)) {
-		control_post(&news);
 	}
 	errno = saved_errno;
 }
 
+static void install_handler(void)
+{
+	sigaction(SIGBUS, &(struct sigaction){.sa_sigaction = bus_error, .sa_flags = SA_SIGINFO},
+		  &earlier_action);
+}
+
+static void catch_bus_errors(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	pthread_once(&once, install_handler);
+}
+
+void bus_errors_pass_to(bus_error_cover *other)
+{
+	store_once(other_cover, other);
+	catch_bus_errors();
+}
+
 void mapping_register(struct peer_mapping *mapping)
 {
-	static bool catching;
-
-	if (!catching)
-		sigaction(SIGBUS,
-			  &(struct sigaction){.sa_sigaction = bus_error, .sa_flags = SA_SIGINFO},
-			  &earlier_action);
-	catching = true;
+	catch_bus_errors();
 	lock();
 	list_append(&mappings, &mapping->link);
 	unlock();

@@ -4,6 +4,7 @@
 #include <ctype.h>
 #include <limits.h>
 #include <linux/vfio.h>
+#include <penstock/guest_memory.h>
 #include <penstock/take_over.h>
 #include <stdio.h>
 #include <string.h>
@@ -287,6 +288,16 @@ int pci_open(const char *address, struct pci_device **opened, struct error *err)
 	return status;
 }
 
+static void set_bar(struct pci_device *device, unsigned index, void *base, size_t size)
+{
+	pthread_mutex_lock(&devices_lock);
+	if (device->bars[index].base)
+		munmap(device->bars[index].base, device->bars[index].size);
+	device->bars[index].base = base;
+	device->bars[index].size = size;
+	pthread_mutex_unlock(&devices_lock);
+}
+
 static int reset_function(const struct pci_device *device)
 {
 	if (!device->group)
@@ -303,8 +314,7 @@ void pci_close(struct pci_device *device)
 		physical_pages_take_back(device->info.address);
 	}
 	for (unsigned i = 0; i < PCI_STD_NUM_BARS; i++)
-		if (device->bars[i].base)
-			munmap(device->bars[i].base, device->bars[i].size);
+		set_bar(device, i, NULL, 0);
 	close_fd(&device->info.removal_fd);
 	close_fd(&device->info.error_fd);
 	close_fd(&device->uio_fd);
@@ -359,6 +369,34 @@ unsigned pci_find_capability(struct pci_device *device, uint8_t id, unsigned pre
 	}
 }
 
+/* Filled before it is moved into place, since other threads may be reading there. */
+static bool put_ones(void *base, size_t size)
+{
+	void *ones = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	return ones != MAP_FAILED && mremap(memset(ones, 0xff, size), size, size,
+					    MREMAP_MAYMOVE | MREMAP_FIXED, base) != MAP_FAILED;
+}
+
+/*
+ * With UIO the kernel removes a device without waiting for us, and takes its BARs away. They then
+ * read as all ones, like those of any device that has gone. Nobody touches one under the lock.
+ */
+static bool cover_bar(const void *address)
+{
+	const struct pci_device *device;
+	bool covered = false;
+
+	pthread_mutex_lock(&devices_lock);
+	list_for_each(device, &devices, link)
+		for (unsigned i = 0; i < PCI_STD_NUM_BARS; i++)
+			if ((uintptr_t)address - (uintptr_t)device->bars[i].base <
+			    device->bars[i].size)
+				covered = put_ones(device->bars[i].base, device->bars[i].size);
+	pthread_mutex_unlock(&devices_lock);
+	return covered;
+}
+
 static int map_bar(struct pci_device *device, unsigned index)
 {
 	struct vfio_region_info region = {0};
@@ -375,11 +413,11 @@ static int map_bar(struct pci_device *device, unsigned index)
 	int status = !size ? -ENOTSUP : mapped == MAP_FAILED ? -errno : 0;
 
 	close_fd(&own_fd);
-	if (!status) {
-		device->bars[index].base = mapped;
-		device->bars[index].size = size;
-	}
-	return status;
+	if (status)
+		return status;
+	set_bar(device, index, mapped, size);
+	bus_errors_pass_to(cover_bar);
+	return 0;
 }
 
 int pci_map_bar(struct pci_device *device, unsigned index, void **base, size_t *size,

@@ -171,25 +171,40 @@ static void warn_of_copying(const struct error *err)
 	log_warning("I/O to part of a guest's memory will be copied: %s", err->message);
 }
 
-static struct pin *get_pin(const struct area *area)
-{
-	uint64_t step = MAX(DMA_PIN_STEP, area->mapping ? area->mapping->page_size : 0), iova;
-	const struct area *other;
+/* Part of an area, for a helper thread. */
+struct step {
+	const struct area *area;
+	uint64_t offset, size, iova;
 	struct error err;
+};
+
+static int reserve(void *arg)
+{
+	struct step *step = arg;
+
+	return iova_reserve(step->area->start, step->area->size, step->size, &step->iova,
+			    &step->err);
+}
+
+static struct pin *get_pin_wait(const struct area *area)
+{
+	struct step step = {
+		area, .size = MAX(DMA_PIN_STEP, area->mapping ? area->mapping->page_size : 0)};
+	const struct area *other;
 
 	list_for_each(other, &areas, link)
 		if (other->pin && is_same_memory(area->mapping, other->mapping)) {
 			other->pin->users++;
 			return other->pin;
 		}
-	if (iova_reserve(area->start, area->size, step, &iova, &err)) {
-		warn_of_copying(&err);
+	if (blocking_call_wait(reserve, &step)) {
+		warn_of_copying(&step.err);
 		return NULL;
 	}
 
-	struct pin *pin = zalloc(sizeof(*pin) + div_round_up(area->size, step));
+	struct pin *pin = zalloc(sizeof(*pin) + div_round_up(area->size, step.size));
 
-	*pin = (struct pin){iova, area->size, __builtin_ctzll(step), .users = 1};
+	*pin = (struct pin){step.iova, area->size, __builtin_ctzll(step.size), .users = 1};
 	pin_count++;
 	return pin;
 }
@@ -245,12 +260,6 @@ int pinning_hold_wait(uint64_t timeout_us)
 		mutex_unlock(&lock);
 	return status;
 }
-
-struct step {
-	const struct area *area;
-	uint64_t offset;
-	struct error err;
-};
 
 static int pin_step(void *arg)
 {
@@ -361,7 +370,7 @@ static bool look_into_wait(const char *address)
 	if (!area)
 		return false;
 	if (!area->is_known) {
-		area->pin = may_pin(area->mapping) ? get_pin(area) : NULL;
+		area->pin = may_pin(area->mapping) ? get_pin_wait(area) : NULL;
 		area->is_known = true;
 		publish_wait();
 	}

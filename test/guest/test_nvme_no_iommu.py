@@ -55,3 +55,7 @@ def test_data_is_verified_through_a_take_over_a_reset_and_a_kill(guest, inside, 
     data = (images / way).read_bytes()[:CHECKED_BYTES]
     assert any(data)
     assert hashlib.sha256(data).hexdigest() == step
+
+
+def test_a_drive_that_is_taken_from_uio_fails_alone(inside):
+    inside.run("removal")

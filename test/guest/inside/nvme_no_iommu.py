@@ -94,3 +94,19 @@ def refusals():
         for address, _ in DRIVES.values():
             yield refusal(attach, daemon, "Nvme0", address)
         assert files() == []
+
+
+def removal():
+    """With UIO, the kernel waits for nobody."""
+    address, _ = DRIVES["uio"]
+    with running(kind=OnHugePages) as daemon:
+        attach(daemon, "Nvme0", address)
+        with blk(daemon, "Nvme0n1") as disk:
+            doomed = load(disk, depth=4)
+            doomed.start()
+            doomed.wait_for_progress(10)
+            Path(f"/sys/bus/pci/devices/{address}/remove").write_text("1")
+            refusal(doomed.wait_for_progress, 1 << 60)
+            wait_until(lambda: not files(), "the drive's memory to be freed")
+        assert daemon.rpc("bdev_get_bdevs") == []
+        daemon.stop()
