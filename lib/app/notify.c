@@ -1,6 +1,7 @@
 /* The protocol is one datagram, which is not worth a library. */
 #include "notify.h"
 
+#include <limits.h>
 #include <penstock/log.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -16,6 +17,14 @@ const char *notify_manager(void)
 void notify_set_manager(const char *path)
 {
 	inherited_path = string_copy(path);
+}
+
+char *notify_own_group(void)
+{
+	char line[PATH_MAX];
+
+	read_first_line("/proc/self/cgroup", line, sizeof(line));
+	return string_printf("%.*s", (int)strcspn(line, "\n"), line);
 }
 
 void notify_service_manager(const char *state)

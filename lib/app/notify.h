@@ -5,5 +5,8 @@
 const char *notify_manager(void);
 void notify_set_manager(const char *path);
 
+/* The control group, by which the manager knows its service's processes. The caller frees it. */
+char *notify_own_group(void);
+
 /* Does nothing unless a service manager has asked for it. */
 void notify_service_manager(const char *state);

@@ -89,8 +89,12 @@ static int save(struct take_over_part *part, json_t *state, struct error *err)
 	(void)part, (void)err;
 	json_object_set_new(state, "folder", take_over_give_fd(folder));
 	close_fd(&folder);
-	if (notify_manager())
+	if (notify_manager()) {
+		AUTO_FREE char *group = notify_own_group();
+
 		json_object_set_new(state, "notify_socket", json_string(notify_manager()));
+		json_object_set_new(state, "control_group", json_string(group));
+	}
 	return 0;
 }
 

@@ -169,6 +169,19 @@ static int ask_wait(struct error *err)
 			 message);
 }
 
+/* Its manager would not follow a process outside the service, and so would restart none. */
+static int check_service(const json_t *state, struct error *err)
+{
+	const char *theirs = json_string_value(json_object_get(state, "control_group"));
+	AUTO_FREE char *ours = notify_own_group();
+
+	if (theirs && strncmp(ours, theirs, strlen(theirs)) != 0)
+		return error_set(
+			err, -EPERM,
+			"the running daemon is a service; use 'systemctl reload penstock'");
+	return 0;
+}
+
 /* Relative paths among the flags mean what they did, and the service manager stays the same. */
 static int adopt_surroundings(struct error *err)
 {
@@ -182,7 +195,7 @@ static int adopt_surroundings(struct error *err)
 	close_fd(&folder);
 	if (manager)
 		notify_set_manager(manager);
-	return rc;
+	return rc ?: check_service(state, err);
 }
 
 int successor_begin_wait(struct error *err)

@@ -131,7 +131,8 @@ with attach_blk('/run/penstock/vm') as disk: disk.write(512, b'packaged' * 64)"
         echo 'PENSTOCK_FLAGS="--take-over-pause 30000"' >> /etc/default/penstock
         inside dpkg --admindir=/run/dpkg --install {products}/penstock.deb > /run/said 2> /dev/null
         grep "systemctl reload penstock" /run/said
-        before=$(inside systemctl show penstock -P MainPID -P NRestarts | xargs)
+        show() {{ inside systemctl show penstock -P "$1"; }}
+        main=$(show MainPID) restarts=$(show NRestarts)
         PYTHONPATH={ROOT}/test /usr/bin/python3 -c "
 import os
 from harness.blk import attach_blk
@@ -140,10 +141,9 @@ with attach_blk('/run/penstock/vm') as disk:
         assert not os.system('{enter} systemctl reload penstock')
         disk.write(1024, word * 64)"
         grep -q 'reload 2reload 2' {STATE}/disk.img
-        read -r main restarts < <(inside systemctl show penstock -P MainPID -P NRestarts | xargs)
-        [ "$main" != "${{before% *}}" ]
-        [ "$restarts" = "${{before#* }}" ]
-        inside readlink /proc/$main/exe | grep -x /usr/bin/penstock
+        [ $(show MainPID) != $main ]
+        [ $(show NRestarts) = $restarts ]
+        inside grep -e --take-over /proc/$(show MainPID)/cmdline
         inside systemctl is-active penstock
     """)
 
@@ -163,13 +163,16 @@ client.connect('/var/tmp/spdk.sock')
 client.send(sys.argv[1].encode())
 print(client.recv(999))" '{call}' | grep 'or root, may take over'
         chmod 600 /var/tmp/spdk.sock
-        inside() {{ nsenter --all --root -t $(pidof systemd) "$@"; }}
-        inside penstock -S /run/penstock --state-file {STATE}/state.json --protect \\
-            --take-over --take-over-pause 30000 --detach < /dev/null &> /run/by-root
-        main=$(inside systemctl show penstock -P MainPID)
-        [ "$(inside stat -c %U /proc/$main)" = penstock ]
-        inside grep -q take-over /proc/$main/cmdline
+        nobodys='penstock -r /var/tmp/nobody.sock -f /var/tmp/nobody.pid'
+        {as_nobody} $nobodys < /dev/null &> /run/nobody.log &
+        penstock-rpc -s /var/tmp/nobody.sock -r 500 framework_wait_init
+        $nobodys --take-over --take-over-pause 30000 --detach < /dev/null &> /run/root.log
+        wait $!
+        [ $(stat -c %U /proc/$(cat /var/tmp/nobody.pid)) = nobody ]
+        kill $(cat /var/tmp/nobody.pid)
     """)
+    outside = guest.run("penstock --take-over", check=False)
+    assert "is a service; use 'systemctl reload penstock'" in outside.output
 
     # Images and backups may lie where the service cannot go: here a device, and a disk that fills.
     guest.run(f"""
