@@ -18,9 +18,9 @@ static struct rpc_server *server_of(struct take_over_part *part)
 json_t *client_passing_request(const struct connection *connection)
 {
 	/* No successor gets the further calls of a client that has left. */
-	if (connection->stand_in && (connection->reader.fd >= 0 || connection->client.has_left))
-		return connection->stand_in;
-	return connection->client.has_queried ? connection->request : NULL;
+	if (connection->reader.fd < 0 && !connection->client.has_left)
+		return NULL;
+	return connection->stand_in ?: connection->client.has_queried ? connection->request : NULL;
 }
 
 static bool is_busy(const struct connection *connection)
@@ -41,6 +41,7 @@ static const struct connection *find_busy(const struct rpc_server *server)
 
 static int hold_wait(struct take_over_part *part, struct error *err)
 {
+	server_of(part)->is_held = true;
 	for (const struct connection *busy; part->entry && (busy = find_busy(server_of(part)));) {
 		if (take_over_time_left_us())
 			fiber_sleep_wait(RECHECK_US);
@@ -98,9 +99,20 @@ static int adopt_wait(struct take_over_part *part, json_t *state, struct error *
 	return 0;
 }
 
+static void resume_wait(struct take_over_part *part)
+{
+	struct connection *connection;
+
+	server_of(part)->is_held = false;
+	list_for_each(connection, &server_of(part)->connections, link)
+		if (connection->left_while_held)
+			client_detach(connection);
+}
+
 const struct take_over_ops clients_ops = {
 	.kind = "RPC server",
 	.rank = TAKE_OVER_DAEMON,
 	.objects.hold_wait = hold_wait,
 	.connections = {.save = save, .adopt_wait = adopt_wait},
+	.resume_wait = resume_wait,
 };

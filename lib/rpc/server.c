@@ -43,16 +43,26 @@ static void update_client(struct connection *connection)
 		condition_broadcast(client->awaited);
 }
 
-static void hung_up(struct watch *watch, uint32_t events)
+void client_detach(struct connection *connection)
 {
-	struct connection *connection = container_of(watch, struct connection, hang_up);
 	int fd = connection->reader.fd;
 
-	(void)events;
-	watch_stop(watch);
+	connection->left_while_held = false;
 	if (rpc_reader_detach(&connection->reader))
 		listener_close_connection(connection->server->listener, fd);
 	update_client(connection);
+}
+
+static void hung_up(struct watch *watch, uint32_t events)
+{
+	struct connection *connection = container_of(watch, struct connection, hang_up);
+
+	(void)events;
+	watch_stop(watch);
+	if (connection->server->is_held && client_passing_request(connection))
+		connection->left_while_held = true;
+	else
+		client_detach(connection);
 }
 
 /* One that has only finished sending is not reported, and gets its replies. */
