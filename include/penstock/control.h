@@ -233,6 +233,10 @@ void listeners_set_accepting(bool accepts);
 void listener_bequeath(struct listener_socket socket);
 const char *listener_unclaimed(void); /* the name of one that none has taken, or NULL */
 
+/* A connection from this process to itself goes on naming the predecessor that made it. */
+void listeners_list_own_peers(void (*add)(pid_t peer, void *arg), void *arg);
+void listeners_adopt_own_peer(pid_t peer);
+
 /* Returns when none of its connections comes from this process. */
 void listener_outlast_self_wait(struct listener *listener);
 

@@ -40,6 +40,7 @@ struct connection {
 	int fd;
 	void (*serve_wait)(int fd, void *arg);
 	void *arg;
+	bool is_own; /* its other end has passed from a predecessor to this process */
 	struct list link;
 };
 
@@ -375,18 +376,48 @@ int listener_open(const struct listener_options *options, struct listener **list
 	return 0;
 }
 
+/* The one that connected, or 0. */
+static pid_t peer_of(const struct connection *connection)
+{
+	struct ucred peer = {0};
+
+	getsockopt(connection->fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)});
+	return peer.pid;
+}
+
+static bool is_own(const struct connection *connection)
+{
+	return connection->is_own || peer_of(connection) == getpid();
+}
+
+void listeners_list_own_peers(void (*add)(pid_t peer, void *arg), void *arg)
+{
+	const struct connection *connection;
+	const struct listener *listener;
+
+	list_for_each(listener, &listeners, link)
+		list_for_each(connection, &listener->connections, link)
+			if (is_own(connection))
+				add(peer_of(connection), arg);
+}
+
+void listeners_adopt_own_peer(pid_t peer)
+{
+	struct connection *connection;
+	const struct listener *listener;
+
+	list_for_each(listener, &listeners, link)
+		list_for_each(connection, &listener->connections, link)
+			connection->is_own |= peer_of(connection) == peer;
+}
+
 static bool serves_self(const struct listener *listener)
 {
 	const struct connection *connection;
 
-	list_for_each(connection, &listener->connections, link) {
-		struct ucred peer;
-		socklen_t size = sizeof(peer);
-
-		if (!getsockopt(connection->fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) &&
-		    peer.pid == getpid())
+	list_for_each(connection, &listener->connections, link)
+		if (is_own(connection))
 			return true;
-	}
 	return false;
 }
 

@@ -52,11 +52,37 @@ static int hold_wait(struct take_over_part *part, struct error *err)
 	return 0;
 }
 
-static int check_wait(struct take_over_part *part, json_t *state, struct error *err)
+static void add_peer(pid_t peer, void *peers)
+{
+	const json_t *known;
+	size_t i;
+
+	json_array_foreach(peers, i, known)
+		if (json_integer_value(known) == peer)
+			return;
+	json_array_append_new(peers, json_integer(peer));
+}
+
+static int save_own_peers(struct take_over_part *part, json_t *state, struct error *err)
+{
+	json_t *peers = json_array();
+
+	(void)part, (void)err;
+	listeners_list_own_peers(add_peer, peers);
+	json_object_set_new(state, "own_peers", peers);
+	return 0;
+}
+
+/* Every connection has been adopted by now. */
+static int adopt_wait(struct take_over_part *part, json_t *state, struct error *err)
 {
 	const char *name = listener_unclaimed();
+	const json_t *peer;
+	size_t i;
 
-	(void)part, (void)state;
+	(void)part;
+	json_array_foreach(json_object_get(state, "own_peers"), i, peer)
+		listeners_adopt_own_peer((pid_t)json_integer_value(peer));
 	if (!name)
 		return 0;
 	return error_set(err, -EINVAL,
@@ -70,5 +96,7 @@ static void accept_wait(struct take_over_part *part)
 }
 
 TAKE_OVER_PART(listeners, .kind = KIND, .rank = TAKE_OVER_DAEMON, .objects.save = save,
-	       .connections = {.hold_wait = hold_wait, .adopt_wait = check_wait},
+	       .connections = {.hold_wait = hold_wait,
+			       .save = save_own_peers,
+			       .adopt_wait = adopt_wait},
 	       .resume_wait = accept_wait, .serve_wait = accept_wait)
