@@ -22,6 +22,8 @@ static const struct take_over_field connection_fields[] = {
 	CONNECTION_FIELD("started", device_started),
 	CONNECTION_FIELD("start_failed", start_failed),
 	CONNECTION_FIELD("config_stale", config_stale),
+	CONNECTION_FIELD("sharing_unchecked", sharing_unchecked),
+	CONNECTION_FIELD("seems_unshared", seems_unshared),
 	{0},
 };
 
