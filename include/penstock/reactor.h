@@ -156,6 +156,12 @@ unsigned reactor_count(void);
 struct reactor *reactor_at(unsigned index);
 unsigned reactor_core(const struct reactor *reactor);
 
+/*
+ * While another daemon's reactors have the same cores, `poll_always` is set aside: the two would
+ * take turns of milliseconds. A reactor that sleeps takes it up again when it is next woken.
+ */
+void reactors_share_cores(bool are_shared);
+
 /* Moves the calling thread to those of its `cores` that have no reactor. False if none. */
 bool reactors_avoid(cpu_set_t *cores);
 

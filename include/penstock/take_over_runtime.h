@@ -16,22 +16,25 @@ struct take_over_limits {
 int take_over_offer_wait(int fd, struct take_over_limits limits, void (*committed)(pid_t successor),
 			 struct error *err);
 
-/* Whether one is under way in the predecessor, or something that it held is still busy. */
-bool take_over_is_offered(void);
-
 /*
- * For a predecessor that has been told to stop: returns when it serves as before. Where it is too
- * late for that, the successor gets the signal, and this does not return.
+ * For a daemon that has been told to stop. Returns false where a successor has committed: that one
+ * gets the signal, and nothing here may begin to stop.
  */
-void take_over_withdraw_wait(void);
+bool take_over_withdraw(void);
 
-/* The successor's side. After an error from either, take_over_give_up_wait() must follow. */
+/* After that: returns when it serves as before. */
+void take_over_resumed_wait(void);
+
+/* The successor's side. After an error, take_over_give_up_wait() must follow. */
+
+/* Before its reactors start. It is arriving from now on. */
+void take_over_set_out(void);
 
 /* Returns once take_over_inherited() has its answers. */
 int take_over_arrive_wait(int fd, uint64_t patience_us, struct error *err);
 
 /* For when the objects have been made. On success, this daemon serves. */
-int take_over_complete_wait(struct error *err);
+int take_over_complete_wait(uint64_t pause_us, struct error *err);
 
 /* Tells the predecessor. The process must then end, or be replaced, and take nothing apart. */
 void take_over_give_up_wait(struct error *err);

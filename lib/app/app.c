@@ -30,6 +30,7 @@ static struct {
 	struct rpc_server *server;
 	struct watch signals;
 	bool wrote_pid, ready, stopping, in_main;
+	bool is_taking_over, stops_afterwards;
 	struct condition changed;
 	struct error failure; /* the first reason to stop that was not a request to */
 } app = {.signals.fd = -1};
@@ -40,6 +41,10 @@ void app_stop(void)
 	/* Nothing here is ours to take apart yet. */
 	if (take_over_is_arriving())
 		_exit(EXIT_FAILURE);
+	/* Nor can what is only half started be stopped. */
+	app.stops_afterwards = app.is_taking_over;
+	if (app.is_taking_over || !take_over_withdraw())
+		return;
 	app.stopping = true;
 	rpc_cancel_waits();
 	jobs_stop();
@@ -178,6 +183,8 @@ static void take_over_wait(struct error *err)
 {
 	const struct app_options *options = app.options;
 
+	app.is_taking_over = true;
+	take_over_set_out();
 	if (start_reactors(err) || successor_begin_wait(err) ||
 	    rpc_state_inherit(options->state_path, err) || open_server(err) ||
 	    apply_config_wait(err) || rpc_subsystems_start_wait(err) || apply_config_wait(err) ||
@@ -189,6 +196,9 @@ static void take_over_wait(struct error *err)
 	become_ready();
 	rpc_server_serve(app.server);
 	successor_announce();
+	app.is_taking_over = false;
+	if (app.stops_afterwards)
+		app_stop();
 }
 
 static int start_wait(struct error *err)
@@ -274,7 +284,7 @@ static int live_wait(void *err)
 	crew_add_wait(&crew, work_wait, err);
 	while (!app.stopping || app.in_main)
 		condition_wait(&app.changed, WAIT_FOREVER);
-	take_over_withdraw_wait();
+	take_over_resumed_wait();
 	if (app.server) {
 		activity_begin(&closing, NULL, NULL);
 		crew_add_wait(&crew, close_server_wait, &closing);

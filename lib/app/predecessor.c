@@ -25,7 +25,9 @@ static void name_new_main_process(pid_t successor)
 static void offer_wait(int fd, void *unused)
 {
 	struct error err;
-	int rc = take_over_offer_wait(fd, limits, name_new_main_process, &err);
+	/* A stop may have begun while the reply was sent. */
+	int rc = app_is_stopping() ? -ESHUTDOWN
+				   : take_over_offer_wait(fd, limits, name_new_main_process, &err);
 
 	(void)unused;
 	if (rc == -ESRCH)

@@ -17,10 +17,10 @@
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #define ATTEMPT_VARIABLE "PENSTOCK_TAKE_OVER_ATTEMPT"
+#define NEWS_VARIABLE "PENSTOCK_TAKE_OVER_NEWS_FD"
 #define MAX_ATTEMPTS 5
 #define RETRY_US 100000
 #define PATIENCE_S 60
@@ -36,8 +36,13 @@ static struct {
 	int fd, first_folder_fd;
 	cpu_set_t first_cores;
 	char *program;
-	pid_t parent; /* that waits to hear; or 0 */
-} successor = {.fd = -1, .first_folder_fd = -1};
+	int news_fd; /* a pipe to the process that it has detached from */
+} successor = {.fd = -1, .first_folder_fd = -1, .news_fd = -1};
+
+static unsigned pause_ms(void)
+{
+	return successor.options->take_over_pause_ms ?: APP_TAKE_OVER_PAUSE_MS;
+}
 
 static int reach(const char *path, struct error *err)
 {
@@ -80,31 +85,35 @@ static int become_its_user(struct error *err)
 	return 0;
 }
 
-/* Returns only in the child. The parent ends with its status, or with 0 once it serves. */
+/* Returns only in the child. The parent ends with 0 once that serves, and with 1 if it ends first.
+ */
 static int detach(struct error *err)
 {
-	sigset_t news, previous;
-	int status = 0;
+	int ends[2];
+	pid_t child = pipe2(ends, O_CLOEXEC) ? -1 : fork();
+	char news;
 
-	sigemptyset(&news);
-	sigaddset(&news, SIGUSR1);
-	sigaddset(&news, SIGCHLD);
-	pthread_sigmask(SIG_BLOCK, &news, &previous);
-
-	pid_t child = fork();
-
-	if (child <= 0) {
-		pthread_sigmask(SIG_SETMASK, &previous, NULL);
-		if (child < 0)
-			return error_set(err, -errno, "cannot start a process: %m");
+	if (child < 0)
+		return error_set(err, -errno, "cannot start a process: %m");
+	if (!child) {
+		close(ends[0]);
+		successor.news_fd = ends[1];
 		setsid();
 		return 0;
 	}
+	close(ends[1]);
 	close_fd(&successor.fd);
-	while (sigwaitinfo(&news, NULL) != SIGUSR1)
-		if (waitpid(child, &status, WNOHANG))
-			_exit(EXIT_FAILURE);
-	_exit(EXIT_SUCCESS);
+	_exit(TEMP_FAILURE_RETRY(read(ends[0], &news, 1)) == 1 ? EXIT_SUCCESS : EXIT_FAILURE);
+}
+
+/* What the last attempt has left for this one. */
+static int take_variable(const char *name, int otherwise)
+{
+	const char *text = getenv(name);
+	int value = text ? (int)strtol(text, NULL, 10) : otherwise;
+
+	unsetenv(name);
+	return value;
 }
 
 int successor_connect(const struct app_options *options, struct error *err)
@@ -113,12 +122,13 @@ int successor_connect(const struct app_options *options, struct error *err)
 	successor.program = realpath("/proc/self/exe", NULL);
 	successor.first_folder_fd = open(".", O_PATH | O_DIRECTORY | O_CLOEXEC);
 	sched_getaffinity(0, sizeof(successor.first_cores), &successor.first_cores);
-	successor.attempt = strtoul(getenv(ATTEMPT_VARIABLE) ?: "1", NULL, 10);
-	unsetenv(ATTEMPT_VARIABLE);
+	successor.attempt = take_variable(ATTEMPT_VARIABLE, 1);
+	successor.news_fd = take_variable(NEWS_VARIABLE, -1);
+	if (successor.news_fd >= 0)
+		fcntl(successor.news_fd, F_SETFD, FD_CLOEXEC);
 	if (reach(options->rpc_socket, err) || become_its_user(err) ||
-	    (options->detach && successor.attempt == 1 && detach(err)))
+	    (options->detach && successor.news_fd < 0 && detach(err)))
 		return err->code;
-	successor.parent = options->detach ? getppid() : 0;
 
 	int high_fd = fcntl(successor.fd, F_DUPFD_CLOEXEC, EXPECTED_FDS);
 
@@ -145,12 +155,10 @@ static json_t *call_wait(json_t *request)
 
 static int ask_wait(struct error *err)
 {
-	const struct app_options *options = successor.options;
 	json_auto_t *request =
 		json_pack("{ss si ss s{si si si}}", "jsonrpc", "2.0", "id", 1, "method",
 			  "framework_hand_over", "params", "version", TAKE_OVER_VERSION, "pause_ms",
-			  options->take_over_pause_ms ?: APP_TAKE_OVER_PAUSE_MS, "patience_ms",
-			  PATIENCE_S * 1000);
+			  pause_ms(), "patience_ms", PATIENCE_S * 1000);
 	json_auto_t *reply = call_wait(request);
 	const char *message;
 	int code;
@@ -160,7 +168,7 @@ static int ask_wait(struct error *err)
 	if (json_unpack(reply, "{s{si ss}}", "error", "code", &code, "message", &message))
 		return error_set(err, -EPROTO,
 				 "the program at %s does not answer as a daemon would",
-				 options->rpc_socket);
+				 successor.options->rpc_socket);
 	if (code == RPC_METHOD_NOT_FOUND)
 		return error_set(
 			err, -ENOTSUP,
@@ -211,7 +219,7 @@ int successor_complete_wait(struct error *err)
 {
 	bdev_waiters_finish_wait();
 	bdev_examinations_wait();
-	if (take_over_complete_wait(err))
+	if (take_over_complete_wait(pause_ms() * UINT64_C(1000), err))
 		return err->code;
 	close_fd(&successor.fd);
 	close_fd(&successor.first_folder_fd);
@@ -221,22 +229,27 @@ int successor_complete_wait(struct error *err)
 
 void successor_announce(void)
 {
-	if (successor.parent && successor.parent == getppid())
-		kill(successor.parent, SIGUSR1);
+	if (successor.news_fd >= 0 && write(successor.news_fd, "", 1) < 0)
+		log_info("the command that began the take-over has not waited for it");
+	close_fd(&successor.news_fd);
 }
 
 static void run_again(void)
 {
 	AUTO_FREE char *attempt = string_printf("%s=%u", ATTEMPT_VARIABLE, successor.attempt + 1);
+	AUTO_FREE char *news = string_printf("%s=%d", NEWS_VARIABLE, successor.news_fd);
 	size_t count = 0;
 
 	while (environ[count])
 		count++;
 
-	AUTO_FREE char **variables = zalloc((count + 2) * sizeof(char *));
+	AUTO_FREE char **variables = zalloc((count + 3) * sizeof(char *));
 
 	memcpy(variables, environ, count * sizeof(char *));
 	variables[count] = attempt;
+	variables[count + 1] = news;
+	if (successor.news_fd >= 0)
+		fcntl(successor.news_fd, F_SETFD, 0);
 	if (successor.program && !fchdir(successor.first_folder_fd) &&
 	    !sched_setaffinity(0, sizeof(successor.first_cores), &successor.first_cores))
 		execve(successor.program, successor.options->argv, variables);

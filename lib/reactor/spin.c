@@ -33,6 +33,7 @@ static struct {
 	int64_t wake_up_ticks, crowd_wake_up_ticks, most_credit_ticks;
 	uint64_t longest_silence_ticks;
 	bool poll_always;
+	bool cores_are_shared; /* atomic */
 } limits;
 
 static __thread struct {
@@ -54,6 +55,11 @@ void spin_configure(const struct reactor_options *options)
 	limits.most_credit_ticks = env_ticks_from_us(MIN(MOST_CREDIT_US, most_us));
 	limits.longest_silence_ticks = env_ticks_from_us(MIN(LONGEST_SILENCE_US, most_us));
 	limits.poll_always = options->poll_always;
+}
+
+void reactors_share_cores(bool are_shared)
+{
+	store_once(limits.cores_are_shared, are_shared);
 }
 
 /* A gap costs at most a whole spin and the wake-up after it, however long it was. */
@@ -108,7 +114,8 @@ inline void spin_found(struct spin *spin)
 bool spin_is_over(struct spin *spin)
 {
 	uint64_t silent_ticks = reactor_now() - spin->since_ticks;
-	bool is_forced = silent_ticks < load_once(spin->least_ticks) || limits.poll_always;
+	bool is_forced = silent_ticks < load_once(spin->least_ticks) ||
+			 (limits.poll_always && !load_once(limits.cores_are_shared));
 
 	awake.shares_core |= spin->shares_core;
 	if (is_forced || has_credit(spin, wake_up_ticks_of(spin))) {

@@ -3,6 +3,12 @@
 
 #include <penstock/take_over_runtime.h>
 
+/* For the other side's last word, or its end. Whoever allows a long pause has a slow machine. */
+static inline uint64_t parting_us(uint64_t pause_us)
+{
+	return MAX(pause_us, UINT64_C(3000000));
+}
+
 /* parts.c */
 
 /* A part's place in the list, which a fiber can keep across a wait when the part goes. */
@@ -12,6 +18,7 @@ struct take_over_entry {
 	char *name;
 	unsigned rank, age;
 	bool is_being_held;
+	unsigned held_in_round; /* of holds, the last that has come to it */
 	struct ref ref;
 	struct list link;
 };
@@ -20,9 +27,11 @@ struct take_over_entry {
 struct roster {
 	struct take_over_entry **entries;
 	size_t count;
+	unsigned next_age; /* of a part that it lacks */
 };
 
 struct roster roster_take(void);
+bool roster_lacks_parts(const struct roster *roster);
 void roster_release(struct roster *roster);
 
 /* NULL where there is none. */

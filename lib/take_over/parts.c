@@ -8,12 +8,12 @@ const char *const step_names[TAKE_OVER_STEP_COUNT] = {"objects", "connections", 
 
 static struct list entries = LIST_INIT(entries);
 static size_t entry_count;
+static unsigned next_age;
 static enum take_over_step held_step = TAKE_OVER_STEP_COUNT;
 static struct condition let_go;
 
 void take_over_add(struct take_over_part *part, const struct take_over_ops *ops, const char *name)
 {
-	static unsigned next_age;
 	struct take_over_entry *entry = zalloc(sizeof(*entry));
 
 	assert(!part->entry);
@@ -59,7 +59,8 @@ static int by_rank_and_age(const void *one, const void *other)
 
 struct roster roster_take(void)
 {
-	struct roster roster = {.entries = zalloc((entry_count + 1) * sizeof(void *))};
+	struct roster roster = {.entries = zalloc((entry_count + 1) * sizeof(void *)),
+				.next_age = next_age};
 	struct take_over_entry *entry;
 
 	list_for_each(entry, &entries, link) {
@@ -70,6 +71,11 @@ struct roster roster_take(void)
 	}
 	qsort(roster.entries, roster.count, sizeof(void *), by_rank_and_age);
 	return roster;
+}
+
+bool roster_lacks_parts(const struct roster *roster)
+{
+	return roster->next_age != next_age;
 }
 
 void roster_release(struct roster *roster)

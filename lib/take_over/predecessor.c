@@ -19,7 +19,6 @@
 
 #define CALLS_PATIENCE_US UINT64_C(10000000) /* for what is under way when the successor asks */
 #define HOLD_GRACE_US 100000		     /* in which a part that has run out of time says why */
-#define PARTING_US 3000000		     /* for the successor's last word, and for it to end */
 
 static struct {
 	bool is_open;
@@ -32,17 +31,12 @@ static struct {
 	bool parts_are_busy;		      /* and not the successor */
 	struct roster roster;
 	enum take_over_step step;
-	unsigned saved_steps;
+	unsigned saved_steps, round; /* each step of each attempt is a round */
 	bool is_talking, has_resumed, successor_serves;
 
 	pid_t pid;
 	int pid_fd, token_fd;
 } offer;
-
-bool take_over_is_offered(void)
-{
-	return offer.is_open;
-}
 
 static bool is_undecided(void)
 {
@@ -115,19 +109,38 @@ static void hold_wait(void *arg)
 	entry->is_being_held = false;
 }
 
-static void hold_all_wait(void)
+/* Returns early once a rank's holds have let new parts appear. */
+static void hold_roster_wait(void)
 {
 	struct crew crew = {0};
 
 	for (size_t i = offer.roster.count; i-- && is_undecided();) {
 		struct take_over_entry *entry = offer.roster.entries[i];
 
-		if (entry->ops->steps[offer.step].hold_wait)
+		if (entry->ops->steps[offer.step].hold_wait && entry->held_in_round != offer.round)
 			crew_add_wait(&crew, hold_wait, entry);
-		if (!i || offer.roster.entries[i - 1]->rank != entry->rank)
-			crew_finish_wait(&crew);
+		entry->held_in_round = offer.round;
+		if (i && offer.roster.entries[i - 1]->rank == entry->rank)
+			continue;
+		crew_finish_wait(&crew);
+		if (roster_lacks_parts(&offer.roster))
+			break;
 	}
 	crew_finish_wait(&crew);
+}
+
+/* What the first step waits for, a call for example, may make parts. Later that ends the attempt.
+ */
+static void hold_all_wait(void)
+{
+	offer.round++;
+	do {
+		if (roster_lacks_parts(&offer.roster)) {
+			roster_release(&offer.roster);
+			offer.roster = roster_take();
+		}
+		hold_roster_wait();
+	} while (is_undecided() && roster_lacks_parts(&offer.roster));
 }
 
 static void resume_all_wait(void)
@@ -198,6 +211,9 @@ static int answer_wait(json_t *ask, struct error *err)
 
 	const struct take_over_entry *entry = entry_named(kind, name);
 
+	/* The parts may have been resumed. */
+	if (!is_undecided())
+		return -ECANCELED;
 	offer.parts_are_busy = true;
 
 	int rc = entry && entry->ops->answer_wait
@@ -250,6 +266,9 @@ static int greet_wait(struct error *err)
 
 static int add_token(json_t *message, struct error *err)
 {
+	/* One that was made after a withdrawal would let both serve. */
+	if (!is_undecided())
+		return error_set(err, -ECANCELED, "the attempt is over");
 	offer.token_fd = eventfd(1, EFD_NONBLOCK | EFD_CLOEXEC);
 	if (offer.token_fd < 0)
 		return error_set(err, -errno, "cannot make an eventfd: %m");
@@ -283,7 +302,7 @@ static int step_wait(enum take_over_step step, uint64_t limit_us, struct error *
 	if (!is_undecided())
 		return -ECANCELED;
 	if (step == TAKE_OVER_OBJECTS) {
-		/* The calls that were waited for may have made parts. */
+		/* What was waited for may have changed the ranks too. */
 		roster_release(&offer.roster);
 		offer.roster = roster_take();
 		allow(offer.limits.patience_us);
@@ -299,8 +318,6 @@ static void talk_wait(void *arg)
 	int rc = greet_wait(&err);
 
 	(void)arg;
-	if (!rc)
-		offer.roster = roster_take();
 	rc = rc ?: step_wait(TAKE_OVER_OBJECTS, MIN(CALLS_PATIENCE_US, limits.patience_us), &err);
 	rc = rc ?: step_wait(TAKE_OVER_CONNECTIONS, 2 * limits.pause_us, &err);
 	rc = rc ?: step_wait(TAKE_OVER_REQUESTS, limits.pause_us, &err);
@@ -361,7 +378,7 @@ static void dismiss_wait(int fd)
 
 	int copy = dup(fd); /* the other fiber may be waiting on `fd` */
 
-	if (!fd_wait(copy, 0, PARTING_US)) {
+	if (!fd_wait(copy, 0, parting_us(offer.limits.pause_us))) {
 		log_warning("killing the successor, process %d, which does not leave", offer.pid);
 		signal_successor(SIGKILL);
 	}
@@ -373,14 +390,14 @@ static void dismiss_wait(int fd)
 
 static int part_wait(void (*committed)(pid_t successor), struct error *err)
 {
+	offer.limits.patience_us = parting_us(offer.limits.pause_us);
 	if (offer.is_talking)
-		condition_wait(&offer.changed, PARTING_US);
+		condition_wait(&offer.changed, offer.limits.patience_us);
 	if (!offer.is_talking && !offer.successor_serves)
 		return error_set(err, -ESRCH, PEER " died just after it had taken over");
 	committed(offer.pid);
 	if (!offer.is_talking) {
 		offer.step = TAKE_OVER_COUNTERS;
-		offer.limits.patience_us = PARTING_US;
 		describe_wait(err);
 	}
 	return 0;
@@ -399,6 +416,7 @@ int take_over_offer_wait(int fd, struct take_over_limits limits, void (*committe
 	offer.saved_steps = 0;
 	offer.has_resumed = false;
 	offer.pid_fd = offer.token_fd = -1;
+	reactors_share_cores(true);
 	wire_open(fd);
 	allow(limits.patience_us);
 	if (fiber_spawn(talk_wait, NULL)) {
@@ -409,6 +427,7 @@ int take_over_offer_wait(int fd, struct take_over_limits limits, void (*committe
 	if (offer.outcome == COMMITTED)
 		return part_wait(committed, err);
 
+	reactors_share_cores(false);
 	resume_all_wait();
 	offer.has_resumed = true;
 	condition_broadcast(&offer.changed);
@@ -423,11 +442,17 @@ int take_over_offer_wait(int fd, struct take_over_limits limits, void (*committe
 	return err->code;
 }
 
-void take_over_withdraw_wait(void)
+bool take_over_withdraw(void)
 {
 	withdraw(&(struct error){-ECANCELED, "it has been told to stop"});
-	if (offer.is_open && offer.outcome == COMMITTED)
-		signal_successor(SIGTERM);
+	if (!offer.is_open || offer.outcome != COMMITTED)
+		return true;
+	signal_successor(SIGTERM);
+	return false;
+}
+
+void take_over_resumed_wait(void)
+{
 	while (offer.is_open && !offer.has_resumed)
 		condition_wait(&offer.changed, WAIT_FOREVER);
 }

@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #define PEER "the running daemon"
-#define COUNTERS_PATIENCE_US 5000000
 
 static struct {
 	bool is_arriving;
@@ -95,13 +94,18 @@ static int begin_step_wait(enum take_over_step step, json_t *message, struct err
 	return rc;
 }
 
+void take_over_set_out(void)
+{
+	store_once(arrival.is_arriving, true);
+	reactors_share_cores(true);
+	parts_hold_from(TAKE_OVER_REQUESTS);
+}
+
 int take_over_arrive_wait(int fd, uint64_t patience_us, struct error *err)
 {
 	int process = (int)syscall(SYS_pidfd_open, getpid(), 0);
 
-	store_once(arrival.is_arriving, true);
 	arrival.patience_us = patience_us;
-	parts_hold_from(TAKE_OVER_REQUESTS);
 	wire_open(fd);
 
 	json_t *hello = json_pack("{ss si so}", "say", "hello", "pid", getpid(), "process",
@@ -235,17 +239,18 @@ static int prepare_wait(struct error *err)
 	return 0;
 }
 
-int take_over_complete_wait(struct error *err)
+int take_over_complete_wait(uint64_t pause_us, struct error *err)
 {
 	struct error failure;
 
 	if (prepare_wait(err) || commit(err))
 		return err->code;
 	store_once(arrival.is_arriving, false);
+	reactors_share_cores(false);
 	serve_all_wait();
 	report_pause();
 
-	arrival.patience_us = COUNTERS_PATIENCE_US;
+	arrival.patience_us = parting_us(pause_us);
 	if (begin_step_wait(TAKE_OVER_COUNTERS, say("serving"), &failure) ||
 	    adopt_all_wait(TAKE_OVER_COUNTERS, &failure))
 		log_warning("some counters begin at zero: %s", failure.message);

@@ -17,17 +17,18 @@ from harness.daemon import receive_json, send_call
 from harness.disk import DiskError
 from harness.load import Load
 from harness.orders import CloudHypervisor, Firecracker, Libblkio, Qemu, Qemu11
-from harness.serving import BDEV, create_bdev, image_path, iostat, serve_blk
+from harness.serving import BDEV, bdevs_by_name, create_bdev, image_path, iostat, serve_blk
 from harness.survival import (
     STATE_FILE,
     TWO_REACTORS,
     attach,
     controller_info,
     crash,
+    delay,
     saved_calls,
     serve,
 )
-from harness.take_over import take_over_through_relay
+from harness.take_over import fail_at, take_over_through_relay
 from harness.vhost_user import ProtocolFeature
 from harness.wait import TIMEOUT_S, wait_until
 
@@ -225,6 +226,85 @@ def test_a_call_that_comes_meanwhile_is_made_once_by_the_successor(daemon):
         assert take_over_through_relay(daemon, meddle) is None
         assert receive_json(client)["result"] is True
     assert controller_info(daemon, "c")["state"] == "listening"
+
+
+@pytest.mark.parametrize("step", ["objects", "connections"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_further_calls_of_a_client_that_leaves_meanwhile_are_made(daemon, step, fails):
+    disk = {"name": "late", "num_blocks": 8, "block_size": 512}
+    with socket.socket(socket.AF_UNIX) as client:
+
+        def meddle(message, successor):
+            if message.word == step:
+                send_call(client, "bdev_null_create", disk)
+                client.close()
+            elif message.word == "requests" and fails:
+                successor.kill()
+                successor.wait()
+
+        client.connect(str(daemon.rpc_socket))
+        send_call(client, "bdev_get_bdevs", {"name": BDEV, "timeout": 600_000})
+        daemon.rpc("framework_wait_init")
+        assert bool(take_over_through_relay(daemon, meddle)) == fails
+    create_bdev(daemon, "uring")
+    wait_until(lambda: "late" in bdevs_by_name(daemon), "the second call to be made")
+
+
+@pytest.mark.slow
+def test_what_a_running_call_makes_passes_at_the_first_attempt(daemon):
+    base = delay(daemon, create_bdev(daemon, "uring", size=64 << 20), 0, 100_000)
+    with socket.socket(socket.AF_UNIX) as client:
+
+        def meddle(message, _):
+            if message.word == "hello":
+                send_call(client, "bdev_lvol_create_lvstore", {"bdev_name": base, "lvs_name": "s"})
+                daemon.rpc("framework_wait_init")
+
+        client.settimeout(TIMEOUT_S)
+        client.connect(str(daemon.rpc_socket))
+        assert take_over_through_relay(daemon, meddle) is None, daemon.log
+        assert receive_json(client)["result"] == daemon.rpc("bdev_lvol_get_lvstores")[0]["uuid"]
+
+
+def test_a_controller_still_outlasts_the_daemons_own_disk_on_it(start_daemon):
+    daemon = start_daemon()
+    path = serve_blk(daemon, create_bdev(daemon, "uring", size=64 << 20))
+    link = {"trtype": "user", "traddr": str(path), "dev_type": "blk"}
+    daemon.rpc("bdev_virtio_attach_controller", name="own", **link)
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name="own", lvs_name="s")
+    for _ in range(2):
+        daemon.take_over()
+    daemon.stop()
+    assert "warning" not in daemon.log
+    assert "error" not in daemon.log
+
+
+def test_reactors_that_always_poll_leave_the_cores_to_each_other_meanwhile(start_daemon):
+    daemon = start_daemon("--poll-always")
+
+    def sleeps(thread):
+        return Path(f"/proc/{thread}/stat").read_text().rpartition(")")[2].split()[0] == "S"
+
+    def threads(pid):
+        return [task.name for task in Path(f"/proc/{pid}/task").iterdir()]
+
+    def meddle(message, successor):
+        if message.word == "objects":
+            both = threads(daemon.pid) + threads(successor.pid)
+            wait_until(lambda: all(map(sleeps, both)), "both daemons to sleep")
+
+    def polls():
+        thread = daemon.rpc("framework_get_reactors")["reactors"][0]["tid"]
+        status = Path(f"/proc/{thread}/status")
+        before = re.findall(r"^voluntary.*", status.read_text(), re.MULTILINE)
+        for _ in range(10):
+            daemon.rpc("framework_get_reactors")
+        return re.findall(r"^voluntary.*", status.read_text(), re.MULTILINE) == before
+
+    assert take_over_through_relay(daemon, meddle) is None
+    wait_until(polls, "the successor to poll")
+    fail_at(daemon, "objects")
+    wait_until(polls, "it to poll again")
 
 
 def test_a_front_end_can_connect_while_the_successor_prepares(daemon):

@@ -6,11 +6,11 @@ import socket
 import pytest
 
 from harness.blk import attach_blk
-from harness.daemon import DaemonError, RpcError
+from harness.daemon import DaemonError, RpcError, receive_json, send_call
 from harness.load import Load
 from harness.serving import BDEV, create_bdev, serve_blk
 from harness.survival import STATE_FILE, requests_in_flight
-from harness.take_over import STEPS, fail_at, take_over_through_relay
+from harness.take_over import STEPS, fail_at, relay_attempt, take_over_through_relay
 from harness.wait import TIMEOUT_S, freeze, wait_until
 
 
@@ -230,6 +230,34 @@ def test_a_daemon_that_is_told_to_stop_meanwhile_stops_cleanly(daemon, step):
         assert take_over_through_relay(daemon, meddle) == 1
         assert daemon.wait() == 0
     assert not path.exists()
+
+
+@pytest.mark.parametrize("told", ["predecessor", "successor"])
+def test_a_stop_just_after_the_commit_is_carried_out_by_the_successor(daemon, told):
+    path = serve_blk(daemon, create_bdev(daemon, "uring"))
+
+    def meddle(message, successor):
+        if message.word == "serving":
+            (successor if told == "successor" else daemon.process).terminate()
+            signals = 1 if told == "successor" else 2
+            wait_until(lambda: daemon.log.count("stopping on SIGTERM") == signals, "the signal")
+
+    with attach_blk(path):
+        successor, _ = relay_attempt(daemon, meddle)
+        assert (daemon.wait(), successor.wait(TIMEOUT_S)) == (0, 0), daemon.log
+    assert not path.exists()
+    assert not daemon.rpc_socket.exists()
+
+
+@pytest.mark.slow
+def test_with_detach_the_command_tells_of_the_last_attempts_failure(daemon):
+    daemon.wrapper = ["env", "--ignore-signal=CHLD"]
+    with socket.socket(socket.AF_UNIX) as rival:
+        rival.connect(str(daemon.rpc_socket))
+        send_call(rival, "framework_hand_over", {"version": 1, "patience_ms": 600_000})
+        receive_json(rival)
+        assert daemon.spawn_successor("--detach").wait(TIMEOUT_S) == 1
+    assert daemon.log.count("another take-over is under way") == 5
 
 
 def test_of_two_successors_one_after_the_other_takes_over(daemon, load):

@@ -107,13 +107,14 @@ def _ask(old: socket.socket, request: object) -> bytes | None:
     return None if b"another take-over is under way" in reply else reply
 
 
-def take_over_through_relay(daemon: Daemon, meddle: Meddler, **params: int) -> int | None:
+def relay_attempt(
+    daemon: Daemon, meddle: Meddler, **params: int
+) -> tuple["subprocess.Popen[bytes]", bool]:
     """Makes one attempt, with these parameters of framework_hand_over in place of its own.
 
-    Returns the successor's exit status; or None where it has taken over, and is `daemon`'s process.
+    Returns the successor, and whether it has said that it serves.
     """
     real_path = daemon.rpc_socket.with_suffix(".real")
-    failures = daemon.log.count(FAILED)
     with ExitStack() as stack:
         old = stack.enter_context(socket.socket(socket.AF_UNIX))
         old.settimeout(TIMEOUT_S)
@@ -142,7 +143,14 @@ def take_over_through_relay(daemon: Daemon, meddle: Meddler, **params: int) -> i
             successor.kill()
             successor.wait()
             raise
-    if "serving" not in words:
+    return successor, "serving" in words
+
+
+def take_over_through_relay(daemon: Daemon, meddle: Meddler, **params: int) -> int | None:
+    """Returns the successor's exit status; or None where it has become `daemon`'s process."""
+    failures = daemon.log.count(FAILED)
+    successor, serves = relay_attempt(daemon, meddle, **params)
+    if not serves:
         wait_until(lambda: daemon.log.count(FAILED) > failures, "the daemon to serve on")
         return successor.wait(TIMEOUT_S)
     daemon.follow(successor)
