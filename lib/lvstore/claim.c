@@ -119,7 +119,7 @@ static bool has_native_fua(const struct bdev *bdev)
  */
 static int write_copy_wait(struct store_claim *claim, unsigned index, struct claim_block *block)
 {
-	bool fua = claim->renewing && has_native_fua(bdev_of(claim->base));
+	bool fua = claim->renewing && !is_exclusive(claim) && has_native_fua(bdev_of(claim->base));
 
 	return bdev_io_wait(claim->base, BDEV_WRITE, BDEV_IO_LESSEE | (fua ? BDEV_IO_FUA : 0),
 			    block, CLAIM_OFFSET + index * sizeof(*block), sizeof(*block))

@@ -42,7 +42,7 @@ static struct lvol *volume_for(const struct lvstore *store, const struct feed_en
 	struct lvol *volume = volume_by_id(store, entry->id);
 	const struct feed_map *map = &entry->map;
 
-	if (!volume || map->cluster >= MAX(volume->state.cluster_count, !map->granules) ||
+	if (!volume || map->cluster >= volume->state.cluster_count ||
 	    map->granules & ~store->all_granules ||
 	    (map->source > SOURCE_ZERO && !cluster_exists(store, map->source)))
 		return NULL;
