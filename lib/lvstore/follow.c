@@ -44,7 +44,7 @@ static struct lvol *volume_for(const struct lvstore *store, const struct feed_en
 
 	if (!volume || map->cluster >= volume->state.cluster_count ||
 	    map->granules & ~store->all_granules ||
-	    (map->source > SOURCE_ZERO && !cluster_exists(store, map->source)))
+	    (map->source > SOURCE_ZERO && !is_data_cluster(store, map->source)))
 		return NULL;
 	return volume;
 }
@@ -137,7 +137,7 @@ static bool follow_entry(struct lvstore *store, const struct feed_entry *entry)
 		store->undo_count = 0;
 		return true;
 	case FEED_PENDING:
-		if (!cluster_exists(store, entry->id) || map_is_overgrown(store))
+		if (!is_data_cluster(store, entry->id) || map_is_overgrown(store))
 			return false;
 		map_add_pending(store, entry->id);
 		return true;

@@ -247,6 +247,12 @@ static inline bool cluster_exists(const struct lvstore *store, uint32_t cluster)
 	return cluster - FIRST_CLUSTER < store->super.cluster_count;
 }
 
+static inline bool is_data_cluster(const struct lvstore *store, uint32_t cluster)
+{
+	return cluster_exists(store, cluster) &&
+	       store->arena->cluster_refs[cluster] != CLUSTER_OF_CHECKPOINT;
+}
+
 static inline uint64_t cluster_offset(const struct lvstore *store, uint32_t cluster)
 {
 	return store->origin + ((uint64_t)cluster << store->cluster_shift);

@@ -259,12 +259,6 @@ static int apply_delete(struct lvstore *store, uint32_t id)
 	return 0;
 }
 
-static bool is_data_cluster(const struct lvstore *store, uint32_t cluster)
-{
-	return cluster_exists(store, cluster) &&
-	       store->arena->cluster_refs[cluster] != CLUSTER_OF_CHECKPOINT;
-}
-
 static int apply_map(struct lvstore *store, const struct map_record *map)
 {
 	struct lvol *volume = volume_by_id(store, map->head.id);
