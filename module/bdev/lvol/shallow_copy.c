@@ -9,6 +9,7 @@
 
 #include <penstock/bdev_guard.h>
 #include <penstock/copier.h>
+#include <penstock/take_over.h>
 #include <string.h>
 
 #define WORD_CLUSTERS 64
@@ -22,6 +23,11 @@ struct shallow_copy {
 	uint64_t total_clusters, copied_clusters;
 	struct error outcome;
 };
+
+static size_t wanted_bytes(const struct shallow_copy *copy)
+{
+	return div_round_up(copy->cluster_count, WORD_CLUSTERS) * sizeof(*copy->wanted);
+}
 
 /* Those that run, and those whose outcome nobody has asked for yet. */
 static struct list copies = LIST_INIT(copies);
@@ -80,20 +86,25 @@ static uint64_t run_end(const struct shallow_copy *copy, uint64_t first)
 	return unlike ? first + __builtin_ctzll(unlike) : round_up(first + 1, WORD_CLUSTERS);
 }
 
+/* It goes on after what a predecessor has done. */
 static int copy_clusters_wait(const struct shallow_copy *copy, struct error *err)
 {
+	uint64_t to_skip = job_bytes_done(copy->options.job);
 	struct copier *copier = NULL;
 	int rc = copier_open(&copy->options, &copier, err);
 
 	if (rc < 0)
 		return rc;
 	for (uint64_t first = 0, end; first < copy->cluster_count && rc == 0; first = end) {
-		uint64_t offset = first * copy->cluster_size;
-
 		end = run_end(copy, first);
-		if (is_wanted(copy, first))
-			rc = copier_copy_wait(copier, offset, offset,
-					      (end - first) * copy->cluster_size);
+
+		uint64_t length = is_wanted(copy, first) ? (end - first) * copy->cluster_size : 0;
+		uint64_t skipped = MIN(to_skip, length);
+		uint64_t offset = first * copy->cluster_size + skipped;
+
+		to_skip -= skipped;
+		if (length > skipped)
+			rc = copier_copy_wait(copier, offset, offset, length - skipped);
 		fiber_share_wait();
 	}
 	return copier_close_wait(copier, err) ?: copy_flush_wait(copy->options.to, err);
@@ -200,11 +211,11 @@ static int start_wait(const void *data, json_t **result, struct error *err)
 
 	copy->cluster_size = lvstore_info(lvol_store(volume)).cluster_size;
 	copy->cluster_count = lvol_info(volume).size / copy->cluster_size;
-	copy->options.job =
-		job_begin(&(struct job_options){.kind = "shallow_copy",
-						.src_name = args->src_lvol_name,
-						.dst_name = args->dst_bdev_name,
-						.mbytes_per_sec = args->mbytes_per_sec});
+	copy->options.job = job_begin(&(struct job_options){.kind = "shallow_copy",
+							    .src_name = args->src_lvol_name,
+							    .dst_name = args->dst_bdev_name,
+							    .mbytes_per_sec = args->mbytes_per_sec,
+							    .arg = copy});
 	copy->id = job_id(copy->options.job);
 
 	int refusal = open_bdevs_wait(copy, volume, args->dst_bdev_name, err);
@@ -271,3 +282,92 @@ static int check(const void *data, json_t **result, struct error *err)
 RPC_METHOD(bdev_lvol_check_shallow_copy, check, struct check_args, RPC_RUNTIME,
 	   "Says how far a shallow copy has come. Its end is reported once.",
 	   RPC_REQUIRED(operation_id, "What bdev_lvol_start_shallow_copy returned"));
+
+/* A take-over. The clusters are not chosen again, since the snapshot's parent may have gone. */
+
+static const struct take_over_field fields[] = {
+	TAKE_OVER_FIELD("id", struct shallow_copy, id),
+	TAKE_OVER_FIELD("cluster_size", struct shallow_copy, cluster_size),
+	TAKE_OVER_FIELD("cluster_count", struct shallow_copy, cluster_count),
+	TAKE_OVER_FIELD("total_clusters", struct shallow_copy, total_clusters),
+	TAKE_OVER_FIELD("copied_clusters", struct shallow_copy, copied_clusters),
+	{0},
+};
+
+static struct shallow_copy *inherit(const json_t *state)
+{
+	struct shallow_copy *copy = zalloc(sizeof(*copy));
+
+	take_over_adopt_fields(fields, copy, state);
+	list_append(&copies, &copy->link);
+	return copy;
+}
+
+static void save(void *arg, json_t *state)
+{
+	const struct shallow_copy *copy = arg;
+
+	take_over_save_fields(fields, copy, state);
+	json_object_set_new(state, "wanted",
+			    take_over_give_bytes(copy->wanted, wanted_bytes(copy)));
+	json_object_set_new(state, "from", job_save_desc(copy->options.from));
+	json_object_set_new(state, "to", job_save_desc(copy->options.to));
+}
+
+static int adopt_wait(struct job *job, json_t *state, struct error *err)
+{
+	struct shallow_copy *copy = inherit(state);
+	struct copier_options *options = &copy->options;
+
+	options->job = job;
+	job_attach(job, &(struct job_options){.arg = copy});
+	if (!(copy->wanted = calloc(1, wanted_bytes(copy) ?: 1)))
+		return error_set(err, -ENOMEM, "there is no memory to copy with");
+	take_over_copy_bytes(json_object_get(state, "wanted"), copy->wanted, wanted_bytes(copy));
+	return job_reopen_wait(job, json_object_get(state, "from"), &options->from, err)
+		       ?: job_reopen_wait(job, json_object_get(state, "to"), &options->to, err);
+}
+
+JOB_KIND(shallow_copy, .save = save, .adopt_wait = adopt_wait, .go_on_wait = run_wait)
+
+static int save_ended(struct take_over_part *part, json_t *state, struct error *err)
+{
+	json_t *ended = json_array();
+	const struct shallow_copy *copy;
+
+	(void)part;
+	(void)err;
+	list_for_each(copy, &copies, link) {
+		if (copy->options.job)
+			continue;
+		json_array_append_new(
+			ended, take_over_save_fields(
+				       fields, copy,
+				       json_pack("{si so}", "errno", -copy->outcome.code, "error",
+						 rpc_json_text(copy->outcome.message))));
+	}
+	json_object_set_new(state, "ended", ended);
+	return 0;
+}
+
+static int adopt_ended(struct take_over_part *part, json_t *state, struct error *err)
+{
+	json_t *ended;
+	size_t i;
+
+	(void)part;
+	(void)err;
+	json_array_foreach(json_object_get(state, "ended"), i, ended) {
+		struct shallow_copy *copy = inherit(ended);
+		const char *message = "";
+		int code = 0;
+
+		json_unpack(ended, "{si ss}", "errno", &code, "error", &message);
+		if (code)
+			error_set(&copy->outcome, -code, "%s", message);
+	}
+	return 0;
+}
+
+TAKE_OVER_PART(shallow_copies, .kind = "shallow copies", .rank = TAKE_OVER_JOB,
+	       .objects = {.save = save_ended, .adopt_wait = adopt_ended})
