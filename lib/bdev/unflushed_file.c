@@ -243,10 +243,16 @@ static int adopt_wait(struct take_over_part *part, json_t *state, struct error *
 	if (fd < 0)
 		return 0;
 
-	struct unflushed_file *file = map(fd, record->queue_count);
+	struct unflushed_file head, *file = NULL;
 
-	if (!file || file->version != UNFLUSHED_VERSION || file->queue_count != record->queue_count)
-		return error_set(err, -EINVAL, "%s is for another number of queues", record->path);
+	/* This daemon may have fewer reactors. */
+	if (pread(fd, &head, sizeof(head), 0) == sizeof(head) &&
+	    head.version == UNFLUSHED_VERSION && head.queue_count >= record->queue_count)
+		file = map(fd, head.queue_count);
+	if (!file)
+		return error_set(err, -EINVAL, "%s is of another version, or for fewer queues",
+				 record->path);
+	record->queue_count = head.queue_count;
 	publish(record, fd, file);
 	return 0;
 }

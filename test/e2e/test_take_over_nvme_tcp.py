@@ -19,6 +19,7 @@ from harness.fabric import (
     io_paths,
     write_key,
 )
+from harness.host import CORES, mask
 from harness.load import Load
 from harness.memory import KIB
 from harness.nvme_host import GET_FEATURES, NQN, READ, WRITE, add_namespace, controllers
@@ -218,7 +219,7 @@ def test_a_successor_answers_for_its_predecessor_s_unflushed_writes(target, wire
     attach(host, wires[0].address, **FOR_EVER)
     with attach_blk(serve_blk(host, REMOTE)) as disk:
         disk.write(0, OLD)
-        host.take_over()
+        host.take_over("-m", mask(CORES[:1]))
         counters = host.rpc("bdev_nvme_get_controllers")[0]["ctrlrs"][0]["counters"]
         assert counters["commands"] >= 1
         wires[0].cut()

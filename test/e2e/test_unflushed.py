@@ -153,3 +153,14 @@ def test_without_a_record_each_write_is_flushed(pair):
         assert iostat(pair.back, pair.slow)["num_flush_ops"] == before + 3
     assert "so each write is flushed" in pair.daemon.log
     assert not (pair.daemon.dir / "elsewhere").exists()
+
+
+def test_a_stop_does_not_wait_to_close_a_store_whose_device_is_away(start_daemon):
+    pair = Pair(start_daemon(), start_daemon(), "virtio")
+    store = {"bdev_name": pair.bdev, "lvs_name": "s", "cluster_sz": 64 * KIB}
+    pair.daemon.rpc("bdev_lvol_create_lvstore", **store)
+    pair.daemon.rpc("bdev_lvol_create", lvs_name="s", lvol_name="v", size_in_mib=1)
+    pair.back.kill()
+    wait_until(lambda: "the back end" in pair.daemon.log, "the loss to be noticed")
+    pair.daemon.stop()
+    assert "still stopping" not in pair.daemon.log

@@ -23,6 +23,11 @@ static void deactivate_wait(struct bdev *bdev)
 		unflushed_flush_wait(initiator_disk_of(bdev));
 }
 
+static void deserted(struct bdev *bdev)
+{
+	store_once(initiator_disk_of(bdev)->is_deserted, bdev_is_deserted(bdev));
+}
+
 static void describe(const struct bdev *bdev, json_t *specific)
 {
 	json_object_set_new(specific, "virtio",
@@ -44,6 +49,7 @@ static const struct bdev_ops disk_ops = {
 	.submit = initiator_submit,
 	.channel_start = channel_start,
 	.deactivate_wait = deactivate_wait,
+	.deserted = deserted,
 	.describe = describe,
 	.destroy_wait = destroy_wait,
 	.hands_over = true,

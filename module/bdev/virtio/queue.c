@@ -175,10 +175,13 @@ static struct initiator_queue *queue_of(const struct bdev_channel *channel)
 	return container_of(channel, struct initiator_channel, base)->queue;
 }
 
-/* The flush after a disk's last writer would hold up a guest's reset, or a stop. */
+/* The flush after a disk's last writer would hold up a guest's reset, and any request a stop. */
 static bool outlasts_outage(const struct bdev_io *io)
 {
-	return io->op != BDEV_FLUSH || !load_once(disk_of(io)->is_parting);
+	const struct initiator_disk *disk = disk_of(io);
+
+	return !load_once(disk->is_deserted) &&
+	       (io->op != BDEV_FLUSH || !load_once(disk->is_parting));
 }
 
 static void admit(struct bdev_channel *channel, struct bdev_io *io)
