@@ -217,7 +217,7 @@ def test_a_guest_on_two_paths_notices_nothing(target, wires, host):
 
 def test_a_successor_answers_for_its_predecessor_s_unflushed_writes(target, wires, host):
     attach(host, wires[0].address, **FOR_EVER)
-    with attach_blk(serve_blk(host, REMOTE)) as disk:
+    with attach_blk(serve_blk(host, REMOTE, cpumask=mask(CORES[:1]))) as disk:
         disk.write(0, OLD)
         host.take_over("-m", mask(CORES[:1]))
         counters = host.rpc("bdev_nvme_get_controllers")[0]["ctrlrs"][0]["counters"]
