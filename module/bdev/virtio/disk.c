@@ -139,7 +139,7 @@ static void run_wait(void *arg)
 /* For the controller's fiber. A disk may be freed during any of its waits. */
 
 int initiator_add_disk(struct initiator *initiator, unsigned target, const struct disk_facts *facts,
-		    struct error *err)
+		       struct error *err)
 {
 	struct initiator_disk *disk = zalloc_aligned(sizeof(*disk));
 	const char *name = initiator->options.name;

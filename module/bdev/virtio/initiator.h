@@ -34,7 +34,7 @@ struct initiator_disk {
 
 	/* Any reactor's, and atomic. */
 	_Alignas(CACHE_LINE) bool is_parting; /* its last writer has stopped; it is being flushed */
-	bool is_deserted; /* see bdev_is_deserted() */
+	bool is_deserted;		      /* see bdev_is_deserted() */
 	bool owes_flush_error; /* a flush of our own has failed, and the users are yet to hear */
 
 	/* The control thread's. */
