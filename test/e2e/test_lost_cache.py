@@ -97,10 +97,13 @@ def test_no_writer_of_a_shared_disk_takes_the_news_from_another(daemon, start_da
             flushes = [
                 lambda host=host: host.io.run(NVME_FLUSH, nsid=1).status for host in (writer, other)
             ]
-        for order in (flushes, flushes[::-1]):
+        for first, second in (flushes, flushes[::-1]):
             writer.write(0, DATA)
             remote.restart(losing=0)
-            assert [(bool(flush()), bool(flush())) for flush in order] == [(True, False)] * 2
+            assert (bool(first()), bool(first())) == (True, False)
+            if first is flushes[1]:
+                daemon.take_over()
+            assert (bool(second()), bool(second()), bool(first())) == (True, False, False)
 
 
 @pytest.mark.slow

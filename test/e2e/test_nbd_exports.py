@@ -152,6 +152,8 @@ def test_every_connection_hears_of_a_lost_cache_once(start_daemon):
             for writer in reversed(writers):
                 with pytest.raises(NbdError, match="has lost writes"):
                     writer.flush()
+                if writer is writers[2]:
+                    daemon.take_over()
                 writer.flush()
             writers.append(stack.enter_context(Client(daemon).go()))
             writers[-1].flush()

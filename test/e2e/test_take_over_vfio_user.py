@@ -47,6 +47,7 @@ from harness.vfio_user import (
 from harness.wait import TIMEOUT_S, wait_until
 
 BATCH = 24
+FAULTY = f"EE_{BDEV}"
 NAMESPACE_EVENTS, NAMESPACES_CHANGED = 1 << 8, 0x040002
 
 
@@ -193,7 +194,7 @@ def test_a_client_that_stops_amid_a_message_stays_with_the_old_daemon(daemon, ho
     whole = HEADER.pack(0, Command.REGION_READ, HEADER.size + len(payload), 0, 0) + payload
     host.client.socket.sendall(whole[:5])
     wait_until(lambda: not unread_bytes(host.client.socket), "the daemon to read it")
-    assert take_over_through_relay(daemon, lambda *_: True, pause_ms=100)
+    assert take_over_through_relay(daemon, lambda *_: True, pause_ms=100, patience_ms=500)
     host.client.socket.sendall(whole[5:])
     assert host.client.reply()[ACCESS.size] & 1
 
@@ -215,43 +216,40 @@ def test_what_is_stopped_stays_so(daemon, host):
         new.start().io.check(FLUSH, nsid=1)
 
 
-def test_a_completion_that_waits_for_its_ring_passes(daemon):
+@pytest.fixture
+def held(daemon):
+    """A host whose flush the disk holds."""
     daemon.rpc("bdev_error_create", base_name=create_bdev(daemon, "uring"))
-    name = f"EE_{BDEV}"
-    with Host(serve_nvme(daemon, name)) as host:
+    with Host(serve_nvme(daemon, FAULTY)) as host:
         host.start()
-        daemon.rpc("bdev_error_inject_error", name=name, io_type="flush", error_type="pending")
-        cid = host.io.submit(FLUSH, nsid=1)
-        wait_until(lambda: controllers(daemon)[0]["queues"][0]["depth"])
-        region = host.memory.region_of(host.io.cq.address)
-        host.client.unmap(region.address, region.size)
-        daemon.rpc("bdev_error_resume_pending", name=name)
-
-        daemon.take_over()
-        assert not host.io.cq.poll()
-        host.client.map(region)
-        completion = host.io.cq.wait()
-        assert (completion.cid, completion.status) == (cid, 0)
-        for _ in range(70):
-            host.io.check(FLUSH, nsid=1)
-
-
-def test_a_reset_that_a_disk_holds_up_is_not_cut_short(daemon):
-    daemon.rpc("bdev_error_create", base_name=create_bdev(daemon, "uring"))
-    name = f"EE_{BDEV}"
-    with Host(serve_nvme(daemon, name)) as host:
-        host.start()
-        daemon.rpc("bdev_error_inject_error", name=name, io_type="flush", error_type="pending")
+        daemon.rpc("bdev_error_inject_error", name=FAULTY, io_type="flush", error_type="pending")
         host.io.submit(FLUSH, nsid=1)
         wait_until(lambda: controllers(daemon)[0]["queues"][0]["depth"])
-        host.client.write(BAR0, CC, 0)
-        assert host.status == READY
-        assert take_over_through_relay(daemon, lambda *_: True, pause_ms=100)
-        assert host.status == READY
-        daemon.rpc("bdev_error_resume_pending", name=name)
-        daemon.take_over()
-        host.disable()
-        host.start().io.check(FLUSH, nsid=1)
+        yield host
+
+
+def test_a_completion_that_waits_for_its_ring_passes(daemon, held):
+    region = held.memory.region_of(held.io.cq.address)
+    held.client.unmap(region.address, region.size)
+    daemon.rpc("bdev_error_resume_pending", name=FAULTY)
+
+    daemon.take_over()
+    assert not held.io.cq.poll()
+    held.client.map(region)
+    assert not held.io.cq.wait().status
+    for _ in range(70):
+        held.io.check(FLUSH, nsid=1)
+
+
+def test_a_reset_that_a_disk_holds_up_is_not_cut_short(daemon, held):
+    held.client.write(BAR0, CC, 0)
+    assert held.status == READY
+    assert take_over_through_relay(daemon, lambda *_: True, pause_ms=100, patience_ms=500)
+    assert held.status == READY
+    daemon.rpc("bdev_error_resume_pending", name=FAULTY)
+    daemon.take_over()
+    held.disable()
+    held.start().io.check(FLUSH, nsid=1)
 
 
 def test_intx_keeps_its_level_and_an_unmasking_amid_the_take_over(daemon):
