@@ -71,6 +71,8 @@ struct nvme_queue *queue_lay_out(struct nvme_controller *controller, uint16_t id
 	if (!range_fits(memory.iova - memory.whole.iova, at.end, memory.whole.size))
 		return NULL;
 
+	/* Slots from `depth` on stay free. There is always one, so no ID is 0xffff, or none. */
+	unsigned slot_mask = UINT32_MAX >> __builtin_clz(depth);
 	struct nvme_queue *queue = zalloc_aligned(sizeof(*queue));
 
 	*queue = (struct nvme_queue){
@@ -83,9 +85,8 @@ struct nvme_queue *queue_lay_out(struct nvme_controller *controller, uint16_t id
 		.cq_size = cq_size,
 		.depth = depth,
 		.free_cids = zalloc_aligned(depth * sizeof(queue->free_cids[0])),
-		.slots = zalloc_aligned(depth * sizeof(queue->slots[0])),
-		/* With a slot to spare, so that no ID is 0xffff, which means none. */
-		.slot_mask = UINT32_MAX >> __builtin_clz(depth),
+		.slots = zalloc_aligned((slot_mask + 1) * sizeof(queue->slots[0])),
+		.slot_mask = slot_mask,
 		.page_size = controller->info.page_size,
 		.interrupt_fd = -1,
 		.id = id,
@@ -387,55 +388,76 @@ static void *release(struct nvme_queue *queue, struct slot *slot)
 	return tag;
 }
 
+/* For a completion that ends no command. Returns whether those that follow can be believed. */
+static COLD bool pass_over(struct nvme_queue *queue, uint16_t cid, unsigned passed)
+{
+	if ((cid & queue->slot_mask) >= queue->depth || passed > queue->cq_size) {
+		store_once(queue->controller->fault,
+			   "it completed a command that it was not given");
+		return false;
+	}
+	queue->stats.duplicates++;
+	store_once(queue->controller->saw_duplicate, true);
+	return true;
+}
+
+static ALWAYS_INLINE uint16_t status_of(uint16_t word)
+{
+	word >>= 1;
+	return unlikely(word & NVME_STATUS_CODE) ? word & (NVME_STATUS_CODE | NVME_STATUS_DNR) : 0;
+}
+
+/* It works on copies of the queue's fields, which each store would otherwise have it load again. */
+static unsigned take_completions(struct nvme_queue *queue, struct nvme_result *results,
+				 unsigned max)
+{
+	const struct nvme_completion *entry = queue->completions + queue->cq_head;
+	const struct nvme_completion *end = queue->completions + queue->cq_size;
+	uint16_t *free_cid = queue->free_cids + queue->free_count;
+	unsigned mask = queue->slot_mask, phase = queue->phase, passed = 0;
+	struct nvme_result *result = results, *last = results + max;
+	struct slot *slots = queue->slots;
+
+	while (result < last) {
+		uint16_t status = load_once(entry->status);
+
+		if ((status ^ phase) & 1)
+			break;
+		dma_read_barrier();
+
+		uint16_t cid = load_once(entry->cid);
+		struct slot *slot = &slots[cid & mask];
+
+		if (likely(slot->cid == cid && slot->tag)) {
+			*result++ =
+				(struct nvme_result){slot->tag, entry->result, status_of(status)};
+			slot->tag = NULL;
+			*free_cid++ = cid + mask + 1;
+		} else if (!pass_over(queue, cid, ++passed)) {
+			break;
+		}
+		if (unlikely(++entry == end)) {
+			entry = queue->completions;
+			phase ^= 1;
+		}
+	}
+	queue->cq_head = entry - queue->completions;
+	queue->phase = phase;
+	queue->free_count = free_cid - queue->free_cids;
+	if (queue->cq_head != queue->cq_doorbell.value)
+		ring(queue, &queue->cq_doorbell, queue->cq_head);
+	return result - results;
+}
+
 unsigned nvme_queue_reap(struct nvme_queue *queue, struct nvme_result *results, unsigned max)
 {
-	unsigned count = 0;
-	bool has_skipped = false;
-
 	if (unlikely(queue->sq_doorbell.owed))
 		ring_by_transport(queue, &queue->sq_doorbell);
 	if (unlikely(queue->cq_doorbell.owed))
 		ring_by_transport(queue, &queue->cq_doorbell);
-	/* Bounded, since a broken controller could feed us duplicates for ever. */
-	for (unsigned turns = queue->cq_size; count < max && turns; turns--) {
-		struct nvme_completion *entry = &queue->completions[queue->cq_head];
-		uint16_t status = load_once(entry->status);
-
-		if ((status & 1) != queue->phase)
-			break;
-		dma_read_barrier();
-
-		uint16_t cid = load_once(entry->cid), index = cid & queue->slot_mask;
-
-		/* The queue stops here, since nothing that follows can be believed. */
-		if (unlikely(index >= queue->depth)) {
-			store_once(queue->controller->fault,
-				   "it completed a command that it was not given");
-			break;
-		}
-
-		struct slot *slot = &queue->slots[index];
-
-		status >>= 1;
-		if (likely(slot->cid == cid && slot->tag)) {
-			results[count++] = (struct nvme_result){
-				release(queue, slot), entry->result,
-				status & NVME_STATUS_CODE
-					? status & (NVME_STATUS_CODE | NVME_STATUS_DNR)
-					: 0};
-		} else {
-			has_skipped = true;
-			queue->stats.duplicates++;
-			store_once(queue->controller->saw_duplicate, true);
-		}
-		if (++queue->cq_head == queue->cq_size) {
-			queue->cq_head = 0;
-			queue->phase ^= 1;
-		}
-	}
-	if (count || has_skipped)
-		ring(queue, &queue->cq_doorbell, queue->cq_head);
-	return count;
+	if ((load_once(queue->completions[queue->cq_head].status) ^ queue->phase) & 1)
+		return 0;
+	return take_completions(queue, results, max);
 }
 
 bool nvme_queue_arm(struct nvme_queue *queue)
