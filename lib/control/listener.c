@@ -26,7 +26,8 @@ struct listener {
 	struct sockaddr_un address;
 	char *name; /* see listener_socket */
 	struct stat file;
-	int fd; /* negative once it is closing */
+	int fd;		  /* negative once it is closing */
+	bool is_borrowed; /* from a predecessor, which may yet serve on */
 	struct watch watch;
 	struct timer retry;
 	struct log_limit log_limit;
@@ -88,8 +89,10 @@ void listeners_set_accepting(bool accepts)
 	struct listener *listener;
 
 	accepting = accepts;
-	list_for_each(listener, &listeners, link)
+	list_for_each(listener, &listeners, link) {
+		listener->is_borrowed &= !accepts;
 		update_watch(&listener->retry);
+	}
 }
 
 const struct listener *listener_next(const struct listener *previous)
@@ -332,6 +335,7 @@ static int open_socket(struct listener *listener, struct error *err)
 
 	if (inherited.fd >= 0) {
 		listener->fd = inherited.fd;
+		listener->is_borrowed = true;
 		listener->file.st_dev = inherited.device;
 		listener->file.st_ino = inherited.inode;
 		return 0;
@@ -432,10 +436,14 @@ void listener_close_wait(struct listener *listener)
 	struct connection *connection;
 	struct stat file;
 
-	if (!lstat(listener->address.sun_path, &file) && file.st_dev == listener->file.st_dev &&
-	    file.st_ino == listener->file.st_ino)
-		unlink(listener->address.sun_path);
 	watch_stop(&listener->watch);
+	if (listener->is_borrowed) {
+		listener_bequeath(listener_socket(listener));
+		listener->fd = -1;
+	} else if (!lstat(listener->address.sun_path, &file) &&
+		   file.st_dev == listener->file.st_dev && file.st_ino == listener->file.st_ino) {
+		unlink(listener->address.sun_path);
+	}
 	timer_stop(&listener->retry);
 	close_fd(&listener->fd);
 	list_remove(&listener->link);

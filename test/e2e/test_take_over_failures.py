@@ -117,6 +117,20 @@ def test_what_a_successor_cannot_understand_is_named(daemon, load, change, messa
     assert daemon.log.count(message) == 2, "each daemon says why"
 
 
+def test_a_successor_that_undoes_a_controller_leaves_its_socket(daemon, load):
+    """As a call does that fails half way."""
+
+    def meddle(message, _):
+        if message.word == "objects":
+            call = {"method": "vhost_delete_controller", "params": {"ctrlr": "vhost.0"}}
+            for subsystem in message.json["parts"]["configuration"][""]["subsystems"]:
+                if subsystem["subsystem"] == "vhost_blk":
+                    subsystem["config"].append(call)
+
+    assert take_over_through_relay(daemon, meddle) == 1
+    assert daemon.socket_path("vhost.0").is_socket()
+
+
 def test_a_successor_of_an_earlier_version_is_refused(daemon):
     with pytest.raises(RpcError, match="going back to an earlier release needs a restart"):
         daemon.rpc("framework_hand_over", version=0)
