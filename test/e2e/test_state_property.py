@@ -1,4 +1,4 @@
-"""After any calls, a restart gives the same set-up, and every controller serves the same bytes.
+"""After any calls, a restart or a take-over gives the same set-up, and the same bytes are served.
 
 PENSTOCK_RESTARTS sets how many restarts there are in all. A failure prints its seed's calls.
 """
@@ -15,7 +15,7 @@ import pytest
 
 from harness.blk import attach_blk
 from harness.crypto import PASSPHRASE, QUICK, bdev_names, halves, secret_file
-from harness.daemon import RpcError
+from harness.daemon import DaemonError, RpcError
 from harness.disk import DiskError
 from harness.fabric import FOR_EVER, write_key
 from harness.memory import MIB
@@ -465,7 +465,7 @@ def test_a_restart_changes_nothing(start_daemon, seed):
         served, set_up = bytes_served(daemon), set_up_of(daemon)
         saved, bdevs = saved_set_up(daemon), bdevs_and_calls(daemon)
         print("restart")
-        crash(daemon) if turn % 2 else daemon.restart()
+        (daemon.restart, lambda: crash(daemon), daemon.take_over)[turn % 3]()
         wait_for_bdevs(daemon, bdevs)
         for query, items in set_up_of(daemon).items():
             assert not differences(set_up[query], items), query
@@ -499,13 +499,26 @@ def test_nor_with_remote_controllers_and_keys(start_daemon, seed):
         }
         return sorted(re.sub(r'"cntlid": \d+', "", x) for xs in set_up.values() for x in xs)
 
+    def takes_over():
+        """It is refused while a path is down, as after a stall of the machine."""
+        old = daemon.process
+        try:
+            daemon.take_over()
+        except DaemonError:
+            if daemon.process is not old:
+                raise
+        return daemon.process is not old
+
     operator, disks_served = Operator(daemon, seed), 0
     for turn in range(RESTARTS_PER_SEED):
         for _ in range(REMOTE_CALLS_PER_RESTART):
             operator.change_remote(addresses, key_path)
             operator.change_vhost()
         served, set_up, saved = bytes_served(daemon), remote_set_up(), saved_set_up(daemon)
-        crash(daemon) if turn == RESTARTS_PER_SEED - 1 else daemon.restart()
+        if turn == RESTARTS_PER_SEED - 1:
+            crash(daemon)
+        else:
+            wait_until(takes_over, "a take-over") if turn % 2 else daemon.restart()
         wait_until(lambda was=set_up: not differences(was, remote_set_up()), "the same set-up")
         assert not differences(saved, saved_set_up(daemon))
         assert bytes_served(daemon) == served

@@ -282,16 +282,16 @@ def test_a_controller_still_outlasts_the_daemons_own_disk_on_it(start_daemon):
 def test_reactors_that_always_poll_leave_the_cores_to_each_other_meanwhile(start_daemon):
     daemon = start_daemon("--poll-always")
 
-    def sleeps(thread):
-        return Path(f"/proc/{thread}/stat").read_text().rpartition(")")[2].split()[0] == "S"
-
-    def threads(pid):
-        return [task.name for task in Path(f"/proc/{pid}/task").iterdir()]
+    def sleeps(pid):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if "(reactor_" in (status := (thread / "stat").read_text()):
+                    return ") S " in status
+        return False
 
     def meddle(message, successor):
         if message.word == "objects":
-            both = threads(daemon.pid) + threads(successor.pid)
-            wait_until(lambda: all(map(sleeps, both)), "both daemons to sleep")
+            wait_until(lambda: sleeps(daemon.pid) and sleeps(successor.pid), "both to sleep")
 
     def polls():
         thread = daemon.rpc("framework_get_reactors")["reactors"][0]["tid"]
@@ -360,7 +360,7 @@ def footprint(daemon):
     process = Path(f"/proc/{daemon.pid}")
     shared = [line for line in (process / "maps").read_text().splitlines() if "/memfd:" in line]
     children = [task.read_text() for task in process.glob("task/*/children")]
-    return descriptors(daemon), len(shared), "".join(children)
+    return descriptors(daemon) + Counter(maps=len(shared), children=len("".join(children).split()))
 
 
 @pytest.mark.slow
@@ -378,9 +378,10 @@ def test_nothing_builds_up(start_daemon):
     with attach_blk(serve_blk(daemon, volume)) as blk, attach("scsi", scsi) as disk:
         with Load(blk) as one, Load(disk) as other:
             one.wait_for_progress()
-            first = footprint(daemon)
+            other.wait_for_progress()
+            first = footprint(daemon)  # perhaps with a file that is open for a moment
             for _ in range(int(os.environ.get("PENSTOCK_TAKE_OVERS", "20"))):
                 daemon.take_over()
             one.wait_for_progress()
             other.wait_for_progress()
-        wait_until(lambda: footprint(daemon) == first, f"the footprint to be {first} again")
+        wait_until(lambda: footprint(daemon) <= first, f"the footprint to be {first} again")
