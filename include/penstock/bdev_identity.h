@@ -70,7 +70,7 @@ void bdev_waiters_wake(void);
 
 /* Whether any is blocked with -EINPROGRESS, so that more bdevs are about to come by themselves. */
 bool bdev_waiters_are_in_progress(void);
-int bdev_waiters_finish_wait(void); /* until none is; -ECANCELED at a stop */
+int bdev_waiters_finish_wait(void);		   /* until none is; -ECANCELED at a stop */
 bool bdev_waiters_finish_for_take_over_wait(void); /* false once its time is up */
 
 static inline bool bdev_waiter_is_waiting(const struct bdev_waiter *waiter)

@@ -85,7 +85,8 @@ struct bdev_ops {
 	/* The rest, but for destroy_wait, may be NULL. */
 
 	void (*start_piece)(struct bdev_piece *piece); /* see bdev_make_pieces() */
-	char *(*memory)(struct bdev_channel *channel); /* of a disk that is that; see bdev_reach() */
+	char *(*memory)(
+		struct bdev_channel *channel); /* of a disk that is that; see bdev_reach() */
 
 	/* On a reactor, as a guest's request fails with -ENOSPC: whether it is to wait instead. */
 	bool (*awaits_space)(struct bdev_channel *channel);
@@ -155,8 +156,8 @@ void bdev_forward(struct bdev_channel *lower, struct bdev_io *io);
 
 /*
  * In place of a read or a write with no flags, for a filter that passes over the data anyway: where
- * the range lies, if the lower bdev is memory and would take the request at once; or NULL. It counts
- * as that request, and the caller is done with it before it returns to its reactor's loop.
+ * the range lies, if the lower bdev is memory and would take the request at once; or NULL. It
+ * counts as that request, and the caller is done with it before it returns to its reactor's loop.
  */
 char *bdev_reach(struct bdev_channel *lower, enum bdev_op op, uint64_t offset, uint64_t length);
 

@@ -95,7 +95,8 @@ bool throttle_is_drained(const struct throttle_source *source);
 
 #define THROTTLE_REVIEW_US 10000
 
-/* On a reactor, for as long as requests are held: `timer` begins a review once `due_ticks` has come. */
+/* On a reactor, for as long as requests are held: `timer` begins a review once `due_ticks` has
+ * come. */
 struct throttle_review {
 	struct timer timer;
 	uint64_t due_ticks;

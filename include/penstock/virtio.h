@@ -79,7 +79,8 @@ struct virtio_transport {
 	void (*interrupt)(struct virtio_link *link);
 	/* Returns as virtio_link_close_wait() does. */
 	int (*close_wait)(struct virtio_link *link);
-	/* For a take-over; NULL where a link cannot pass. `adopt` takes the place of `open_wait`. */
+	/* For a take-over; NULL where a link cannot pass. `adopt` takes the place of `open_wait`.
+	 */
 	void (*save)(const struct virtio_link *link, json_t *state);
 	void (*adopt)(struct virtio_link *link, const json_t *state);
 };
@@ -140,8 +141,9 @@ static inline uint64_t virtio_link_address_of(const struct virtio_link *link, co
 
 /*
  * A take-over, with no thread in the rings. Saving gives NULL where the link cannot pass. The
- * successor adopts it in place of opening it, shares and lays out its memory as the predecessor did,
- * and adopts the rings. None of that writes or sends anything. It starts the link after the commit.
+ * successor adopts it in place of opening it, shares and lays out its memory as the predecessor
+ * did, and adopts the rings. None of that writes or sends anything. It starts the link after the
+ * commit.
  */
 json_t *virtio_link_save(const struct virtio_link *link);
 void virtio_link_adopt(struct virtio_link *link, const json_t *state);

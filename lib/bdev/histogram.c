@@ -158,7 +158,8 @@ static uint64_t least_ticks(const struct bdev_histogram *histogram, size_t bucke
 	size_t range = bucket >> granularity;
 	uint64_t within = bucket & (BIT(granularity) - 1);
 
-	return (range ? (BIT(granularity) | within) << (range - 1) : within) << histogram->min_range;
+	return (range ? (BIT(granularity) | within) << (range - 1) : within)
+	       << histogram->min_range;
 }
 
 static json_t *counts_json(const struct bdev_histogram *histogram)
@@ -170,8 +171,9 @@ static json_t *counts_json(const struct bdev_histogram *histogram)
 
 		if (count)
 			json_array_append_new(
-				buckets, json_pack("[oo]", rpc_json_u64(least_ticks(histogram, bucket)),
-						   rpc_json_u64(count)));
+				buckets,
+				json_pack("[oo]", rpc_json_u64(least_ticks(histogram, bucket)),
+					  rpc_json_u64(count)));
 	}
 	return json_pack("{so so}", "buckets", buckets, "ticks",
 			 rpc_json_u64(histogram_total_ticks(histogram)));

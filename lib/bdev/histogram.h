@@ -17,8 +17,9 @@ struct bdev_histogram {
 	struct histogram_options options;
 	unsigned min_range, max_range;
 	size_t bucket_count;
-	size_t stride;	  /* between the parts of `counts` */
-	/* A part for each reactor and one for earlier daemons: buckets, then the sum of the ticks. */
+	size_t stride; /* between the parts of `counts` */
+	/* A part for each reactor and one for earlier daemons: buckets, then the sum of the ticks.
+	 */
 	uint64_t *counts;
 };
 

@@ -58,7 +58,8 @@ struct qos_queue {
 	struct bdev_io_list waiting;
 	struct throttle_account account;
 	struct bdev_channel *channel;
-	struct throttle_review review; /* looks for requests that a drain awaits; its timer admits too */
+	struct throttle_review
+		review; /* looks for requests that a drain awaits; its timer admits too */
 };
 
 enum { QOS_READS, QOS_OTHERS, QOS_QUEUE_COUNT };

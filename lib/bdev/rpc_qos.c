@@ -192,7 +192,8 @@ const struct config_kind qos_group_kind = {
 	.name = "QoS group",
 	.subsystem = "bdev",
 	.stage = CONFIG_GROUPS,
-	.save = save_group, .hands_over = true,
+	.save = save_group,
+	.hands_over = true,
 };
 
 json_t *qos_saved_params(const struct settings_values *values)

@@ -54,8 +54,11 @@ static void save(const struct config_object *object, json_t *calls)
 				    settings_params(settings, json_pack("{sb}", "is_copy", true)));
 }
 
-const struct config_kind settings_kind = {
-	.name = "bdev's settings", .subsystem = "bdev", .stage = CONFIG_SETTINGS, .save = save, .hands_over = true};
+const struct config_kind settings_kind = {.name = "bdev's settings",
+					  .subsystem = "bdev",
+					  .stage = CONFIG_SETTINGS,
+					  .save = save,
+					  .hands_over = true};
 
 static void drop(struct bdev_settings *settings)
 {

@@ -71,8 +71,7 @@ static int adopt_loss_wait(struct take_over_part *part, json_t *state, struct er
 
 /* Counters. */
 
-const char *const bdev_op_keys[BDEV_OP_COUNT] = {"read", "write", "flush", "unmap",
-						   "write_zeroes"};
+const char *const bdev_op_keys[BDEV_OP_COUNT] = {"read", "write", "flush", "unmap", "write_zeroes"};
 
 static const struct take_over_field op_fields[] = {
 	TAKE_OVER_FIELD("count", struct bdev_op_stats, count),

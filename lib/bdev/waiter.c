@@ -3,7 +3,8 @@
  *
  * A new bdev is offered before its registration returns. A waiter that cannot have its disk then is
  * *blocked*: a fiber offers the disk again when something may have changed, and now and then. It
- * goes on without an offer that takes long, so one that hangs holds up only the waiters of its disk.
+ * goes on without an offer that takes long, so one that hangs holds up only the waiters of its
+ * disk.
  */
 #include "internal.h"
 

@@ -186,5 +186,6 @@ int config_parser_error(const struct config_text *text, size_t start, const json
 					   err);
 	if (json_error_code(problem) == json_error_premature_end_of_input)
 		return config_syntax_error(text, text->length, RPC_TEXT_ENDS_EARLY, err);
-	return config_syntax_error(text, read - (read > start), rpc_parse_cause(problem, room), err);
+	return config_syntax_error(text, read - (read > start), rpc_parse_cause(problem, room),
+				   err);
 }

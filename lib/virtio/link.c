@@ -124,10 +124,11 @@ static json_t *describe_layout(const struct virtio_link *link)
 
 	list_for_each(ring, &link->rings, link)
 		json_array_append_new(
-			layout, json_pack("[iIII]", ring->size,
-					  (json_int_t)virtio_link_address_of(link, ring->descriptors),
-					  (json_int_t)virtio_link_address_of(link, ring->driver),
-					  (json_int_t)virtio_link_address_of(link, ring->device)));
+			layout,
+			json_pack("[iIII]", ring->size,
+				  (json_int_t)virtio_link_address_of(link, ring->descriptors),
+				  (json_int_t)virtio_link_address_of(link, ring->driver),
+				  (json_int_t)virtio_link_address_of(link, ring->device)));
 	return layout;
 }
 
@@ -137,10 +138,10 @@ static json_t *describe_ring(const struct virtio_ring *ring)
 								  ring->size * sizeof(uint16_t))
 					   : NULL;
 
-	return take_over_save_fields(ring_fields, ring,
-				     json_pack("{so so so*}", "kick", take_over_give_fd(ring->kick_fd),
-					       "call", take_over_give_fd(ring->call_fd),
-					       "chain_lengths", chains));
+	return take_over_save_fields(
+		ring_fields, ring,
+		json_pack("{so so so*}", "kick", take_over_give_fd(ring->kick_fd), "call",
+			  take_over_give_fd(ring->call_fd), "chain_lengths", chains));
 }
 
 json_t *virtio_link_save(const struct virtio_link *link)

@@ -458,11 +458,11 @@ static void user_save(const struct virtio_link *link, json_t *state)
 {
 	const struct user_link *user = container_of(link, struct user_link, link);
 
-	json_object_update_new(state, json_pack("{so so so sI}", "fd", take_over_give_fd(user->fd),
-						"backend", take_over_give_fd(user->backend_fd),
-						"memory", take_over_give_fd(user->memory_fd),
-						"protocol_features",
-						(json_int_t)user->protocol_features));
+	json_object_update_new(state,
+			       json_pack("{so so so sI}", "fd", take_over_give_fd(user->fd),
+					 "backend", take_over_give_fd(user->backend_fd), "memory",
+					 take_over_give_fd(user->memory_fd), "protocol_features",
+					 (json_int_t)user->protocol_features));
 }
 
 static void user_adopt(struct virtio_link *link, const json_t *state)

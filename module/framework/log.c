@@ -33,8 +33,8 @@ static void choose_flag(const char *flag, bool enabled)
 static int save_choices(struct take_over_part *part, json_t *state, struct error *err)
 {
 	(void)part, (void)err;
-	json_object_update_new(state,
-			       json_pack("{sO* sO*}", "level", chosen.level, "flags", chosen.flags));
+	json_object_update_new(
+		state, json_pack("{sO* sO*}", "level", chosen.level, "flags", chosen.flags));
 	return 0;
 }
 

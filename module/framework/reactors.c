@@ -70,7 +70,8 @@ static int adopt_times_wait(struct take_over_part *part, json_t *state, struct e
 }
 
 TAKE_OVER_PART(reactor_times, .kind = "reactors' times",
-	       .connections = {.hold_wait = note_times_wait, .save = save_times,
+	       .connections = {.hold_wait = note_times_wait,
+			       .save = save_times,
 			       .adopt_wait = adopt_times_wait})
 
 static json_t *identify_thread(unsigned index)

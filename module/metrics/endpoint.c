@@ -13,7 +13,7 @@
 #define MAX_CLIENTS 16 /* so that they cannot use up the descriptors that guests need */
 #define MAX_REQUEST_BYTES 8192
 #define PATIENCE_US (10 * UINT64_C(1000000))
-#define LAST_REPLIES_US 200000 /* for which a take-over waits; front ends' messages do meanwhile */
+#define LAST_REPLIES_US 200000 /* for which a take-over waits, and front ends with it */
 #define LISTENER_NAME "for metrics"
 
 struct client {
@@ -145,8 +145,9 @@ static int save_clients(struct take_over_part *part, json_t *state, struct error
 	list_for_each(client, &endpoint.clients, link)
 		if (!client->is_being_answered)
 			json_array_append_new(
-				all, json_pack("{so so}", "fd", take_over_give_fd(client->fd), "request",
-					       take_over_give_bytes(client->request, client->used)));
+				all,
+				json_pack("{so so}", "fd", take_over_give_fd(client->fd), "request",
+					  take_over_give_bytes(client->request, client->used)));
 	json_object_set_new(state, "clients", all);
 	return 0;
 }
@@ -176,7 +177,8 @@ static int adopt_clients(struct take_over_part *part, json_t *state, struct erro
 }
 
 TAKE_OVER_PART(endpoint, .kind = "metrics endpoint", .rank = TAKE_OVER_FRONT_END,
-	       .connections = {.hold_wait = finish_replies_wait, .save = save_clients,
+	       .connections = {.hold_wait = finish_replies_wait,
+			       .save = save_clients,
 			       .adopt_wait = adopt_clients})
 
 /* Returns a listening socket, and sets *port to the one that it has. */
@@ -223,7 +225,8 @@ static const struct config_kind endpoint_kind = {
 	.name = "metrics endpoint",
 	.subsystem = "metrics",
 	.stage = CONFIG_OBJECTS,
-	.save = save, .hands_over = true,
+	.save = save,
+	.hands_over = true,
 };
 
 struct start_args {

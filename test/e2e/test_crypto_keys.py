@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import re
 import resource
 import signal
 from pathlib import Path

@@ -98,12 +98,16 @@ def test_no_flush_vouches_for_what_a_back_end_lost_around_a_take_over(start_daem
 
 def test_no_guest_is_paused_for_a_device_that_is_away(start_daemon):
     daemon, back = start_daemon(), start_daemon()
-    with use(daemon, serve_blk(back, create_bdev(back, "uring")), reconnect_timeout_sec=600) as disk:
+    with use(
+        daemon, serve_blk(back, create_bdev(back, "uring")), reconnect_timeout_sec=600
+    ) as disk:
         back.kill()
         wait_for_outage(daemon)
         write, words = disk.submit_write(0, DATA), []
         wait_until(lambda: iostat(daemon, "V")["num_in_flight"], "the write")
-        assert take_over_through_relay(daemon, lambda said, _: words.append(said.word), patience_ms=200)
+        assert take_over_through_relay(
+            daemon, lambda said, _: words.append(said.word), patience_ms=200
+        )
         assert "objects" not in words
         back.start()
         serve_blk(back, create_bdev(back, "uring"))

@@ -36,7 +36,8 @@ static const struct config_kind emulation_kind = {
 	.name = "512e bdev",
 	.subsystem = "bdev",
 	.stage = CONFIG_PROVISIONS,
-	.save = save, .hands_over = true,
+	.save = save,
+	.hands_over = true,
 };
 
 static int build_wait(struct bdev_declaration *declaration, struct error *err)

@@ -98,7 +98,8 @@ static bool run_on_memory(struct bdev_piece *piece)
 	bool writes = parent->op == BDEV_WRITE;
 
 	if (parent->length < LEAST_REACHED_BYTES || parent->flags || !lower->bdev->ops->memory ||
-	    (writes && peer_buffers_check(parent->iov, parent->iov_count, piece->skip, piece->length)))
+	    (writes &&
+	     peer_buffers_check(parent->iov, parent->iov_count, piece->skip, piece->length)))
 		return false;
 
 	char *memory =

@@ -253,8 +253,11 @@ static void save(const struct config_object *object, json_t *calls)
 	config_waiting_call(calls, "accel_crypto_key_create", key_json(key), key->why_missing);
 }
 
-static const struct config_kind key_kind = {
-	.name = "encryption key", .subsystem = "accel", .stage = CONFIG_OBJECTS, .save = save, .hands_over = true};
+static const struct config_kind key_kind = {.name = "encryption key",
+					    .subsystem = "accel",
+					    .stage = CONFIG_OBJECTS,
+					    .save = save,
+					    .hands_over = true};
 
 /* A successor has a file's key from us, since the file may have gone or changed. */
 

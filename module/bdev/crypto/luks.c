@@ -174,8 +174,11 @@ static void destroy(struct bdev_declaration *declaration)
 	fibers_wipe_stacks();
 }
 
-static const struct config_kind config_kind = {
-	.name = "LUKS bdev", .subsystem = "bdev", .stage = CONFIG_PROVISIONS, .save = save, .hands_over = true};
+static const struct config_kind config_kind = {.name = "LUKS bdev",
+					       .subsystem = "bdev",
+					       .stage = CONFIG_PROVISIONS,
+					       .save = save,
+					       .hands_over = true};
 
 /* It needs its base's contents, since a revert could take away the header that has its key. */
 static const struct crypto_kind kind = {

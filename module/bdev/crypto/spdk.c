@@ -113,8 +113,11 @@ static void destroy(struct bdev_declaration *declaration)
 	free(spdk);
 }
 
-static const struct config_kind config_kind = {
-	.name = "crypto bdev", .subsystem = "bdev", .stage = CONFIG_PROVISIONS, .save = save, .hands_over = true};
+static const struct config_kind config_kind = {.name = "crypto bdev",
+					       .subsystem = "bdev",
+					       .stage = CONFIG_PROVISIONS,
+					       .save = save,
+					       .hands_over = true};
 
 static const struct crypto_kind kind = {
 	.declaration = {CRYPTO_DECLARATION_OPS, .user = "a crypto bdev", .kind = &config_kind,

@@ -37,7 +37,8 @@ static const struct config_kind delay_kind = {
 	.name = "delay bdev",
 	.subsystem = "bdev",
 	.stage = CONFIG_PROVISIONS,
-	.save = save, .hands_over = true,
+	.save = save,
+	.hands_over = true,
 };
 
 static const struct fault_kind kind = {

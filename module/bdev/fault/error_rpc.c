@@ -29,7 +29,8 @@ static const struct config_kind error_kind = {
 	.name = "error bdev",
 	.subsystem = "bdev",
 	.stage = CONFIG_PROVISIONS,
-	.save = save, .hands_over = true,
+	.save = save,
+	.hands_over = true,
 };
 
 static const struct fault_kind kind = {

@@ -135,7 +135,8 @@ const struct config_kind cluster_kind = {
 	.name = "Ceph cluster",
 	.subsystem = "bdev",
 	.stage = CONFIG_PROVISIONS,
-	.save = save, .hands_over = true,
+	.save = save,
+	.hands_over = true,
 };
 
 static void shutdown_wait(void)

@@ -43,7 +43,8 @@ int handle_unlock(struct handle *handle, struct error *err);
 /* Takes it from an earlier self. -ESTALE where anybody else can have written in between. */
 int handle_take_back_lock(struct handle *handle, const char *old_owner, struct error *err);
 
-/* Follows that. It waits 5 s for any client that has died with the image open; requests need not. */
+/* Follows that. It waits 5 s for any client that has died with the image open; requests need not.
+ */
 int handle_sign_lock(const struct handle *handle, struct error *err);
 
 /*

@@ -78,7 +78,8 @@ typedef int handle_job(struct handle *handle, void *arg, struct error *err);
 int image_open_wait(struct image *image, struct error *err);
 void image_close_wait(struct image *image);
 
-/* With the image locked. Fails where it is worth trying again, and leaves the queues halted then. */
+/* With the image locked. Fails where it is worth trying again, and leaves the queues halted then.
+ */
 int image_recover_wait(struct image *image, struct error *err);
 
 /* Returns whether it was awaiting one, so that its queues are to be resumed. */

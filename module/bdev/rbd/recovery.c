@@ -176,7 +176,8 @@ int image_recover_wait(struct image *image, struct error *err)
 		log_error("bdev %s: %s, and %s. Requests fail until its guest or its store is "
 			  "started again",
 			  image->bdev.name,
-			  is_blocklisted ? "Ceph has blocklisted us" : "its lock has not passed to us",
+			  is_blocklisted ? "Ceph has blocklisted us"
+					 : "its lock has not passed to us",
 			  err->message);
 	else if (is_blocklisted)
 		log_warning("bdev %s: Ceph has blocklisted us; it goes on with a new connection",
@@ -227,9 +228,8 @@ static void follow_blocklisting_wait(struct message *message)
 		mutex_unlock(&image->ref.lock);
 	}
 	if (rc && !image->is_resting) {
-		log_limited(&image->log_limit, LOG_LEVEL_ERROR,
-			    "bdev %s: requests wait for %s: %s", image->bdev.name,
-			    image->awaits_lock ? "its lock" : "a new connection",
+		log_limited(&image->log_limit, LOG_LEVEL_ERROR, "bdev %s: requests wait for %s: %s",
+			    image->bdev.name, image->awaits_lock ? "its lock" : "a new connection",
 			    err.message);
 		image->is_resting = true;
 		fiber_sleep_wait(RETRY_US);

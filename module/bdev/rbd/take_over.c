@@ -2,9 +2,9 @@
  * An image's part in a take-over. A connection to Ceph cannot pass, so the successor has opened the
  * image on its own.
  *
- * Nothing is asked of Ceph while guests wait. The predecessor ends with the lock and with no request
- * under way. The successor then breaks that lock, which fences the predecessor off, and takes it, as
- * after a blocklisting. Only this image's requests wait for that.
+ * Nothing is asked of Ceph while guests wait. The predecessor ends with the lock and with no
+ * request under way. The successor then breaks that lock, which fences the predecessor off, and
+ * takes it, as after a blocklisting. Only this image's requests wait for that.
  */
 #include "image.h"
 

@@ -145,7 +145,8 @@ static const struct config_kind split_kind = {
 	.name = "split",
 	.subsystem = "bdev",
 	.stage = CONFIG_PROVISIONS,
-	.save = save, .hands_over = true,
+	.save = save,
+	.hands_over = true,
 };
 
 static bool makes_name(const struct bdev_declaration *declaration, const char *name)

@@ -73,8 +73,9 @@ void initiator_create_queues(struct initiator *initiator)
 {
 	initiator->queues = zalloc(initiator->queue_count * sizeof(struct initiator_queue *));
 	for (unsigned i = 0; i < initiator->queue_count; i++)
-		initiator->queues[i] = initiator_queue_create(
-			reactor_at(i % reactor_count()), &initiator->driver->dialect, initiator->news_fd);
+		initiator->queues[i] =
+			initiator_queue_create(reactor_at(i % reactor_count()),
+					       &initiator->driver->dialect, initiator->news_fd);
 }
 
 /* Their number is settled by the first link, since channels point at them. */
@@ -192,8 +193,9 @@ int initiator_connect_wait(struct initiator *initiator, struct error *err)
 	initiator->link = virtio_link_create(
 		strcmp(options->trtype, virtio_pci.name) ? &virtio_user : &virtio_pci,
 		options->traddr, initiator->driver->device_id, initiator->news_fd);
-	if (negotiate_wait(initiator, err) || lay_out_wait(initiator, err) || start_wait(initiator, err) ||
-	    initiator_recognize_wait(initiator, err) || check_writes_wait(initiator, err)) {
+	if (negotiate_wait(initiator, err) || lay_out_wait(initiator, err) ||
+	    start_wait(initiator, err) || initiator_recognize_wait(initiator, err) ||
+	    check_writes_wait(initiator, err)) {
 		initiator_disconnect_wait(initiator);
 		return err->code;
 	}

@@ -118,9 +118,9 @@ static void keep_connecting_wait(struct initiator *initiator, uint64_t pause_us)
 static void reconnect_wait(struct initiator *initiator)
 {
 	log_limited(&initiator->log_limit, LOG_LEVEL_WARNING,
-		    "virtio controller %s: lost %s: %s; requests wait up to %u s for it", initiator->options.name,
-		    initiator->options.traddr, initiator->link->loss.message,
-		    initiator->options.reconnect_timeout_sec);
+		    "virtio controller %s: lost %s: %s; requests wait up to %u s for it",
+		    initiator->options.name, initiator->options.traddr,
+		    initiator->link->loss.message, initiator->options.reconnect_timeout_sec);
 	initiator->deadline_ticks = ticks_after(timeout_us(initiator));
 	keep_connecting_wait(initiator, RETRY_US);
 }

@@ -152,7 +152,8 @@ const struct config_kind initiator_kind = {
 	.name = "virtio controller",
 	.subsystem = "bdev",
 	.stage = CONFIG_OBJECTS,
-	.save = save, .hands_over = true,
+	.save = save,
+	.hands_over = true,
 	.deleted = deleted,
 };
 

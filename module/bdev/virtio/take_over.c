@@ -28,9 +28,18 @@ static const struct take_over_field controller_fields[] = {
 #define FACT(member) TAKE_OVER_FIELD(#member, struct disk_facts, member)
 
 static const struct take_over_field fact_fields[] = {
-	FACT(size),	    FACT(block_size),	    FACT(physical_block_size), FACT(unmap_granularity),
-	FACT(native_ops),   FACT(native_fua),	    FACT(read_only),	       FACT(max_transfer),
-	FACT(max_unmap),    FACT(max_write_zeroes), FACT(serial),	       {0},
+	FACT(size),
+	FACT(block_size),
+	FACT(physical_block_size),
+	FACT(unmap_granularity),
+	FACT(native_ops),
+	FACT(native_fua),
+	FACT(read_only),
+	FACT(max_transfer),
+	FACT(max_unmap),
+	FACT(max_write_zeroes),
+	FACT(serial),
+	{0},
 };
 
 static const struct take_over_field identity_fields[] = {
@@ -102,8 +111,10 @@ static int save(const struct initiator *initiator, json_t *state,
 			    disks);
 	list_for_each(disk, &initiator->disks, link) {
 		if (disk->state != DISK_REGISTERED || disk->gone)
-			return error_set(err, -EAGAIN, "target %u is coming or going", disk->target);
-		json_array_append_new(disks, describe(disk, json_pack("{si}", "target", disk->target)));
+			return error_set(err, -EAGAIN, "target %u is coming or going",
+					 disk->target);
+		json_array_append_new(disks,
+				      describe(disk, json_pack("{si}", "target", disk->target)));
 	}
 	return 0;
 }
@@ -121,9 +132,10 @@ static int save_link(struct take_over_part *part, json_t *state, struct error *e
 		return error_set(err, -EAGAIN, "it is reading unflushed writes back");
 	initiator->is_held = true;
 	if (!initiator->connected)
-		json_object_update_new(state, json_pack("{sI so}", "deadline_ticks",
-							(json_int_t)initiator->deadline_ticks, "fence",
-							take_over_give_fd(initiator->fence_fd)));
+		json_object_update_new(state,
+				       json_pack("{sI so}", "deadline_ticks",
+						 (json_int_t)initiator->deadline_ticks, "fence",
+						 take_over_give_fd(initiator->fence_fd)));
 	else if (initiator->is_idle && initiator_check_link(initiator))
 		json_object_set_new(state, "link", virtio_link_save(initiator->link));
 	return save(initiator, state, describe_latest, err);
