@@ -50,6 +50,9 @@ uint64_t env_ticks_per_second(void);
 uint64_t env_ticks_from_us(uint64_t us);
 uint64_t env_ticks_to_ns(uint64_t ticks);
 
+/* The rate is an estimate, and another would make a predecessor's ticks other seconds. 0 is ours. */
+void env_inherit_ticks_per_second(uint64_t rate);
+
 /*
  * Zeroed memory for data, preferably on `node`: reserved huge pages where enough are free and the
  * size is worth one, and otherwise ordinary pages, which the kernel may merge.

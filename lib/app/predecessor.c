@@ -3,6 +3,7 @@
 #include "successor.h"
 
 #include <fcntl.h>
+#include <penstock/env.h>
 #include <penstock/log.h>
 #include <penstock/rpc_runtime.h>
 #include <penstock/take_over_runtime.h>
@@ -91,6 +92,7 @@ static int save(struct take_over_part *part, json_t *state, struct error *err)
 	(void)part, (void)err;
 	json_object_set_new(state, "folder", take_over_give_fd(folder));
 	close_fd(&folder);
+	json_object_set_new(state, "tick_rate", rpc_json_u64(env_ticks_per_second()));
 	if (notify_manager()) {
 		AUTO_FREE char *group = notify_own_group();
 

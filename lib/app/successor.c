@@ -9,6 +9,7 @@
 #include <grp.h>
 #include <limits.h>
 #include <penstock/bdev_identity.h>
+#include <penstock/env.h>
 #include <penstock/log.h>
 #include <penstock/rpc.h>
 #include <penstock/take_over_runtime.h>
@@ -201,6 +202,7 @@ static int adopt_surroundings(struct error *err)
 			 : 0;
 
 	close_fd(&folder);
+	env_inherit_ticks_per_second(json_integer_value(json_object_get(state, "tick_rate")));
 	if (manager)
 		notify_set_manager(manager);
 	return rc ?: check_service(state, err);

@@ -146,9 +146,16 @@ uint64_t env_ticks_from_eal(void)
 	return rte_get_tsc_cycles();
 }
 
+static uint64_t inherited_ticks_per_second;
+
 uint64_t env_ticks_per_second(void)
 {
-	return rte_get_tsc_hz();
+	return load_once(inherited_ticks_per_second) ?: rte_get_tsc_hz();
+}
+
+void env_inherit_ticks_per_second(uint64_t rate)
+{
+	store_once(inherited_ticks_per_second, rate);
 }
 
 static uint64_t scale(uint64_t value, uint64_t numerator, uint64_t denominator)

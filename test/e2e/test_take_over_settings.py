@@ -13,7 +13,7 @@ from harness.blk import attach_blk
 from harness.load import Load
 from harness.memory import KIB
 from harness.serving import BDEV, create_bdev, iostat, serve_blk, serve_new
-from harness.take_over import put_through_take_overs
+from harness.take_over import put_through_take_overs, take_over_through_relay
 from harness.wait import TIMEOUT_S, wait_until
 
 
@@ -101,6 +101,18 @@ def test_a_histogram_keeps_its_counts(daemon):
             before = daemon.rpc("bdev_get_histogram", name=BDEV)
             daemon.take_over()
             assert daemon.rpc("bdev_get_histogram", name=BDEV) == before
+
+
+def test_a_successor_counts_seconds_as_its_predecessor_did(daemon):
+    rate = daemon.rpc("thread_get_stats")["tick_rate"] + 1
+
+    def skew(message, _):
+        for parts in message.json.get("parts", {}).values():
+            if "tick_rate" in parts.get("", {}):
+                parts[""]["tick_rate"] += 1
+
+    assert take_over_through_relay(daemon, skew) is None
+    assert daemon.rpc("thread_get_stats")["tick_rate"] == rate
 
 
 def test_half_a_request_for_metrics_is_answered_by_the_successor(daemon):

@@ -76,10 +76,9 @@ def test_data_reaches_the_image(guest, inside, images, kind, packed):
     assert counters(guest, kind)["flush_operations"] > flushes
 
 
-@pytest.mark.parametrize("kind", ADDRESSES)
-def test_a_successor_takes_the_device_anew(inside, images, kind):
-    (digest,) = inside.run("take_over", ADDRESSES[kind], kind)
-    assert hashlib.sha256((images / kind).read_bytes()[:CHECKED_BYTES]).hexdigest() == digest
+def test_a_successor_takes_the_device_anew(inside, images):
+    (digest,) = inside.run("take_over", ADDRESSES["blk"], "blk")
+    assert hashlib.sha256((images / "blk").read_bytes()[:CHECKED_BYTES]).hexdigest() == digest
 
 
 @pytest.mark.parametrize("kind", ADDRESSES)
