@@ -103,10 +103,11 @@ static int adopt_decoupling(struct job *job, json_t *state, struct error *err)
 static void go_on_wait(void *arg)
 {
 	AUTO_FREE struct task *task = arg;
+	char *first_name = (char *)task->name; /* the task goes by its UUID later */
 	struct error err;
 
 	run_task_wait(task, &err);
-	free((char *)task->name);
+	free(first_name);
 }
 
 JOB_KIND(inflate, .answers_call = true, .save = save, .adopt_wait = adopt_inflating,
