@@ -50,7 +50,8 @@ uint64_t env_ticks_per_second(void);
 uint64_t env_ticks_from_us(uint64_t us);
 uint64_t env_ticks_to_ns(uint64_t ticks);
 
-/* The rate is an estimate, and another would make a predecessor's ticks other seconds. 0 is ours. */
+/* The rate is an estimate, and another would make a predecessor's ticks other seconds. 0 is ours.
+ */
 void env_inherit_ticks_per_second(uint64_t rate);
 
 /*
