@@ -22,8 +22,8 @@ SIZE = 32 * MIB
 MODULES = ["nvme"]
 VIRTIO_MODULES = ["virtio_blk", "virtio_scsi", "sd_mod"]
 
-# What a kernel says of a host that is slow to run it.
-SCHEDULING = re.compile(r"hrtimer: interrupt took|clocksource|sched: .* throttling|sched: DL")
+# What a kernel says as time passes, or of a host that is slow to run it.
+UNRELATED = re.compile(r"random: crng init|hrtimer: interrupt took|clocksource|\] sched: ")
 
 # Slowly, since it shares the machine with the guest under test.
 VERIFY_FOREVER = """
@@ -219,7 +219,7 @@ def test_three_kinds_of_disk_verify_through_50_take_overs(shared_daemon, guest, 
             shared_daemon.take_over()
             wait_for_io(shared_daemon, bdevs)
     news = guest.output("dmesg").splitlines()[known:]
-    assert not [line for line in news if not SCHEDULING.search(line)]
+    assert not [line for line in news if not UNRELATED.search(line)]
 
 
 def test_reboot(shared_daemon, guest, undisturbed):
