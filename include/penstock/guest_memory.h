@@ -51,7 +51,6 @@ struct peer_mapping {
 	uint64_t offset;   /* of `data` in it */
 	struct peer *peer; /* or NULL */
 	unsigned covers;   /* the pages that were lost, and replaced with zeros */
-	bool is_revoked;
 	struct list link;
 };
 
@@ -62,8 +61,10 @@ int peer_map(struct peer *peer, int fd, uint64_t offset, uint64_t size,
 /*
  * For one that requests still use, and that must not wait for them. It then behaves as one that is
  * lost, at no fault of its peer's: only a transfer that a device has begun still reaches the file.
+ * The buffers in `kept` go on holding their data, for writes that are past their last check. After
+ * an error, its users must be waited for. It blocks.
  */
-int peer_mapping_revoke(struct peer_mapping *mapping);
+int peer_mapping_revoke(struct peer_mapping *mapping, const struct iovec *kept, size_t count);
 
 /* Sets *place, which may be NULL already, to NULL. */
 void peer_unmap_wait(struct peer_mapping **place);

@@ -12,6 +12,7 @@
 #include <penstock/iov.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 /* Each splits a mapping, and a process can have only so many. After these, all of it is covered. */
 #define MAX_PAGE_COVERS 256
@@ -129,28 +130,42 @@ static bool cover(struct peer_mapping *mapping, const char *address)
 
 	if (!mapping->covers++)
 		__atomic_fetch_add(&peer_mappings_lost, 1, __ATOMIC_SEQ_CST);
-	if (mapping->peer && !mapping->is_revoked)
+	if (mapping->peer)
 		__atomic_store_n(&mapping->peer->lost, true, __ATOMIC_SEQ_CST);
 	return (mapping->covers <= MAX_PAGE_COVERS && put_zeros(page, mapping->page_size)) ||
 	       put_zeros(mapping->pages, mapping->pages_size);
 }
 
-/* An empty file takes its place, in which every page is missing. */
-int peer_mapping_revoke(struct peer_mapping *mapping)
+/* By the kernel, which fails on a page that the peer's file lacks. */
+static int copy_buffers(const struct peer_mapping *mapping, int fd, const struct iovec *iov,
+			size_t count)
 {
-	lock();
-	mapping->is_revoked = true;
-	if (!mapping->covers++)
-		__atomic_fetch_add(&peer_mappings_lost, 1, __ATOMIC_SEQ_CST);
-	unlock();
+	if (ftruncate(fd, (off_t)mapping->pages_size))
+		return -errno;
+	for (; count; count--, iov++)
+		if (pwrite(fd, iov->iov_base, iov->iov_len,
+			   (char *)iov->iov_base - mapping->pages) != (ssize_t)iov->iov_len)
+			return -EIO;
+	return 0;
+}
 
-	int empty = memfd_create("revoked", MFD_CLOEXEC);
-	int rc = empty < 0 || mmap(mapping->pages, mapping->pages_size, PROT_READ | PROT_WRITE,
-				   MAP_SHARED | MAP_FIXED, empty, 0) == MAP_FAILED
-			 ? -errno
-			 : 0;
+/* A sparse file takes its place. The marks come first, as for a cover. */
+int peer_mapping_revoke(struct peer_mapping *mapping, const struct iovec *kept, size_t count)
+{
+	int fd = memfd_create("revoked", MFD_CLOEXEC);
+	int rc = fd < 0 ? -errno : copy_buffers(mapping, fd, kept, count);
 
-	close_fd(&empty);
+	if (!rc) {
+		lock();
+		if (!mapping->covers++)
+			__atomic_fetch_add(&peer_mappings_lost, 1, __ATOMIC_SEQ_CST);
+		unlock();
+		if (mmap(mapping->pages, mapping->pages_size, PROT_READ | PROT_WRITE,
+			 MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
+			rc = -errno;
+		madvise(mapping->pages, mapping->pages_size, MADV_DONTDUMP);
+	}
+	close_fd(&fd);
 	return rc;
 }
 

@@ -4,7 +4,8 @@
  * A request that outlasts its host's patience is cut off: its mapping is revoked, so that nothing
  * that has yet to begin reaches that memory. A device may have begun already, and cannot be called
  * back. So the host hears of that command, or of a reset's end, only when the request has ended,
- * and until then NVMe has it keep the buffer for the controller.
+ * and until then NVMe has it keep the buffer for the controller. A write that has begun may have
+ * yet to read its data, so it is left a copy of that.
  */
 #include "internal.h"
 
@@ -99,20 +100,53 @@ struct release {
 	struct nvme_rings *rings;
 	struct peer_mapping *mapping;
 	bool cuts_off;
+	struct iovec *kept; /* the buffers of writes that are being cut off */
+	size_t kept_count, kept_bytes;
 
 	/* Of one search. */
 	struct ring_cq *cq;
 	unsigned user_count;
 };
 
+static bool holds(const struct peer_mapping *mapping, const struct iovec *buffer)
+{
+	return (uintptr_t)buffer->iov_base - (uintptr_t)mapping->data < mapping->size;
+}
+
 static bool uses(const struct ring_request *request, const struct peer_mapping *mapping)
 {
 	const struct bdev_io *io = &request->base.io;
 
 	for (unsigned i = 0; i < io->iov_count; i++)
-		if ((uintptr_t)io->iov[i].iov_base - (uintptr_t)mapping->data < mapping->size)
+		if (holds(mapping, &io->iov[i]))
 			return true;
 	return false;
+}
+
+static void keep(struct release *release, const struct iovec *buffer)
+{
+	size_t count = release->kept_count;
+
+	if (!count || is_power_of_two(count)) {
+		struct iovec *more = zalloc((2 * count + 1) * sizeof(*more));
+
+		for (size_t i = 0; i < count; i++)
+			more[i] = release->kept[i];
+		free(release->kept);
+		release->kept = more;
+	}
+	release->kept[release->kept_count++] = *buffer;
+	release->kept_bytes += buffer->iov_len;
+}
+
+static void cut_off(struct release *release, struct ring_request *request)
+{
+	const struct bdev_io *io = &request->base.io;
+
+	request->is_cut_off = true;
+	for (unsigned i = 0; i < io->iov_count && io->op != BDEV_READ; i++)
+		if (holds(release->mapping, &io->iov[i]))
+			keep(release, &io->iov[i]);
 }
 
 /* The pool knows only which requests are free, which spares the data path a list of the others. */
@@ -127,7 +161,8 @@ static void search_queue(void *arg)
 	for (size_t i = 0; (char *)&cq->requests[i] < cq->pool.unused; i++) {
 		if (is_free[i] || !uses(&cq->requests[i], release->mapping))
 			continue;
-		cq->requests[i].is_cut_off |= release->cuts_off;
+		if (release->cuts_off)
+			cut_off(release, &cq->requests[i]);
 		release->user_count++;
 	}
 }
@@ -159,11 +194,16 @@ static void finish_release_wait(void *arg)
 
 	outlast_users_wait(release, UINT64_MAX);
 	peer_unmap_wait(&release->mapping);
+	free(release->kept);
 }
 
-static int revoke_mapping(void *mapping)
+static int revoke_mapping(void *arg)
 {
-	return peer_mapping_revoke(mapping);
+	const struct release *release = arg;
+
+	if (release->kept_bytes && !env_can_spare(MIN(release->kept_bytes, release->mapping->size)))
+		return -ENOMEM;
+	return peer_mapping_revoke(release->mapping, release->kept, release->kept_count);
 }
 
 /* They are marked first, so that none can succeed without its data. */
@@ -172,7 +212,9 @@ static bool cut_off_wait(struct release *release)
 	struct nvmet_controller *controller = &release->rings->controller;
 
 	release->cuts_off = true;
-	if (!count_users_wait(release))
+	count_users_wait(release);
+	release->cuts_off = false;
+	if (!release->user_count)
 		return true;
 	log_limited(&release->rings->log_limit, LOG_LEVEL_WARNING,
 		    "%s: the host has taken back memory from %u request%s that a disk is slow to "
@@ -180,7 +222,7 @@ static bool cut_off_wait(struct release *release)
 		    controller->options.name, release->user_count,
 		    release->user_count == 1 ? "" : "s");
 	/* It drops page tables, which takes a while for a large guest. */
-	return !blocking_call_wait(revoke_mapping, release->mapping);
+	return !blocking_call_wait(revoke_mapping, release);
 }
 
 static uint64_t deadline_for(bool is_known_slow)

@@ -4,7 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from harness.memory import GIB, MIB, PAGE_BYTES, Region
+from harness.fabric import REMOTE, Wire, attach
+from harness.memory import GIB, KIB, MIB, PAGE_BYTES, Region
 from harness.nvme_host import (
     READ,
     READY,
@@ -14,7 +15,8 @@ from harness.nvme_host import (
     controllers,
     serve_nvme,
 )
-from harness.serving import BDEV, create_bdev
+from harness.nvme_tcp_host import serve_tcp
+from harness.serving import BDEV, create_bdev, image_path
 from harness.vfio_user import Command
 from harness.wait import wait_until
 
@@ -108,3 +110,28 @@ def test_reset_is_answered_and_its_requests_never_reach_the_next_boot(daemon, ho
     assert contents(host) == before
     host.shadow = None
     assert host.start().read(0, 1024) == 2 * OLD
+
+
+@pytest.mark.slow
+def test_a_write_that_has_begun_goes_on_with_its_own_data(daemon, start_daemon):
+    """It is too large for a capsule, so its data is read only when the target asks for it."""
+    target, size = start_daemon(), 64 * KIB
+    with Wire(serve_tcp(target, create_bdev(target, "uring"))) as wire:
+        daemon.rpc("bdev_nvme_set_options", keep_alive_timeout_ms=600_000)
+        attach(daemon, wire.address)
+        with Host(serve_nvme(daemon, REMOTE)) as host:
+            host.start().write(0, b"o" * size)
+            prp, pieces = host.scatter(size)
+            for address, length in pieces:
+                host.memory.write(address, b"w" * length)
+            wire.freeze()
+            host.io.submit(WRITE, 0, 0, size // 512 - 1, nsid=1, prp=prp)
+            wait_until(lambda: depth(daemon) == 1 and b"\x01\x40" in wire.held, "the command")
+            for region in host.memory.regions:
+                host.client.unmap(region.address, region.size)
+            for address, length in pieces:
+                host.memory.write(address, b"r" * length)
+            wire.mend()
+            wait_until(lambda: not depth(daemon), "the write to end")
+            assert set(image_path(target).read_bytes()[:size]) == set(b"w")
+        daemon.stop()
