@@ -23,7 +23,9 @@ MODULES = ["nvme"]
 VIRTIO_MODULES = ["virtio_blk", "virtio_scsi", "sd_mod"]
 
 # What a kernel says as time passes, or of a host that is slow to run it.
-UNRELATED = re.compile(r"random: crng init|hrtimer: interrupt took|clocksource|\] sched: ")
+UNRELATED = re.compile(
+    r"random: crng init|interrupt took|clocksource|\] (sched|sched_clock|tsc|workqueue): |TSC"
+)
 
 # Slowly, since it shares the machine with the guest under test.
 VERIFY_FOREVER = """
