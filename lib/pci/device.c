@@ -311,7 +311,7 @@ void pci_close(struct pci_device *device)
 	if (device->is_taken && !device->info.has_iommu) {
 		pci_stop_dma(device);
 		reset_function(device);
-		physical_pages_take_back(device->info.address);
+		chunks_take_back(device);
 	}
 	for (unsigned i = 0; i < PCI_STD_NUM_BARS; i++)
 		set_bar(device, i, NULL, 0);

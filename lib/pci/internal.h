@@ -91,6 +91,9 @@ extern struct list chunks;
 int chunk_enlist(struct dma_chunk *chunk, struct error *err);
 void chunk_release(struct dma_chunk *chunk);
 
+/* For a device behind no IOMMU that has been stopped for good. It takes the lock itself. */
+void chunks_take_back(const struct pci_device *device);
+
 /* uio.c */
 
 int uio_open(struct pci_device *device, struct error *err);

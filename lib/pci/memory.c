@@ -151,6 +151,51 @@ static bool is_contiguous(const struct dma_buffer *buffer)
 	return true;
 }
 
+/*
+ * A chunk's name keeps its pages until the device is closed. So the loan keeps the chunk as long,
+ * and what is freed in it is used again.
+ */
+struct loan {
+	struct list link;
+	const struct pci_device *device;
+	struct dma_chunk *chunk;
+};
+
+static struct list loans = LIST_INIT(loans); /* under chunks_lock */
+
+static int lend(struct dma_chunk *chunk, const struct pci_device *device, struct error *err)
+{
+	struct loan *loan;
+
+	list_for_each(loan, &loans, link)
+		if (loan->device == device && loan->chunk == chunk)
+			return 0;
+	if (physical_pages_lend(chunk, device->info.address, err))
+		return err->code;
+	loan = zalloc(sizeof(*loan));
+	*loan = (struct loan){.device = device, .chunk = chunk};
+	list_append(&loans, &loan->link);
+	chunk->users++;
+	return 0;
+}
+
+/* Both under the lock, since a file that has lost its last name can be given no other. */
+void chunks_take_back(const struct pci_device *device)
+{
+	struct loan *loan;
+
+	pthread_mutex_lock(&chunks_lock);
+	physical_pages_take_back(device->info.address);
+	list_for_each_safe(loan, &loans, link) {
+		if (loan->device != device)
+			continue;
+		chunk_release(loan->chunk);
+		list_remove(&loan->link);
+		free(loan);
+	}
+	pthread_mutex_unlock(&chunks_lock);
+}
+
 int dma_alloc(struct pci_device *device, size_t size, enum dma_layout layout,
 	      struct dma_buffer *buffer, struct error *err)
 {
@@ -167,15 +212,15 @@ int dma_alloc(struct pci_device *device, size_t size, enum dma_layout layout,
 	pthread_mutex_lock(&chunks_lock);
 
 	int rc = allocate(info, size, alignment, buffer, err);
+	int lent = rc || info->has_iommu ? 0 : lend(buffer->chunk, device, err);
 
 	pthread_mutex_unlock(&chunks_lock);
-	if (rc || info->has_iommu)
+	if (rc)
 		return rc;
-	if (needs_one_page && !is_contiguous(buffer))
+	rc = lent;
+	if (!rc && needs_one_page && !is_contiguous(buffer))
 		rc = error_set(err, -E2BIG, "with no IOMMU it cannot have %zu KiB in one piece",
 			       size / 1024);
-	else
-		rc = physical_pages_lend(buffer->chunk, info->address, err);
 	if (rc)
 		dma_free(buffer);
 	return rc;

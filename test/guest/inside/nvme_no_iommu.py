@@ -47,6 +47,8 @@ def life(way):
     free_at_first = free_huge_pages()
     with running(kind=OnHugePages) as daemon:
         attach(daemon, "Nvme0", address)
+        inodes = [each.stat().st_ino for each in files()]
+        assert len(inodes) == len(set(inodes)), "each buffer, and so each raw command, adds a name"
         pages = dma_pages(daemon)
         assert set(pages) == {(node, 2048)}
         guest_memory = memory(huge_pages=True)
