@@ -14,6 +14,7 @@ TARGET_USER=${TARGET_USER:-${SUDO_USER:-}}
 DRIVER_OVERRIDE=${DRIVER_OVERRIDE:-}
 PERSIST=${PERSIST:-}
 records=/etc/penstock/drives
+serials=/run/penstock-serials
 kind=
 chosen=
 failed=0
@@ -58,11 +59,20 @@ rebind() {
 	echo "$1 ($kind): $old -> $(link_name "$1" driver)"
 }
 
-# remember ADDRESS SERIAL: with the settings of this run. A drive that was ours shows no serial.
+# remember ADDRESS SERIAL: with the settings of this run. A drive that is ours shows no serial, so
+# every run keeps that for a later one.
 remember() {
 	local record=$records/$1 serial=$2 name
+	if [[ -n $serial ]]; then
+		{ mkdir -p "$serials" && echo "$serial" > "$serials/$1"; } 2> /dev/null || true
+	elif [[ -e $serials/$1 ]]; then
+		serial=$(< "$serials/$1")
+	fi
 	[[ $PERSIST == yes ]] || return 0
 	[[ -n $serial || ! -e $record ]] || serial=$(sed -n 's/^serial=//p' "$record")
+	[[ -n $serial || $kind != NVMe ]] ||
+		echo "$1 ($kind): Only the kernel's driver shows its serial number, so after a reboot any" \
+			"drive of its model would be taken in its place. Run '${0##*/} reset', and then this again."
 	mkdir -p "$records"
 	{
 		echo "serial=$serial"
@@ -224,6 +234,7 @@ give_back() {
 		[[ $kind != NVMe ]] || modprobe --quiet nvme || true
 		rebind "$1" ""
 	fi
+	rm -f "$serials/$1"
 	[[ $PERSIST == no ]] || rm -f "$records/$1"
 	# A killed daemon with no IOMMU leaves its memory in files, until the drive has been reset.
 	while read -r mount; do

@@ -105,6 +105,7 @@ def test_a_group_is_taken_whole_or_not_at_all(guest):
     assert result.status == 1
     assert f"{SECOND} (NVMe): left alone: nvme has {FIRST}, which is in its IOMMU" in result.output
     assert "->" not in result.output
+    guest.run(f"PCI_ALLOWED={FIRST},{SECOND} {SETUP}")  # which hides their serial numbers
     guest.run(f"PERSIST=yes TARGET_USER=nobody PCI_ALLOWED={FIRST},{SECOND} {SETUP}")
     assert drivers(guest, EMPTY, FIRST, SECOND) == ["nvme", "vfio-pci", "vfio-pci"]
 
