@@ -158,7 +158,8 @@ class Drive:
 
     def _setup(self, mode: str) -> str:
         huge = {"SKIP_HUGE": "yes"} if self.has_iommu else {"HUGEMEM": "512"}
-        own = {"PCI_ALLOWED": self.address, "PERSIST": "no", "TARGET_USER": "root"}
+        own = {"PCI_ALLOWED": self.address, "PERSIST": "no"}
+        own |= {"TARGET_USER": "", "SUDO_USER": ""}  # so that hugetlbfs keeps its owner
         folder = SCRIPTS if (SCRIPTS / "setup.sh").exists() else SCRIPTS / "scripts"
         return subprocess.run(
             [folder / "setup.sh", mode],
