@@ -211,6 +211,18 @@ struct nvme_controller *controller_create(const struct nvme_options *options,
 	return controller;
 }
 
+static int start_first(struct nvme_controller *controller, struct error *err)
+{
+	int status = memory_alloc(controller, NVME_IDENTIFY_SIZE, &controller->buffer, err)
+			     ?: queue_alloc(controller, 0, ADMIN_DEPTH, &controller->admin, err);
+
+	if (!status)
+		return nvme_reset(controller, err);
+	/* It may still run for a daemon that was killed, and not every drive has a PCI reset. */
+	registers_disable(controller, NULL);
+	return status;
+}
+
 int nvme_open(const struct nvme_options *options, struct nvme_controller **opened,
 	      struct error *err)
 {
@@ -226,11 +238,7 @@ int nvme_open(const struct nvme_options *options, struct nvme_controller **opene
 	sleep_ms(controller->quirks.after_reset_ms); /* opening it has reset it */
 	status = registers_read_capabilities(controller, err);
 	if (!status)
-		status = memory_alloc(controller, NVME_IDENTIFY_SIZE, &controller->buffer, err);
-	if (!status)
-		status = queue_alloc(controller, 0, ADMIN_DEPTH, &controller->admin, err);
-	if (!status)
-		status = nvme_reset(controller, err);
+		status = start_first(controller, err);
 	if (!status) {
 		*opened = controller;
 		return 0;

@@ -33,6 +33,19 @@ TEST(all_ones_for_a_moment_in_a_reset_is_not_a_removal)
 	finish(desc);
 }
 
+/* With no IOMMU, it still knows the pages of the killed daemon, which are being given back. */
+TEST(a_drive_that_was_left_running_is_stopped_even_by_an_attachment_that_fails)
+{
+	struct nvme_model *model = model_create("a");
+
+	model->registers[NVME_REG_CC / 4] = NVME_CC_EN;
+	model->registers[NVME_REG_CSTS / 4] = NVME_CSTS_RDY;
+	model->lacks_memory = true;
+	CHECK_EQ(attach(model), -ENOMEM);
+	CHECK_EQ(model->registers[NVME_REG_CSTS / 4], 0);
+	rpc_subsystems_stop_wait();
+}
+
 TEST(write_zeroes_that_is_refused_becomes_writes)
 {
 	static const uint16_t refusals[] = {NVME_INVALID_OPCODE | NVME_STATUS_DNR,

@@ -659,7 +659,8 @@ static int model_alloc(struct nvme_link *link, size_t size, enum dma_layout layo
 	struct dma_buffer *map = model->maps;
 
 	(void)layout;
-	(void)err;
+	if (model->lacks_memory)
+		return error_set(err, -ENOMEM, "no memory is left");
 	while (map->data)
 		CHECK(++map < model->maps + MODEL_MAX_MAPS);
 	/* No better aligned than a transport promises. */

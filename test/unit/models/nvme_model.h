@@ -46,6 +46,7 @@ struct nvme_model {
 	bool honours_abort;
 	bool never_ready, never_stops;
 	bool fatal, gone;
+	bool lacks_memory; /* its transport does */
 	bool invents_completion;
 	bool drops_interrupts, refuses_interrupts;
 	unsigned failures; /* I/O commands to fail with... */
