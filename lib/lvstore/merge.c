@@ -294,7 +294,12 @@ struct merger {
 	const uint32_t *ids; /* of the job's volume, and of those that follow */
 	size_t count;
 	uint32_t cluster; /* that the job has come to */
+	uuid_t deleted;	  /* the snapshot */
+	struct list link;
 };
+
+static struct list mergers = LIST_INIT(mergers);
+static struct condition merger_ended;
 
 /* NULL once it has gone. */
 static struct lvol *current_volume(const struct merger *merger)
@@ -356,6 +361,8 @@ static void begin_job_wait(struct merger *merger)
 	merger->job =
 		job_begin(&(struct job_options){.kind = "merge", .dst_name = name, .arg = merger});
 	job_set_total(merger->job, volume_size(volume));
+	rpc_call_passes_as("bdev_lvol_wait_for_deletion",
+			   json_pack("{so}", "uuid", rpc_json_uuid(merger->deleted)));
 }
 
 static void merge_all_wait(struct merger *merger)
@@ -375,22 +382,68 @@ static void merge_all_wait(struct merger *merger)
 	if (!store->ref.going)
 		store_release_pending_wait(store);
 	ref_release(&store->ref);
+	list_remove(&merger->link);
+	condition_broadcast(&merger_ended);
 }
 
-void merge_wait(struct lvstore *store, const uint32_t *ids, size_t count)
+static void enlist(struct merger *merger)
 {
-	ref_hold(&store->ref);
-	merge_all_wait(&(struct merger){store, .ids = ids, .count = count});
+	ref_hold(&merger->store->ref);
+	list_append(&mergers, &merger->link);
 }
 
-/* A take-over. */
+void merge_wait(struct lvstore *store, const uuid_t deleted, const uint32_t *ids, size_t count)
+{
+	struct merger merger = {store, .ids = ids, .count = count};
+
+	uuid_copy(merger.deleted, deleted);
+	enlist(&merger);
+	merge_all_wait(&merger);
+}
+
+/* A take-over. The snapshot is gone whatever becomes of the jobs, so its call cannot fail. */
+
+struct deletion_args {
+	uuid_t uuid;
+};
+
+static bool is_being_merged(const uuid_t deleted)
+{
+	const struct merger *merger;
+
+	list_for_each(merger, &mergers, link)
+		if (uuid_compare(merger->deleted, deleted) == 0)
+			return true;
+	return false;
+}
+
+static int await_deletion_wait(const void *data, json_t **result, struct error *err)
+{
+	const struct deletion_args *args = data;
+
+	(void)result, (void)err;
+	while (is_being_merged(args->uuid) &&
+	       rpc_query_wait(&merger_ended, WAIT_FOREVER) != -ECANCELED)
+		continue;
+	return 0;
+}
+
+RPC_METHOD(bdev_lvol_wait_for_deletion, await_deletion_wait, struct deletion_args, RPC_RUNTIME,
+	   "Answers when no merge is left of those that follow a snapshot's deletion.",
+	   RPC_REQUIRED(uuid, "The UUID that the snapshot had"));
+
+static const struct take_over_field fields[] = {
+	TAKE_OVER_FIELD("cluster", struct merger, cluster),
+	TAKE_OVER_FIELD("deleted", struct merger, deleted),
+	{0},
+};
 
 static void save(void *arg, json_t *state)
 {
 	const struct merger *merger = arg;
 
 	store_save_name(merger->store, state);
-	json_object_set_new(state, "cluster", json_integer(merger->cluster));
+	take_over_save_fields(fields, merger, state);
 	json_object_set_new(state, "volumes",
 			    take_over_give_bytes(merger->ids, merger->count * sizeof(uint32_t)));
 }
@@ -408,9 +461,10 @@ static int adopt(struct job *job, json_t *state, struct error *err)
 
 	struct merger *merger = zalloc(sizeof(*merger) + size);
 
-	ref_hold(&store->ref);
-	*merger = (struct merger){store, job, memcpy(merger + 1, ids, size), size / sizeof(*ids),
-				  json_integer_value(json_object_get(state, "cluster"))};
+	*merger = (struct merger){store, job, .ids = memcpy(merger + 1, ids, size),
+				  .count = size / sizeof(*ids)};
+	take_over_adopt_fields(fields, merger, state);
+	enlist(merger);
 	job_attach(job, &(struct job_options){.arg = merger});
 	return 0;
 }
@@ -425,4 +479,4 @@ static void go_on_wait(void *arg)
 	free(merger);
 }
 
-JOB_KIND(merge, .answers_call = true, .save = save, .adopt_wait = adopt, .go_on_wait = go_on_wait)
+JOB_KIND(merge, .save = save, .adopt_wait = adopt, .go_on_wait = go_on_wait)

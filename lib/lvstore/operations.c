@@ -212,9 +212,11 @@ int lvol_delete_wait(struct lvol *volume, struct error *err)
 		return rc;
 
 	AUTO_FREE uint32_t *children = zalloc(store->volume_count * sizeof(uint32_t));
-	char uuid[UUID_STR_LEN];
+	char name[UUID_STR_LEN];
+	uuid_t uuid;
 
-	uuid_unparse_lower(volume->state.uuid, uuid);
+	uuid_copy(uuid, volume->state.uuid);
+	uuid_unparse_lower(uuid, name);
 	for (struct lvol *child; (child = lvol_next_child(volume, &cursor));)
 		children[child_count++] = child->state.head.id;
 	block_begin(&block);
@@ -230,10 +232,10 @@ int lvol_delete_wait(struct lvol *volume, struct error *err)
 		stream_resume(volume);
 		return rc;
 	}
-	bdev_settings_forget(uuid, 0);
+	bdev_settings_forget(name, 0);
 	streams_wake();
 	map_reap_wait(store);
-	merge_wait(store, children, child_count);
+	merge_wait(store, uuid, children, child_count);
 	return 0;
 }
 

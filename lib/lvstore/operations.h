@@ -70,10 +70,11 @@ int copy_in_wait(struct lvol *volume, bool shared_too, struct job *job, const bo
 /* merge.c */
 
 /*
- * In each volume with one of those ids, joins the clusters whose granules in use would fit in one;
- * and settles the store. That is unlocked now and then, and may have been closed afterwards.
+ * After a deletion. In each volume with one of those ids, joins the clusters whose granules in use
+ * would fit in one; and settles the store. That is unlocked now and then, and may have been closed
+ * afterwards.
  */
-void merge_wait(struct lvstore *store, const uint32_t *ids, size_t count);
+void merge_wait(struct lvstore *store, const uuid_t deleted, const uint32_t *ids, size_t count);
 
 /* inherit.c */
 

@@ -5,7 +5,7 @@ import random
 import signal
 import struct
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -336,27 +336,75 @@ def test_a_copy_of_an_image_goes_on(daemon, method):
     assert_sound(daemon)
 
 
-def test_a_merge_goes_on(daemon):
+def hold_reads(daemon, count):
+    where = {"name": f"EE_{BDEV}", "io_type": "read"}
+    daemon.rpc("bdev_error_inject_error", **where, error_type="pending", num=count)
+
+
+def resume_reads(daemon):
+    daemon.rpc("bdev_error_resume_pending", name=f"EE_{BDEV}")
+
+
+@contextmanager
+def merging(daemon):
+    """Deletes a snapshot. "v" has 96 clusters to merge, at the lowest rate, and then "w" has 24."""
     daemon.rpc("bdev_error_create", base_name=open_base(daemon, size=256 * MIB))
-    base = f"EE_{BDEV}"
-    daemon.rpc("bdev_lvol_create_lvstore", bdev_name=base, lvs_name="lvs")
-    create_volume(daemon, "v", 96)
-    write(daemon, "v", 0, b"a" * 96 * MIB)
+    daemon.rpc("bdev_lvol_create_lvstore", bdev_name=f"EE_{BDEV}", lvs_name="lvs")
+    create_volume(daemon, "v", 120)
+    write(daemon, "v", 0, b"a" * 120 * MIB)
     snapshot(daemon, "v", "s")
-    with attached(daemon, "v") as disk:
-        for cluster in range(96):
-            disk.write(cluster * MIB, b"b" * 512 * KIB)
-    # The first slice waits for this read, until the job has its rate.
-    daemon.rpc("bdev_error_inject_error", name=base, io_type="read", error_type="pending")
+    clone(daemon, "s", "w")
+    for name, kept in ("v", range(96)), ("w", range(96, 120)):
+        with attached(daemon, name) as disk:
+            for cluster in range(120):
+                if cluster in kept:
+                    disk.write(cluster * MIB, b"b" * 512 * KIB)
+                else:
+                    disk.discard(cluster * MIB, MIB)
+    daemon.rpc("bdev_lvol_resize", name="lvs/w", size_in_mib=121)  # releases what was unmapped
+    read_before = iostat(daemon)["bytes_read"]
+    hold_reads(daemon, 1)  # the first slice waits, until the job has its rate
     with running(daemon, "bdev_lvol_delete", name="lvs/s") as job:
         daemon.rpc("bdev_job_set_rate", id=job.id, mbytes_per_sec=1)
-        wait_until(lambda: iostat(daemon)["bytes_read"] > MIB, "the merge's other reads")
-        daemon.rpc("bdev_error_resume_pending", name=base)
-        pass_job(daemon, job.id)
+        wait_until(lambda: iostat(daemon)["bytes_read"] > read_before + MIB, "its other reads")
+        resume_reads(daemon)
+        yield job
+
+
+def test_a_merge_goes_on_and_the_deletion_is_answered_after_the_last(daemon):
+    with merging(daemon) as job:
+        job.await_progress()
+        fail_at(daemon, "requests")
+        before = job.listed
+        daemon.take_over()
+        assert job.listed["bytes_done"] >= before["bytes_done"]
+        hold_reads(daemon, 1000)
+        daemon.rpc("bdev_job_set_rate", id=job.id, mbytes_per_sec=0)
+
+        def second_has_begun():
+            resume_reads(daemon)  # those of one slice at most
+            return [each["state"] for each in daemon.rpc("bdev_get_jobs")] == ["done", "running"]
+
+        wait_until(second_has_begun, "the second merge")
+        assert not job.call.done()
+        hold_reads(daemon, 0)
+        resume_reads(daemon)
         assert job.call.result() is True
-    assert volumes(daemon)["v"]["num_own_clusters"] == 96
-    assert contents(daemon, "v") == (b"b" * 512 * KIB + b"a" * 512 * KIB) * 96
+        assert job_of(daemon, job.id + 1)["state"] == "done"
+    assert [volumes(daemon)[name]["num_own_clusters"] for name in "vw"] == [96, 24]
+    assert contents(daemon, "v") == (b"b" * 512 * KIB + b"a" * 512 * KIB) * 96 + bytes(24 * MIB)
     assert_sound(daemon)
+
+
+def test_a_deletion_succeeds_though_a_successor_cancels_its_merge(daemon):
+    with merging(daemon) as job:
+        for _ in range(2):
+            daemon.take_over()
+        assert not job.call.done()
+        daemon.rpc("bdev_job_cancel", id=job.id)
+        assert job.call.result() is True
+    assert job_of(daemon, job.id)["state"] == "cancelled"
+    assert sorted(volumes(daemon)) == ["v", "w"]
 
 
 def test_a_shallow_copy_goes_on_and_an_ended_one_is_still_reported(daemon):

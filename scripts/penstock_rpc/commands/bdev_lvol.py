@@ -194,6 +194,11 @@ COMMANDS = [
         force("even while a controller serves it"),
     ),
     Command(
+        "bdev_lvol_wait_for_deletion",
+        "Wait for the merges that follow a snapshot's deletion.",
+        arg("uuid", "the UUID that the snapshot had"),
+    ),
+    Command(
         "bdev_lvol_revert",
         "Replace a volume's contents with a snapshot's.",
         arg("lvol_name", VOLUME_HELP),
