@@ -399,6 +399,28 @@ def test_a_rebuild_goes_on(start_daemon, superblock):
     assert leg_states(daemon) == ["in_sync", "in_sync"]
 
 
+@pytest.mark.slow
+def test_a_rebuild_begins_again_where_its_source_is_another(daemon):
+    """The relay stands for a source that fails just before its job comes to rest."""
+    create_array(daemon, [create_file(daemon, "a", LARGE), "removed_base_bdev_1"])
+    overwrite(daemon, "a", 0, pattern(LARGE))
+    daemon.rpc("bdev_raid_set_options", process_max_bandwidth_mb_sec=1)
+    add(daemon, create_file(daemon, "b", LARGE))
+    job = array_info(daemon)["process"]["job_id"]
+    mark_what_is_copied(daemon, job, "b")
+
+    def name_another_source(message, _):
+        if message.word == "objects":
+            own = message.json["parts"]["jobs"][""]["jobs"][-1]["own"]
+            assert own["source"] == 0
+            own["source"] = 2
+
+    assert take_over_through_relay(daemon, name_another_source) is None
+    set_rate(daemon, job, 0)
+    await_health(daemon, "ok")
+    assert contents(daemon, "a") == contents(daemon, "b")
+
+
 @pytest.mark.parametrize("superblock", [False, True])
 def test_a_resync_or_a_comparison_goes_on_unless_it_was_cancelled(daemon, superblock):
     for name in "ab":

@@ -70,6 +70,7 @@ static void begin_job(struct raid1 *raid1, const char *kind, const char *dst_nam
 static void begin_rebuild(struct raid1 *raid1, unsigned slot)
 {
 	raid1->job_target = leg_at(raid1, slot);
+	raid1->job_source = first_of(whole_legs(raid1));
 	begin_job(raid1, "rebuild", raid1->job_target->waiter.name, 0,
 		  raid1->record.members[slot].state != MEMBER_BEHIND);
 }
@@ -125,8 +126,10 @@ static int rebuild_wait(struct raid1 *raid1)
 	do {
 		unsigned from = first_of(whole_legs(raid1) & ~tried);
 
-		if (tried)
+		/* A source that has failed, even in a predecessor, may have lost writes before. */
+		if (from != raid1->job_source)
 			count_from_start(raid1);
+		raid1->job_source = from;
 		tried |= BIT(from);
 		rc = copy_wait(raid1, from, slot, &err);
 	} while (rc && !job_check(raid1->job, NULL) && whole_legs(raid1) & ~tried);
@@ -334,6 +337,7 @@ static const struct take_over_field job_fields[] = {
 	TAKE_OVER_FIELD("regions", struct raid1, job_walk.regions),
 	TAKE_OVER_FIELD("first_offset", struct raid1, job_walk.offset),
 	TAKE_OVER_FIELD("offset", struct raid1, job_offset),
+	TAKE_OVER_FIELD("source", struct raid1, job_source),
 	{0},
 };
 

@@ -70,6 +70,7 @@ struct raid1 {
 	const struct leg *job_target; /* or NULL */
 	struct walk job_walk;	      /* as it was at the start */
 	uint64_t job_offset;
+	unsigned job_source; /* the slot from which a rebuild has all that it has counted */
 
 	struct crew crew;
 	struct log_limit log_limit;
