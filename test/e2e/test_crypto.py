@@ -1,6 +1,7 @@
 """What is on the base of an encrypted bdev, and what the rest of the daemon makes of one."""
 
 import hashlib
+import os
 import random
 from contextlib import suppress
 
@@ -369,3 +370,28 @@ def test_long_requests_on_a_ram_disk(daemon, block_bytes):
     daemon.rpc("bdev_crypto_delete", name=bdev)
     with guest_on(daemon, BDEV) as base:
         assert decrypted(base.read(0, MIB), block_bytes=block_bytes) == load.model
+
+
+@pytest.mark.slow
+def test_a_ram_disk_never_holds_the_ciphers_unfinished_work(start_daemon):
+    """The same data is written again and again, so a reader of the base must see no change.
+
+    libgcrypt uses its output for tweaks and, on some processors, for masked plaintext. Only there
+    can this fail, and only where the two reactors meet.
+    """
+    daemon = start_daemon(*TWO_REACTORS)
+    bdev = encrypt(daemon, create_bdev(daemon, size=MIB, block_bytes=4096))
+    data, cores = DATA[: 64 * KIB], sorted(os.sched_getaffinity(0))[:2]
+    first, second = f"[{cores[0]}]", f"[{cores[-1]}]"
+    with (
+        attach_blk(serve_blk(daemon, bdev, "writer", cpumask=first)) as disk,
+        attach_blk(serve_blk(daemon, BDEV, "reader", cpumask=second, readonly=True)) as base,
+    ):
+        disk.write(0, data)
+        ciphertext = base.read(0, len(data))
+        assert decrypted(ciphertext, block_bytes=4096) == data
+        for _ in range(40):
+            pairs = [(disk.submit_write(0, data), base.submit_read(0, len(data))) for _ in range(8)]
+            for written, read in pairs:
+                disk.result(written)
+                assert base.result(read) == ciphertext

@@ -3,12 +3,14 @@
  * what copies between that and the guest's. So a guest's buffer is read once and never holds
  * ciphertext, and the legs of a mirror below all get the same bytes.
  *
- * A RAM disk would copy that buffer on the same core, so there the cipher works on the disk itself.
+ * A RAM disk would copy that buffer on the same core, so there the cipher reads the disk itself,
+ * and each stretch that it encrypts is copied to the disk while it is still in the cache.
  */
 #include "crypto.h"
 
 #include <penstock/bdev_piece.h>
 #include <penstock/guest_memory.h>
+#include <string.h>
 
 /* Shorter requests gain more from a RAM disk's batches than they lose to its copy. */
 #define LEAST_REACHED_BYTES (16 * KiB)
@@ -26,6 +28,21 @@ static struct crypto_channel *channel_of(struct bdev_channel *base)
 	return container_of(base, struct crypto_channel, base);
 }
 
+/*
+ * The library keeps tweaks, and on some processors masked plaintext, in its output as it works. So
+ * that is never a RAM disk, which other reactors may be reading or writing.
+ */
+static void encrypt_to(const struct bdev_piece *piece, char *ciphertext, size_t done,
+		       const char *plain, size_t length)
+{
+	char *own = piece->buffer, *output = ciphertext == own + done ? ciphertext : own;
+
+	cipher_run(&channel_of(piece->channel)->cipher, ENCRYPT, piece->offset + done, output,
+		   plain, length);
+	if (output != ciphertext)
+		memcpy(ciphertext, output, length);
+}
+
 /* A block that lies in several segments is put together in the piece's buffer. */
 static void run_on_split_block(const struct bdev_piece *piece, enum direction direction,
 			       char *ciphertext, size_t done)
@@ -37,7 +54,7 @@ static void run_on_split_block(const struct bdev_piece *piece, enum direction di
 
 	if (direction == ENCRYPT) {
 		iov_gather(parent->iov, parent->iov_count, skip, plain, size);
-		cipher_run(cipher, ENCRYPT, piece->offset + done, ciphertext, plain, size);
+		encrypt_to(piece, ciphertext, done, plain, size);
 	} else {
 		cipher_run(cipher, DECRYPT, piece->offset + done, plain, ciphertext, size);
 		iov_scatter(parent->iov, parent->iov_count, skip, plain, size);
@@ -61,11 +78,10 @@ static void run_cipher(const struct bdev_piece *piece, enum direction direction,
 			skip -= iov->iov_len;
 
 		char *ours = ciphertext + done, *theirs = (char *)iov->iov_base + skip;
-		uint64_t offset = piece->offset + done;
 
 		length = MIN(iov->iov_len - skip, MIN(piece->length - done, stretch)) &
 			 -(size_t)cipher->block_size;
-		if (is_cold && direction == DECRYPT && length &&
+		if (is_cold && length &&
 		    piece->skip + done + stretch + length <= piece->parent->length)
 			for (size_t at = 0; at < length; at += CACHE_LINE)
 				__builtin_prefetch(ours + stretch + at, 0, 2);
@@ -73,9 +89,9 @@ static void run_cipher(const struct bdev_piece *piece, enum direction direction,
 			length = cipher->block_size;
 			run_on_split_block(piece, direction, ours, done);
 		} else if (direction == ENCRYPT) {
-			cipher_run(cipher, ENCRYPT, offset, ours, theirs, length);
+			encrypt_to(piece, ours, done, theirs, length);
 		} else {
-			cipher_run(cipher, DECRYPT, offset, theirs, ours, length);
+			cipher_run(cipher, DECRYPT, piece->offset + done, theirs, ours, length);
 		}
 	}
 }
