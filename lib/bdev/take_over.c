@@ -136,8 +136,11 @@ static int answer_wait(struct take_over_part *part, json_t *question, json_t *an
 		return error_set(err, -EINVAL, "the question is no read");
 
 	void *data = lazy_map(length);
-	int rc = data ? bdev_open_wait(bdev_at(part), &options, &desc, err)
-		      : error_set(err, -ENOMEM, "no memory is left for a read");
+
+	if (!data)
+		return error_set(err, -ENOMEM, "no memory is left for a read");
+
+	int rc = bdev_open_wait(bdev_at(part), &options, &desc, err);
 
 	if (!rc) {
 		rc = bdev_io_wait(desc, BDEV_READ, BDEV_IO_SEQUEL, data, offset, length);
@@ -147,8 +150,7 @@ static int answer_wait(struct take_over_part *part, json_t *question, json_t *an
 		else
 			json_object_set_new(answer, "data", take_over_give_bytes(data, length));
 	}
-	if (data)
-		lazy_unmap(data, length);
+	lazy_unmap(data, length);
 	return rc;
 }
 
@@ -160,12 +162,12 @@ int io_by_predecessor_wait(const struct bdev *bdev, const struct bdev_io *io)
 	if (io->op != BDEV_READ)
 		return io->op == BDEV_FLUSH ? 0 : -EROFS;
 	for (uint64_t done = 0; done < io->length; done += MAX_READ_BYTES) {
-		uint64_t length = MIN(io->length - done, MAX_READ_BYTES);
+		uint64_t offset = io->offset + done,
+			 length = MIN(io->length - done, MAX_READ_BYTES);
 		json_t *answer;
 
 		if (take_over_ask_wait(KIND, name,
-				       json_pack("{sI sI}", "offset",
-						 (json_int_t)(io->offset + done), "length",
+				       json_pack("{sI sI}", "offset", (json_int_t)offset, "length",
 						 (json_int_t)length),
 				       &answer, &err))
 			return err.code;

@@ -264,6 +264,7 @@ int nvme_adopt(const struct nvme_options *options, const json_t *state,
 
 		if (status)
 			return status;
+		assert(queue);
 		list_append(&controller->queues, &queue->link);
 		controller->queues_made++;
 	}

@@ -154,11 +154,10 @@ json_t *take_over_give_bytes(const void *bytes, size_t size)
 	/* So that the successor can use a structure where it lies. */
 	room_extend(room, -room->used % _Alignof(max_align_t));
 
-	json_t *value =
-		json_pack("[II]", (json_int_t)(wire.sent_bytes + room->used), (json_int_t)size);
+	uint64_t offset = wire.sent_bytes + room->used;
 
 	room_append(bytes, size, room);
-	return value;
+	return json_pack("[II]", (json_int_t)offset, (json_int_t)size);
 }
 
 static int send_fds_wait(uint64_t timeout_us)

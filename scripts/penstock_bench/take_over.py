@@ -147,7 +147,10 @@ def _files_and_volumes(host: _Host) -> None:
 
 
 def _full_store(host: _Host) -> None:
-    """Only its maps take space. Half of the volumes have a snapshot, and so make first writes."""
+    """Only its maps take space. Half of the volumes have a snapshot, and so make first writes.
+
+    It belongs on tmpfs: ext4 stalls for seconds, with no take-over, over so many holes that fill.
+    """
     image, gib = host.folder / "store.img", host.bench.setting.full_store_gib
     maker = host.bench.build / "test/lvfill"
     if not maker.exists():
@@ -179,7 +182,7 @@ def take_over(field: Field, section: Section) -> None:
         (f"{guests}, on tmpfs", Path("/dev/shm"), _files_and_volumes),
         (
             f"{STORE_GUESTS} guests on a full store of {bench.setting.full_store_gib:,} GiB",
-            bench.scratch,
+            Path("/dev/shm"),
             _full_store,
         ),
     ]
