@@ -54,7 +54,7 @@ struct peer_mapping *peer_mapping_at(const void *address)
 	return NULL;
 }
 
-bool peer_buffers_find_loss(const struct iovec *iov, unsigned count)
+COLD bool peer_buffers_find_loss(const struct iovec *iov, unsigned count)
 {
 	bool lost = false;
 

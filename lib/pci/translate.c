@@ -390,32 +390,27 @@ static void answer_wait(struct message *message)
 	store_release(question->open, false);
 }
 
-static COLD int ask_for(const void *address)
+static COLD void ask_for(const void *address)
 {
 	struct question *question = &questions[reactor_index()];
 
-	if (!load_acquire(question->open) && reactor_now() >= question->next_ticks) {
-		question->message.deliver_wait = answer_wait;
-		question->address = address;
-		store_once(question->open, true);
-		control_post(&question->message);
-	}
-	return -EFAULT;
+	if (load_acquire(question->open) || reactor_now() < question->next_ticks)
+		return;
+	question->message.deliver_wait = answer_wait;
+	question->address = address;
+	store_once(question->open, true);
+	control_post(&question->message);
 }
 
-static COLD int miss(const struct entry *entry, uint64_t first, uint64_t last)
+static COLD void ask_for_steps(const struct entry *entry, const struct iovec *buffer)
 {
-	uint64_t offset =
-		load_once(entry->steps[first >> entry->step_shift]) == STEP_PINNED ? last : first;
+	uint64_t first = (uintptr_t)buffer->iov_base - entry->start;
+	uint64_t offset = load_once(entry->steps[first >> entry->step_shift]) == STEP_PINNED
+				  ? first + buffer->iov_len - 1
+				  : first;
 
 	if (load_once(entry->steps[offset >> entry->step_shift]) == STEP_UNPINNED)
 		ask_for((void *)(entry->start + offset));
-	return -EFAULT;
-}
-
-static ALWAYS_INLINE bool is_pinned(const struct entry *entry, uint64_t offset)
-{
-	return load_acquire(entry->steps[offset >> entry->step_shift]) == STEP_PINNED;
 }
 
 static const struct entry *find_entry(const struct table *known, uintptr_t address)
@@ -431,33 +426,45 @@ static const struct entry *find_entry(const struct table *known, uintptr_t addre
 	return address - entry->start < entry->size ? entry : NULL;
 }
 
-int dma_translate(const struct iovec *iov, unsigned count, struct dma_segment *segments,
-		  unsigned max)
+/* For a buffer that is not empty. False where devices cannot reach it. */
+static ALWAYS_INLINE bool find_iova(const struct table *known, const struct iovec *buffer,
+				    uint64_t *iova)
 {
-	ASSERT_REACTOR();
+	const struct entry *entry = find_entry(known, (uintptr_t)buffer->iov_base);
 
-	const struct table *known = load_acquire(table);
-	uint64_t end = 0;
+	if (unlikely(!entry)) {
+		ask_for(buffer->iov_base);
+		return false;
+	}
+
+	uint64_t first = (uintptr_t)buffer->iov_base - entry->start;
+	uint64_t last = first + buffer->iov_len - 1;
+	const uint8_t *steps = entry->steps;
+	unsigned shift = entry->step_shift;
+
+	debug_assert(buffer->iov_len <= DMA_PIN_STEP);
+	if (!steps || unlikely(last >= entry->size))
+		return false;
+	*iova = entry->iova + first;
+	if (likely(load_acquire(steps[first >> shift]) == STEP_PINNED &&
+		   load_acquire(steps[last >> shift]) == STEP_PINNED))
+		return true;
+	ask_for_steps(entry, buffer);
+	return false;
+}
+
+static __attribute__((noinline)) int translate_list(const struct table *known,
+						    const struct iovec *iov, unsigned count,
+						    struct dma_segment *segments, unsigned max)
+{
+	uint64_t iova, end = 0;
 	unsigned used = 0;
 
 	for (const struct iovec *last = iov + count; iov < last; iov++) {
 		if (unlikely(!iov->iov_len))
 			continue;
-
-		const struct entry *entry = find_entry(known, (uintptr_t)iov->iov_base);
-
-		if (unlikely(!entry))
-			return ask_for(iov->iov_base);
-
-		uint64_t offset = (uintptr_t)iov->iov_base - entry->start;
-		uint64_t iova = entry->iova + offset;
-
-		debug_assert(iov->iov_len <= DMA_PIN_STEP);
-		if (!entry->steps || unlikely(iov->iov_len > entry->size - offset))
+		if (!find_iova(known, iov, &iova))
 			return -EFAULT;
-		if (unlikely(!is_pinned(entry, offset) ||
-			     !is_pinned(entry, offset + iov->iov_len - 1)))
-			return miss(entry, offset, offset + iov->iov_len - 1);
 		if (used && iova == end)
 			segments[used - 1].length += iov->iov_len;
 		else if (likely(used < max))
@@ -467,4 +474,17 @@ int dma_translate(const struct iovec *iov, unsigned count, struct dma_segment *s
 		end = iova + iov->iov_len;
 	}
 	return (int)used;
+}
+
+int dma_translate(const struct iovec *iov, unsigned count, struct dma_segment *segments,
+		  unsigned max)
+{
+	ASSERT_REACTOR();
+
+	const struct table *known = load_acquire(table);
+
+	if (count != 1 || !max || !iov->iov_len)
+		return translate_list(known, iov, count, segments, max);
+	segments->length = iov->iov_len;
+	return find_iova(known, iov, &segments->iova) ? 1 : -EFAULT;
 }

@@ -120,3 +120,25 @@ def test_the_scripts_explain_bad_input(words, blocked, message):
     )
     assert (result.returncode, result.stdout) == (1, "")
     assert message in result.stderr
+
+
+def test_a_wish_for_pinning_is_saved(daemon):
+    def pinning_methods():
+        calls = [
+            call
+            for name in ("vhost_blk", "vhost_scsi", "nvmf")
+            for call in daemon.rpc("framework_get_config", name=name)
+        ]
+        return [call["method"] for call in calls if call["params"].get("pin_memory")]
+
+    daemon.rpc("bdev_null_create", name="n", num_blocks=8, block_size=512)
+    wishes = {
+        "vhost_create_blk_controller": {"ctrlr": "b", "dev_name": "n"},
+        "vhost_create_scsi_controller": {"ctrlr": "s"},
+        "nvmf_create_subsystem": {"nqn": "nqn.2024-01.org.example:vm"},
+    }
+    for method, params in wishes.items():
+        daemon.rpc(method, pin_memory=True, **params)
+    daemon.rpc("vhost_create_scsi_controller", ctrlr="plain")
+    restart_from_saved(daemon)
+    assert pinning_methods() == list(wishes)

@@ -108,8 +108,19 @@ queue_other(struct queue_pair *pair, const struct disk_channel *channel, struct 
 				       deallocate ? NVME_RW_DEALLOCATE : 0, io);
 }
 
-/* False where the request must wait, for room in the queue or for pages to be copied through. */
-static bool issue(struct queue_pair *pair, struct bdev_io *io)
+static COLD void turn_back(struct bdev_io *io, int status)
+{
+	if (status == -E2BIG)
+		bdev_hop_back(io, divide_zeroes);
+	else
+		bdev_hop_complete(io, status);
+}
+
+/*
+ * False where the request must wait, for room in the queue or for pages to be copied through. It is
+ * flattened since the calls into the driver would cost as much as their work.
+ */
+static __attribute__((flatten)) bool issue(struct queue_pair *pair, struct bdev_io *io)
 {
 	const struct disk_channel *channel = channel_of(io);
 	int status = likely(io->op == BDEV_READ || io->op == BDEV_WRITE)
@@ -118,10 +129,8 @@ static bool issue(struct queue_pair *pair, struct bdev_io *io)
 
 	if (likely(!status))
 		defer(&pair->ring);
-	else if (status == -E2BIG)
-		bdev_hop_back(io, divide_zeroes);
 	else if (status != -EAGAIN)
-		bdev_hop_complete(io, status);
+		turn_back(io, status);
 	return status != -EAGAIN;
 }
 
