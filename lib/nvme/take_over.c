@@ -48,9 +48,10 @@ static const struct take_over_field position_fields[] = {
 	{0},
 };
 
-static int not_understood(struct error *err, const char *what)
+static int not_understood(struct error *err)
 {
-	return error_set(err, -EINVAL, "the description of its %s is not understood", what);
+	error_set(err, -EINVAL, "the description of its queues is not understood");
+	return -EINVAL;
 }
 
 /* Memory. */
@@ -130,15 +131,18 @@ static int adopt_queue(struct nvme_controller *controller, uint16_t id, json_t *
 	if (json_unpack(state, "{si si sb sI}", "sq_size", &sq_size, "cq_size", &cq_size,
 			"interrupts", &interrupts, "unmasked", &unmasked) ||
 	    sq_size < 2 || cq_size < sq_size || (interrupts && id >= controller->vector_count))
-		return not_understood(err, "queues");
-	if (adopt_memory(controller, json_object_get(state, "memory"), &memory, err))
-		return err->code;
+		return not_understood(err);
+
+	int status = adopt_memory(controller, json_object_get(state, "memory"), &memory, err);
+
+	if (status)
+		return status;
 
 	struct nvme_queue *queue = *adopted =
 		queue_lay_out(controller, id, sq_size, cq_size, memory);
 
 	if (!queue)
-		return not_understood(err, "queues");
+		return not_understood(err);
 	queue_find_doorbells(queue);
 	if (controller->shadows.data && (controller->info.shadow_doorbells || !id))
 		queue_find_shadows(queue);
@@ -169,7 +173,7 @@ static json_t *save_position(const struct nvme_queue *queue)
 static int adopt_position(struct nvme_queue *queue, const json_t *state, struct error *err)
 {
 	if (!state)
-		return not_understood(err, "queues");
+		return not_understood(err);
 	take_over_adopt_fields(position_fields, queue, state);
 	take_over_copy_bytes(json_object_get(state, "cids"), queue->free_cids,
 			     queue->depth * sizeof(queue->free_cids[0]));
@@ -177,7 +181,7 @@ static int adopt_position(struct nvme_queue *queue, const json_t *state, struct 
 		uint16_t cid = queue->free_cids[i];
 
 		if ((cid & queue->slot_mask) >= queue->depth)
-			return not_understood(err, "queues");
+			return not_understood(err);
 		/* Any other than the request for an event is late, and a reset is due. */
 		if (i >= queue->free_count)
 			queue->slots[cid & queue->slot_mask] = (struct slot){
@@ -186,7 +190,7 @@ static int adopt_position(struct nvme_queue *queue, const json_t *state, struct 
 	}
 	if (queue->sq_tail >= queue->sq_size || queue->cq_head >= queue->cq_size ||
 	    queue->free_count > queue->depth)
-		return not_understood(err, "queues");
+		return not_understood(err);
 	return 0;
 }
 
@@ -249,7 +253,7 @@ int nvme_adopt(const struct nvme_options *options, const json_t *state,
 
 	adopt_facts(controller, state);
 	if (json_array_size(queues) > controller->info.queue_count + 1)
-		return not_understood(err, "queues");
+		return not_understood(err);
 	if (adopt_memory(controller, json_object_get(state, "buffer"), &controller->buffer, err) ||
 	    adopt_memory(controller, json_object_get(state, "raw_buffer"), &controller->raw_buffer,
 			 err) ||
