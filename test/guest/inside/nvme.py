@@ -305,11 +305,14 @@ def take_overs():
             daemon.rpc("bdev_nvme_reset_controller", name="Nvme0")
             assert pinned.read(0, 8 * KIB) == one.model[: 8 * KIB]
 
+        def is_freed():
+            # Each time, since the daemon touches the rings once more as it lets go of them.
+            for region in guest_memory.regions:
+                region.view.obj.madvise(mmap.MADV_REMOVE)
+            return free_huge_pages() + sum(dma_pages(daemon).values()) >= free
+
         # Nothing stays pinned that any of the daemons has pinned, though a drive is still attached.
-        for region in guest_memory.regions:
-            region.view.obj.madvise(mmap.MADV_REMOVE)
-        own = sum(dma_pages(daemon).values())
-        wait_until(lambda: free_huge_pages() >= free - own, "the guest's pages to be freed")
+        wait_until(is_freed, "the guest's pages to be freed")
         daemon.stop()
 
 
