@@ -11,7 +11,7 @@ import pytest
 from harness.blk import attach_blk
 from harness.layout import INDIRECT
 from harness.load import Load, VerifyError
-from harness.memory import KIB, MIB, pages_of
+from harness.memory import KIB, MIB, GuestMemory, pages_of
 from harness.orders import CloudHypervisor, Firecracker, Libblkio, Qemu, Qemu11
 from harness.rings import RingError
 from harness.wait import wait_until
@@ -36,7 +36,9 @@ def peer():
 
 @pytest.mark.parametrize("order", [Qemu, Qemu11, CloudHypervisor, Firecracker, Libblkio])
 def test_each_order_drives_another_back_end(peer, order):
-    with attach_blk(peer / "socket", order, first_index=0xFFC0) as disk:
+    # Newer QEMUs cannot map a region that begins inside a page, as one of libblkio's does.
+    aligned = {"memory": GuestMemory.like_a_pc()} if order is Libblkio else {}
+    with attach_blk(peer / "socket", order, first_index=0xFFC0, **aligned) as disk:
         load = Load(disk, odd_layouts=False)
         load.run(200)
     assert (peer / "image").read_bytes() == load.model != bytes(MIB)
