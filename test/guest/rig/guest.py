@@ -4,6 +4,7 @@ One thread at a time may use a guest. Once a request has timed out, every later 
 """
 
 import itertools
+import re
 import shutil
 import signal
 import tempfile
@@ -41,6 +42,12 @@ class Result:
     status: int
     output: str
     """Standard output and standard error, as they came."""
+
+
+def _counter_khz() -> int:
+    """The host's, which a guest shares. One that times it on a busy host can be far out."""
+    (bogomips, *_) = re.findall(r"^bogomips\s*: (\S+)", Path("/proc/cpuinfo").read_text(), re.M)
+    return round(float(bogomips) * 500)
 
 
 class CommandError(AssertionError):
@@ -126,9 +133,11 @@ class Guest:
             f"share_root={share_root:d} kernel_modules={kernel.module_folder}"
             f" bash={shutil.which('bash')}"
         )
+        # With -icount, the counter counts instructions.
+        clock = "" if "-icount" in arguments else f"tsc_early_khz={_counter_khz()}"
         self._boot_arguments = (
             "-kernel", kernel.image, "-initrd", self._initramfs.name,
-            "-append", f"{KERNEL_ARGUMENTS} {for_init} {kernel_arguments}",
+            "-append", f"{KERNEL_ARGUMENTS} {clock} {for_init} {kernel_arguments}",
             *(SHARE_ARGUMENTS if share_root else ()),
         )  # fmt: skip
         self.vm = self._new_vm(*arguments)
