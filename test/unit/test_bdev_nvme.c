@@ -342,7 +342,7 @@ TEST(twins_get_different_uuids_but_a_second_path_is_refused)
 	models[2]->namespaces[1].nmic = NVME_NMIC_SHARED;
 	CHECK_EQ(attach(models[0]), 0);
 	CHECK_EQ(attach(models[1]), 0);
-	CHECK_EQ(bdev_find("an1")->identity.uuid[0], 7);
+	CHECK(uuid_compare(bdev_find("an1")->identity.uuid, bdev_find("bn1")->identity.uuid));
 	CHECK(uuid_compare(bdev_find("an1")->uuid, bdev_find("bn1")->uuid));
 	CHECK_EQ(attach(models[2]), -EEXIST);
 	CHECK_CONTAINS(err.message, "multipath");

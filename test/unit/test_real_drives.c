@@ -360,12 +360,13 @@ static void attach_as_saved(json_t *params, const char *address)
 TEST(a_twin_never_passes_for_the_one_that_guests_were_tied_to)
 {
 	struct nvme_model *a = create_twin("a", 'A'), *b = create_twin("b", 'B');
-	const uint8_t *nguid = a->namespaces[1].nguid;
 	json_auto_t *calls = NULL;
+	uuid_t identity;
 
 	desc = attach_and_open(a);
+	uuid_copy(identity, bdev_of(desc)->identity.uuid);
 	CHECK_EQ(attach(b), 0);
-	CHECK_BYTES(bdev_of(desc)->identity.uuid, nguid, sizeof(uuid_t));
+	CHECK_BYTES(bdev_of(desc)->identity.uuid, identity, sizeof(uuid_t));
 	check_writes(a, desc, 0);
 	bdev_close_wait(desc);
 	calls = rpc_subsystem_save("bdev");
@@ -385,14 +386,30 @@ TEST(a_twin_never_passes_for_the_one_that_guests_were_tied_to)
 		AUTO_FREE char *bdev = string_printf("%sn1", name);
 
 		attach_as_saved(params, "b");
-		CHECK(uuid_compare(bdev_find(bdev)->identity.uuid, nguid));
+		CHECK(uuid_compare(bdev_find(bdev)->identity.uuid, identity));
 		detach(name);
 		attach_as_saved(params, "a");
-		CHECK_BYTES(bdev_find(bdev)->identity.uuid, nguid, sizeof(uuid_t));
+		CHECK_BYTES(bdev_find(bdev)->identity.uuid, identity, sizeof(uuid_t));
 		detach(name);
 		found++;
 	}
 	CHECK_EQ(found, 2);
+	rpc_subsystems_stop_wait();
+}
+
+TEST(nor_does_one_that_has_never_been_attached_beside_it)
+{
+	struct nvme_model *a = create_twin("a", 'A'), *b = create_twin("b", 'B');
+	uuid_t identity;
+
+	CHECK_EQ(attach(a), 0);
+	uuid_copy(identity, bdev_find("an1")->identity.uuid);
+	detach("a");
+	CHECK_EQ(attach(b), 0);
+	CHECK(uuid_compare(bdev_find("bn1")->identity.uuid, identity));
+	detach("b");
+	CHECK_EQ(attach(a), 0);
+	CHECK_BYTES(bdev_find("an1")->identity.uuid, identity, sizeof(uuid_t));
 	rpc_subsystems_stop_wait();
 }
 

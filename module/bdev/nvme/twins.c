@@ -3,11 +3,11 @@
  * and even their serial numbers. That shows only when a second such twin comes. Both then get UUIDs
  * from what does tell them apart, so the outcome is the same in either order.
  *
- * Guests may be tied to the first twin already, so it keeps the identifier as its identity. Both
+ * Guests may be tied to the first twin already, so it keeps the identity that it had alone. Both
  * save a note of that in `twins`, by namespace, or the second would pass for the first whenever
  * that is missing, or the two change places. A note is an object with:
  *
- *	"owner"		the mark of the twin whose identity the identifier is
+ *	"owner"		the mark of the twin that has kept its identity
  *	"by_address"	true where marks are addresses, since the serial numbers are the same
  *
  * A note that is just `true` is a second twin's that goes by its address, beside a first that has
@@ -28,6 +28,14 @@ static void plain_uuid(uuid_t uuid, const struct disk *disk)
 	uuid_copy(uuid, identifier_of(&disk->ns));
 	if (uuid_is_null(uuid))
 		namespace_derive_uuid(uuid, drive_of(disk)->info, disk->ns.id, "");
+}
+
+/* With the serial number, or a twin that replaced the drive would be given its guests. */
+static void plain_identity(struct disk *disk, const uuid_t plain)
+{
+	const char *serial = drive_of(disk)->info->serial;
+
+	uuid_generate_sha1(disk->bdev.identity.uuid, plain, serial, strlen(serial));
 }
 
 static const json_t *note_of(const struct disk *disk)
@@ -135,6 +143,7 @@ int disk_choose_uuid(struct disk *disk, struct error *err)
 		set_note(disk, json_true());
 	if (!note_of(disk)) {
 		uuid_copy(bdev->uuid, plain);
+		plain_identity(disk, plain);
 		return 0;
 	}
 	twin_uuid(bdev->uuid, disk, note_of(disk));
@@ -143,6 +152,6 @@ int disk_choose_uuid(struct disk *disk, struct error *err)
 		twin_uuid(bdev->uuid, disk, json_true());
 	}
 	if (is_owner(disk, note_of(disk)))
-		uuid_copy(bdev->identity.uuid, plain);
+		plain_identity(disk, plain);
 	return 0;
 }
