@@ -51,6 +51,7 @@ struct peer_mapping {
 	uint64_t offset;   /* of `data` in it */
 	struct peer *peer; /* or NULL */
 	unsigned covers;   /* the pages that were lost, and replaced with zeros */
+	bool has_zeros;	   /* there is such a page, which being revoked does not make */
 	struct list link;
 };
 
@@ -88,6 +89,15 @@ static inline bool peer_buffers_are_lost(const struct iovec *iov, unsigned count
 {
 	order_loads();
 	return unlikely(load_once(peer_mappings_lost)) && peer_buffers_find_loss(iov, count);
+}
+
+bool peer_buffers_find_zeros(const struct iovec *iov, unsigned count);
+
+/* The same for a write that a device has accepted, whose data a revoked mapping keeps. */
+static inline bool peer_buffers_have_zeros(const struct iovec *iov, unsigned count)
+{
+	order_loads();
+	return unlikely(load_once(peer_mappings_lost)) && peer_buffers_find_zeros(iov, count);
 }
 
 /* Before reading that range straight onto a disk: -EIO where it would give such zeros. */

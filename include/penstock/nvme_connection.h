@@ -48,6 +48,18 @@ struct nvme_command *nvme_connection_add(struct nvme_connection *connection,
 struct nvme_command *nvme_connection_add_range(struct nvme_connection *connection,
 					       struct nvme_dataset_range range, void *tag);
 
+/*
+ * The same for a guest's write, in a queue that has room. NULL where its memory is lost. If that
+ * happens later, with data still to send, the connection ends and has "lost data".
+ */
+struct nvme_command *nvme_connection_add_write(struct nvme_connection *connection,
+					       const struct iovec *iov, unsigned iov_count,
+					       uint32_t length, void *tag);
+bool nvme_connection_has_lost_data(const struct nvme_connection *connection);
+
+/* Once. Rules that out by copying each write as it is added, if there is address space for it. */
+void nvme_connection_copy_writes(struct nvme_connection *connection, size_t max_length);
+
 /* It may add commands. `status` is as in nvme_result. */
 typedef void nvme_completed(void *arg, void *tag, uint16_t status, uint64_t value);
 

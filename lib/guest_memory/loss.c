@@ -54,7 +54,7 @@ struct peer_mapping *peer_mapping_at(const void *address)
 	return NULL;
 }
 
-COLD bool peer_buffers_find_loss(const struct iovec *iov, unsigned count)
+static bool find_loss(const struct iovec *iov, unsigned count, bool or_revoked)
 {
 	bool lost = false;
 
@@ -62,10 +62,20 @@ COLD bool peer_buffers_find_loss(const struct iovec *iov, unsigned count)
 	for (unsigned i = 0; i < count && !lost; i++) {
 		const struct peer_mapping *mapping = peer_mapping_at(iov[i].iov_base);
 
-		lost = mapping && mapping->covers;
+		lost = mapping && (or_revoked ? mapping->covers : mapping->has_zeros);
 	}
 	unlock();
 	return lost;
+}
+
+COLD bool peer_buffers_find_loss(const struct iovec *iov, unsigned count)
+{
+	return find_loss(iov, count, true);
+}
+
+COLD bool peer_buffers_find_zeros(const struct iovec *iov, unsigned count)
+{
+	return find_loss(iov, count, false);
 }
 
 /* Brings on any SIGBUS that reading the range would raise. */
@@ -128,6 +138,7 @@ static bool cover(struct peer_mapping *mapping, const char *address)
 {
 	char *page = mapping->pages + round_down(address - mapping->pages, mapping->page_size);
 
+	mapping->has_zeros = true;
 	if (!mapping->covers++)
 		__atomic_fetch_add(&peer_mappings_lost, 1, __ATOMIC_SEQ_CST);
 	if (mapping->peer)

@@ -1,6 +1,7 @@
 /* A connection's life, and its slots for commands. */
 #include "connection.h"
 
+#include <penstock/guest_memory.h>
 #include <unistd.h>
 
 struct nvme_connection *nvme_connection_create(int fd, struct tls *tls,
@@ -28,6 +29,8 @@ void nvme_connection_destroy(struct nvme_connection *connection)
 		return;
 	tls_free(connection->tls);
 	close(connection->fd);
+	if (connection->copies)
+		lazy_unmap(connection->copies, connection->depth * connection->copy_size);
 	lazy_unmap(connection, sizeof(*connection));
 }
 
@@ -89,9 +92,45 @@ struct nvme_command *nvme_connection_add_range(struct nvme_connection *connectio
 	struct slot *slot = container_of(command, struct slot, command);
 
 	slot->range = range;
-	slot->range_iov = (struct iovec){&slot->range, sizeof(range)};
-	slot->iov = &slot->range_iov;
+	slot->own_iov = (struct iovec){&slot->range, sizeof(range)};
+	slot->iov = &slot->own_iov;
 	return command;
+}
+
+bool nvme_connection_has_lost_data(const struct nvme_connection *connection)
+{
+	return connection->has_lost_data;
+}
+
+void nvme_connection_copy_writes(struct nvme_connection *connection, size_t max_length)
+{
+	connection->copy_size = max_length;
+	connection->copies = lazy_map(connection->depth * max_length);
+}
+
+static COLD struct nvme_command *add_copy(struct nvme_connection *connection,
+					  const struct iovec *iov, unsigned iov_count,
+					  uint32_t length, void *tag)
+{
+	unsigned index = connection->free_slots[connection->free_count - 1];
+	struct iovec *copy = &connection->slots[index].own_iov;
+
+	assert(length <= connection->copy_size);
+	*copy = (struct iovec){connection->copies + index * connection->copy_size, length};
+	if (peer_buffers_gather(iov, iov_count, 0, copy->iov_base, length))
+		return NULL;
+	return nvme_connection_add(connection, copy, 1, length, tag);
+}
+
+struct nvme_command *nvme_connection_add_write(struct nvme_connection *connection,
+					       const struct iovec *iov, unsigned iov_count,
+					       uint32_t length, void *tag)
+{
+	if (unlikely(connection->copies))
+		return add_copy(connection, iov, iov_count, length, tag);
+	if (peer_buffers_are_lost(iov, iov_count))
+		return NULL;
+	return nvme_connection_add(connection, iov, iov_count, length, tag);
 }
 
 unsigned slot_next_parts(const struct slot *slot, size_t length, struct iovec *parts, unsigned max)
@@ -113,8 +152,8 @@ unsigned slot_next_parts(const struct slot *slot, size_t length, struct iovec *p
 }
 
 /*
- * A front end can take its memory away, which must not end the connection that others share. A
- * touch of our own has the page covered, and that front end dropped; see guest_memory.h.
+ * A front end can take its memory away. A touch of our own has the page covered, and that front end
+ * dropped; see guest_memory.h. A read then goes on, and a write is caught by its next check.
  */
 static COLD void touch(const struct iovec *parts, unsigned count)
 {

@@ -27,7 +27,7 @@ struct slot {
 	uint64_t end_position; /* in the stream, of the last that it has put in a batch */
 
 	struct nvme_dataset_range range;
-	struct iovec range_iov;
+	struct iovec own_iov; /* of that, or of its copy of a write's data */
 };
 
 /* The PDU whose data is on its way. */
@@ -41,6 +41,9 @@ struct nvme_connection {
 	struct nvme_connection_terms terms;
 	uint32_t capsule_data;
 	const char *fault;
+	bool has_lost_data;
+	char *copies; /* `copy_size` for each slot; or NULL */
+	size_t copy_size;
 
 	unsigned depth, free_count;
 	uint8_t free_slots[NVME_CONNECTION_MAX_DEPTH]; /* a stack, so that few are in the cache */

@@ -1,6 +1,7 @@
 /* Commands and their data as PDUs, many to a system call. */
 #include "connection.h"
 
+#include <penstock/guest_memory.h>
 #include <penstock/iov.h>
 
 #define TURN_BYTES (256 * KiB)
@@ -79,6 +80,15 @@ static void add_data_header(struct nvme_connection *connection, const struct slo
 	add_header(connection, &pdu, length);
 }
 
+/* The target has been promised that data, and would write whatever came in its place. */
+static void check_data(struct nvme_connection *connection, const struct iovec *iov, unsigned count)
+{
+	if (!peer_buffers_have_zeros(iov, count))
+		return;
+	connection->has_lost_data = true;
+	connection->fault = "a guest lost its memory amid a write, so writes are copied from now on";
+}
+
 /* A digest is of a copy, since a guest may change its buffer at any moment. */
 static void add_data(struct nvme_connection *connection, struct slot *slot)
 {
@@ -91,6 +101,7 @@ static void add_data(struct nvme_connection *connection, struct slot *slot)
 
 		length = MIN(out->left, STAGE_SIZE - NVME_TCP_DIGEST_SIZE - connection->staged);
 		iov_gather(slot->iov, slot->iov_count, slot->offset, copy, length);
+		check_data(connection, slot->iov, slot->iov_count);
 		if (has_digest)
 			out->digest = nvme_tcp_digest(out->digest, copy, length);
 		add_staged(connection, length);
@@ -161,6 +172,11 @@ bool nvme_connection_send(struct nvme_connection *connection)
 
 	const struct iovec *parts = connection->parts + connection->first_part;
 	unsigned count = connection->part_count - connection->first_part;
+
+	check_data(connection, parts, count);
+	if (unlikely(connection->fault))
+		return true;
+
 	ssize_t length = tls_writev(connection->tls, connection->fd, parts, count);
 
 	if (length < 0)

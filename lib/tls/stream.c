@@ -4,6 +4,7 @@
 #include <openssl/err.h>
 #include <penstock/control.h>
 #include <penstock/env.h>
+#include <penstock/guest_memory.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -65,6 +66,11 @@ ssize_t tls_writev(struct tls *tls, int fd, const struct iovec *iov, unsigned co
 			gather(tls, iov, count, done);
 		if (!tls->record_length)
 			return (ssize_t)done;
+		/* As the kernel would, rather than send what stands in for a guest's lost page. */
+		if (peer_buffers_have_zeros(iov, count)) {
+			errno = EFAULT;
+			return (ssize_t)done ?: -1;
+		}
 		if (!SSL_write_ex(tls->ssl, tls->record, tls->record_length, &sent)) {
 			errno = EPIPE;
 			return stopped(tls, done) ?: -1;

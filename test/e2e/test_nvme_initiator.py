@@ -183,29 +183,69 @@ def test_data_out_of_range_ends_only_the_association(address, daemon):
     assert "is out of range" in daemon.log
 
 
-@pytest.mark.parametrize("is_write", [False, True])
-def test_a_front_end_that_loses_its_memory_ends_no_connection(address, daemon, is_write):
+def lose_memory_amid(daemon, disk, wire, submit):
+    """The target hears of the request only once the region that it uses has gone."""
+    region = disk.front_end.plug(Region(8 * GIB, MIB))
+    wire.freeze()
+    submit(region)
+    wait_until(lambda: wire.held, "the command")
+    os.ftruncate(region.fd, 0)
+
+
+def test_a_reader_that_loses_its_memory_ends_no_connection(address, daemon):
+    def read(region):
+        header = Buffer(disk.queues[0].memory.allocate(16), 16)
+        disk.queues[0].memory.write(header.address, bytes(16))
+        disk.queues[0].submit_buffers([header, Buffer(region.address, 256 * KIB + 1, DESC_WRITE)])
+
     with Wire(address) as wire:
         attach(daemon, wire.address)
         path = serve_blk(daemon, REMOTE)
         with attach_blk(path) as disk:
-            region = disk.front_end.plug(Region(8 * GIB, MIB))
-            layout = Layout(data_address=region.address)
-            wire.freeze()
-            if is_write:
-                disk.submit_write(0, bytes(256 * KIB), layout=layout)
-            else:
-                header = Buffer(disk.queues[0].memory.allocate(16), 16)
-                disk.queues[0].memory.write(header.address, bytes(16))
-                data = Buffer(region.address, 256 * KIB + 1, DESC_WRITE)
-                disk.queues[0].submit_buffers([header, data])
-            wait_until(lambda: requests_in_flight(daemon), "the request")
-            os.ftruncate(region.fd, 0)
+            lose_memory_amid(daemon, disk, wire, read)
             wire.mend()
             wait_until(lambda: "its file has shrunk" in daemon.log, "the loss to be noticed")
         with attach_blk(path) as disk:
             assert disk.read(0, 512) == bytes(512)
         assert wire.closed == 0
+
+
+@pytest.mark.parametrize("kind", ["plain", "digest", "tls"])
+def test_a_writer_that_loses_its_memory_writes_no_zeros_and_fails_no_other(target, daemon, kind):
+    old, new, params = b"o" * 64 * KIB, b"n" * 64 * KIB, {"ddgst": kind == "digest"}
+    address = serve_tcp(target, create_bdev(target, "uring"), allow_any_host=kind != "tls")
+    if kind == "tls":
+        key = write_key(target.dir / "key", os.urandom(32))
+        for each in target, daemon:
+            each.rpc("keyring_file_add_key", name="k", path=key)
+        target.rpc("nvmf_subsystem_add_host", nqn=NQN, host=HOST, psk="k")
+        address, params = listen(target, secure_channel=True), {"hostnqn": HOST, "psk": "k"}
+    with image_path(target).open("r+b") as image:
+        image.write(32 * old)
+    daemon.rpc("bdev_nvme_set_options", keep_alive_timeout_ms=600_000)  # the wire is ours alone
+    with Wire(address) as wire:
+        attach(daemon, wire.address, **params)
+        parts = daemon.rpc("bdev_split_create", base_bdev=REMOTE, split_count=2)
+        with attach_blk(serve_blk(daemon, parts[1], "other")) as other:
+            path = serve_blk(daemon, parts[0])
+            for turn, expected in enumerate([old, new]):
+                at = turn * MIB
+
+                def write(region, at=at):
+                    disk.submit_write(at, new, layout=Layout(data_address=region.address))
+
+                other.write(at + len(new), new)
+                with attach_blk(path) as disk:
+                    lose_memory_amid(daemon, disk, wire, write)
+                    bystander = other.submit_write(at, new)
+                    wait_until(lambda: requests_in_flight(daemon, "other"), "the other write")
+                    wire.mend()
+                    other.result(bystander)
+                    wait_until(lambda: not requests_in_flight(daemon), "the write to end")
+                other.flush()
+                assert other.read(at, 2 * len(new)) == 2 * new
+                assert image_path(target).read_bytes()[at : at + len(new)] == expected
+    assert daemon.log.count("a guest lost its memory amid a write") == 1
 
 
 # Keys.

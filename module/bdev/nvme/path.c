@@ -309,6 +309,7 @@ static void reclaim(struct path *path, unsigned index, struct bdev_io_list *inte
 {
 	uint64_t until_ticks = env_ticks() + env_ticks_from_us(path->linger_us);
 
+	path->copies_writes |= nvme_connection_has_lost_data(path->host->queues[index]);
 	for (struct bdev_io *io; (io = nvme_connection_reclaim(path->host->queues[index]));) {
 		bdev_io_list_append(interrupted, io);
 		if (io->op == BDEV_READ || is_sent_as_flush(io))

@@ -40,8 +40,11 @@ static struct nvme_command *add_transfer(struct nvme_connection *connection,
 					 const struct remote_channel *channel, struct bdev_io *io)
 {
 	struct nvme_command *command =
-		nvme_connection_add(connection, io->iov, io->iov_count, io->length, io);
+		(io->op == BDEV_READ ? nvme_connection_add : nvme_connection_add_write)(
+			connection, io->iov, io->iov_count, io->length, io);
 
+	if (unlikely(!command))
+		return NULL;
 	command->opcode = io->op == BDEV_READ ? NVME_IO_READ : NVME_IO_WRITE;
 	command->slba = io->offset >> channel->block_shift;
 	command->cdw12 = (io->length >> channel->block_shift) - 1;
@@ -55,18 +58,16 @@ static void issue(struct path_queue *queue, struct bdev_io *io)
 	const struct remote_channel *channel = remote_channel_of(io);
 	bool is_change = io->op != BDEV_READ && !is_sent_as_flush(io);
 	bool is_write = is_change && io->op == BDEV_WRITE;
+	struct nvme_command *command = likely(io->op == BDEV_READ || is_write)
+					       ? add_transfer(queue->connection, channel, io)
+					       : add_other(queue->connection, channel, io);
 
-	if (is_write && peer_buffers_are_lost(io->iov, io->iov_count)) {
+	if (unlikely(!command)) {
 		bdev_hop_complete(io, -EIO);
 		return;
 	}
 	if (is_change && channel->unflushed)
 		unflushed_add_unknown(channel->unflushed, queue->index, io);
-
-	struct nvme_command *command = likely(io->op == BDEV_READ || is_write)
-					       ? add_transfer(queue->connection, channel, io)
-					       : add_other(queue->connection, channel, io);
-
 	command->nsid = channel->nsid;
 	store_once(queue->issued, queue->issued + 1);
 	store_once(queue->is_busy, true);
@@ -156,6 +157,17 @@ static void flushed(struct bdev_io *io)
 	bdev_hop_complete(io, 0);
 }
 
+/* Sums of what stands in for lost memory would pass for a lost cache, which every user hears of. */
+static int check_record(const struct path_queue *queue, const struct bdev_io *io)
+{
+	struct unflushed *record = remote_channel_of(io)->unflushed;
+
+	if (!record || io->op != BDEV_WRITE || !peer_buffers_have_zeros(io->iov, io->iov_count))
+		return 0;
+	unflushed_add_unknown(record, queue->index, io);
+	return -EIO;
+}
+
 /* Where the record has no room, the request goes once more, as a flush. */
 static void changed(const struct path_queue *queue, struct bdev_io *io)
 {
@@ -164,7 +176,7 @@ static void changed(const struct path_queue *queue, struct bdev_io *io)
 	request_count_write(io, channel->writes);
 	if (likely(!channel->unflushed ||
 		   unflushed_add(channel->unflushed, queue->index, io, io->iov))) {
-		bdev_hop_complete(io, 0);
+		bdev_hop_complete(io, check_record(queue, io));
 		return;
 	}
 	io->status = MAKES_ROOM;
@@ -276,6 +288,10 @@ static void start(void *arg)
 
 void path_queues_start_wait(struct path *path)
 {
+	const struct nvme_info *info = &path->remote->info;
+
+	for (unsigned i = 0; path->copies_writes && i < info->queue_count; i++)
+		nvme_connection_copy_writes(path->host->queues[i], info->max_transfer);
 	on_each_queue_wait(path, start, &(struct order){.connections = path->host->queues});
 }
 
