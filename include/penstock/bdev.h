@@ -195,6 +195,7 @@ struct bdev {
 	struct list descs;
 	struct condition closed; /* one of those */
 	struct bdev_desc *claim;
+	bool loops_back;		/* as the latest take-over found it */
 	struct bdev_channel **channels; /* by reactor, while it is open */
 	struct bdev_stats past_stats;	/* of channels that are gone */
 	struct ref ref; /* its lock is over `channels` and activation, and held during a pause */

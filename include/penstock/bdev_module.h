@@ -111,6 +111,8 @@ struct bdev_ops {
 	void (*deactivate_wait)(struct bdev *bdev);
 	/* bdev_is_deserted() may have become true. */
 	void (*deserted)(struct bdev *bdev);
+	/* Whether a front end of this very daemon serves its requests. */
+	bool (*loops_back)(const struct bdev *bdev);
 
 	/* Resizes the bdev to its device, where that may change without a word. */
 	int (*rescan_wait)(struct bdev *bdev, struct error *err);

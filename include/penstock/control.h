@@ -237,6 +237,9 @@ const char *listener_unclaimed(void); /* the name of one that none has taken, or
 void listeners_list_own_peers(void (*add)(pid_t peer, void *arg), void *arg);
 void listeners_adopt_own_peer(pid_t peer);
 
+/* Whether one of our listeners has the other end of that socket, which is UNIX or TCP. */
+bool listeners_have_other_end(int fd);
+
 /* Returns when none of its connections comes from this process. */
 void listener_outlast_self_wait(struct listener *listener);
 

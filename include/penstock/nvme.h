@@ -182,6 +182,7 @@ struct nvme_queue_stats nvme_queue_stats(const struct nvme_queue *queue);
  * an error a successor must leave it alone, and not even close it.
  */
 
+bool nvme_loops_back(const struct nvme_controller *controller); /* this daemon serves it */
 int nvme_save(const struct nvme_controller *controller, json_t *state, struct error *err);
 json_t *nvme_save_buffer(const struct nvme_controller *controller, const struct dma_buffer *buffer);
 void nvme_save_positions(const struct nvme_controller *controller, json_t *state);

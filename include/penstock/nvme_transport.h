@@ -67,6 +67,7 @@ struct nvme_transport {
 	int (*adopt)(const json_t *state, struct nvme_link **link, struct error *err);
 	json_t *(*save_buffer)(const struct dma_buffer *buffer);
 	int (*adopt_buffer)(const json_t *state, struct dma_buffer *buffer, struct error *err);
+	bool (*loops_back)(const struct nvme_link *link); /* may be NULL by itself */
 
 	struct list link;
 };

@@ -128,6 +128,9 @@ uint64_t take_over_pause_us(void);     /* all that TAKE_OVER_REQUESTS will have 
  */
 void take_over_changed(enum take_over_step step, const char *what);
 
+/* Ends the attempt, as an action's error does. */
+void take_over_refuse(const struct error *why);
+
 /* For `save` and `answer_wait`. Each copies what it is given, and returns a new reference. */
 json_t *take_over_give_fd(int fd);			      /* null for a negative one */
 json_t *take_over_give_bytes(const void *bytes, size_t size); /* these are wiped afterwards */

@@ -83,6 +83,8 @@ struct virtio_transport {
 	 */
 	void (*save)(const struct virtio_link *link, json_t *state);
 	void (*adopt)(struct virtio_link *link, const json_t *state);
+	/* Whether the device is this daemon's own. May be NULL. */
+	bool (*loops_back)(const struct virtio_link *link);
 };
 
 extern const struct virtio_transport virtio_user, virtio_pci;

@@ -128,4 +128,5 @@ static CONSTRUCTOR void add_parts(void)
 
 		take_over_add(&heights[i], &ops, name);
 	}
+	loops_add_part();
 }

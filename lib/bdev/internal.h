@@ -243,3 +243,7 @@ void modules_retry_wait(void);
 /* The caller holds the bdev. */
 void modules_announce_wait(struct bdev *bdev);
 void modules_note(const struct bdev *bdev, enum bdev_news news);
+
+/* loops.c */
+
+void loops_add_part(void);

@@ -415,6 +415,30 @@ void listeners_adopt_own_peer(pid_t peer)
 			connection->is_own |= peer_of(connection) == peer;
 }
 
+/* Whether `fd` is connected to the address that `other` has. */
+static bool leads_to(int fd, int other)
+{
+	struct sockaddr_storage to = {0}, at = {0};
+
+	return !getpeername(fd, (struct sockaddr *)&to, &(socklen_t){sizeof(to)}) &&
+	       !getsockname(other, (struct sockaddr *)&at, &(socklen_t){sizeof(at)}) &&
+	       !memcmp(&to, &at, sizeof(to));
+}
+
+bool listeners_have_other_end(int fd)
+{
+	const struct connection *connection;
+	const struct listener *listener;
+
+	/* A UNIX client has no address of its own, so it is known by its process. */
+	list_for_each(listener, &listeners, link)
+		list_for_each(connection, &listener->connections, link)
+			if (leads_to(fd, connection->fd) && leads_to(connection->fd, fd) &&
+			    (!peer_of(connection) || is_own(connection)))
+				return true;
+	return false;
+}
+
 static bool serves_self(const struct listener *listener)
 {
 	const struct connection *connection;

@@ -196,6 +196,13 @@ static int adopt_position(struct nvme_queue *queue, const json_t *state, struct 
 
 /* Controllers. */
 
+bool nvme_loops_back(const struct nvme_controller *controller)
+{
+	const struct nvme_link *link = controller->link;
+
+	return link->transport->loops_back && link->transport->loops_back(link);
+}
+
 int nvme_save(const struct nvme_controller *controller, json_t *state, struct error *err)
 {
 	const struct nvme_link *link = controller->link;

@@ -456,6 +456,11 @@ static json_t *vfio_user_save(const struct nvme_link *nvme)
 					       take_over_give_fd(link->doorbells_fd)));
 }
 
+static bool vfio_user_loops_back(const struct nvme_link *nvme)
+{
+	return listeners_have_other_end(container_of(nvme, struct vfio_user_link, link)->fd);
+}
+
 static int vfio_user_adopt(const json_t *state, struct nvme_link **adopted, struct error *err)
 {
 	struct vfio_user_link *link =
@@ -492,4 +497,5 @@ NVME_TRANSPORT(vfio_user, .name = "VFIOUSER", .open = vfio_user_open, .close = v
 	       .alloc = vfio_user_alloc, .free = vfio_user_free,
 	       .connect_interrupts = vfio_user_connect_interrupts, .isolate = vfio_user_isolate,
 	       .reset = vfio_user_reset, .save = vfio_user_save, .adopt = vfio_user_adopt,
-	       .save_buffer = vfio_user_save_buffer, .adopt_buffer = vfio_user_adopt_buffer);
+	       .loops_back = vfio_user_loops_back, .save_buffer = vfio_user_save_buffer,
+	       .adopt_buffer = vfio_user_adopt_buffer);

@@ -86,7 +86,8 @@ static void check_data(struct nvme_connection *connection, const struct iovec *i
 	if (!peer_buffers_have_zeros(iov, count))
 		return;
 	connection->has_lost_data = true;
-	connection->fault = "a guest lost its memory amid a write, so writes are copied from now on";
+	connection->fault =
+		"a guest lost its memory amid a write, so writes are copied from now on";
 }
 
 /* A digest is of a copy, since a guest may change its buffer at any moment. */

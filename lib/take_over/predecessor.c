@@ -53,6 +53,11 @@ static void withdraw(const struct error *why)
 	condition_broadcast(&offer.changed);
 }
 
+void take_over_refuse(const struct error *why)
+{
+	withdraw(why);
+}
+
 void take_over_changed(enum take_over_step step, const char *what)
 {
 	struct error why;

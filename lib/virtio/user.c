@@ -476,6 +476,11 @@ static void user_adopt(struct virtio_link *link, const json_t *state)
 	user->protocol_features = json_integer_value(json_object_get(state, "protocol_features"));
 }
 
+static bool user_loops_back(const struct virtio_link *link)
+{
+	return listeners_have_other_end(container_of(link, struct user_link, link)->fd);
+}
+
 const struct virtio_transport virtio_user = {
 	.name = "user",
 	.link_size = sizeof(struct user_link),
@@ -488,4 +493,5 @@ const struct virtio_transport virtio_user = {
 	.close_wait = user_close_wait,
 	.save = user_save,
 	.adopt = user_adopt,
+	.loops_back = user_loops_back,
 };

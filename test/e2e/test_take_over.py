@@ -9,13 +9,17 @@ import socket
 from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 
 from harness.blk import attach_blk
 from harness.daemon import receive_json, send_call
 from harness.disk import DiskError
+from harness.fabric import attach as attach_remote
 from harness.load import Load
+from harness.nvme_host import add_namespace, serve_nvme
+from harness.nvme_tcp_host import serve_tcp
 from harness.orders import CloudHypervisor, Firecracker, Libblkio, Qemu, Qemu11
 from harness.serving import BDEV, bdevs_by_name, create_bdev, image_path, iostat, serve_blk
 from harness.survival import (
@@ -277,6 +281,38 @@ def test_a_controller_still_outlasts_the_daemons_own_disk_on_it(start_daemon):
     daemon.stop()
     assert "warning" not in daemon.log
     assert "error" not in daemon.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["virtio", "tcp", "vfio-user"])
+def test_a_busy_disk_that_the_daemon_itself_serves_is_refused_by_name(daemon, kind):
+    base = delay(daemon, create_bdev(daemon), 0, 100_000_000)
+    if kind == "virtio":
+        link = {"trtype": "user", "traddr": str(serve_blk(daemon, base, "back")), "dev_type": "blk"}
+        [own] = daemon.rpc("bdev_virtio_attach_controller", name="own", **link)
+    elif kind == "tcp":
+        [own] = attach_remote(daemon, serve_tcp(daemon, base))
+    else:
+        link = {"trtype": "VFIOUSER", "traddr": str(serve_nvme(daemon).parent)}
+        add_namespace(daemon, base, uuid=str(uuid4()))
+        [own] = daemon.rpc("bdev_nvme_attach_controller", name="own", **link)
+    with attach_blk(serve_blk(daemon, own)) as disk:
+        daemon.take_over()
+        disk.read(0, 512)
+        words = []
+
+        def write_at_the_last_moment(said, _):
+            words.append(said.word)
+            if words[-2:] == ["connections", "next"]:
+                disk.submit_write(0, bytes(512))
+                disk.read(4096, 512)  # so the write has been taken
+
+        for refusals in 1, 2:
+            words.clear()
+            assert take_over_through_relay(daemon, write_at_the_last_moment, pause_ms=30_000)
+            assert daemon.log.count(f"bdev {own} is busy, and its back end is this") >= refusals
+        assert "objects" not in words
+        daemon.kill()
 
 
 def test_reactors_that_always_poll_leave_the_cores_to_each_other_meanwhile(start_daemon):

@@ -63,6 +63,13 @@ static void destroy_wait(struct bdev *bdev)
 }
 
 /* It has no reset: one guest's wish must not stall the others that share the drive. */
+static bool loops_back(const struct bdev *bdev)
+{
+	const struct nvme_controller *controller = drive_of(disk_of(bdev))->controller;
+
+	return controller && nvme_loops_back(controller);
+}
+
 static const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct disk_channel),
 	.hands_over = true,
@@ -70,6 +77,7 @@ static const struct bdev_ops disk_ops = {
 	.open_wait = open_wait,
 	.close_wait = close_wait,
 	.deactivate_wait = disk_flush_wait,
+	.loops_back = loops_back,
 	.describe = describe,
 	.destroy_wait = destroy_wait,
 };

@@ -133,7 +133,8 @@ struct path {
 	struct nvme_host *host; /* also while it is being connected; or NULL */
 	bool is_on_trial;	/* the call that adds it has yet to succeed, so it is not saved */
 	bool wants_reset;
-	bool copies_writes; /* a guest has ended a connection by losing its memory; none can again */
+	bool copies_writes; /* a guest has ended a connection by losing its memory; none can again
+			     */
 	bool is_lost; /* its ctrlr_loss_timeout_sec has passed, and only a reset tries it again */
 	uint64_t down_ticks;
 	struct timer loss_timer;

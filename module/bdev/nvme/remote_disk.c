@@ -211,6 +211,17 @@ static void destroy_wait(struct bdev *bdev)
 	ref_release(&remote->ref);
 }
 
+static bool loops_back(const struct bdev *bdev)
+{
+	const struct remote_disk *disk = remote_disk_of(bdev);
+	struct path *paths[MAX_PATHS];
+
+	for (unsigned i = disk_choose_paths(disk, paths); i--;)
+		if (listeners_have_other_end(nvme_connection_fd(paths[i]->host->queues[0])))
+			return true;
+	return false;
+}
+
 static const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct remote_channel),
 	.hands_over = true,
@@ -219,6 +230,7 @@ static const struct bdev_ops disk_ops = {
 	.close_wait = close_wait,
 	.deactivate_wait = deactivate_wait,
 	.deserted = deserted,
+	.loops_back = loops_back,
 	.describe = describe,
 	.destroy_wait = destroy_wait,
 };

@@ -44,12 +44,21 @@ static void destroy_wait(struct bdev *bdev)
 	condition_broadcast(&disk->initiator->changed);
 }
 
+static bool loops_back(const struct bdev *bdev)
+{
+	const struct initiator *initiator = initiator_disk_of(bdev)->initiator;
+	const struct virtio_link *link = initiator->connected ? initiator->link : NULL;
+
+	return link && link->transport->loops_back && link->transport->loops_back(link);
+}
+
 static const struct bdev_ops disk_ops = {
 	.channel_size = sizeof(struct initiator_channel),
 	.submit = initiator_submit,
 	.channel_start = channel_start,
 	.deactivate_wait = deactivate_wait,
 	.deserted = deserted,
+	.loops_back = loops_back,
 	.describe = describe,
 	.destroy_wait = destroy_wait,
 	.hands_over = true,
