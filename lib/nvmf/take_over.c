@@ -19,6 +19,11 @@ static const struct take_over_field association_fields[] = {
 	TAKE_OVER_FIELD("keep_alive_ms", struct nvmf_association, keep_alive_ms),
 	TAKE_OVER_FIELD("deadline_ticks", struct nvmf_association, deadline_ticks),
 	TAKE_OVER_FIELD("doubts", struct nvmf_association, doubts),
+	{0},
+};
+
+/* At both steps, since a host that leaves between them must hear what it has missed, too. */
+static const struct take_over_field history_fields[] = {
 	TAKE_OVER_FIELD("has_run", struct nvmf_association, has_run),
 	TAKE_OVER_FIELD("unheard_ticks", struct nvmf_association, unheard_ticks),
 	{0},
@@ -158,7 +163,7 @@ static json_t *save_association(const struct nvmf_association *association)
 				 "port", save_address(&association->port->address), "local",
 				 save_address(&association->local), "controller",
 				 nvmet_controller_save(&association->controller), "pairs", pairs));
-	return state;
+	return take_over_save_fields(history_fields, association, state);
 }
 
 static int adopt_pair(struct nvmf_association *association, json_t *state, struct error *err)
@@ -216,6 +221,8 @@ static int adopt_association_wait(struct nvmf_subsystem *subsystem, json_t *stat
 		subsystem, &connect, json_object_get(state, "controller"), err);
 	int rc = association ? 0 : err->code;
 
+	if (association)
+		take_over_adopt_fields(history_fields, association, state);
 	for (size_t i = 0; association && i < json_array_size(pairs) && !rc; i++)
 		rc = adopt_pair(association, json_array_get(pairs, i), err);
 	ref_unlock(&subsystem->target->ref);
@@ -322,6 +329,7 @@ static void save_positions_of(const struct nvmf_association *association, json_t
 		json_object_set_new(state, "connection", pair->ops->save_position(pair));
 		if (!pair->id) {
 			take_over_save_fields(association_fields, association, state);
+			take_over_save_fields(history_fields, association, state);
 			json_object_set_new(state, "controller",
 					    nvmet_controller_save(&association->controller));
 		}
@@ -350,11 +358,23 @@ static int catch_up(struct nvmf_pair *pair, const json_t *state, struct error *e
 		nvmet_queue_update(&pair->commands);
 	} else {
 		take_over_adopt_fields(association_fields, association, state);
+		take_over_adopt_fields(history_fields, association, state);
 		nvmet_controller_catch_up(&association->controller,
 					  json_object_get(state, "controller"));
 		nvmf_association_watch(association);
 	}
 	return pair->ops->adopt_position(pair, json_object_get(state, "connection"), err);
+}
+
+/* Nobody has said when, so its host may have missed any loss since it came. */
+static void end_too(struct nvmf_pair *pair)
+{
+	const struct nvmf_association *association = pair->association;
+	uint64_t *since_ticks = &association->visitor->absent_since_ticks;
+
+	if (!pair->id && association->has_run)
+		*since_ticks = MIN(*since_ticks ?: UINT64_MAX, association->unheard_ticks);
+	pair->ops->end(pair);
 }
 
 static int adopt_positions_wait(struct take_over_part *part, json_t *all, struct error *err)
@@ -370,7 +390,7 @@ static int adopt_positions_wait(struct take_over_part *part, json_t *all, struct
 			const json_t *state = json_object_get(all, key);
 
 			if (!state)
-				pair->ops->end(pair);
+				end_too(pair);
 			else if (catch_up(pair, state, err))
 				return error_prefix(err, "%s", association->name);
 		}

@@ -1,6 +1,7 @@
 """What guests are told when a remote disk is reset under writes that were not flushed."""
 
 import random
+import socket
 from contextlib import ExitStack
 
 import pytest
@@ -14,6 +15,7 @@ from harness.nvme_tcp_host import HOST, TcpHost, serve_tcp
 from harness.scsi import attach_scsi, outcome_of, serve_scsi
 from harness.serving import BDEV, create_bdev, image_path, iostat, serve_blk
 from harness.survival import delay
+from harness.take_over import take_over_through_relay
 from harness.wait import wait_until
 
 DATA = b"d" * 4096
@@ -156,6 +158,27 @@ def test_a_remote_host_that_reconnects_hears_what_it_missed(daemon, start_daemon
         wait_until(lambda: len(controllers(daemon)) == 1)
         if missed == "the loss":
             remote.restart(losing=0)
+        assert other.io.run(NVME_FLUSH, nsid=1).status
+        with TcpHost(address).start() as host:
+            assert [bool(host.io.run(NVME_FLUSH, nsid=1).status) for _ in range(2)] == [True, False]
+
+
+@pytest.mark.slow
+def test_so_does_one_that_leaves_amid_a_take_over(daemon, start_daemon):
+    remote = Remote(daemon, start_daemon(), "blk")
+    address = serve_tcp(daemon, remote.bdev)
+    with TcpHost(address, NQN, f"{HOST}2").start() as other:
+        with TcpHost(address).start() as host:
+            host.io.write(0, DATA)
+
+            def leave(message, _):
+                if message.word == "connections":
+                    host.admin.socket.shutdown(socket.SHUT_WR)
+                    host.io.wait_for_end()
+
+            assert take_over_through_relay(daemon, leave, pause_ms=30_000) is None
+        wait_until(lambda: len(controllers(daemon)) == 1)
+        remote.restart(losing=0)
         assert other.io.run(NVME_FLUSH, nsid=1).status
         with TcpHost(address).start() as host:
             assert [bool(host.io.run(NVME_FLUSH, nsid=1).status) for _ in range(2)] == [True, False]
