@@ -23,6 +23,7 @@ from .targets import answers
 DISK_MIB = 8
 DEPTH = 4
 STORE_GUESTS = 8
+STORE_GUEST_IOPS = 2000
 READ_PERCENT = 70
 WINDOW_S = 1.0  # it is doubled until a take-over fits into it
 WARMUP_S = 0.2
@@ -35,6 +36,7 @@ class _Host:
         self.bench, self._stack = bench, stack
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=place)))
         self.sockets: list[Path] = []
+        self.load_flags: list[object] = []
         self.window_s = WINDOW_S
         self._process = self._start()
 
@@ -113,7 +115,7 @@ class _Host:
         self, seconds: float, stderr: int | None = None
     ) -> Iterator[subprocess.Popen[bytes]]:
         flags = ("-q", DEPTH, "-o", 4096, "-w", "randrw", "-M", READ_PERCENT, "--warmup", WARMUP_S)
-        command = confined(self._load(seconds, *flags), self.bench.cores)
+        command = confined(self._load(seconds, *flags, *self.load_flags), self.bench.cores)
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr) as guests:
             while guests.poll() is None and not self._is_served(self.sockets[-1]):
                 time.sleep(POLL_S)
@@ -158,6 +160,13 @@ def _full_store(host: _Host) -> None:
     output_of([maker, image, gib, STORE_GUESTS], host.bench.cores)
     host.call("bdev_uring_create", name="base", filename=str(image), block_size=4096)
     host.call("bdev_wait_for_examine")
+    # So that first writes fit into the hundredth that is free, and all writes into memory.
+    host.load_flags = [
+        "--span",
+        gib * 1024 // STORE_GUESTS // 200 * MIB,
+        "--rate",
+        STORE_GUEST_IOPS,
+    ]
     for number in range(STORE_GUESTS):
         if number % 2:
             host.call("bdev_lvol_snapshot", lvol_name=f"lvs/v{number}", snapshot_name=f"s{number}")

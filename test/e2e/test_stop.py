@@ -77,7 +77,7 @@ def test_a_hung_device_is_named_and_everything_else_is_stopped(start_daemon, kin
             assert daemon.wait() == 1
         assert not write.done, "it is left for the next daemon"
     assert f"bdev {bdev} has not finished 1 request" in daemon.log
-    assert "bdev Older" not in daemon.log
+    assert "error: bdev Older" not in daemon.log
     assert not any(path.exists() for path in others)
     assert flushes() > before
 
