@@ -5,6 +5,8 @@ from harness.backups import backing_of, qemu_img, rpc, snapshot_of, tries
 from harness.lvol import clone, contents, open_base, snapshot, volumes
 from harness.memory import MIB
 from harness.serving import BDEV, serve_blk
+from harness.survival import controller_info
+from harness.wait import wait_until
 
 VICTIMS = ("command", "daemon")
 
@@ -18,6 +20,12 @@ WRITER = """
         sleep 0.2
     done 2> /dev/null
 """
+
+
+def wait_for_handshake(daemon, guest):
+    """QEMU 7.2 never connects again if the daemon is killed during one."""
+    wait_until(lambda: controller_info(daemon)["state"] == "running", "QEMU to connect")
+    guest.qmp("query-status")  # which it answers only between handshakes
 
 
 def make_volume(daemon, victim, command, source, name, expected):
@@ -62,6 +70,7 @@ def test_import_boot_back_up_and_restore_through_kills(start_daemon, boot, tmp_p
             killed_at = []
             for step in tries(daemon, victim, "volume_backup", folder, "lvs/vm", *options):
                 killed_at.append(step)
+                wait_for_handshake(daemon, guest)
                 for file in set(folder.glob("lvs/vm/[!.]*.qcow2")) - held.keys():
                     assert (backing_of(file) is None) == bool(options)
                     name = daemon.rpc("bdev_get_bdevs", name=snapshot_of(file))[0]["aliases"][0]
