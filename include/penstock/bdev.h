@@ -276,7 +276,7 @@ static inline unsigned bdev_take_over_rank(unsigned height)
 }
 
 /* At this moment, on any reactor. */
-bool bdev_has_requests(const struct bdev *bdev);
+unsigned bdev_requests_inside(const struct bdev *bdev);
 
 /* Whether `top` is that bdev, or forwards to it, by way of any others. */
 bool bdev_stands_on(const struct bdev *top, const struct bdev *bdev);

@@ -146,6 +146,12 @@ bool take_over_is_arriving(void);
  */
 json_t *take_over_inherited(const char *kind, const char *name);
 
+/* 0 where the key is absent. */
+static inline uint64_t take_over_number(const json_t *state, const char *key)
+{
+	return json_integer_value(json_object_get(state, key));
+}
+
 /* A new descriptor, or -1 for null or NULL. If it cannot be had, the take-over fails by itself. */
 int take_over_fd(const json_t *value);
 

@@ -153,6 +153,15 @@ void channels_destroy_wait(struct bdev *bdev)
 	mutex_unlock(&bdev->channels_lock);
 }
 
+unsigned bdev_requests_inside(const struct bdev *bdev)
+{
+	unsigned count = 0;
+
+	for (unsigned i = 0; bdev->channels && i < reactor_count(); i++)
+		count += load_once(bdev->channels[i]->gate.inside);
+	return count;
+}
+
 static void hold_requests(void *bdev)
 {
 	own_channel(bdev)->paused = true;

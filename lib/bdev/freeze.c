@@ -16,18 +16,10 @@ bool channels_are_frozen(void)
 	return load_once(are_frozen) || take_over_is_arriving();
 }
 
-bool bdev_has_requests(const struct bdev *bdev)
-{
-	for (unsigned i = 0; bdev->channels && i < reactor_count(); i++)
-		if (load_once(bdev->channels[i]->gate.inside))
-			return true;
-	return false;
-}
-
 static const struct bdev *find_busy(unsigned least_height)
 {
 	for (const struct bdev *bdev = NULL; (bdev = registry_next(bdev));)
-		if (bdev_has_requests(bdev) && bdev_drain_height(bdev) >= least_height)
+		if (bdev_requests_inside(bdev) && bdev_drain_height(bdev) >= least_height)
 			return bdev;
 	return NULL;
 }

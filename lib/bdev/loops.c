@@ -14,7 +14,7 @@ static bool are_any;
 static int check_idle(struct error *err)
 {
 	for (const struct bdev *bdev = NULL; (bdev = registry_next(bdev));)
-		if (bdev->loops_back && bdev_has_requests(bdev))
+		if (bdev->loops_back && bdev_requests_inside(bdev))
 			return error_set(err, -EAGAIN,
 					 "bdev %s is busy, and its back end is this same daemon; "
 					 "stop its I/O first",

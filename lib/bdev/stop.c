@@ -109,21 +109,12 @@ void bdev_stop_hurry_wait(void)
 		for_each_in_crew_wait(remove_wait);
 }
 
-static unsigned requests_inside(const struct bdev *bdev)
-{
-	unsigned count = 0;
-
-	for (unsigned i = 0; bdev->channels && i < reactor_count(); i++)
-		count += load_once(bdev->channels[i]->gate.inside);
-	return count;
-}
-
 /* The lock keeps the channels, and every descriptor, until the flush has ended. */
 static void flush_wait(void *arg)
 {
 	struct bdev *bdev = arg;
 
-	if (!bdev->ref.lock.held && !list_is_empty(&bdev->descs) && !requests_inside(bdev)) {
+	if (!bdev->ref.lock.held && !list_is_empty(&bdev->descs) && !bdev_requests_inside(bdev)) {
 		ref_lock_wait(&bdev->ref);
 
 		int rc = cache_own_flush_wait(list_first(&bdev->descs, struct bdev_desc, link));
@@ -143,7 +134,7 @@ void bdev_stop_flush_wait(void)
 void bdev_stop_report(void)
 {
 	for (const struct bdev *bdev = registry_next(NULL); bdev; bdev = registry_next(bdev)) {
-		unsigned count = requests_inside(bdev);
+		unsigned count = bdev_requests_inside(bdev);
 
 		if (count)
 			log_error("bdev %s has not finished %u request%s", bdev->name, count,

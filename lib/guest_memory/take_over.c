@@ -2,11 +2,6 @@
 #include <penstock/guest_memory.h>
 #include <penstock/take_over.h>
 
-static uint64_t number_at(const json_t *state, const char *key)
-{
-	return json_integer_value(json_object_get(state, key));
-}
-
 json_t *peer_mapping_save(const struct peer_mapping *mapping)
 {
 	return mapping ? json_pack("{so sI sI}", "fd", take_over_give_fd(mapping->fd), "offset",
@@ -21,8 +16,8 @@ int peer_mapping_adopt(struct peer *peer, const json_t *state, struct peer_mappi
 		return 0;
 
 	int fd = take_over_fd(json_object_get(state, "fd"));
-	int rc = peer_map(peer, fd, number_at(state, "offset"), number_at(state, "size"), mapping,
-			  err);
+	int rc = peer_map(peer, fd, take_over_number(state, "offset"),
+			  take_over_number(state, "size"), mapping, err);
 
 	close_fd(&fd);
 	return rc;
@@ -53,12 +48,13 @@ int guest_memory_adopt(struct guest_memory *memory, const json_t *state, struct 
 
 	json_array_foreach(json_object_get(state, "regions"), i, saved) {
 		struct guest_region region = {
-			.guest_address = number_at(saved, "guest_address"),
-			.size = number_at(saved, "size"),
-			.user_address = number_at(saved, "user_address"),
+			.guest_address = take_over_number(saved, "guest_address"),
+			.size = take_over_number(saved, "size"),
+			.user_address = take_over_number(saved, "user_address"),
 		};
 		int fd = take_over_fd(json_object_get(saved, "fd"));
-		int rc = guest_memory_add(memory, region, fd, number_at(saved, "offset"), err);
+		int rc = guest_memory_add(memory, region, fd, take_over_number(saved, "offset"),
+					  err);
 
 		close_fd(&fd);
 		if (rc)

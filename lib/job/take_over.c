@@ -148,11 +148,6 @@ static const char *text_at(const json_t *saved, const char *key)
 	return json_string_value(json_object_get(saved, key));
 }
 
-static uint64_t number_at(const json_t *saved, const char *key)
-{
-	return json_integer_value(json_object_get(saved, key));
-}
-
 static void go_on_wait(void *arg)
 {
 	struct job *job = arg;
@@ -166,12 +161,12 @@ static int adopt_job_wait(const json_t *saved, struct error *err)
 	struct job_options options = {.kind = text_at(saved, "kind") ?: "",
 				      .src_name = text_at(saved, "src_name"),
 				      .dst_name = text_at(saved, "dst_name"),
-				      .mbytes_per_sec = number_at(saved, "mbytes_per_sec")};
-	struct job *job =
-		job_create(number_at(saved, "id"), &options, json_object_get(saved, "call_id"));
+				      .mbytes_per_sec = take_over_number(saved, "mbytes_per_sec")};
+	struct job *job = job_create(take_over_number(saved, "id"), &options,
+				     json_object_get(saved, "call_id"));
 
 	take_over_adopt_fields(fields, job, saved);
-	job->most_done = number_at(saved, "bytes_done");
+	job->most_done = take_over_number(saved, "bytes_done");
 	if (text_at(saved, "note"))
 		job_set_note(job, "%s", text_at(saved, "note"));
 	if (text_at(saved, "error"))
@@ -197,7 +192,7 @@ static int adopt_wait(struct take_over_part *part, json_t *state, struct error *
 	(void)part;
 	if (job)
 		return explain(job, -EPROTO, "has begun in the successor too soon", err);
-	jobs_last_id = number_at(state, "last_id");
+	jobs_last_id = take_over_number(state, "last_id");
 	json_array_foreach(json_object_get(state, "jobs"), i, saved)
 		if (adopt_job_wait(saved, err))
 			return err->code;

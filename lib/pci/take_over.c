@@ -22,11 +22,6 @@ static int take_fd(const json_t *state, const char *key)
 	return take_over_fd(json_object_get(state, key));
 }
 
-static uint64_t take_number(const json_t *state, const char *key)
-{
-	return json_integer_value(json_object_get(state, key));
-}
-
 /* Devices. */
 
 #define FIELD(key, member) TAKE_OVER_FIELD(key, struct pci_device, member)
@@ -68,7 +63,7 @@ int pci_adopt(const json_t *state, struct pci_device **adopted, struct error *er
 	device->is_taken = true;
 	if (group_fd >= 0)
 		device->group = vfio_group_adopt(
-			take_number(state, "group_number"), group_fd,
+			take_over_number(state, "group_number"), group_fd,
 			device->info.has_iommu ? take_fd(take_over_inherited(KIND, ""), "container")
 					       : -1);
 	return pci_parse_address(json_string_value(json_object_get(state, "address")) ?: "",
@@ -95,10 +90,10 @@ json_t *dma_save(const struct dma_buffer *buffer)
 
 static int map_chunk(struct dma_chunk *chunk, const json_t *state, struct error *err)
 {
-	size_t size = take_number(state, "size");
+	size_t size = take_over_number(state, "size");
 
 	chunk->fd = take_fd(state, "fd");
-	chunk->iova = take_number(state, "iova");
+	chunk->iova = take_over_number(state, "iova");
 	if (chunk->iova) {
 		chunk->pages = (struct env_pages){env_map_again(chunk->fd, size), size,
 						  SMALLEST_HUGE_PAGE};
@@ -132,7 +127,7 @@ static struct dma_chunk *get_chunk(const char *key, struct error *err)
 
 int dma_adopt(const json_t *state, struct dma_buffer *buffer, struct error *err)
 {
-	uint64_t offset = take_number(state, "offset"), size = take_number(state, "size");
+	uint64_t offset = take_over_number(state, "offset"), size = take_over_number(state, "size");
 
 	pthread_mutex_lock(&chunks_lock);
 

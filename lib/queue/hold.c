@@ -21,11 +21,11 @@ struct batch queues_list(bool only_held)
 	struct batch batch = {0};
 	struct queue *queue;
 
-	for_each_queue(queue, group) batch.count++;
+	for_each_queue(queue, group)
+		batch.count++;
 	batch.queues = zalloc((batch.count + 1) * sizeof(struct queue *));
 	batch.count = 0;
-	for_each_queue(queue, group)
-	{
+	for_each_queue(queue, group) {
 		if (only_held && !queue->is_held)
 			continue;
 		ref_hold(&queue->ref);
@@ -93,7 +93,9 @@ static const struct queue *find_locked(void)
 {
 	const struct queue *queue;
 
-	for_each_queue(queue, group) if (queue->ref.lock.held) return queue;
+	for_each_queue(queue, group)
+		if (queue->ref.lock.held)
+			return queue;
 	return NULL;
 }
 

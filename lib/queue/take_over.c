@@ -28,8 +28,7 @@ static void save_each(json_t *state, json_t *(*describe)(const struct queue *que
 {
 	const struct queue *queue;
 
-	for_each_queue(queue, group)
-	{
+	for_each_queue(queue, group) {
 		AUTO_FREE char *key = key_of(queue);
 
 		if (queue->reactor)
@@ -61,8 +60,7 @@ static int adopt_places_wait(struct take_over_part *part, json_t *state, struct 
 	struct queue *queue;
 
 	(void)part, (void)err;
-	for_each_queue(queue, group)
-	{
+	for_each_queue(queue, group) {
 		const json_t *place = state_of(queue, state);
 
 		queue->reactor = reactor_on(json_object_get(place, "core"), group);

@@ -90,6 +90,12 @@ static void allow(uint64_t us)
 
 /* The parts. */
 
+static void renew_roster(void)
+{
+	roster_release(&offer.roster);
+	offer.roster = roster_take();
+}
+
 static void resume_wait(struct take_over_entry *entry)
 {
 	if (entry->part && entry->ops->resume_wait)
@@ -140,10 +146,8 @@ static void hold_all_wait(void)
 {
 	offer.round++;
 	do {
-		if (roster_lacks_parts(&offer.roster)) {
-			roster_release(&offer.roster);
-			offer.roster = roster_take();
-		}
+		if (roster_lacks_parts(&offer.roster))
+			renew_roster();
 		hold_roster_wait();
 	} while (is_undecided() && roster_lacks_parts(&offer.roster));
 }
@@ -308,8 +312,7 @@ static int step_wait(enum take_over_step step, uint64_t limit_us, struct error *
 		return -ECANCELED;
 	if (step == TAKE_OVER_OBJECTS) {
 		/* What was waited for may have changed the ranks too. */
-		roster_release(&offer.roster);
-		offer.roster = roster_take();
+		renew_roster();
 		allow(offer.limits.patience_us);
 	}
 	return describe_wait(err)

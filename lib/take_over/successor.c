@@ -118,12 +118,12 @@ int take_over_arrive_wait(int fd, uint64_t patience_us, struct error *err)
 	return wire_check(err);
 }
 
-static int find_stranger(enum take_over_step step, struct error *err)
+static int find_stranger(struct error *err)
 {
 	const char *kind, *name;
 	json_t *of_kind, *state;
 
-	json_object_foreach(parts_at(step), kind, of_kind)
+	json_object_foreach(parts_at(TAKE_OVER_OBJECTS), kind, of_kind)
 		json_object_foreach(of_kind, name, state)
 			if (!entry_named(kind, name))
 				return error_set(err, -ENOENT,
@@ -133,19 +133,20 @@ static int find_stranger(enum take_over_step step, struct error *err)
 	return 0;
 }
 
-static int check_all_known(enum take_over_step step, struct error *err)
+static int check_all_known(struct error *err)
 {
 	struct roster roster = roster_take();
 	size_t described = 0, known = 0;
 	const char *kind;
 	json_t *of_kind;
 
-	json_object_foreach(parts_at(step), kind, of_kind)
+	json_object_foreach(parts_at(TAKE_OVER_OBJECTS), kind, of_kind)
 		described += json_object_size(of_kind);
 	for (size_t i = 0; i < roster.count; i++)
-		known += !!state_at(step, roster.entries[i]->ops->kind, roster.entries[i]->name);
+		known += !!state_at(TAKE_OVER_OBJECTS, roster.entries[i]->ops->kind,
+				    roster.entries[i]->name);
 	roster_release(&roster);
-	return known == described ? 0 : find_stranger(step, err);
+	return known == described ? 0 : find_stranger(err);
 }
 
 static bool is_inherited(const struct take_over_entry *entry)
@@ -232,7 +233,7 @@ static int prepare_wait(struct error *err)
 {
 	if (adopt_all_wait(TAKE_OVER_OBJECTS, err) ||
 	    begin_step_wait(TAKE_OVER_CONNECTIONS, say("next"), err) ||
-	    adopt_all_wait(TAKE_OVER_CONNECTIONS, err) || check_all_known(TAKE_OVER_OBJECTS, err) ||
+	    adopt_all_wait(TAKE_OVER_CONNECTIONS, err) || check_all_known(err) ||
 	    begin_step_wait(TAKE_OVER_REQUESTS, say("next"), err) ||
 	    adopt_all_wait(TAKE_OVER_REQUESTS, err))
 		return err->code;

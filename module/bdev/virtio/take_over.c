@@ -66,7 +66,7 @@ static bool has_requests(const struct initiator *initiator)
 	const struct initiator_disk *disk;
 
 	list_for_each(disk, &initiator->disks, link)
-		if (bdev_has_requests(&disk->bdev))
+		if (bdev_requests_inside(&disk->bdev))
 			return true;
 	return false;
 }
