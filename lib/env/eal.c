@@ -10,7 +10,6 @@
 #include <rte_cycles.h>
 #include <rte_eal.h>
 #include <rte_errno.h>
-#include <rte_hash_crc.h>
 #include <rte_lcore.h>
 #include <rte_log.h>
 #include <stdio.h>
@@ -173,48 +172,4 @@ uint64_t env_ticks_from_us(uint64_t us)
 uint64_t env_ticks_to_ns(uint64_t ticks)
 {
 	return scale(ticks, 1000000000, env_ticks_per_second());
-}
-
-uint32_t env_crc32c(uint32_t seed, const void *data, size_t length)
-{
-	const uint8_t *next = data;
-	uint32_t crc = ~seed;
-
-	/* DPDK loads whole words whatever the alignment, and takes a 32-bit length. */
-	for (; length && (uintptr_t)next % sizeof(uint64_t); length--)
-		crc = rte_hash_crc_1byte(*next++, crc);
-	while (length) {
-		size_t part = MIN(length, GiB);
-
-		crc = rte_hash_crc(next, part, crc);
-		next += part;
-		length -= part;
-	}
-	return ~crc;
-}
-
-/* Each step of a sum waits for the last, so the processor has room for several sums at once. */
-void env_crc32c_blocks(const void *data, size_t block_size, size_t count, uint32_t *sums)
-{
-	enum { ABREAST = 8 };
-	const uint8_t *next = data;
-
-	for (; count >= ABREAST; count -= ABREAST, next += ABREAST * block_size) {
-		uint32_t crcs[ABREAST];
-
-		memset(crcs, 0xff, sizeof(crcs));
-		for (size_t at = 0; at < block_size; at += sizeof(uint64_t)) {
-#pragma GCC unroll 8
-			for (unsigned i = 0; i < ABREAST; i++) {
-				uint64_t word;
-
-				memcpy(&word, next + i * block_size + at, sizeof(word));
-				crcs[i] = rte_hash_crc_8byte(word, crcs[i]);
-			}
-		}
-		for (unsigned i = 0; i < ABREAST; i++)
-			*sums++ = ~crcs[i];
-	}
-	for (; count; count--, next += block_size)
-		*sums++ = env_crc32c(0, next, block_size);
 }

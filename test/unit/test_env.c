@@ -178,3 +178,21 @@ TEST(crc32c_is_the_standard_one_in_any_pieces)
 			 crc32c_by_bits(data + start, first + second));
 	}
 }
+
+TEST(so_is_that_of_each_block_in_a_row)
+{
+	enum { MOST_BLOCKS = 20, LARGEST = 4096 };
+	static uint8_t data[MOST_BLOCKS * LARGEST + 8];
+
+	random_fill(data, sizeof(data));
+	for (size_t size = 512; size <= LARGEST; size *= 2)
+		for (size_t count = 0; count <= MOST_BLOCKS; count++) {
+			const uint8_t *start = data + random_below(8);
+			uint32_t sums[MOST_BLOCKS + 1] = {0};
+
+			env_crc32c_blocks(start, size, count, sums);
+			for (size_t i = 0; i < count; i++)
+				CHECK_EQ(sums[i], crc32c_by_bits(start + i * size, size));
+			CHECK_EQ(sums[count], 0);
+		}
+}
