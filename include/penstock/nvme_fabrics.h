@@ -186,6 +186,9 @@ int nvme_ip_address_parse(const char *adrfam, const char *traddr, const char *tr
 int nvme_ip_address_resolve_wait(const char *adrfam, const char *traddr, const char *trsvcid,
 				 struct nvme_ip_address *address, struct error *err);
 
+/* A non-blocking TCP socket that is to listen at that address or connect to it; as socket(). */
+int nvme_ip_socket(const struct nvme_ip_address *address);
+
 /* One end of a socket. */
 int nvme_ip_address_of_socket(int fd, bool of_peer, struct nvme_ip_address *address);
 bool nvme_ip_address_equal(const struct nvme_ip_address *a, const struct nvme_ip_address *b);

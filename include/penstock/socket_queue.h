@@ -14,7 +14,7 @@
 #include <penstock/tls.h>
 #include <sys/uio.h>
 
-#define SOCKET_QUEUE_TURN_BYTES (256 * KiB) /* each way, in one poll */
+#define SOCKET_QUEUE_TURN_BYTES (512 * KiB) /* each way, in one poll */
 
 /* Something to send. Its parts, of which either may be empty, are used up as they go. */
 struct socket_message {
@@ -30,6 +30,8 @@ struct socket_queue_ops {
 	unsigned (*receive)(struct socket_queue *socket);
 	void (*sent)(struct socket_queue *socket, struct socket_message *message);
 	void (*trim)(struct queue *queue); /* as in queue_ops; outside a poll */
+	/* Optional. It is leaving its reactor, and must queue whatever it has held back. */
+	void (*detaching)(struct socket_queue *socket);
 	/* Optional. Runs once, on the thread that ends it, before `ended` is signalled. */
 	void (*ending)(struct socket_queue *socket);
 	bool ends_at_hang_up; /* and leaves unread what the peer had sent before */
@@ -89,6 +91,9 @@ size_t socket_queue_receive(struct socket_queue *socket, void *to, size_t length
 
 /* On its reactor. Messages go out in order, from the next poll on. */
 void socket_queue_send(struct socket_queue *socket, struct socket_message *message);
+
+/* Whether short messages fill a packet, so that `receive` had better return and let it go. */
+bool socket_queue_has_full_packet(const struct socket_queue *socket);
 
 /*
  * For TAKE_OVER_REQUESTS, and a socket with no TLS. Adds the keys `early`, `unsent`, `finishing`

@@ -8,6 +8,14 @@
 
 #define PARTS_PER_SEND 128
 
+/*
+ * TCP cuts a longer send wherever a packet is full, and a peer that has read half a message may
+ * break off its batch there. So short messages go a packet's worth at a time, which fits at any
+ * usual MTU.
+ */
+#define PACKET_BYTES (61 * KiB)
+#define SHORT_MESSAGE_BYTES (PACKET_BYTES / 4)
+
 static struct socket_queue *socket_of(struct queue *queue)
 {
 	return container_of(queue, struct socket_queue, queue);
@@ -104,6 +112,21 @@ void socket_queue_send(struct socket_queue *socket, struct socket_message *messa
 	queue_wake(&socket->queue);
 }
 
+static bool would_be_cut(const struct socket_message *message, size_t offset)
+{
+	size_t length = length_of(message);
+
+	return length <= SHORT_MESSAGE_BYTES && offset <= PACKET_BYTES &&
+	       offset + length > PACKET_BYTES;
+}
+
+bool socket_queue_has_full_packet(const struct socket_queue *socket)
+{
+	return socket->unsent_bytes &&
+	       would_be_cut(container_of(socket->unsent.prev, struct socket_message, link),
+			    socket->unsent_bytes);
+}
+
 /* Describes one turn's worth, and returns its length. */
 static size_t gather_unsent(struct socket_queue *socket, struct msghdr *turn)
 {
@@ -111,6 +134,8 @@ static size_t gather_unsent(struct socket_queue *socket, struct msghdr *turn)
 	size_t bytes = 0;
 
 	list_for_each(message, &socket->unsent, link) {
+		if (would_be_cut(message, bytes))
+			break;
 		for (unsigned i = 0; i < ARRAY_SIZE(message->parts); i++) {
 			struct iovec part = message->parts[i];
 
@@ -165,6 +190,9 @@ static void send_some(struct socket_queue *socket)
 	socket->may_send = count == (ssize_t)length;
 	if (count > 0) {
 		socket->has_progressed = true;
+		/* The peer needs a while to read so much, and its next request is worth that wait.
+		 */
+		socket->queue.spin.relays = count > (ssize_t)PACKET_BYTES;
 		use_up(socket, count);
 	} else if (errno != EAGAIN) {
 		socket_queue_end(socket);
@@ -243,7 +271,11 @@ static void attach(struct queue *queue)
 /* This may be the last chance. */
 static void detach(struct queue *queue)
 {
-	send_some(socket_of(queue));
+	struct socket_queue *socket = socket_of(queue);
+
+	if (socket->ops->detaching)
+		socket->ops->detaching(socket);
+	send_some(socket);
 }
 
 void socket_queue_init(struct socket_queue *socket, struct queue_group *group, unsigned index,

@@ -186,6 +186,26 @@ def test_a_malformed_pdu_ends_only_its_own_connection(daemon, address):
     assert not iostat(daemon)["num_write_ops"]
 
 
+def test_long_writes_are_asked_for_in_order_and_a_few_at_a_time(daemon, address):
+    size, count = 128 * KIB, 60
+    data = random.Random(1).randbytes(count * size)
+    with TcpHost(address).start() as host:
+        asks = host.io.crowd(data, size)
+        assert len(asks) >= 6
+        host.io.answer_asks(asks)
+        assert not any(host.io.wait().status for _ in range(count))
+        assert b"".join(host.io.read(i * size // 512, size) for i in range(count)) == data
+
+
+def test_data_for_a_write_that_waits_for_its_turn_is_refused(daemon, address):
+    with TcpHost(address).start() as host:
+        asks = host.io.crowd(bytes(60 * 128 * KIB), 128 * KIB)
+        unasked_tag = min(set(range(60)) - {tag for _, tag in asks})
+        host.io.socket.sendall(host.io.data_pdu(asks[-1][0] + 1, unasked_tag, 0, bytes(512)))
+        assert host.io.wait_for_end() == BAD_FIELD
+    wait_until(lambda: "it sent data that was not asked for" in daemon.log, "the reason")
+
+
 def test_a_disk_that_fills_no_buffer_gives_zeros(daemon):
     daemon.rpc("bdev_null_create", name="null", num_blocks=64, block_size=512)
     with TcpHost(serve_tcp(daemon, create_bdev(daemon), "null"), digests=2).start() as host:

@@ -135,6 +135,19 @@ def test_pdus_pass_wherever_they_stand(target, address):
         assert host.io.read(100, 2048) == 4 * data[:512]
 
 
+@pytest.mark.slow
+def test_writes_that_wait_for_their_turn_pass(target, address):
+    size, count = 128 * KIB, 60
+    data = os.urandom(count * size)
+    with TcpHost(address).start() as host:
+        asks = host.io.crowd(data, size)
+        target.take_over()
+        host.io.answer_asks(asks)
+        assert not any(host.io.wait().status for _ in range(count))
+        assert image_path(target).read_bytes()[: len(data)] == data
+        assert len(host.io.crowd(data, size)) >= 6
+
+
 def test_unsent_answers_events_and_keep_alives_pass(target, address):
     data = os.urandom(128 * KIB)
     with (

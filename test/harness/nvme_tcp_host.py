@@ -195,6 +195,41 @@ class Connection:
         way: Any = {"data" if len(data) <= CAPSULE_DATA_BYTES else "later": data}
         return self.submit(WRITE, block, 0, len(data) // BLOCK_BYTES - 1, nsid=nsid, **way)
 
+    def _take_asks(self) -> list[tuple[int, int]]:
+        """The ID and tag of each R2T so far. One may follow the answer to a later command."""
+        asks = []
+        for _ in range(2):
+            self.submit(READ, nsid=1, size=BLOCK_BYTES)
+            while (pdu := self.receive())[0] == R2T:
+                asks.append(TRANSFER.unpack(pdu[2])[:2])
+        return asks
+
+    def answer_asks(self, asks: list[tuple[int, int]]) -> None:
+        for cid, tag in asks:
+            self.socket.sendall(self.data_pdu(cid, tag, 0, self._unsent[cid]))
+
+    def crowd(self, data: bytes, size: int) -> list[tuple[int, int]]:
+        """Begins writes of `size`, so many that the target holds some R2Ts back. Gives the rest."""
+        starts, asks = range(0, len(data), size), []
+
+        def holds_back() -> bool:
+            # The target's window grows with the round trip, which late acknowledgements lengthen.
+            for _ in range(50):
+                self.submit(READ, nsid=1, size=BLOCK_BYTES)
+                self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+                self.wait()
+            cids = [self.submit_write(at // BLOCK_BYTES, data[at : at + size]) for at in starts]
+            asks[:] = self._take_asks()
+            assert [cid for cid, _ in asks] == cids[: len(asks)]
+            if len(asks) < len(cids):
+                return True
+            self.answer_asks(asks)
+            assert not any(self.wait().status for _ in cids)
+            return False
+
+        wait_until(holds_back, "the target to hold an R2T back")
+        return asks
+
     def write(self, block: int, data: bytes, nsid: int = 1) -> None:
         assert self.submit_write(block, data, nsid) == (answer := self.wait()).cid
         assert not answer.status

@@ -8,10 +8,22 @@
  */
 #include "tcp.h"
 
+#include <netinet/tcp.h>
+#include <penstock/env.h>
+
 #define BATCH 64
 
 /* Data that is read much sooner than it can be sent has left the cache by then. */
 #define BACKLOG_BYTES SOCKET_QUEUE_TURN_BYTES
+
+/*
+ * A host that is asked for all of its writes' data at once piles it up in its socket, where it
+ * leaves the cache and holds up newer commands. So it is asked for what covers a round trip at 80
+ * Gbit/s.
+ */
+#define LEAST_WINDOW_BYTES (768 * KiB)
+#define WINDOW_BYTES_PER_US 10000
+#define WINDOW_REVIEW_US 10000
 
 /* After a buffer's data: its digest, and a response. */
 #define TRAILER_BYTES 4096
@@ -117,8 +129,38 @@ static void ask_for_data(struct tcp_connection *connection, struct tcp_request *
 		write_transfer(request, NVME_TCP_R2T, request->fabric.data.iov_len);
 
 	pdu->ttag = request - connection->requests;
-	request->awaits_data = true;
+	connection->asked_bytes += pdu->length;
+	list_remove(&request->message.link);
 	send_message(connection, request, nvme_tcp_seal(pdu, connection->digests, 0, 0), 0);
+}
+
+static void ask_up_to(struct tcp_connection *connection, uint64_t bytes)
+{
+	struct tcp_request *request;
+
+	while (connection->asked_bytes < bytes &&
+	       (request = list_first(&connection->unasked, struct tcp_request, message.link)))
+		ask_for_data(connection, request);
+}
+
+static uint64_t window_of(struct tcp_connection *connection)
+{
+	if (reactor_now() < connection->window_review_ticks)
+		return connection->window_bytes;
+
+	struct tcp_info info = {0};
+	uint64_t least_bytes = MAX(LEAST_WINDOW_BYTES, 2 * transfer_limit(connection));
+
+	getsockopt(connection->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)});
+	connection->window_bytes = MAX(least_bytes, (uint64_t)info.tcpi_rtt * WINDOW_BYTES_PER_US);
+	connection->window_review_ticks = reactor_now() + env_ticks_from_us(WINDOW_REVIEW_US);
+	return connection->window_bytes;
+}
+
+/* A successor takes each write that awaits data to have been asked for it. */
+static void ask_for_all(struct socket_queue *socket)
+{
+	ask_up_to(container_of(socket, struct tcp_connection, socket), UINT64_MAX);
 }
 
 /* A disk that keeps nothing leaves the buffer alone, with what an earlier command had in it. */
@@ -252,12 +294,14 @@ static bool capsule_arrived(struct tcp_connection *connection, struct tcp_reques
 	if (request->arrived_bytes || !command->sgl.length || !nvmf_brings_data(command) ||
 	    !connection->pair.id)
 		return true;
-	ask_for_data(connection, request);
+	request->awaits_data = true;
+	list_append(&connection->unasked, &request->message.link);
 	return false;
 }
 
-static bool data_arrived(struct tcp_request *request)
+static bool data_arrived(struct tcp_connection *connection, struct tcp_request *request)
 {
+	connection->asked_bytes -= connection->arrival.data_length;
 	request->awaits_data = request->arrived_bytes < request->fabric.data.iov_len;
 	return !request->awaits_data;
 }
@@ -271,7 +315,7 @@ static unsigned finish_pdu(struct tcp_connection *connection)
 	enter_stage(connection, TCP_AT_HEADER);
 	request->arrived_bytes += connection->arrival.data_length;
 	request->dirty_bytes = MAX(request->dirty_bytes, request->arrived_bytes);
-	if (request->awaits_data ? !data_arrived(request)
+	if (request->awaits_data ? !data_arrived(connection, request)
 				 : !capsule_arrived(connection, request, &status))
 		return 0;
 	if (unlikely(status || request->is_corrupt))
@@ -352,7 +396,11 @@ static unsigned receive(struct socket_queue *socket)
 			break;
 		bytes += connection->arrival.header.plen;
 		count += finish_pdu(connection);
+		if (count && socket_queue_has_full_packet(socket))
+			break;
 	}
+	if (!list_is_empty(&connection->unasked))
+		ask_up_to(connection, window_of(connection));
 	if (unlikely(socket->is_finishing))
 		socket_queue_end(socket);
 	return count;
@@ -368,6 +416,7 @@ static const struct socket_queue_ops socket_ops = {
 	.receive = receive,
 	.sent = sent,
 	.trim = trim,
+	.detaching = ask_for_all,
 	.ending = ending,
 	.ends_at_hang_up = true,
 };
@@ -392,6 +441,7 @@ static int open_queue(struct nvmf_pair *pair, struct queue_group *group, unsigne
 				       connection->request_count * connection->buffer_bytes);
 	pool_init(&connection->free_requests, connection->requests, sizeof(struct tcp_request),
 		  connection->request_count);
+	list_init(&connection->unasked);
 	socket_queue_init(&connection->socket, group, index, connection->fd, &socket_ops);
 	connection->socket.tls = connection->tls;
 	pair->queue = &connection->socket.queue;

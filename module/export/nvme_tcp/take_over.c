@@ -99,6 +99,8 @@ static bool adopt_request(struct tcp_connection *connection, struct tcp_request 
 		return false;
 	request->fabric.data.iov_base = request->buffer;
 	request->dirty_bytes = size;
+	if (request->awaits_data)
+		connection->asked_bytes += request->fabric.data.iov_len - request->arrived_bytes;
 	if (size)
 		memcpy(request->buffer, data, size);
 	if (fills)

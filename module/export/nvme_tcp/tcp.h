@@ -44,7 +44,7 @@ struct tcp_request {
 	uint32_t dirty_bytes; /* of the buffer; the rest is zeros */
 	uint32_t arrived_bytes;
 	bool awaits_data, is_corrupt;
-	struct socket_message message; /* its R2T, or else its answer */
+	struct socket_message message; /* its R2T, which may be in `unasked`, or else its answer */
 	_Alignas(uint64_t) uint8_t header[NVME_TCP_MAX_PREFIX];
 };
 
@@ -67,6 +67,10 @@ struct tcp_connection {
 
 	struct pool free_requests;
 	uint32_t busy_count, used_count;
+
+	/* Writes whose R2T is held back, and the data that has been asked for and has not come. */
+	struct list unasked;
+	uint64_t asked_bytes, window_bytes, window_review_ticks;
 
 	/* The PDU that is arriving. */
 	enum tcp_stage stage;

@@ -138,21 +138,11 @@ static int turn_on(int fd, int level, int option)
 	return setsockopt(fd, level, option, &(int){1}, sizeof(int));
 }
 
-static bool is_loopback(const struct nvme_ip_address *address)
-{
-	return address->any.sa_family == AF_INET
-		       ? ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET
-		       : IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
-}
-
 /* Connections inherit the options. TCP's own probes find a dead host that has no keep-alive. */
 static int listen_at(struct nvme_ip_address *address, struct error *err)
 {
-	int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+	int fd = nvme_ip_socket(address);
 
-	/* With no network to congest, pacing such as BBR's only costs timers and short segments. */
-	if (fd >= 0 && is_loopback(address))
-		setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 	if (fd >= 0 && !turn_on(fd, SOL_SOCKET, SO_REUSEADDR) &&
 	    !turn_on(fd, SOL_SOCKET, SO_KEEPALIVE) && !turn_on(fd, IPPROTO_TCP, TCP_NODELAY) &&
 	    (address->any.sa_family != AF_INET6 || !turn_on(fd, IPPROTO_IPV6, IPV6_V6ONLY)) &&
