@@ -59,8 +59,8 @@ struct nvme_connection {
 	struct slot *filling; /* whose data, or its digest, comes next; NULL for a header */
 	struct data_in_transit in;
 	bool ends_command;
-	bool expects_bulk; /* the last data was long, so the next had better not pass the inbox */
-	bool owes_ack;	   /* bytes have come since we last sent any */
+	bool owes_ack;	      /* bytes have come since we last sent any */
+	uint32_t last_length; /* of a PDU's data, which is the best guess at the next */
 	size_t inbox_start, inbox_end;
 
 	struct slot slots[NVME_CONNECTION_MAX_DEPTH];

@@ -73,8 +73,7 @@ struct nvme_connection *host_dial_wait(struct nvme_host *host, const struct tls_
 	if (host->failure.code)
 		return NULL;
 
-	int fd = socket(host->options.address.any.sa_family,
-			SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+	int fd = nvme_ip_socket(&host->options.address);
 	int rc = fd < 0 ? nvme_host_fail(host, -errno, "cannot make a socket: %m") : 0;
 
 	host->dialing_fd = fd;

@@ -8,11 +8,17 @@
 
 #include <netinet/tcp.h>
 #include <penstock/iov.h>
+#include <poll.h>
 
 #define BULK_DATA (16 * KiB)
 #define PEEK_SIZE 512 /* more than any header, with its padding */
 #define MAX_DIRECT_PARTS 64
-#define BULK_READS 4 /* in one turn */
+#define TURN_BYTES (128 * KiB)
+
+/* With this much to send, a target's core is the limit, and it is worth a system call to spare it.
+ */
+#define STREAM_DATA (64 * KiB)
+#define STREAM_COMMANDS 8
 
 union header {
 	struct nvme_tcp_header common;
@@ -103,7 +109,7 @@ static bool take_data_header(struct nvme_connection *connection,
 	connection->filling = find_transfer(connection, pdu, false);
 	connection->in = (struct data_in_transit){.left = pdu->length};
 	connection->ends_command = pdu->header.flags & NVME_TCP_SUCCESS;
-	connection->expects_bulk = pdu->length >= BULK_DATA;
+	connection->last_length = pdu->length;
 	return connection->filling;
 }
 
@@ -219,15 +225,23 @@ static void empty_inbox(const struct reader *reader)
 	connection->inbox_start = 0;
 }
 
-/*
- * With TLS, SPDK's target has room to send one record, and then waits for TCP's acknowledgement.
- * The kernel would hold that back for 40 ms, in the hope of sending it with a command.
- */
+/* The kernel would hold TCP's acknowledgement back, in the hope of sending it with a command. */
 static void acknowledge(struct nvme_connection *connection)
 {
-	if (connection->tls && nvme_connection_outstanding(connection))
+	if (nvme_connection_outstanding(connection))
 		setsockopt(connection->fd, IPPROTO_TCP, TCP_QUICKACK, &(int){1}, sizeof(int));
 	connection->owes_ack = false;
+}
+
+static bool expects_bulk(const struct nvme_connection *connection)
+{
+	return connection->last_length >= BULK_DATA;
+}
+
+static bool is_streaming(const struct nvme_connection *connection)
+{
+	return !connection->tls && connection->last_length >= STREAM_DATA &&
+	       nvme_connection_outstanding(connection) >= STREAM_COMMANDS;
 }
 
 /* Returns whether anything has happened. *is_bulk_left says that more long data may be waiting. */
@@ -235,7 +249,7 @@ static bool receive_once(const struct reader *reader, bool *is_bulk_left)
 {
 	struct nvme_connection *connection = reader->connection;
 	bool is_direct =
-		connection->expects_bulk && !(connection->terms.digests & NVME_TCP_DATA_DIGEST);
+		expects_bulk(connection) && !(connection->terms.digests & NVME_TCP_DATA_DIGEST);
 	size_t room = is_direct ? PEEK_SIZE : INBOX_SIZE - connection->inbox_end, direct = 0;
 	struct iovec parts[MAX_DIRECT_PARTS + 1];
 	unsigned count = 0;
@@ -253,7 +267,9 @@ static bool receive_once(const struct reader *reader, bool *is_bulk_left)
 	if (length < 0) {
 		bool has_happened = connection_stopped(connection, parts, count);
 
-		if (connection->owes_ack)
+		/* With TLS, SPDK's target has room for one record, and would wait 40 ms for this.
+		 */
+		if (connection->owes_ack && connection->tls)
 			acknowledge(connection);
 		return has_happened;
 	}
@@ -269,16 +285,25 @@ static bool receive_once(const struct reader *reader, bool *is_bulk_left)
 	}
 	connection->inbox_end += length - direct;
 	empty_inbox(reader);
+	if (direct && is_streaming(connection))
+		acknowledge(connection);
 	return true;
+}
+
+/* Unlike a read that finds nothing, this does not lock the socket against the packets that come. */
+static bool is_readable(const struct nvme_connection *connection)
+{
+	return poll(&(struct pollfd){connection->fd, POLLIN, 0}, 1, 0);
 }
 
 /* Several long PDUs in a row let the commands that follow them share a system call. */
 bool nvme_connection_receive(struct nvme_connection *connection, nvme_completed *completed,
 			     void *arg)
 {
-	bool has_happened = false, goes_on = true;
+	bool has_happened = false, goes_on = !is_streaming(connection) || is_readable(connection);
+	unsigned reads = MAX(TURN_BYTES / MAX(connection->last_length, BULK_DATA), 1);
 
-	for (unsigned i = 0; i < BULK_READS && goes_on && !connection->fault; i++)
+	while (reads-- && goes_on && !connection->fault)
 		has_happened |=
 			receive_once(&(struct reader){connection, completed, arg}, &goes_on);
 	return has_happened;

@@ -4,7 +4,7 @@
 #include <penstock/guest_memory.h>
 #include <penstock/iov.h>
 
-#define TURN_BYTES (256 * KiB)
+#define TURN_BYTES MiB
 #define SHORT_DATA 512 /* costs less to copy than to describe */
 
 /* For a header, some data and a digest. */

@@ -9,6 +9,9 @@
 #include <penstock/guest_memory.h>
 #include <sys/epoll.h>
 
+/* A watch costs whoever delivers a packet, so a connection that stays polled does without. */
+#define LONG_STREAK 32
+
 static struct nvme_command *add_other(struct nvme_connection *connection,
 				      const struct remote_channel *channel, struct bdev_io *io)
 {
@@ -201,6 +204,27 @@ static void completed(void *queue, void *tag, uint16_t status, uint64_t value)
 		changed(queue, io);
 }
 
+static void report_fault(struct path_queue *queue, const char *fault)
+{
+	store_once(queue->fault, fault);
+	report(queue);
+}
+
+static void watch_connection(struct path_queue *queue)
+{
+	queue->streak = 0;
+	if (!queue->watch.started &&
+	    watch_start(&queue->watch, nvme_connection_fd(queue->connection),
+			EPOLLIN | EPOLLOUT | EPOLLET))
+		report_fault(queue, "there is no memory to watch a connection");
+}
+
+static void park(struct path_queue *queue)
+{
+	poller_stop(&queue->poller);
+	watch_connection(queue);
+}
+
 static unsigned poll_queue(struct poller *poller)
 {
 	struct path_queue *queue = container_of(poller, struct path_queue, poller);
@@ -214,17 +238,18 @@ static unsigned poll_queue(struct poller *poller)
 
 	if (has_moved)
 		spin_found(&queue->spin);
+	if (has_moved && ++queue->streak == LONG_STREAK)
+		watch_stop(&queue->watch);
 	if (unlikely(nvme_connection_fault(connection))) {
 		poller_stop(poller);
-		store_once(queue->fault, nvme_connection_fault(connection));
-		report(queue);
+		report_fault(queue, nvme_connection_fault(connection));
 	} else if (!nvme_connection_outstanding(connection)) {
-		poller_stop(poller);
+		park(queue);
 		store_once(queue->is_busy, false);
 	} else if (has_moved) {
 		spin_expect(&queue->spin);
 	} else if (spin_is_over(&queue->spin)) {
-		poller_stop(poller);
+		park(queue);
 	}
 	return has_moved;
 }
@@ -279,11 +304,7 @@ static void start(void *arg)
 
 	queue->connection = order->connections[queue->index];
 	store_once(queue->fault, NULL);
-	if (watch_start(&queue->watch, nvme_connection_fd(queue->connection),
-			EPOLLIN | EPOLLOUT | EPOLLET)) {
-		store_once(queue->fault, "there is no memory to watch a connection");
-		report(queue);
-	}
+	watch_connection(queue);
 }
 
 void path_queues_start_wait(struct path *path)

@@ -25,6 +25,7 @@ struct path_queue {
 	struct deferred kick;
 	struct poller poller;
 	struct watch watch;
+	unsigned streak; /* polls that have moved bytes since it was last parked */
 	struct spin spin;
 	struct log_limit log_limit;
 
