@@ -31,6 +31,7 @@ LOADS = {
     "4 KiB reads, depth 128": Load(128),
     "4 KiB reads, depth 1": Load(1),
     "128 KiB reads, depth 32": Load(32, 128 << 10),
+    "128 KiB reads, depth 1": Load(1, 128 << 10),
     "4 KiB writes, depth 128": Load(128, read_percent=0),
     "128 KiB writes, depth 32": Load(32, 128 << 10, read_percent=0),
 }

@@ -11,6 +11,10 @@ import pytest
 from harness.config import malloc, write_config
 from harness.daemon import BUILD, SANITIZER_REPORT
 from harness.host import CORES, mask
+from harness.nvme_host import NQN
+from harness.nvme_tcp_host import serve_tcp
+from harness.serving import create_bdev
+from harness.survival import delay
 from harness.wait import TIMEOUT_S, freeze, wait_until
 
 LOAD = ["-q", "8", "-o", "4096", "-w", "verify", "-t", "0.1"]
@@ -104,6 +108,15 @@ def test_every_unclaimed_bdev_is_verified_on_every_core(endless):
     assert results["total"]["requests"] == sum(job["requests"] for job in jobs) > 0
     assert results["total"]["errors"] == 0
     assert "\nTotal " in run.said
+
+
+@pytest.mark.slow
+def test_bursts_over_nvme_tcp_are_verified(daemon, endless):
+    """A connection leaves epoll during a burst, and must be back for the one after the pause."""
+    address = serve_tcp(daemon, delay(daemon, create_bdev(daemon), 5000, 5000))
+    attach = ("bdev_nvme_attach_controller", {"name": "Net", "subnqn": NQN, **address})
+    results = endless([attach], "-q", "64", "-o", "131072").stop_after(1000)
+    assert results["total"]["errors"] == 0
 
 
 @pytest.mark.parametrize("io_type", ["read", "write"])

@@ -19,7 +19,7 @@
 #define WINDOW_BYTES (2 * MiB)
 
 /* Data that is read much sooner than it can be sent has left the cache by then. */
-#define BACKLOG_BYTES SOCKET_QUEUE_TURN_BYTES
+#define BACKLOG_BYTES (256 * KiB)
 
 /* Of a trim or a zeroing. A pause of the disk, or the connection's end, waits for one step. */
 #define STEP_BYTES (64 * MiB)
