@@ -92,7 +92,7 @@ size_t socket_queue_receive(struct socket_queue *socket, void *to, size_t length
 /* On its reactor. Messages go out in order, from the next poll on. */
 void socket_queue_send(struct socket_queue *socket, struct socket_message *message);
 
-/* Whether short messages fill a packet, so that `receive` had better return and let it go. */
+/* Whether a packet has no room for another short message, so that `receive` had better return. */
 bool socket_queue_has_full_packet(const struct socket_queue *socket);
 
 /*

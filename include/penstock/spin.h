@@ -21,7 +21,7 @@ struct spin {
 	bool is_expecting;
 
 	/* The owner's to set. */
-	uint8_t relays;	  /* other threads that its event must wake on the way to the reactor */
+	uint8_t extra_wake_ups; /* that its event is worth, as where it must pass other threads */
 	bool shares_core; /* its event may need a kernel thread that runs on the reactor's core */
 	uint64_t least_ticks; /* it spins this long, whether that pays or not; from any thread */
 };

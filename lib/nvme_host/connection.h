@@ -60,7 +60,7 @@ struct nvme_connection {
 	struct data_in_transit in;
 	bool ends_command;
 	bool owes_ack;	      /* bytes have come since we last sent any */
-	uint32_t last_length; /* of a PDU's data, which is the best guess at the next */
+	uint32_t last_length; /* of a read's PDU, which is the best guess at the next */
 	size_t inbox_start, inbox_end;
 
 	struct slot slots[NVME_CONNECTION_MAX_DEPTH];

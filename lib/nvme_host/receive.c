@@ -15,7 +15,7 @@
 #define MAX_DIRECT_PARTS 64
 #define TURN_BYTES (128 * KiB)
 
-/* With this much to send, a target's core is the limit, and it is worth a system call to spare it.
+/* Reads this long and this many keep the target's core busy, so a system call that spares it pays.
  */
 #define STREAM_DATA (64 * KiB)
 #define STREAM_COMMANDS 8

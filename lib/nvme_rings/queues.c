@@ -121,7 +121,7 @@ struct ring_cq *rings_add_cq(struct nvme_rings *rings, struct ring ring, bool in
 	queue_init(&cq->queue, rings->host->group, ring.id, &rings_queue_ops);
 	nvmet_queue_init(&cq->commands, &rings->controller, &cq->queue, rings_command_done);
 	/* A doorbell comes by way of the front end and the control thread. */
-	cq->queue.spin.relays = 2;
+	cq->queue.spin.extra_wake_ups = 2;
 	/* Without a descriptor to spare, the queue is polled always. */
 	if (!rings->host->doorbells)
 		cq->queue.kick_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);

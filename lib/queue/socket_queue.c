@@ -192,7 +192,7 @@ static void send_some(struct socket_queue *socket)
 		socket->has_progressed = true;
 		/* The peer needs a while to read so much, and its next request is worth that wait.
 		 */
-		socket->queue.spin.relays = count > (ssize_t)PACKET_BYTES;
+		socket->queue.spin.extra_wake_ups = count > (ssize_t)PACKET_BYTES;
 		use_up(socket, count);
 	} else if (errno != EAGAIN) {
 		socket_queue_end(socket);
@@ -275,7 +275,8 @@ static void detach(struct queue *queue)
 
 	if (socket->ops->detaching)
 		socket->ops->detaching(socket);
-	send_some(socket);
+	while (socket->unsent_bytes && socket->may_send)
+		send_some(socket);
 }
 
 void socket_queue_init(struct socket_queue *socket, struct queue_group *group, unsigned index,

@@ -89,7 +89,7 @@ static inline bool has_credit(const struct spin *spin, int64_t wake_up_ticks)
 
 static inline int64_t wake_up_ticks_of(const struct spin *spin)
 {
-	return limits.wake_up_ticks * (1 + spin->relays);
+	return limits.wake_up_ticks * (1 + spin->extra_wake_ups);
 }
 
 inline bool spin_expect(struct spin *spin)

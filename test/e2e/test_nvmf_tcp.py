@@ -27,6 +27,7 @@ from harness.nvme_host import (
 )
 from harness.nvme_tcp_host import (
     C2H_DATA,
+    C2H_TERMINATE,
     CAPSULE,
     DISCOVERY,
     H2C_TERMINATE,
@@ -197,13 +198,14 @@ def test_long_writes_are_asked_for_in_order_and_a_few_at_a_time(daemon, address)
         assert b"".join(host.io.read(i * size // 512, size) for i in range(count)) == data
 
 
-def test_data_for_a_write_that_waits_for_its_turn_is_refused(daemon, address):
+def test_data_before_its_r2t_is_refused_and_nothing_follows_the_refusal(address):
     with TcpHost(address).start() as host:
-        asks = host.io.crowd(bytes(60 * 128 * KIB), 128 * KIB)
-        unasked_tag = min(set(range(60)) - {tag for _, tag in asks})
-        host.io.socket.sendall(host.io.data_pdu(asks[-1][0] + 1, unasked_tag, 0, bytes(512)))
-        assert host.io.wait_for_end() == BAD_FIELD
-    wait_until(lambda: "it sent data that was not asked for" in daemon.log, "the reason")
+        io = host.io
+        capsule = io.capsule(WRITE, 0, 0, 15, nsid=1, size=8 * KIB)
+        io.socket.sendall(capsule + io.data_pdu(io.cid, 0, 0, bytes(512)))
+        assert io.receive()[0] == C2H_TERMINATE
+        with pytest.raises(ConnectionResetError):
+            io.receive()
 
 
 def test_a_disk_that_fills_no_buffer_gives_zeros(daemon):

@@ -131,6 +131,7 @@ def test_pdus_pass_wherever_they_stand(target, address):
         for queue, rest in zip([host.io, *queues], [halves[6000:], *rests], strict=True):
             queue.socket.sendall(rest)
             assert not queue.wait().status
+        host.io.write(400, data)  # its R2T needs the window that the half-sent write had
         assert host.io.read(300, len(data)) == data
         assert host.io.read(100, 2048) == 4 * data[:512]
 

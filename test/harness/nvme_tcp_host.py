@@ -209,7 +209,7 @@ class Connection:
             self.socket.sendall(self.data_pdu(cid, tag, 0, self._unsent[cid]))
 
     def crowd(self, data: bytes, size: int) -> list[tuple[int, int]]:
-        """Begins writes of `size`, so many that the target holds some R2Ts back. Gives the rest."""
+        """Begins writes of `size` until the target holds R2Ts back. Returns those that came."""
         starts, asks = range(0, len(data), size), []
 
         def holds_back() -> bool:

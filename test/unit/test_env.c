@@ -179,7 +179,7 @@ TEST(crc32c_is_the_standard_one_in_any_pieces)
 	}
 }
 
-TEST(so_is_that_of_each_block_in_a_row)
+TEST(blocks_in_a_row_each_get_their_own_crc32c)
 {
 	enum { MOST_BLOCKS = 20, LARGEST = 4096 };
 	static uint8_t data[MOST_BLOCKS * LARGEST + 8];

@@ -18,8 +18,8 @@
 
 /*
  * A host that is asked for all of its writes' data at once piles it up in its socket, where it
- * leaves the cache and holds up newer commands. So it is asked for what covers a round trip at 80
- * Gbit/s.
+ * leaves the cache and holds up newer commands. So it is asked for a round trip's worth, at the
+ * speed of a fast network. A late acknowledgement widens the window for a while, which is harmless.
  */
 #define LEAST_WINDOW_BYTES (768 * KiB)
 #define WINDOW_BYTES_PER_US 10000
@@ -138,7 +138,7 @@ static void ask_up_to(struct tcp_connection *connection, uint64_t bytes)
 {
 	struct tcp_request *request;
 
-	while (connection->asked_bytes < bytes &&
+	while (connection->asked_bytes < bytes && !connection->fault.why &&
 	       (request = list_first(&connection->unasked, struct tcp_request, message.link)))
 		ask_for_data(connection, request);
 }
@@ -157,7 +157,7 @@ static uint64_t window_of(struct tcp_connection *connection)
 	return connection->window_bytes;
 }
 
-/* A successor takes each write that awaits data to have been asked for it. */
+/* A successor assumes that each write which awaits data has had its R2T. */
 static void ask_for_all(struct socket_queue *socket)
 {
 	ask_up_to(container_of(socket, struct tcp_connection, socket), UINT64_MAX);
