@@ -189,6 +189,12 @@ int nvme_ip_address_resolve_wait(const char *adrfam, const char *traddr, const c
 /* A non-blocking TCP socket that is to listen at that address or connect to it; as socket(). */
 int nvme_ip_socket(const struct nvme_ip_address *address);
 
+/*
+ * Sends TCP's acknowledgement now. The kernel would hold it back for up to 40 ms, in the hope of
+ * sending it with data. With TLS, SPDK has room to send one record, and then waits for it.
+ */
+void nvme_ip_acknowledge(int fd);
+
 /* One end of a socket. */
 int nvme_ip_address_of_socket(int fd, bool of_peer, struct nvme_ip_address *address);
 bool nvme_ip_address_equal(const struct nvme_ip_address *a, const struct nvme_ip_address *b);

@@ -125,3 +125,8 @@ int nvme_ip_socket(const struct nvme_ip_address *address)
 		setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 	return fd;
 }
+
+void nvme_ip_acknowledge(int fd)
+{
+	setsockopt(fd, IPPROTO_TCP, TCP_QUICKACK, &(int){1}, sizeof(int));
+}

@@ -6,7 +6,6 @@
  */
 #include "connection.h"
 
-#include <netinet/tcp.h>
 #include <penstock/iov.h>
 #include <poll.h>
 
@@ -225,11 +224,10 @@ static void empty_inbox(const struct reader *reader)
 	connection->inbox_start = 0;
 }
 
-/* The kernel would hold TCP's acknowledgement back, in the hope of sending it with a command. */
 static void acknowledge(struct nvme_connection *connection)
 {
 	if (nvme_connection_outstanding(connection))
-		setsockopt(connection->fd, IPPROTO_TCP, TCP_QUICKACK, &(int){1}, sizeof(int));
+		nvme_ip_acknowledge(connection->fd);
 	connection->owes_ack = false;
 }
 
@@ -267,8 +265,6 @@ static bool receive_once(const struct reader *reader, bool *is_bulk_left)
 	if (length < 0) {
 		bool has_happened = connection_stopped(connection, parts, count);
 
-		/* With TLS, SPDK's target has room for one record, and would wait 40 ms for this.
-		 */
 		if (connection->owes_ack && connection->tls)
 			acknowledge(connection);
 		return has_happened;

@@ -383,6 +383,11 @@ static bool receive_pdu(struct tcp_connection *connection)
 	return true;
 }
 
+static bool expects_more(const struct tcp_connection *connection)
+{
+	return connection->asked_bytes || connection->stage || connection->stage_bytes;
+}
+
 static unsigned receive(struct socket_queue *socket)
 {
 	struct tcp_connection *connection = container_of(socket, struct tcp_connection, socket);
@@ -401,6 +406,8 @@ static unsigned receive(struct socket_queue *socket)
 	}
 	if (!list_is_empty(&connection->unasked))
 		ask_up_to(connection, window_of(connection));
+	if (connection->tls && socket->has_progressed && expects_more(connection))
+		nvme_ip_acknowledge(connection->fd);
 	if (unlikely(socket->is_finishing))
 		socket_queue_end(socket);
 	return count;
