@@ -1,5 +1,5 @@
 /*
- * A connection on its reactor: PDUs in, commands started, answers out.
+ * A connection on its reactor: its requests, and PDUs in as far as the start of their commands.
  *
  * Each request has address space for the longest transfer, so none ever waits for a buffer, and the
  * last that was freed is the next to be used, so few pages are touched. No buffer ever serves
@@ -8,35 +8,13 @@
  */
 #include "tcp.h"
 
-#include <netinet/tcp.h>
-#include <penstock/env.h>
-
 #define BATCH 64
 
 /* Data that is read much sooner than it can be sent has left the cache by then. */
 #define BACKLOG_BYTES SOCKET_QUEUE_TURN_BYTES
 
-/*
- * A host that is asked for all of its writes' data at once piles it up in its socket, where it
- * leaves the cache and holds up newer commands. So it is asked for a round trip's worth, at the
- * speed of a fast network. A late acknowledgement widens the window for a while, which is harmless.
- */
-#define LEAST_WINDOW_BYTES (768 * KiB)
-#define WINDOW_BYTES_PER_US 10000
-#define WINDOW_REVIEW_US 10000
-
 /* After a buffer's data: its digest, and a response. */
 #define TRAILER_BYTES 4096
-
-static struct tcp_request *request_of(const struct nvmf_request *request)
-{
-	return container_of(request, struct tcp_request, fabric);
-}
-
-static uint32_t transfer_limit(const struct tcp_connection *connection)
-{
-	return connection->port->fabric.limits.transfer_bytes;
-}
 
 static COLD void fail(struct tcp_connection *connection, struct tcp_fault fault,
 		      size_t header_length)
@@ -76,7 +54,7 @@ static void forget(struct nvmf_request *request)
 	struct tcp_connection *connection = tcp_connection_of(request->pair);
 
 	connection->busy_count--;
-	pool_put(&connection->free_requests, request_of(request));
+	pool_put(&connection->free_requests, tcp_request_of(request));
 }
 
 static void sent(struct socket_queue *socket, struct socket_message *message)
@@ -102,111 +80,6 @@ static void trim(struct queue *queue)
 		connection->requests[i].dirty_bytes = 0;
 }
 
-/* Sending. */
-
-static void send_message(struct tcp_connection *connection, struct tcp_request *request,
-			 size_t header_length, size_t body_length)
-{
-	request->message.parts[0] = (struct iovec){request->header, header_length};
-	request->message.parts[1] = (struct iovec){request->buffer, body_length};
-	socket_queue_send(&connection->socket, &request->message);
-}
-
-static struct nvme_tcp_transfer *write_transfer(struct tcp_request *request, uint8_t type,
-						uint32_t length)
-{
-	struct nvme_tcp_transfer *pdu = (struct nvme_tcp_transfer *)request->header;
-
-	*pdu = (struct nvme_tcp_transfer){.header = {.type = type, .hlen = sizeof(*pdu)},
-					  .cid = request->fabric.command.cid,
-					  .length = length};
-	return pdu;
-}
-
-static void ask_for_data(struct tcp_connection *connection, struct tcp_request *request)
-{
-	struct nvme_tcp_transfer *pdu =
-		write_transfer(request, NVME_TCP_R2T, request->fabric.data.iov_len);
-
-	pdu->ttag = request - connection->requests;
-	connection->asked_bytes += pdu->length;
-	list_remove(&request->message.link);
-	send_message(connection, request, nvme_tcp_seal(pdu, connection->digests, 0, 0), 0);
-}
-
-static void ask_up_to(struct tcp_connection *connection, uint64_t bytes)
-{
-	struct tcp_request *request;
-
-	while (connection->asked_bytes < bytes && !connection->fault.why &&
-	       (request = list_first(&connection->unasked, struct tcp_request, message.link)))
-		ask_for_data(connection, request);
-}
-
-static uint64_t window_of(struct tcp_connection *connection)
-{
-	if (reactor_now() < connection->window_review_ticks)
-		return connection->window_bytes;
-
-	struct tcp_info info = {0};
-	uint64_t least_bytes = MAX(LEAST_WINDOW_BYTES, 2 * transfer_limit(connection));
-
-	getsockopt(connection->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)});
-	connection->window_bytes = MAX(least_bytes, (uint64_t)info.tcpi_rtt * WINDOW_BYTES_PER_US);
-	connection->window_review_ticks = reactor_now() + env_ticks_from_us(WINDOW_REVIEW_US);
-	return connection->window_bytes;
-}
-
-/* A successor assumes that each write which awaits data has had its R2T. */
-static void ask_for_all(struct socket_queue *socket)
-{
-	ask_up_to(container_of(socket, struct tcp_connection, socket), UINT64_MAX);
-}
-
-/* A disk that keeps nothing leaves the buffer alone, with what an earlier command had in it. */
-static void settle_read(struct tcp_request *request, size_t length)
-{
-	if (bdev_of(request->fabric.base.desc)->retention != BDEV_KEEPS_NOTHING) {
-		request->dirty_bytes = MAX(request->dirty_bytes, length);
-	} else if (request->dirty_bytes) {
-		memset(request->buffer, 0, request->dirty_bytes);
-		request->dirty_bytes = 0;
-	}
-}
-
-static void answer(struct nvmf_request *fabric, const struct nvme_completion *completion,
-		   size_t length)
-{
-	struct tcp_connection *connection = tcp_connection_of(fabric->pair);
-	struct tcp_request *request = request_of(fabric);
-	unsigned digests = connection->digests;
-
-	if (!length) {
-		/* A read that has failed may have filled some of the buffer. */
-		request->dirty_bytes = MAX(request->dirty_bytes, fabric->data.iov_len);
-		send_message(connection, request,
-			     tcp_write_response(request->header, digests, completion), 0);
-		return;
-	}
-
-	struct nvme_tcp_transfer *pdu = write_transfer(request, NVME_TCP_C2H_DATA, length);
-	bool merges = connection->port->merges_success && !completion->result;
-	uint8_t *end = request->buffer + length;
-
-	if (connection->pair.id)
-		settle_read(request, length);
-	pdu->header.flags = NVME_TCP_LAST_PDU | (merges ? NVME_TCP_SUCCESS : 0);
-	if (digests & NVME_TCP_DATA_DIGEST)
-		end = mempcpy(end, &(uint32_t){nvme_tcp_digest(0, request->buffer, length)},
-			      NVME_TCP_DIGEST_SIZE);
-	if (!merges)
-		end += tcp_write_response(end, digests, completion);
-	if (end != request->buffer + length)
-		request->dirty_bytes = MAX(request->dirty_bytes, end - request->buffer);
-	send_message(connection, request, nvme_tcp_seal(pdu, digests, connection->host_pda, length),
-		     end - request->buffer);
-}
-
 static const struct tcp_fault overrun = {.why = "it has more commands out than its queue holds",
 					 .status = NVME_TCP_SEQUENCE_ERROR};
 
@@ -217,7 +90,7 @@ static void notify(struct nvmf_pair *pair, const struct nvme_completion *complet
 
 	if (request) {
 		request->fabric.data.iov_len = 0;
-		answer(&request->fabric, completion, 0);
+		tcp_answer(&request->fabric, completion, 0);
 	} else if (!connection->fault.why) {
 		fail(connection, overrun, 0);
 	}
@@ -284,7 +157,7 @@ static bool capsule_arrived(struct tcp_connection *connection, struct tcp_reques
 {
 	const struct nvme_command *command = &request->fabric.command;
 
-	*status = tcp_check_sgl(command, request->arrived_bytes, transfer_limit(connection));
+	*status = tcp_check_sgl(command, request->arrived_bytes, tcp_transfer_limit(connection));
 	if (*status)
 		return true;
 	request->fabric.data = (struct iovec){
@@ -404,8 +277,7 @@ static unsigned receive(struct socket_queue *socket)
 		if (count && socket_queue_has_full_packet(socket))
 			break;
 	}
-	if (!list_is_empty(&connection->unasked))
-		ask_up_to(connection, window_of(connection));
+	tcp_ask_for_data(connection);
 	if (connection->tls && socket->has_progressed && expects_more(connection))
 		nvme_ip_acknowledge(connection->fd);
 	if (unlikely(socket->is_finishing))
@@ -423,7 +295,7 @@ static const struct socket_queue_ops socket_ops = {
 	.receive = receive,
 	.sent = sent,
 	.trim = trim,
-	.detaching = ask_for_all,
+	.detaching = tcp_ask_for_all_data,
 	.ending = ending,
 	.ends_at_hang_up = true,
 };
@@ -440,7 +312,7 @@ static int open_queue(struct nvmf_pair *pair, struct queue_group *group, unsigne
 	struct tcp_connection *connection = tcp_connection_of(pair);
 
 	connection->request_count = pair->size + (pair->id ? 0 : NVMET_EVENT_REQUESTS);
-	connection->buffer_bytes = transfer_limit(connection) + TRAILER_BYTES;
+	connection->buffer_bytes = tcp_transfer_limit(connection) + TRAILER_BYTES;
 	if (!(connection->buffers = lazy_map(mapping_bytes(connection))))
 		return -ENOMEM;
 	connection->requests =
@@ -472,7 +344,7 @@ static void destroy_queue_wait(struct nvmf_pair *pair)
 
 const struct nvmf_pair_ops tcp_pair_ops = {
 	.open = open_queue,
-	.answer = answer,
+	.answer = tcp_answer,
 	.forget = forget,
 	.notify = notify,
 	.end = end,

@@ -88,7 +88,7 @@ json_t *tcp_save_position(const struct nvmf_pair *pair)
 static bool adopt_request(struct tcp_connection *connection, struct tcp_request *request,
 			  const json_t *state)
 {
-	uint32_t limit = connection->port->fabric.limits.transfer_bytes;
+	uint32_t limit = tcp_transfer_limit(connection);
 	size_t size;
 	const void *data = take_over_bytes(json_object_get(state, "data"), &size);
 	bool fills = json_is_true(json_object_get(state, "is_filling"));

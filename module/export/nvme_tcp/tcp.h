@@ -89,6 +89,16 @@ static inline struct tcp_connection *tcp_connection_of(const struct nvmf_pair *p
 	return container_of(pair, struct tcp_connection, pair);
 }
 
+static inline struct tcp_request *tcp_request_of(const struct nvmf_request *request)
+{
+	return container_of(request, struct tcp_request, fabric);
+}
+
+static inline uint32_t tcp_transfer_limit(const struct tcp_connection *connection)
+{
+	return connection->port->fabric.limits.transfer_bytes;
+}
+
 /* pdu.c */
 
 /* Checks the common header, and works out the lengths. `most_data` is for a capsule. */
@@ -119,6 +129,17 @@ void tcp_connection_free(struct tcp_connection *connection);
 
 /* NULL where the host has more commands out than its queue holds. */
 struct tcp_request *tcp_take_request(struct tcp_connection *connection);
+
+/* send.c */
+void tcp_answer(struct nvmf_request *fabric, const struct nvme_completion *completion,
+		size_t length);
+
+/* Sends the R2Ts whose turn has come. */
+void tcp_ask_for_data(struct tcp_connection *connection);
+
+/* Sends the rest too, since a successor assumes that each write which awaits data has had its own.
+ */
+void tcp_ask_for_all_data(struct socket_queue *socket);
 
 /* take_over.c; see nvmf_pair_ops. */
 json_t *tcp_save(const struct nvmf_pair *pair);
