@@ -46,3 +46,12 @@ void __wrap_job_sleep_wait(struct job *job, uint64_t us) /* NOLINT */
 	else
 		guests_pass_time_wait(1 + random_below(400));
 }
+
+int __wrap_blocking_call_wait(int (*run)(void *arg), void *arg); /* NOLINT */
+
+/* A helper thread would take real time. */
+int __wrap_blocking_call_wait(int (*run)(void *arg), void *arg) /* NOLINT */
+{
+	guests_pass_time_wait(random_below(8 << random_below(5)));
+	return run(arg);
+}

@@ -56,6 +56,20 @@ void model_add_all(struct sector *sector, const struct sector *from)
 			add_once(sector, from->values[i].stamp);
 }
 
+/*
+ * Two writes that overlap in time may land in either order, and a read settles nothing between them
+ * while one is under way. A volume shows this: after an unmap, a late overwrite can land on the
+ * data of a newer fill, and appears once that fill is mapped.
+ */
+static bool has_rival(const struct sector *sector, const struct value *value, uint64_t read_begun)
+{
+	for (const struct value *other = sector->values; other < sector->values + sector->count;
+	     other++)
+		if (other->begun < value->ended && other->ended > read_begun)
+			return true;
+	return false;
+}
+
 bool model_saw(struct sector *sector, uint64_t stamp, uint64_t begun, uint64_t now)
 {
 	struct value *end = sector->values + sector->count;
@@ -66,7 +80,8 @@ bool model_saw(struct sector *sector, uint64_t stamp, uint64_t begun, uint64_t n
 		lasting |= value->stamp == stamp && value->replaced == NEVER;
 	}
 	for (struct value *value = sector->values; lasting && value < end; value++)
-		if (value->stamp != stamp && value->ended < begun && !value->failed)
+		if (value->stamp != stamp && value->ended < begun && !value->failed &&
+		    !has_rival(sector, value, begun))
 			value->replaced = MIN(value->replaced, now);
 	return possible;
 }
