@@ -129,11 +129,15 @@ static bool name_new_data(const struct meta_block *records)
 	return first && (first->type == RECORD_MAP || first->type == RECORD_MERGE);
 }
 
-/* A second try begins with a repair, after which nothing is left of the first. */
+/*
+ * A second try begins with a repair, after which nothing is left of the first. If that finds no
+ * space, a lost cache may have left the records on the base, where a crash would bring them to
+ * life. So the store fails, rather than let overwrites reach what may be a snapshot.
+ */
 int journal_write_wait(struct lvstore *store, const struct meta_block *records, struct error *err)
 {
 	uint32_t losses = store->losses_absorbed;
-	bool had_space = true;
+	bool had_space = true, is_in_doubt = false;
 
 	assert(!records || !store->feed); /* the feed has the store's lock */
 	for (;;) {
@@ -142,10 +146,16 @@ int journal_write_wait(struct lvstore *store, const struct meta_block *records, 
 
 		int rc = append_wait(store, records, err);
 
-		if (rc == -ENOSPC && had_space)
+		if (rc == -ESTALE) {
+			is_in_doubt = records;
+		} else if (rc == -ENOSPC && had_space) {
 			had_space = false;
-		else if (rc != -ESTALE)
+		} else if (rc == -ENOSPC && is_in_doubt) {
+			store_fail(store, rc);
+			return store_check_writable(store, err);
+		} else {
 			return rc;
+		}
 	}
 }
 

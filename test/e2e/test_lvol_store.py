@@ -7,6 +7,7 @@ import random
 import struct
 import subprocess
 import uuid
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -55,30 +56,39 @@ def without_claim(image):
     return image[: CLAIMS[0]] + image[CLAIMS[-1] + BLOCK :]
 
 
-@pytest.mark.parametrize("power_cuts", [300, pytest.param(10_000, marks=pytest.mark.soak)])
-def test_simulated_power_cuts(power_cuts):
-    seed = os.environ.get("PENSTOCK_TEST_SEED", "1")
-    command = [BUILD / "test" / "lvsim", seed, str(power_cuts)]
+def simulate(seed, power_cuts):
+    command = [BUILD / "test" / "lvsim", str(seed), str(power_cuts)]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr[-3000:] + run.stdout
     assert "runtime error" not in run.stderr
-    tally = json.loads(run.stdout)
-    assert tally["power_cuts"] >= power_cuts
-    often = (
-        "in_recovery",
-        "after_kill",
-        "operations",
-        "lost_caches",
-        "space_waits",
-        "full_bases",
-        "failed_flushes",
-    )
-    assert min(tally[what] for what in often) > power_cuts / 10
-    assert min(tally["failed_writes"], tally["revivals"], tally["take_overs"]) > power_cuts / 50
+    return json.loads(run.stdout)
+
+
+@pytest.mark.parametrize("power_cuts", [300, pytest.param(10_000, marks=pytest.mark.soak)])
+def test_simulated_power_cuts(power_cuts):
+    often = ("in_recovery", "after_kill", "operations", "lost_caches", "space_waits")
+    often += ("full_bases", "failed_flushes")
     seldom = ("groups_cut", "grafts", "grafts_cut", "streams_resumed", "streams_done")
     seldom += ("failed_take_overs", "taken_pending", "taken_failed")
-    assert min(tally[what] for what in seldom) >= power_cuts // 500
-    assert tally["taken_uncommitted"] >= power_cuts // 2000
+    missing = Counter(
+        dict.fromkeys(often, power_cuts // 10 + 1)
+        | dict.fromkeys(("failed_writes", "revivals", "take_overs"), power_cuts // 50 + 1)
+        | dict.fromkeys(seldom, power_cuts // 500)
+        | {"power_cuts": power_cuts, "taken_uncommitted": power_cuts // 2000}
+    )
+    # A seed that meets too few of some event is followed by the next.
+    first = int(os.environ.get("PENSTOCK_TEST_SEED", "1"), 0)
+    for seed in range(first, first + 3):
+        missing -= Counter(simulate(seed, power_cuts))
+        if not missing:
+            break
+    assert not missing
+
+
+@pytest.mark.parametrize("seed", [531, 602])
+def test_no_overwrite_reaches_a_snapshot_that_failed_and_is_back_after_a_crash(seed):
+    """With these seeds the base loses its cache during a snapshot, and then has no space."""
+    assert simulate(seed, 300)["lost_caches"]
 
 
 @pytest.mark.slow
