@@ -99,6 +99,5 @@ bool env_can_spare(size_t size);
 /* The standard CRC-32C. `seed` is 0, or the result for the bytes that came before. */
 uint32_t env_crc32c(uint32_t seed, const void *data, size_t length);
 
-/* That of each of `count` blocks in a row, several times as fast. Their size is a multiple of 64.
- */
+/* That of each of `count` blocks in a row, but faster. Their size is a multiple of 64. */
 void env_crc32c_blocks(const void *data, size_t block_size, size_t count, uint32_t *sums);

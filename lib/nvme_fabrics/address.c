@@ -1,6 +1,5 @@
 /* Addresses on an IP fabric, and the other words that both sides' methods use. */
 #include <netdb.h>
-#include <netinet/tcp.h>
 #include <penstock/control.h>
 #include <penstock/nvme_fabrics.h>
 #include <string.h>
@@ -107,26 +106,4 @@ int nvme_ip_address_of_socket(int fd, bool of_peer, struct nvme_ip_address *addr
 bool nvme_ip_address_equal(const struct nvme_ip_address *a, const struct nvme_ip_address *b)
 {
 	return !strcmp(a->traddr, b->traddr) && !strcmp(a->trsvcid, b->trsvcid);
-}
-
-static bool is_loopback(const struct nvme_ip_address *address)
-{
-	return address->any.sa_family == AF_INET
-		       ? ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET
-		       : IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
-}
-
-int nvme_ip_socket(const struct nvme_ip_address *address)
-{
-	int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-
-	/* With no network to congest, pacing such as BBR's only costs timers and short segments. */
-	if (fd >= 0 && is_loopback(address))
-		setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
-	return fd;
-}
-
-void nvme_ip_acknowledge(int fd)
-{
-	setsockopt(fd, IPPROTO_TCP, TCP_QUICKACK, &(int){1}, sizeof(int));
 }

@@ -14,8 +14,7 @@
 #define MAX_DIRECT_PARTS 64
 #define TURN_BYTES (128 * KiB)
 
-/* Reads this long and this many keep the target's core busy, so a system call that spares it pays.
- */
+/* So many reads this long keep the target's core busy, and a system call that spares it pays. */
 #define STREAM_DATA (64 * KiB)
 #define STREAM_COMMANDS 8
 

@@ -190,8 +190,7 @@ static void send_some(struct socket_queue *socket)
 	socket->may_send = count == (ssize_t)length;
 	if (count > 0) {
 		socket->has_progressed = true;
-		/* The peer needs a while to read so much, and its next request is worth that wait.
-		 */
+		/* The peer needs a while to read so much, so its next request comes later. */
 		socket->queue.spin.extra_wake_ups = count > (ssize_t)PACKET_BYTES;
 		use_up(socket, count);
 	} else if (errno != EAGAIN) {

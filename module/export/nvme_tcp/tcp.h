@@ -137,8 +137,7 @@ void tcp_answer(struct nvmf_request *fabric, const struct nvme_completion *compl
 /* Sends the R2Ts whose turn has come. */
 void tcp_ask_for_data(struct tcp_connection *connection);
 
-/* Sends the rest too, since a successor assumes that each write which awaits data has had its own.
- */
+/* Sends the rest too, since a successor assumes that each waiting write has had its R2T. */
 void tcp_ask_for_all_data(struct socket_queue *socket);
 
 /* take_over.c; see nvmf_pair_ops. */
